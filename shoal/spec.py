@@ -80,7 +80,11 @@ class Sync(Section):
     auto: bool = Field(False, description="Lengthen the periods until averaging costs only a few percent.")
     qsr_alpha: float | None = Field(None, gt=0, description="Lengthen a round to (this / the rate)² steps.")
     max_period: Count = Field(256, ge=2, description="The longest round that those two may choose.")
-    balance: bool = Field(True, description="Deal a slow block fewer of a round's steps.")
+    balance: bool | None = Field(
+        None,
+        description="Deal a slow block fewer of a round's steps. By default on, unless the job has "
+        "a fixed size and fixed periods, so that such a run repeats exactly.",
+    )
     compression: Literal["none", "bf16", "qsgd8", "qsgd4", "terngrad", "onebit", "topk", "powersgd"] = Field(
         "none", description="How deltas are packed between blocks."
     )
@@ -119,7 +123,11 @@ class StopRule(Goal):
     """Ends a job early, once its metric reaches a target or stops improving."""
 
     target: float | None = Field(None, description="The value that is good enough.")
-    patience: Count | None = Field(None, description="Epochs in a row without an improvement.")
+    patience: Count | None = Field(
+        None,
+        description="Epochs in a row without an improvement; reported values, "
+        "if the budget is not more whole epochs than this.",
+    )
     min_delta: float = Field(0, ge=0, description="The smallest change that counts as an improvement.")
 
     @model_validator(mode="after")
@@ -134,7 +142,9 @@ class Checkpoints(Section):
 
     every_s: Seconds | None = Field(None, description="By default it follows cost and failure rate.")
     keep: Count = Field(2, description="How many of the latest are kept.")
-    best: Goal | None = Field(None, description="Also save and keep the best epoch by this metric.")
+    best: Goal | None = Field(
+        None, description="Also keep the weights that earned the best value of this metric."
+    )
 
 
 class AdaptiveBatch(Section):
@@ -188,7 +198,9 @@ class JobSpec(Section):
         {}, max_length=50, description="For finding the job again."
     )
     start_from: StartFrom | None = None
-    check: bool = Field(False, description="Run on one worker, and succeed after a few steps.")
+    check: bool = Field(
+        False, description="Run on up to two workers, and succeed after a few steps, a save and a restore."
+    )
     workers: Workers = Field(default_factory=Workers)
     elastic: bool = Field(True, description="If false, the command runs at `workers.min`, as under torchrun.")
     sync: Sync = Field(default_factory=lambda: Sync(local_steps=2, block_rounds=4, warmup=0.05))
@@ -201,8 +213,13 @@ class JobSpec(Section):
 
     @property
     def size(self) -> Workers:
-        """The workers that the job is scheduled for."""
-        return self.workers.model_copy(update={"min": 1, "max": 1}) if self.check else self.workers
+        """The workers that the job is scheduled for. A check is a miniature of the job that it stands for."""
+        workers = self.workers
+        if not self.check:
+            return workers
+        most = workers.max if self.elastic else workers.min
+        per_block = 2 if (workers.per_block or 1) >= most else 1
+        return workers.model_copy(update={"min": 1, "max": min(2, most), "per_block": per_block})
 
     @field_validator("command")
     @classmethod

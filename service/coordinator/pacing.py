@@ -54,7 +54,7 @@ class Pacing:
             block_rounds=block_rounds,
             noise_scale=self.noise_scale,
             measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
-            speeds=self._stragglers.speeds if sync.balance else {},
+            speeds=self._stragglers.speeds if sync.balance is not False else {},
         )
 
     def note_edge(self) -> None:
