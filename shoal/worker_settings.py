@@ -22,12 +22,15 @@ class WorkerSettings(BaseModel):
     params: dict[str, JsonValue]
     storage: str
     output_dir: Path
-    """This worker's own. The supervisor stores its files with the job when the command ends."""
+    """This worker's own, or its node's if the job is not elastic. Its files are stored with the job."""
     block_dir: Path
     """Shared by the block's workers, who meet there, and empty at first."""
     hang_after_s: float
     start_from: tuple[str, str] | None = None
     """A job and its checkpoint, whose weights the model begins with."""
+    elastic: bool = True
+    output_scratch: Path | None = None
+    """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""
 
 
 def read_worker_settings() -> WorkerSettings | None:

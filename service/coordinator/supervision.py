@@ -46,6 +46,13 @@ class Noticed:
 
 
 @dataclass(frozen=True)
+class Warned:
+    """Something that the job's owner should know, for the job's events."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class Exited:
     """Sent the moment the command ends, because the survivors may be waiting to hear of it."""
 
@@ -71,4 +78,4 @@ class Terminate:
     grace_s: float
 
 
-FromSupervisor = Supervising | Started | Heartbeat | Output | Noticed | Exited | Closing
+FromSupervisor = Supervising | Started | Heartbeat | Output | Noticed | Warned | Exited | Closing

@@ -55,7 +55,12 @@ def without_credentials() -> dict[str, str]:
 
 def base_environment(cpus: int) -> dict[str, str]:
     """What every command of a worker starts from."""
-    return without_credentials() | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(cpus)}
+    return without_credentials() | {
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(cpus),
+        # Otherwise each worker goes through a set of strings in another order, and numbers its labels so.
+        "PYTHONHASHSEED": "0",
+    }
 
 
 def command_environment(seat: Seat, assignment: Assignment) -> dict[str, str]:

@@ -12,6 +12,7 @@ from shoal.service.coordinator.supervision import (
     Noticed,
     Started,
     Supervising,
+    Warned,
 )
 from shoal.service.runtime.command import Command
 from shoal.service.runtime.environment import Seat
@@ -20,6 +21,7 @@ from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.link import Link, Relay
 from shoal.service.runtime.notices import Notice
 from shoal.service.runtime.output import error_in
+from shoal.service.runtime.output_keeper import stored_periodically
 from shoal.service.runtime.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
 from shoal.worker_settings import EXIT_CUT_OFF
@@ -124,16 +126,17 @@ class Supervisor:
             link.follow(command)
             link.send(Started(command.pid))
         relay = Relay(command.output, link, assignment.secrets.values())
-        with workspace.output.stored_meanwhile(link.is_up):
-            code = command.wait()
-            link.send(link.exit(code))
+        with stored_periodically(workspace.output, link.is_up, lambda warning: link.send(Warned(warning))):
+            exit = link.exit(command.wait())
+            link.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():
                 time.sleep(0.02)
             last_lines = self._clear_away(link, relay)
-        error = error_in(last_lines, signalled=code < 0) if code else None
+        error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
-            workspace.store_output(link.is_up)
+            for warning in workspace.store_output("killed" if exit.code < 0 else "idle", link.is_up):
+                link.send(Warned(warning))
         except OSError as failure:
             error = error or f"The output folder could not be stored: {failure}"
         link.finish(error or None)

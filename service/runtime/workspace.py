@@ -9,18 +9,23 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from shoal import worker_settings
 from shoal.archive import extract
+from shoal.output_folder import OutputFolder
+from shoal.output_folder.storing import ScriptState
 from shoal.service.runtime.environment import Seat, command_environment
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.output_folder import OutputFolder
+from shoal.service.runtime.output_keeper import Writer
 from shoal.service.runtime.packages import Packages
-from shoal.storage import Storage, output_prefix, upload_key
+from shoal.storage import Storage, upload_key
 
 FETCH_PATIENCE_S = 30.0
 STORE_PATIENCE_S = 600.0
 """Long, because the output may be all that there is to show for a job."""
+
+_Result = TypeVar("_Result")
 
 
 def worker_folder(seat: Seat) -> Path:
@@ -37,8 +42,9 @@ class Workspace:
         # Under torchrun a node's workers share their folder, and scripts count on it. Elastic workers start
         # at different times with no barrier between them, so each needs its own.
         self.cwd = (self._own if assignment.spec.elastic else self._shared) / "work"
-        self.output = OutputFolder(self.cwd, assignment.storage, output_prefix(assignment.job_id))
+        self.output = self._output_folder()
         self.packages: Packages | None = None
+        self._writer: Writer | None = None
 
     @property
     def python(self) -> str:
@@ -54,7 +60,8 @@ class Workspace:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.cwd.exists():
                 _patiently(self._unpack, FETCH_PATIENCE_S)
-        self.output.enter()
+        self.output = self._output_folder()  # Its path depends on what the upload holds.
+        self._writer = Writer(self.cwd.parent / "writers")
         spec, env = self._assignment.spec, command_environment(self._seat, self._assignment)
         if spec.requirements:
             self.packages = Packages(spec, self.cwd, env, self._own)
@@ -72,14 +79,16 @@ class Workspace:
             worker_settings.VARIABLE: str(self._own / "settings.json"),
         }
 
-    def store_output(self, still_wanted: Callable[[], bool]) -> None:
+    def store_output(self, script: ScriptState, still_wanted: Callable[[], bool]) -> list[str]:
         """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
-        if self.output.leave():
-            _patiently(lambda: self.output.store(still_wanted), STORE_PATIENCE_S, still_wanted)
+        if not (self._writer and self._writer.leave()):
+            return []
+        return _patiently(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
 
     def remove(self) -> None:
         """The shared folder stays until the next assignment, as other workers may still be using it."""
-        self.output.leave()
+        if self._writer:
+            self._writer.leave()
         if self.packages:
             self.packages.release()
         shutil.rmtree(self._own, ignore_errors=True)
@@ -91,9 +100,14 @@ class Workspace:
         if digest := self._assignment.spec.code:
             with Storage(self._assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
-        # An elastic job's history is in its checkpoints, and its newcomers should not wait for files.
-        self.output.lay_out(unpacking, restore=not self._assignment.spec.elastic)
+        self.output.lay_out(_output_path(unpacking), self._assignment.attempt, may_lead=self._seat.rank == 0)
         unpacking.rename(self.cwd)
+
+    def _output_folder(self) -> OutputFolder:
+        job = self._assignment
+        return OutputFolder(
+            _output_path(self.cwd), self.cwd.parent, job.storage, job.job_id, job.spec.elastic
+        )
 
     def _settings(self) -> worker_settings.WorkerSettings:
         assignment = self._assignment
@@ -110,7 +124,15 @@ class Workspace:
             block_dir=self._shared / "block",
             hang_after_s=assignment.spec.hang_after_s,
             start_from=assignment.start_from,
+            elastic=assignment.spec.elastic,
+            output_scratch=self.cwd.parent,
         )
+
+
+def _output_path(code: Path) -> Path:
+    """An upload may have a file of that name, which is left alone."""
+    folder = code / "output"
+    return code.with_name("output") if os.path.lexists(folder) and not folder.is_dir() else folder
 
 
 def _write(path: Path, text: str, mode: int) -> None:
@@ -119,8 +141,8 @@ def _write(path: Path, text: str, mode: int) -> None:
 
 
 def _patiently(
-    action: Callable[[], None], patience_s: float, still_wanted: Callable[[], bool] = lambda: True
-) -> None:
+    action: Callable[[], _Result], patience_s: float, still_wanted: Callable[[], bool] = lambda: True
+) -> _Result:
     """Tries again while storage is away. A missing file will not come back."""
     deadline_s, delay_s = time.monotonic() + patience_s, 0.2
     while True:

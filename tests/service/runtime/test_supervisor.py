@@ -55,7 +55,7 @@ def run(block, desk):
 
 
 def test_each_assignment_runs_in_a_fresh_copy_of_its_upload_and_its_output_is_stored(run, desk, block):
-    command = 'ls; touch litter; mkdir "$SHOAL_OUTPUT_DIR/é"; cp data/x "$SHOAL_OUTPUT_DIR/é"'
+    command = 'ls; touch litter; mkdir -p "$SHOAL_OUTPUT_DIR/é"; cp data/x "$SHOAL_OUTPUT_DIR/é"'
     for _ in range(2):
         call = run(command, {"data/x": "hello"}).finish()
         assert (call.lines, call.exited, call.error) == (["data", "output"], Exited(0, False), None)
@@ -175,8 +175,7 @@ def test_when_the_coordinator_hangs_up_the_command_dies_and_stores_nothing(run, 
 
 def test_output_waits_for_storage_to_come_back(run, desk, tmp_path):
     obstacle = tmp_path / "storage"
-    obstacle.touch()
-    call = run('echo model > "$SHOAL_OUTPUT_DIR/m"')
+    call = run(f'touch {obstacle}; echo model > "$SHOAL_OUTPUT_DIR/m"')
     call.until(Exited)
     call.until(Heartbeat)
     obstacle.unlink()

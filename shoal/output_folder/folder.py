@@ -1,0 +1,95 @@
+"""When an output folder's files are fetched and stored."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from shoal.output_folder import open_files
+from shoal.output_folder.fetching import fetch_files
+from shoal.output_folder.record import Record, local_files, locked_record, read_record
+from shoal.output_folder.stored_files import Claim, StoredFiles
+from shoal.output_folder.storing import ScriptState, StoringPass
+from shoal.worker_settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """An elastic job has a folder for each worker, and storage follows the leader's. A job that is not
+    elastic has a folder for each node, and storage follows them all.
+
+    Methods raise `OSError` while storage is away, and may be called again.
+    """
+
+    path: Path
+    scratch: Path
+    """Holds the record of what has been fetched and stored."""
+    storage_url: str
+    job_id: str
+    elastic: bool
+
+    # For the job's own process.
+
+    @classmethod
+    def of_worker(cls, settings: WorkerSettings) -> Self:
+        scratch = settings.output_scratch or settings.output_dir.parent
+        scratch.mkdir(parents=True, exist_ok=True)
+        return cls(settings.output_dir, scratch, settings.storage, settings.job_id, settings.elastic)
+
+    def follow(self) -> None:
+        """Records that the command has a `Loop`, and does not lead."""
+        if self.elastic:
+            with locked_record(self.scratch) as record:
+                record.has_loop, record.claim = True, None
+
+    def fetch(self) -> None:
+        """Brings the stored files."""
+        if self.elastic:
+            with locked_record(self.scratch) as record:
+                fetch_files(self._stored(), self.path, self.scratch, record)
+
+    def lead(self) -> None:
+        """Brings the stored files, and makes storage follow this folder from now on."""
+        if self.elastic:
+            stored, token = self._stored(), uuid.uuid4().hex
+            with locked_record(self.scratch) as record:
+                fetch_files(stored, self.path, self.scratch, record)
+                stored.write_claim(Claim(attempt=record.attempt, token=token))
+                record.has_loop, record.claim = True, token
+
+    def store_now(self) -> list[str]:
+        """Stores what has changed while the script waits, and returns warnings for the job's events."""
+        if not self.elastic:
+            return []  # The node's other workers share the folder, and may be writing to it.
+        open_files.flush(self.path)
+        return self.store("idle")
+
+    # For the supervisor.
+
+    def lay_out(self, folder: Path, attempt: int, *, may_lead: bool) -> None:
+        """Prepares `folder`, which is part of a copy of the upload that is yet to be moved to its place."""
+        folder.mkdir(exist_ok=True)
+        stored = self._stored()
+        claim = stored.read_claim()
+        with locked_record(self.scratch) as record:
+            marks = {name: mark for name, (_, mark) in local_files(folder).items()}
+            fresh = Record(marks=marks)
+            # A worker that joins a leader should not wait for files. It gets them if it takes over.
+            if claim is None or (may_lead and claim.attempt != attempt):
+                fetch_files(stored, folder, self.scratch, fresh)
+            record.marks, record.fetched, record.attempt = fresh.marks, fresh.fetched, attempt
+
+    def has_loop(self) -> bool:
+        """Whether an elastic job's command has made a `Loop`."""
+        return read_record(self.scratch).has_loop
+
+    def store(self, script: ScriptState, still_wanted: Callable[[], bool] = lambda: True) -> list[str]:
+        """Brings storage up to date with the folder, and returns warnings for the job's events."""
+        with locked_record(self.scratch) as record:
+            StoringPass(self._stored(), self.path, self.scratch, record, script, still_wanted).run()
+            warnings, record.warnings = record.warnings, []
+            return warnings
+
+    def _stored(self) -> StoredFiles:
+        return StoredFiles(self.storage_url, self.job_id)

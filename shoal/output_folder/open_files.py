@@ -1,0 +1,53 @@
+"""Output files that the script is in the middle of writing."""
+
+import fcntl
+import gc
+import io
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+def flush(folder: Path) -> None:
+    """Writes out what this process has buffered for any file in the folder."""
+    if descriptors := _writing_descriptors(folder):
+        # Python keeps no list of its open files. `isinstance` would wake other libraries' lazy objects.
+        for file in [one for one in gc.get_objects() if type(one) in _BUFFERED]:
+            with suppress(ValueError):  # It is closed, or has no descriptor.
+                if file.fileno() in descriptors:
+                    file.flush()
+
+
+def seek_to_end(path: Path) -> None:
+    """Makes this process's next write to the file follow what it now holds."""
+    for descriptor in _writing_descriptors(path):
+        os.lseek(descriptor, 0, os.SEEK_END)
+
+
+def is_overwritten_by_another_process(path: Path) -> bool:
+    """Whether another of the command's processes writes to the file at an offset of its own."""
+    if _writing_descriptors(path):
+        return False  # Parents and children that inherited the file share this process's offset.
+    target = os.path.realpath(path)
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            files = process.open_files() if os.getsid(process.pid) == os.getsid(0) else []
+            # Only Linux tells the mode.
+            if any(file.path == target and getattr(file, "mode", "w") in ("w", "r+") for file in files):
+                return True
+    return False
+
+
+def _writing_descriptors(place: Path) -> list[int]:
+    """Those of this process, for a file or for all the files in a folder."""
+    target, descriptors = os.path.realpath(place), []
+    for file in psutil.Process().open_files():
+        with suppress(OSError):  # Another thread has closed it since.
+            writes = fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            if writes and Path(file.path).is_relative_to(target):
+                descriptors.append(file.fd)
+    return descriptors

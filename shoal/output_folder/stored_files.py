@@ -1,0 +1,48 @@
+"""A job's output files in storage, and the claim that says whose folder they follow."""
+
+import io
+from contextlib import AbstractContextManager
+from typing import BinaryIO
+
+from pydantic import BaseModel
+
+from shoal.storage import Storage, Stored, output_prefix
+
+
+class Claim(BaseModel):
+    """Left by each worker that begins to lead, over that of the leader before it."""
+
+    format: int = 1
+    attempt: int
+    token: str
+
+
+class StoredFiles:
+    def __init__(self, storage_url: str, job_id: str) -> None:
+        self._storage = Storage(storage_url)
+        self._prefix = output_prefix(job_id)
+        self._claim_key = f"{self._prefix}-leader.json"
+
+    def listing(self) -> dict[str, Stored]:
+        return self._storage.listing(self._prefix)
+
+    def read(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """Refuses a name that leads out of the folder."""
+        return self._storage.read(f"{self._prefix}/{name}")
+
+    def put(self, name: str, source: BinaryIO) -> None:
+        self._storage.put(f"{self._prefix}/{name}", source)
+
+    def delete(self, name: str) -> None:
+        self._storage.delete_file(f"{self._prefix}/{name}")
+
+    def read_claim(self) -> Claim | None:
+        """None if no `Loop` has ever led the job."""
+        try:
+            with self._storage.read(self._claim_key) as file:
+                return Claim.model_validate_json(file.read())
+        except FileNotFoundError:
+            return None
+
+    def write_claim(self, claim: Claim) -> None:
+        self._storage.put(self._claim_key, io.BytesIO(claim.model_dump_json().encode()))

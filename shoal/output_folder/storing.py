@@ -1,0 +1,115 @@
+"""Bringing storage up to date with what a script has changed in its folder."""
+
+import itertools
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from shoal.output_folder.record import Mark, Record, local_files, mark_of
+from shoal.output_folder.stored_files import StoredFiles
+from shoal.storage import Stored
+
+SETTLED_S = 5.0
+"""A file that has changed more lately than this may be half written, unless the script is idle."""
+
+ScriptState = Literal["running", "idle", "killed"]
+"""An idle script has exited, or waits for its files to be stored."""
+
+
+@dataclass(frozen=True)
+class StoringPass:
+    """Only what the script has changed is stored, so an old copy on one node never undoes another's work."""
+
+    files: StoredFiles
+    folder: Path
+    scratch: Path
+    record: Record
+    script: ScriptState
+    still_wanted: Callable[[], bool]
+
+    def run(self) -> None:
+        record, local = self.record, local_files(self.folder)
+        changed = [name for name, (_, mark) in local.items() if mark != record.marks.get(name)]
+        deleted = record.marks.keys() - local.keys()
+        if not changed and not deleted:
+            return
+        listing = self.files.listing()
+        protected = self._protected(listing)
+        complete = True
+        # Oldest first, so that a script which is started again can still find its newest file by date.
+        for name in sorted(set(changed) - protected, key=lambda name: local[name][1].modified_ns):
+            if not (self.still_wanted() and self._store(name, *local[name], listing)):
+                complete &= name in listing
+        # A script deletes an old checkpoint once it has a new one, so storage must have the new one first.
+        for name in deleted - protected:
+            if complete and self.still_wanted():
+                self.files.delete(name)
+                del record.marks[name]
+                record.put.pop(name, None)
+                record.fetched.pop(name, None)
+        if any(stored.modified_ns is None for stored in record.put.values()):
+            record.put |= {
+                name: new for name, new in self.files.listing().items() if record.has_put(name, new)
+            }
+
+    def _protected(self, listing: dict[str, Stored]) -> set[str]:
+        """Once a job has a leader, any other worker may replace or delete only what it stored itself."""
+        claim = self.files.read_claim()
+        if claim.token == self.record.claim if claim else not self.record.has_loop:
+            return set()
+        return {name for name, stored in listing.items() if not self.record.has_put(name, stored)}
+
+    def _store(self, name: str, path: Path, mark: Mark, listing: dict[str, Stored]) -> bool:
+        shorter = name in listing and mark.size < listing[name].size
+        if shorter and self.script == "killed" and not _is_settled(mark):
+            self.record.warnings.append(
+                f"The script was killed just after it shortened the output file {name}. "
+                "The file may be half written, so the stored version is kept."
+            )
+            return False
+        with self._open_if_whole(path, mark) as source:
+            if source is None:
+                return False
+            if shorter and name in self.record.fetched:
+                self._keep_beside(name, listing)
+            self.files.put(name, source)
+        self.record.marks[name], self.record.put[name] = mark, Stored(mark.size, None)
+        self.record.fetched.pop(name, None)
+        return True
+
+    @contextmanager
+    def _open_if_whole(self, path: Path, mark: Mark) -> Iterator[BinaryIO | None]:
+        with ExitStack() as stack:
+            whole: BinaryIO | None = None
+            with suppress(FileNotFoundError):
+                if self.script != "running":
+                    whole = stack.enter_context(path.open("rb"))
+                elif _is_settled(mark):
+                    # The copy is what is stored, since the script may start on the file again at any moment.
+                    copy = stack.enter_context(tempfile.TemporaryFile(dir=self.scratch))
+                    shutil.copyfileobj(stack.enter_context(path.open("rb")), copy)
+                    copy.seek(0)
+                    whole = copy if mark_of(path) == mark else None
+            yield whole
+
+    def _keep_beside(self, name: str, listing: dict[str, Stored]) -> None:
+        # The ending changes, so that a script which looks for `*.pt` does not take it for its own.
+        candidates = (f"{name}.earlier-{number}" for number in itertools.count(1))
+        kept = next(candidate for candidate in candidates if candidate not in listing)
+        with self.files.read(name) as source:
+            self.files.put(kept, source)
+        del self.record.fetched[name]
+        self.record.warnings.append(
+            f"After a restart the output file {name} was replaced by a shorter one, so the earlier "
+            f"version is kept as {kept}. To continue a file, append to it, or restore the values that it is "
+            "written from."
+        )
+
+
+def _is_settled(mark: Mark) -> bool:
+    return time.time() - mark.modified_ns / 1e9 >= SETTLED_S
