@@ -37,6 +37,7 @@ class Attempt:
         self._wish = Wish(settings.spec.size.min)
         self._verdict: Literal["succeeded", "failed"] | None = None
         self._error: str | None = None
+        self._warnings: set[str] = set()
         self._ticked_at = clock()
         self._link_failures = (0, 0)
         """The round they happened in, and how many."""
@@ -140,6 +141,9 @@ class Attempt:
                 supervisor.pid, supervisor.started_at = pid, self._clock()
             case s.Noticed(reason, seconds_left):
                 self._notice(block, reason, seconds_left)
+            case s.Warned(text) if text not in self._warnings:
+                self._warnings.add(text)
+                self._event("warning", text)
             case s.Exited():
                 self._exited(block, rank, message)
             case s.Closing(error):
