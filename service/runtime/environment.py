@@ -58,7 +58,7 @@ def base_environment(cpus: int) -> dict[str, str]:
     return without_credentials() | {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(cpus),
-        # Otherwise each worker goes through a set of strings in another order, and numbers its labels so.
+        # Otherwise `list(set(names))` has another order on each worker, and so gives it other labels.
         "PYTHONHASHSEED": "0",
     }
 

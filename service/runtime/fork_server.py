@@ -91,8 +91,9 @@ def _main() -> None:
         _start_interpreter(arguments, env)
     os.environ.clear()
     os.environ.update(env)
-    # Python reseeds `random` by itself.
-    sys.modules["numpy.random"].seed()
+    # Python reseeds `random` by itself. After numpy's `seed()`, the script would seem to have set a seed.
+    numpy_random = sys.modules["numpy.random"]
+    numpy_random.set_bit_generator(numpy_random.MT19937())
     sys.modules["torch"].default_generator.seed()
     _run_as_main(arguments, env)
 

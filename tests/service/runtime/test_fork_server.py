@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -71,12 +72,28 @@ assert "torch._dynamo" in sys.modules
 import random, numpy, torch
 assert not hasattr(torch, "left_behind") and not torch.cuda.is_initialized() and torch.get_num_threads() == 1
 torch.left_behind = True
+assert torch.initial_seed() >= 2**32 and numpy.random.get_bit_generator().seed_seq, "it looks seeded"
 print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item())
 """
     write(tmp_path, {"t.py": script})
     (first, code), (second, other_code) = (run(tmp_path, "python t.py", shared_fork_server()) for _ in "12")
     assert (code, other_code) == (0, 0), first + second
     assert len({*first.split(), *second.split()}) == 6
+
+
+@slow
+def test_strings_hash_alike_in_every_process_of_a_job_unless_its_env_says_otherwise(tmp_path, monkeypatch):
+    server = shared_fork_server()
+    monkeypatch.setenv("PYTHONHASHSEED", "random")  # The node's own setting, which nodes need not share.
+    write(tmp_path, {"t.py": "print(hash('label'))"})
+
+    def hashes(**env):
+        ways = [("python t.py", server), ("python t.py", None), (f"{sys.executable} t.py && true", server)]
+        return {int(run(tmp_path, *way, **env)[0]) for way in ways}
+
+    default, chosen = hashes(), hashes(PYTHONHASHSEED="7")
+    assert (len(default), len(chosen), len(hashes(PYTHONHASHSEED="random"))) == (1, 1, 3)
+    assert default != chosen
 
 
 @slow
