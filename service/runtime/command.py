@@ -83,6 +83,12 @@ class Command:
             self._scan()
         return any(_status(process) == psutil.STATUS_STOPPED for process in self._family)
 
+    def is_dying(self) -> bool:
+        """Whether it has ended, or SIGKILL is ending one of its processes."""
+        self._scan()
+        running = any(one.pid == self.pid and _status(one) != psutil.STATUS_ZOMBIE for one in self._family)
+        return not running or any(_was_sent_sigkill(process.pid) for process in self._family)
+
     def is_gone(self) -> bool:
         return all(_status(process) == psutil.STATUS_ZOMBIE for process in self._family)
 
@@ -109,6 +115,16 @@ def _status(process: psutil.Process) -> str:
         return process.status()
     except psutil.Error:
         return psutil.STATUS_ZOMBIE
+
+
+def _was_sent_sigkill(pid: int) -> bool:
+    """Linux shows the signal as pending until the process has been waited for."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return False
+    masks = re.findall(rb"^(?:Sig|Shd)Pnd:\s*(\w+)", status, re.MULTILINE)
+    return any(int(mask, 16) & 1 << (signal.SIGKILL - 1) for mask in masks)
 
 
 def _spawn(argv: list[str], cwd: Path, env: dict[str, str], sink: int) -> tuple[int, Callable[[], int]]:

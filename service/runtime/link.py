@@ -61,9 +61,8 @@ class Link:
     def exit(self, code: int) -> Exited:
         """How the command has just ended."""
         terminated = self.kill_at_s is not None
-        return Exited(
-            code, terminated, code == -signal.SIGKILL and not terminated and self._memory_kills.lately()
-        )
+        out_of_memory = code == -signal.SIGKILL and not terminated and self._memory_kills.caused_the_end()
+        return Exited(code, terminated, out_of_memory)
 
     def kill_command(self) -> None:
         # Forgetting it keeps later signals from a process that has been given its id.
@@ -82,8 +81,8 @@ class Link:
 
     def _beat(self) -> None:
         while not self._over.wait(HEARTBEAT_S):
-            self._memory_kills.look()
-            command = self._command
+            if command := self._command:
+                self._memory_kills.look(command.is_dying)
             if not (command and command.is_stopped()):
                 self.send(Heartbeat())
 

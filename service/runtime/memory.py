@@ -1,34 +1,57 @@
-"""Tells the kernel's SIGKILL for want of memory from anyone else's."""
+"""Tells the kernel's SIGKILL for want of memory from anyone else's.
+
+Linux counts such kills for each control group, and names the victim only in a log that needs privileges. So a
+kill is put down to a command if its own group's count rose, and the command was dying when that was seen.
+"""
 
 import math
 import re
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-_COUNTERS = Path("/proc/vmstat")
-_LATELY_S = 5.0
+_LATELY_S = 30.0
 """A large process takes a while to die."""
 
 
 class MemoryKills:
-    """Linux counts them for the whole machine, those within a container's limit included."""
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._counter = next((file for file in _counters(root) if _count(file) is not None), None)
+        self._count = _count(self._counter) or 0
+        self._struck_s = -math.inf
+        self._lock = threading.Lock()
 
-    def __init__(self) -> None:
-        self._count = _count()
-        self._last_s = -math.inf
+    def look(self, is_dying: Callable[[], bool]) -> None:
+        """To be called often. A kill that the command is seen to outlive was a neighbour's."""
+        with self._lock:
+            if (count := _count(self._counter) or 0) > self._count:
+                self._count = count
+                if is_dying():
+                    self._struck_s = time.monotonic()
 
-    def look(self) -> None:
-        if (count := _count()) > self._count:
-            self._last_s, self._count = time.monotonic(), count
-
-    def lately(self) -> bool:
-        self.look()
-        return time.monotonic() - self._last_s < _LATELY_S
+    def caused_the_end(self) -> bool:
+        """For a command that SIGKILL has just ended."""
+        self.look(lambda: True)
+        return time.monotonic() - self._struck_s < _LATELY_S
 
 
-def _count() -> int:
-    try:
-        found = re.search(r"^oom_kill (\d+)", _COUNTERS.read_text(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0
+def _counters(root: Path) -> Iterator[Path]:
+    """From this process's own control group outwards. In a container, only the outer paths may exist."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                if not controllers:
+                    yield root / "sys/fs/cgroup" / folder / "memory.events"
+                elif "memory" in controllers.split(","):  # Version 1 of control groups.
+                    yield root / "sys/fs/cgroup/memory" / folder / "memory.oom_control"
+    yield root / "proc/vmstat"
+
+
+def _count(counter: Path | None) -> int | None:
+    with suppress(OSError):
+        if counter and (found := re.search(r"^oom_kill (\d+)", counter.read_text(), re.MULTILINE)):
+            return int(found[1])
+    return None

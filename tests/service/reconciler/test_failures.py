@@ -5,7 +5,6 @@ import pytest
 from shoal.service.coordinator.block import Block, Supervisor
 from shoal.service.coordinator.supervision import Exited
 from shoal.service.reconciler.failures import diagnose
-from shoal.service.runtime import memory
 
 ENDING = "\n\nBlock b1: worker 0 exited with status 1"
 
@@ -28,16 +27,11 @@ def test_a_failure_is_named(words, reason, retries):
     assert (found[: len(reason)], allowed) == (reason, retries)
 
 
-def test_a_kill_is_the_scripts_failure_only_if_the_kernel_has_just_counted_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_COUNTERS", counters := tmp_path / "vmstat")
-    counters.write_text("pgfault 9\noom_kill 3\n")
-    kills = memory.MemoryKills()
-
-    def error_after_a_kill():
+def test_a_kill_is_the_scripts_failure_only_if_it_was_for_want_of_memory():
+    def error_after_a_kill(out_of_memory):
         block = Block("b1", 1, supervisors={0: Supervisor(1, None, None, 0, 0)})
-        block.note_exit(0, Exited(-signal.SIGKILL, False, kills.lately()))
+        block.note_exit(0, Exited(-signal.SIGKILL, False, out_of_memory))
         return block.script_error()
 
-    assert error_after_a_kill() is None
-    counters.write_text("pgfault 9\noom_kill 4\n")
-    assert diagnose(error_after_a_kill(), 0)[0].startswith("Out of memory.")
+    assert error_after_a_kill(False) is None
+    assert diagnose(error_after_a_kill(True), 0)[0].startswith("Out of memory.")
