@@ -1,15 +1,16 @@
 """The one reader of specs and of other requests, for the server and the command line alike."""
 
-import copy
 import difflib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
+from shoal import overrides
 from shoal.document import MAX_BYTES, Document, Location, Syntax, dotted, parse
 from shoal.errors import Invalid
 from shoal.recipes import RECIPES
@@ -36,21 +37,48 @@ def read_spec(raw: bytes, syntax: Syntax | None = None) -> JobSpec:
 
     One with a `search` section is a `SearchSpec`.
     """
-    return _spec_in(parse(raw, syntax))
+    return spec_in(parse(raw, syntax))
 
 
-def _spec_in(document: Document) -> JobSpec:
+def spec_in(document: Document) -> JobSpec:
+    """`read_spec`, for a document that is parsed already."""
     if document.data is None:
         raise Invalid("the spec is empty: give a command or a recipe")
     is_search = isinstance(document.data, dict) and "search" in document.data
     spec = validate(SearchSpec if is_search else JobSpec, document)
-    if spec.recipe is None:
-        return spec
-    if spec.recipe not in RECIPES:
-        raise Invalid(f"recipe: there is no recipe {spec.recipe!r}; {_suggest(spec.recipe, RECIPES)}")
-    params = document.data.setdefault("params", {})
-    validate(RECIPES[spec.recipe], document, ("params",))
-    return spec.model_copy(update={"params": params})
+    if spec.recipe is not None:
+        if spec.recipe not in RECIPES:
+            raise Invalid(f"recipe: there is no recipe {spec.recipe!r}; {_suggest(spec.recipe, RECIPES)}")
+        params = document.data.setdefault("params", {})
+        validate(RECIPES[spec.recipe], document, ("params",))
+        spec = spec.model_copy(update={"params": params})
+    if isinstance(spec, SearchSpec):
+        _mend_listed_values(spec, document)
+        return validate(SearchSpec, document)
+    return spec
+
+
+def _mend_listed_values(spec: SearchSpec, document: Document) -> None:
+    """Reads each value that a space lists as its field would: `11.10` is text for a variable."""
+    for name, dimension in spec.search.space.items():
+        path = overrides.path_of(name, document.data)
+        listed_at = ("search", "space", name, "grid" if dimension.grid else "choice")
+        for index, value in enumerate(dimension.values or ()):
+            alone = Document({}, _moved(document.spellings, (*listed_at, index), path))
+            # What is wrong with a name or a value is told when the whole space is checked.
+            with suppress(Invalid):
+                overrides.put(alone.data, path, value)
+                validate(JobSpec, alone)
+            if spec.recipe and path[0] == "params" and alone.data.get("params"):
+                with suppress(Invalid):
+                    validate(RECIPES[spec.recipe], alone, ("params",))
+            with suppress(KeyError):  # A null section is dropped, and then stays null in the list.
+                _find(document.data, listed_at)[index] = _find(alone.data, path)
+
+
+def _moved(spellings: Mapping[Location, str], source: Location, target: Location) -> dict[Location, str]:
+    depth = len(source)
+    return {(*target, *at[depth:]): text for at, text in spellings.items() if at[:depth] == source}
 
 
 def read_spec_file(path: Path) -> JobSpec:
@@ -60,30 +88,15 @@ def read_spec_file(path: Path) -> JobSpec:
 
 
 def revised(spec: JobSpec, settings: Mapping[str, JsonValue | Document]) -> JobSpec:
-    """A copy with other values, by dotted field such as `params.lr`. It is checked as a file would be."""
-    data = spec.model_dump(mode="json", exclude={"tenant"} - spec.model_fields_set)
-    if "workers.min" in settings and spec.workers.min == spec.workers.max:
-        del data["workers"]["max"]
-    if settings.keys() & {"start_from.job", "start_from.model"}:
-        data["start_from"] = None  # The checkpoint that was settled on is another job's.
+    """The spec as if these values had been written in its file, by dotted field such as `params.lr`."""
+    given = {name: one if isinstance(one, Document) else Document(one) for name, one in settings.items()}
+    data = overrides.as_written(spec, {name: value.data for name, value in given.items()})
     spellings: dict[Location, str] = {}
-    for name, value in settings.items():
-        given = value if isinstance(value, Document) else Document(value)
-        _put(data, name, given.data)
-        spellings |= {(*name.split("."), *within): text for within, text in given.spellings.items()}
-    return _spec_in(Document(parse(json.dumps(data).encode(), "json").data, spellings))
-
-
-def _put(data: dict[str, Any], name: str, value: Any) -> None:
-    *sections, key = parts = name.split(".")
-    if not all(parts):
-        raise Invalid(f"{name!r} is not the name of a field")
-    for section in sections:
-        if data.get(section) is None:
-            data[section] = {}
-        if not isinstance(data := data[section], dict):
-            raise Invalid(f"{name}: {section} has no fields")
-    data[key] = copy.deepcopy(value)
+    for name, value in given.items():
+        path = overrides.path_of(name, data)
+        overrides.put(data, path, value.data)
+        spellings |= _moved(value.spellings, (), path)
+    return spec_in(Document(parse(json.dumps(data).encode(), "json").data, spellings))
 
 
 def json_schema() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from shoal.api.inputs import TheService
 from shoal.api.web import forms
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import as_yaml, redirect, render
+from shoal.document import Document, parse
 from shoal.errors import Forbidden, Invalid, NotFound, TooMany
 from shoal.recipes import RECIPES
 from shoal.service import jobs, tenants
@@ -56,8 +57,9 @@ def _read(form: Mapping[str, str]) -> JobSpec:
     if not hidden and not form.get("command", "").strip():
         raise Invalid("command: say what each worker runs, or choose a recipe")
     document = forms.document(form, texts=[name for name in _TEXTS if name not in hidden], scalars=_SCALARS)
-    specfile.validate(JobSpec, document)  # Mends what needs the spellings, which JSON would lose.
-    return specfile.read_spec(json.dumps(document.data).encode(), "json")
+    specfile.validate(JobSpec, document)  # The form submits no searches.
+    # Its fields were each within the limits of a spec. Parsing them together holds the whole to those too.
+    return specfile.spec_in(Document(parse(json.dumps(document.data).encode()).data, document.spellings))
 
 
 def _filled_in(spec: JobSpec) -> dict[str, str]:

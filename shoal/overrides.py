@@ -1,0 +1,85 @@
+"""Writes values into a spec's document by dotted field name, for `--set` and for a search's trials."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.errors import Invalid
+from shoal.search_spec import Dimension
+from shoal.spec import JobSpec
+
+FieldPath = tuple[str, ...]
+
+_FLAT_MAPPINGS = (("labels",), ("workers", "node_labels"), ("search", "space"))
+"""A dot in one of their keys is part of the key."""
+_PERIODS = {"sync.local_steps", "sync.block_rounds"}
+
+
+def as_written(spec: JobSpec, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The document that `settings` go into: only what the spec's author wrote, so that defaults apply afresh.
+
+    It also makes room for settings that would clash with it, and can have only one meaning.
+    """
+    data = spec.model_dump(mode="json", exclude_unset=True)
+    if needs_default_periods(settings):
+        data["sync"] = spec.sync.model_dump(mode="json")
+    least = settings.get("workers.min")
+    if isinstance(least, int | float) and spec.workers.min == spec.workers.max < least:
+        data.get("workers", {}).pop("max", None)
+    if spec.start_from and settings.keys() & {"start_from.job", "start_from.model"}:
+        # `best` means something for another job too, but a checkpoint's own name does not.
+        is_best = spec.start_from.checkpoint == "best" and "start_from.job" in settings
+        data["start_from"] = {"checkpoint": "best"} if is_best else {}
+    return data
+
+
+def needs_default_periods(settings: Mapping[str, Any]) -> bool:
+    """Whether they alone would compress exact training, which is refused. The default periods allow it."""
+    compresses = settings.get("sync.compression", "none") != "none"
+    adapts = str(settings.get("sync.auto")).lower() in ("true", "yes", "on") or settings.get("sync.qsr_alpha")
+    return compresses and not adapts and all(settings.get(period, 1) == 1 for period in _PERIODS)
+
+
+def without_implied_max(spec: JobSpec) -> dict[str, Any]:
+    """A stored spec gives every field. This leaves out a `workers.max` that may only have followed `min`."""
+    follows = spec.workers.min == spec.workers.max
+    return spec.model_dump(exclude={"workers": {"max"}} if follows else None)
+
+
+def original_of(stored: JobSpec, settings: Mapping[str, Any]) -> JobSpec:
+    """A job's stored spec, without the defaults that a clone's `settings` replace."""
+    data = without_implied_max(stored)
+    default_sync = JobSpec.model_fields["sync"].get_default(call_default_factory=True)
+    # `balance` is kept as it is, since earlier versions stored another default for it.
+    if settings.keys() & _PERIODS and stored.sync.model_copy(update={"balance": None}) == default_sync:
+        data["sync"] = {"balance": stored.sync.balance}
+    return JobSpec.model_validate(data)
+
+
+def path_of(name: str, data: Any) -> FieldPath:
+    """The keys that lead to a field of `data`. A key that is there already may have dots in it."""
+    path: FieldPath = ()
+    parts = name.split(".")
+    while parts:
+        length = 1
+        if path in _FLAT_MAPPINGS:
+            names_a_kind = path == ("search", "space") and parts[-1] in Dimension.model_fields
+            length = max(1, len(parts) - names_a_kind)
+        elif isinstance(data, dict) and parts[0] not in data:
+            length = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in data), 1)
+        key, parts = ".".join(parts[:length]), parts[length:]
+        path, data = (*path, key), data.get(key) if isinstance(data, dict) else None
+    return path
+
+
+def put(data: dict[str, Any], path: FieldPath, value: Any) -> None:
+    """Sets a field, and adds the sections that lead to it."""
+    name = ".".join(path)
+    if not all(path):
+        raise Invalid(f"{name!r} is not the name of a field")
+    for section in path[:-1]:
+        if data.get(section) is None:
+            data[section] = {}
+        if not isinstance(data := data[section], dict):
+            raise Invalid(f"{name}: {section} has no fields")
+    data[path[-1]] = copy.deepcopy(value)
