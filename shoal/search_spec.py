@@ -37,8 +37,8 @@ class Dimension(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_kind(cls, data: Any) -> Any:
-        given = [kind for kind, value in data.items() if value is not None] if isinstance(data, dict) else []
-        if not isinstance(data, cls) and (len(given) != 1 or data.keys() - cls.model_fields.keys()):
+        given = [kind for kind in cls.model_fields if isinstance(data, dict) and data.get(kind) is not None]
+        if not isinstance(data, cls) and len(given) != 1:
             raise ValueError(f"give one of {', '.join(cls.model_fields)}, as in {{choice: [32, 64]}}")
         return data
 
@@ -65,7 +65,10 @@ class Search(Goal):
     space: dict[Label, Dimension] = Field(
         min_length=1, max_length=50, description="By dotted field of the spec, such as `params.lr`."
     )
-    trials: TrialCount | None = Field(None, description="Defaults to the size of the grid, or else 16.")
+    trials: TrialCount | None = Field(
+        None,
+        description="Defaults to the size of the grid; or else to 16, or to the points of a smaller space.",
+    )
     worker_hours: WorkerHours | None = Field(None, description="Over all trials.")
     time_s: Seconds | None = Field(None, description="From the first trial's start, without pauses.")
     target: float | None = Field(None, description="The value that is good enough.")

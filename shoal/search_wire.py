@@ -14,7 +14,10 @@ class Trial(Job):
 
     number: int = Field(description="From 1, in the order in which they were made.")
     settings: Settings = Field(description="Its value for each field of the space.")
-    value: float | None = Field(description="The latest, unless it failed, diverged or was cancelled.")
+    value: float | None = Field(
+        description="The latest, or the best that `checkpoints.best` kept. "
+        "Null if it is not finite, or the trial failed or was cancelled."
+    )
     rank: int | None = Field(description="By `value`; 1 is the best.")
     predicted: float | None = Field(description="The value that its curve points to, while it trains.")
     stopped_early: str | None = Field(description="Why the search ended it before its last epoch.")
@@ -31,7 +34,7 @@ class SearchSummary(Reply):
     trials_ended: int
     trials_wanted: int
     best: Trial | None = Field(description="Its `spec` runs it again.")
-    best_checkpoint: str | None = Field(description="The name of the best trial's latest checkpoint.")
+    best_checkpoint: str | None = Field(description="The checkpoint that has the best trial's value.")
     worker_hours: float
     submitted_at: datetime
     finished_at: datetime | None

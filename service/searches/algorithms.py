@@ -15,6 +15,8 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
 from ray.tune.search.variant_generator import generate_variants
 
 from shoal.search_spec import Dimension, Search, Settings
+from shoal.service.searches import rungs
+from shoal.service.searches.coverage import Coverage, identity
 from shoal.service.searches.protocol import Result, TrialRecord
 
 VALUE, PERIODS = "value", "periods"
@@ -24,12 +26,13 @@ _LAST_RUNG = 10**12
 class RandomSearch:
     """Random draws, over and over across the grid if there is one. The seed fixes the whole sequence."""
 
-    def __init__(self, search: Search, made: int) -> None:
+    def __init__(self, search: Search, tried: list[Settings]) -> None:
         self._search = search
-        self._points = islice(self._draw(), made, None)
+        self._coverage = Coverage(search, tried)
+        self._points = islice(self._draw(), len(tried), None)
 
     def propose(self, number: int) -> Settings:
-        return _settings(self._search, next(self._points))
+        return self._coverage.claim(number, _settings(self._search, next(self._points)))
 
     def learn(self, trial: TrialRecord) -> None:
         pass
@@ -43,30 +46,39 @@ class RandomSearch:
 class TpeSearch:
     """Optuna's tree-structured Parzen estimator."""
 
-    def __init__(self, search: Search, made: int) -> None:
+    def __init__(self, search: Search, tried: list[Settings]) -> None:
         from ray.tune.search.optuna import OptunaSearch  # Other searches need not wait for Optuna.
 
         self._search = search
+        self._coverage = Coverage(search, tried)
         self._proposed: set[int] = set()
         # With its first seed, a new driver would make the first driver's draws again.
-        self._optuna: Any = OptunaSearch(seed=search.seed + made)
+        self._optuna: Any = OptunaSearch(seed=search.seed + len(tried))
         self._optuna.set_search_properties(VALUE, search.mode, _space(search))
 
     def propose(self, number: int) -> Settings:
-        self._proposed.add(number)
-        return _settings(self._search, self._optuna.suggest(str(number)))
+        suggested = _settings(self._search, self._optuna.suggest(str(number)))
+        settings = self._coverage.claim(number, suggested)
+        if identity(settings) == identity(suggested):
+            self._proposed.add(number)
+        else:
+            self._optuna.on_trial_complete(str(number), error=True)  # Optuna ignores a failed trial.
+        return settings
 
     def learn(self, trial: TrialRecord) -> None:
-        failed = trial.value is None
+        """A trial that diverged has the worst value there is. A crash says nothing about its settings."""
+        value = self._search.score(-math.inf) if trial.diverged else trial.value
+        failed = value is None
         if trial.number in self._proposed:
-            self._optuna.on_trial_complete(str(trial.number), {VALUE: trial.value}, error=failed)
+            self._optuna.on_trial_complete(str(trial.number), {VALUE: value}, error=failed)
         else:
-            self._optuna.add_evaluated_point(_point(self._search, trial.settings), trial.value, error=failed)
+            self._optuna.add_evaluated_point(_point(self._search, trial.settings), value, error=failed)
 
 
 def searcher_for(search: Search, trials: list[TrialRecord]) -> RandomSearch | TpeSearch:
     """It has learned from the trials that are over, and goes on after the last of all."""
-    searcher = (TpeSearch if search.searcher == "tpe" else RandomSearch)(search, len(trials))
+    kind = TpeSearch if search.searcher == "tpe" else RandomSearch
+    searcher = kind(search, [trial.settings for trial in trials])
     for trial in trials:
         if trial.over:
             searcher.learn(trial)
@@ -86,7 +98,9 @@ class Referee:
     def __init__(self, search: Search, trials: list[TrialRecord]) -> None:
         self.stops: dict[int, Result] = {}
         self.passed: dict[int, int] = {}
+        self._search = search
         self._scheduler = _scheduler(search)
+        self._last_not_finite: set[int] = set()
         self._entered: set[int] = set()
         for result, number in sorted((result, one.number) for one in trials for result in one.results):
             self.lets_pass(number, result)
@@ -94,15 +108,26 @@ class Referee:
     def lets_pass(self, number: int, result: Result) -> bool:
         if number in self.stops:
             return False
-        if number not in self._entered:
-            self._entered.add(number)
-            self._scheduler.on_trial_add(None, _Entrant(number))
-        reported = {PERIODS: result.periods, VALUE: result.value}
-        if self._scheduler.on_trial_result(None, _Entrant(number), reported) == TrialScheduler.STOP:
+        if self._is_poor(number, result):
             self.stops[number] = result
         else:
             self.passed[number] = result.periods
         return number not in self.stops
+
+    def _is_poor(self, number: int, result: Result) -> bool:
+        if not math.isfinite(result.value):
+            # Tune's schedulers would let NaN pass, and one infinity would spoil the cutoff for all.
+            # Between rungs a trial is spared a single such value, since it may recover.
+            at_rung = result.periods >= rungs.next_judged(self._search, self.passed.get(number, 0))
+            repeated = number in self._last_not_finite
+            self._last_not_finite.add(number)
+            return self._search.early_stopping != "none" and (at_rung or repeated)
+        self._last_not_finite.discard(number)
+        if number not in self._entered:
+            self._entered.add(number)
+            self._scheduler.on_trial_add(None, _Entrant(number))
+        reported = {PERIODS: result.periods, VALUE: result.value}
+        return bool(self._scheduler.on_trial_result(None, _Entrant(number), reported) == TrialScheduler.STOP)
 
 
 def _scheduler(search: Search) -> Any:
@@ -145,7 +170,8 @@ def _settings(search: Search, point: dict[str, Any]) -> Settings:
 
 
 def _point(search: Search, settings: Settings) -> dict[str, Any]:
-    return {
-        str(position): dimension.values.index(settings[name]) if dimension.values else settings[name]
-        for position, (name, dimension) in enumerate(search.space.items())
-    }
+    point: dict[str, Any] = {}
+    for position, (name, dimension) in enumerate(search.space.items()):
+        listed = [identity(value) for value in dimension.values or ()]
+        point[str(position)] = listed.index(identity(settings[name])) if listed else settings[name]
+    return point

@@ -17,6 +17,7 @@ class Result(NamedTuple):
     periods: int
     samples: int
     value: float
+    """It may be NaN or infinite."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class TrialRecord:
     value: float | None
     over: bool
     """It has ended or is being stopped, so there is nothing more to judge."""
+    diverged: bool = False
+    """It has no value because its training or its metric is not finite, and not because it crashed."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shoal import search_wire as wire
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Invalid, NotFound
 from shoal.search_spec import Search, SearchSpec
-from shoal.service import admission, audit, jobs, paging, starting_weights, submission, tables
+from shoal.service import admission, audit, jobs, paging, retention, starting_weights, submission, tables
 from shoal.service.access import Caller, sha256
 from shoal.service.context import Context
 from shoal.service.searches import space, standing, trials
@@ -149,7 +149,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 idempotency_key=key,
                 request_sha256=request,
                 submitted_at=now,
-                spec=starting_weights.settle(session, spec),
+                spec=starting_weights.settle(session, space.settled(spec)),
                 state=JobState.QUEUED,
                 reason="Starting Tune.",
             )
@@ -213,9 +213,16 @@ def _describe_trial(trial: trials.Trial, rank: int | None) -> wire.Trial:
     )
 
 
+def _winning_checkpoint(session: Session, search: tables.Search, best: wire.Trial) -> str | None:
+    """The best trial's checkpoint that earned its value, or else its latest."""
+    goal, job = search.spec.search, session.scalars(select(tables.Job).filter_by(id=best.id)).one()
+    kept = trials.best_checkpoint(session, goal, job)
+    if kept and kept.metrics[goal.metric] == best.value:
+        return kept.name
+    return next((checkpoint.name for checkpoint in retention.listed(session, job.id)), None)
+
+
 def _summarise(session: Session, search: tables.Search, best: wire.Trial | None) -> wire.SearchSummary:
-    table = tables.Checkpoint
-    latest = select(table.name).filter_by(discarded=False).order_by(table.created_at.desc()).limit(1)
     return wire.SearchSummary(
         id=search.id,
         name=search.name,
@@ -225,7 +232,7 @@ def _summarise(session: Session, search: tables.Search, best: wire.Trial | None)
         trials_ended=search.ended,
         trials_wanted=search.spec.search.trial_count,
         best=best,
-        best_checkpoint=session.scalar(latest.filter_by(job_id=best.id)) if best else None,
+        best_checkpoint=_winning_checkpoint(session, search, best) if best else None,
         worker_hours=search.worker_s / 3600,
         submitted_at=datetime.fromtimestamp(search.submitted_at, UTC),
         finished_at=datetime.fromtimestamp(search.finished_at, UTC) if search.finished_at else None,

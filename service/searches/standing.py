@@ -48,7 +48,11 @@ def unreported(search: tables.Search, ended: list[Trial]) -> str | None:
 
 
 def failing_alike(ended: list[Trial]) -> str | None:
-    """The fault, if enough trials have ended, and all with one error apart from its numbers."""
+    """The fault, if enough trials have ended, and all with one error apart from its numbers.
+
+    Trials that diverged are left out: their settings were poor, and others may do well.
+    """
+    ended = [trial for trial in ended if not trial.diverged]
     causes = {re.sub(r"\d+(\.\d+)?(e[-+]?\d+)?", "#", trial.job.reason) for trial in ended}
     if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and ended[0].job.state == JobState.FAILED:
         return f"The first {len(ended)} trials failed alike. {ended[0].job.reason}"

@@ -13,7 +13,7 @@ from shoal.service.coordinator.control import Rung
 from shoal.service.lifecycle import UNFINISHED
 from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, Runtime
-from shoal.service.searches import sharing, standing, trials
+from shoal.service.searches import rollbacks, sharing, standing, trials
 from shoal.service.searches.protocol import Advice, Briefing, Driver
 from shoal.service.searches.trials import Trial
 
@@ -120,6 +120,11 @@ class Steering:
         line, goal = self._lines.setdefault(search.id, _Line()), search.spec.search
         line.listen(search.id, live.now)
         for trial in current:
+            if rollbacks.withdraw_results(live.session, search, trial):
+                line.hang_up()  # Tune cannot forget a result, so a new driver judges those that remain.
+            if rollbacks.withdraw_peak(live.session, search, trial):
+                search.ending = None  # Its target may no longer be reached.
+        for trial in current:
             trials.follow(live, search, trial)
             if result := line.advice.stops.get(trial.row.number):
                 trials.stop(live, trial.job, trials.verdict(goal, result))
@@ -149,7 +154,7 @@ class Steering:
                 if rung := trials.next_rung(goal, line.advice.passed.get(row.number, 0)):
                     self.rungs[job.id] = rung
             told = current if line.driver else trials.load(live.session, search)
-            self._briefings[search.id] = Briefing(goal, width, [trial.record() for trial in told])
+            self._briefings[search.id] = Briefing(goal, width, [trial.record(goal) for trial in told])
 
 
 def _pass_wishes_on(live: Live, search: tables.Search, going: list[Trial]) -> None:

@@ -1,7 +1,7 @@
 """Makes trials, reads what their jobs report, and stops them."""
 
 import math
-from itertools import count
+import re
 from typing import Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, select
@@ -11,20 +11,22 @@ from shoal.errors import Invalid
 from shoal.schedulers import Resources
 from shoal.schedulers.curves import finite, fit_slaq
 from shoal.search_spec import Search, Settings
-from shoal.service import submission, tables, terms
-from shoal.service.coordinator.control import Rung, Training
-from shoal.service.coordinator.curves import LOSS
+from shoal.service import retention, submission, tables, terms
+from shoal.service.coordinator.control import Rung
 from shoal.service.lifecycle import AWAITING_PLAN, set_state
 from shoal.service.reconciler import attempts
 from shoal.service.reconciler.live import Live
-from shoal.service.searches import space
+from shoal.service.searches import rungs, space
 from shoal.service.searches.protocol import Result, TrialRecord
+from shoal.service.stored import Training, TrialResult
 from shoal.wire import JobState
 
 BARRED_S = 300
 """How long a trial waits for its tenant's ceiling to be raised to its minimum."""
 
 ENDED = tables.Trial.ended.is_(True)
+
+_DIVERGED = re.compile("^Training diverged", re.MULTILINE)
 
 
 class Trial(NamedTuple):
@@ -33,11 +35,16 @@ class Trial(NamedTuple):
 
     @property
     def diverged(self) -> bool:
-        return math.isnan(self.job.metrics.get(LOSS, 0))
+        """Whether its job failed because its steps were not finite. That is a poor result, not a crash."""
+        return self.job.state == JobState.FAILED and bool(_DIVERGED.search(self.job.error or ""))
 
-    def record(self) -> TrialRecord:
-        over = self.job.state.final or self.job.stop is not None
-        return TrialRecord(self.row.number, self.row.settings, self.row.results, self.row.value, over)
+    def record(self, goal: Search) -> TrialRecord:
+        row, job = self
+        over = job.state.final or job.stop is not None
+        not_finite = self.diverged or not math.isfinite(job.metrics.get(goal.metric, 0))
+        diverged = row.value is None and not_finite
+        results = [Result(one.order, one.periods, one.samples, one.value) for one in row.results]
+        return TrialRecord(row.number, row.settings, results, row.value, over, diverged)
 
 
 def load(session: Session, search: tables.Search, *conditions: ColumnElement[bool]) -> list[Trial]:
@@ -74,15 +81,22 @@ def follow(live: Live, search: tables.Search, trial: Trial) -> None:
     row, job, goal = *trial, search.spec.search
     if job.training:
         _read_on(live.session, search, trial, job.training)
-    value = job.metrics.get(goal.metric, math.nan)
-    counts = math.isfinite(value) and not trial.diverged
-    row.value = value if counts and job.state not in (JobState.FAILED, JobState.CANCELLED) else None
+    best = best_checkpoint(live.session, goal, job)
+    value = (best or job).metrics.get(goal.metric, math.nan)
+    counts = math.isfinite(value) and job.state not in (JobState.FAILED, JobState.CANCELLED)
+    row.value = value if counts else None
     if job.state.final:
         row.ended, row.predicted = True, None
-    elif trial.diverged:
-        stop(live, job, "its loss is NaN")
     else:
         _check_ceiling(live, trial)
+
+
+def best_checkpoint(session: Session, goal: Search, job: tables.Job) -> tables.Checkpoint | None:
+    """The checkpoint that ranks a trial, if `checkpoints.best` keeps one by the search's own goal."""
+    kept_by = job.spec.checkpoints.best
+    if kept_by is None or (kept_by.metric, kept_by.mode) != (goal.metric, goal.mode):
+        return None
+    return retention.best(retention.listed(session, job.id), goal)
 
 
 def stop(live: Live, job: tables.Job, reason: str) -> None:
@@ -106,19 +120,14 @@ def next_rung(goal: Search, passed: int) -> Rung | None:
     """For a trial that has passed so many grace periods."""
     if goal.early_stopping == "none":
         return None
-    periods = _next_kept(passed)
-    if goal.early_stopping == "asha":
-        periods = next(rung for power in count() if (rung := goal.reduction_factor**power) > passed)
+    periods = rungs.next_judged(goal, passed)
     return Rung(goal.metric, periods * (goal.grace_samples or goal.grace_epochs), not goal.grace_samples)
-
-
-def _next_kept(periods: int) -> int:
-    """Past a hundred periods results are thinned, so that a short period does not keep every point."""
-    return periods * 101 // 100 + 1
 
 
 def verdict(goal: Search, result: Result) -> str:
     rule = "was not among the best" if goal.early_stopping == "asha" else "was worse than the median"
+    if not math.isfinite(result.value):
+        rule = "was not a finite number"
     return f"{goal.metric} {result.value:.4g} {rule} at {result.samples:,} samples"
 
 
@@ -130,19 +139,21 @@ def _read_on(session: Session, search: tables.Search, trial: Trial, training: Tr
     results = list(row.results)
     for point_id, name, samples, value in session.execute(points).all():
         row.read_through = point_id
-        if name != goal.metric or not math.isfinite(value):
+        if name != goal.metric:
             continue
-        if search.peak is None or goal.score(value) > goal.score(search.peak):
+        if math.isfinite(value) and (search.peak is None or goal.score(value) > goal.score(search.peak)):
             search.peak = value
         periods = math.floor(samples / period_samples + 1e-9)
-        if periods >= _next_kept(results[-1].periods if results else 0):
-            results.append(Result(point_id, periods, samples, value))
+        if periods >= rungs.next_kept(results[-1].periods if results else 0):
+            results.append(TrialResult(point_id, periods, samples, value))
     if len(results) > len(row.results):
         row.results, row.predicted = results, _predict(goal, results, training.total_samples)
 
 
-def _predict(goal: Search, results: list[Result], total_samples: int) -> float:
+def _predict(goal: Search, results: list[TrialResult], total_samples: int) -> float | None:
     """Its last value, until there are enough to fit a curve to."""
+    if not math.isfinite(results[-1].value):
+        return None
     fit = fit_slaq(finite(tuple((result.samples, -goal.score(result.value)) for result in results)))
     return goal.score(-fit.at(total_samples)) if fit else results[-1].value
 

@@ -81,7 +81,8 @@ def test_each_route_takes_its_own_kind_of_spec(api):
 def test_settings_reach_the_spec_and_leave_the_rest_of_their_section(service):
     space = {"sync.local_steps": [8], "workers.min": [2], "params.net.depth": [3], "env.MODE": ["fast"]}
     space = {name: {"grid": values} for name, values in space.items()}
-    spec = trial(service, start_search(service, {"params": {"lr": 1}}, trials=1, space=space), 1).spec
+    common = {"params": {"lr": 1}, "sync": {"block_rounds": 4}}
+    spec = trial(service, start_search(service, common, trials=1, space=space), 1).spec
     assert (spec.sync.local_steps, spec.sync.block_rounds, spec.workers.max) == (8, 4, 2)
     assert (spec.params, spec.env) == ({"lr": 1, "net": {"depth": 3}}, {"MODE": "fast"})
 

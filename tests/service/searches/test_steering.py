@@ -21,6 +21,7 @@ from tests.support.searches import (
     stop_early,
     trial,
 )
+from tests.support.served import store_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -103,11 +104,103 @@ def test_a_stopped_trial_succeeds_and_leaves_its_block_to_the_next(plain):
     assert (second.state, len(plain.runtime.started)) == ("running", 1)
 
 
-def test_a_trial_whose_loss_is_nan_is_stopped_and_cannot_win(plain):
-    search_id = start_search(plain, early_stopping="none")
+def test_a_loss_that_is_not_finite_does_not_stop_a_trial_whose_metric_is(plain):
+    search_id = start_search(plain)
     report(plain, search_id, 1, 1, accuracy=0.9, loss=math.nan)
-    assert coordinator(plain, search_id, 1).wish.stop == "its loss is NaN"
-    assert look(plain, search_id).best is None
+    assert coordinator(plain, search_id, 1).wish.stop is None
+    assert look(plain, search_id).best.value == 0.9
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_metric_that_is_not_finite_is_judged_and_ranks_last(plain, value):
+    search_id = start_search(plain, target=2)
+    report(plain, search_id, 1, 1, accuracy=0.9)
+    report(plain, search_id, 1, 2, accuracy=value)
+    report(plain, search_id, 2, 1, accuracy=0.1)
+    assert plain.runtime.drivers[search_id].trials[1].diverged
+    stop_early(plain, search_id, 1)
+
+    search = look(plain, search_id)
+    assert search.trials[0].stopped_early == f"accuracy {value} was not a finite number at 200 samples"
+    assert [(one.number, one.rank) for one in search.leaderboard[:2]] == [(2, 1), (1, None)]
+    assert search.trials[1].state == "running"
+
+
+@pytest.mark.parametrize(("crashes", "state"), [(4, "running"), (5, "failed")])
+def test_trials_that_diverge_are_poor_and_do_not_count_as_failures(plain, crashes, state):
+    search_id = start_search(plain, trials=20, parallel=1)
+    for number in range(1, 7):
+        finish(plain, search_id, number, error="Traceback:\nTraining diverged: 20 steps\n\nIt exited with 1.")
+    finish(plain, search_id, 7, error="no file")
+    known = plain.runtime.drivers[search_id].trials
+    assert [known[number].diverged for number in (6, 7)] == [True, False]
+    for number in range(8, 7 + crashes):
+        finish(plain, search_id, number, error="no file")
+    assert look(plain, search_id).state == state
+
+
+@pytest.mark.parametrize(
+    ("kept_by", "winner"),
+    [
+        ({"metric": "accuracy", "mode": "max"}, (1, 0.9, "1-2")),
+        ({"metric": "accuracy", "mode": "min"}, (2, 0.5, "1-3")),
+        ({"metric": "loss"}, (2, 0.5, "1-3")),
+        (None, (2, 0.5, "1-3")),
+    ],
+)
+def test_a_trial_is_ranked_by_the_best_checkpoint_if_that_is_kept_by_the_same_goal(plain, kept_by, winner):
+    search_id = start_search(plain, {"checkpoints": {"best": kept_by}}, trials=2)
+    for number, curve in {1: [0.5, 0.9, 0.2], 2: [0.4, 0.6, 0.5]}.items():
+        for epoch, accuracy in enumerate(curve, 1):
+            report(plain, search_id, number, epoch, accuracy=accuracy)
+            store_checkpoint(plain, trial(plain, search_id, number).id, f"1-{epoch}", b"", accuracy=accuracy)
+        finish(plain, search_id, number)
+    for search in (look(plain, search_id), requests.list_searches(plain, ADMIN).items[0]):
+        assert (search.best.number, search.best.value, search.best_checkpoint) == winner
+
+
+@pytest.mark.parametrize("redone_at_once", [False, True])
+def test_values_that_a_return_to_a_checkpoint_has_undone_count_for_nothing(service, redone_at_once):
+    search_id = start_search(service, trials=2)
+    for number, epoch, accuracy in [(1, 1, 0.3), (1, 2, 0.8), (1, 3, 0.9), (2, 1, 0.6)]:
+        report(service, search_id, number, epoch, accuracy=accuracy)
+    first_driver, scripted = service.runtime.drivers[search_id], coordinator(service, search_id, 1)
+    first_driver.stops[1] = first_driver.trials[1].results[-1]
+    scripted.tell("restored", 100)
+    if not redone_at_once:
+        assert trial(service, search_id, 1).value == 0.3
+    scripted.report(200, accuracy=0.4)
+
+    search = look(service, search_id)
+    assert (search.best.number, search.trials[0].predicted, scripted.wish.stop) == (2, 0.4, None)
+    assert first_driver.dead
+    assert [one.value for one in service.runtime.drivers[search_id].trials[1].results] == [0.3, 0.4]
+    requests.extend(service, ADMIN, search_id, SearchPatch(target=0.7))
+    assert "target" not in look(service, search_id).reason
+    requests.extend(service, ADMIN, search_id, SearchPatch(target=0.6))
+    assert "the target of 0.6 is reached" in look(service, search_id).reason
+
+
+def test_a_search_goes_on_if_the_value_that_reached_its_target_is_undone(service):
+    search_id = start_search(service, parallel=1, target=0.8)
+    report(service, search_id, 1, 1, accuracy=0.9)
+    assert "is reached" in look(service, search_id).reason
+    coordinator(service, search_id, 1).tell("restored", 0)
+    finish(service, search_id, 1)
+    assert states(service, search_id) == ["succeeded", "running"]
+
+
+@pytest.mark.parametrize(
+    ("space", "trials_wanted"),
+    [
+        ({"params.a": {"choice": [1, 2, 2]}, "params.b": {"integer": [1, 3]}}, 6),
+        ({"params.a": {"integer": [1, 17]}}, 16),
+        ({"params.a": {"choice": [1, 2]}, "params.b": {"uniform": [1, 3]}}, 16),
+        ({"params.a": {"choice": [1, 2, 3]}, "params.b": {"grid": [1, 3]}}, 2),
+    ],
+)
+def test_by_default_a_search_has_no_more_trials_than_points(plain, space, trials_wanted):
+    assert requests.submit(plain, ADMIN, search_spec(trials=None, space=space)).trials_wanted == trials_wanted
 
 
 @pytest.mark.parametrize(
