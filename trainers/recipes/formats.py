@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.errors import Invalid
+from shoal.text import decode
 from shoal.trainers.recipes import RecipeError
 from shoal.trainers.recipes.images import ImagesInMemory
 
@@ -30,7 +32,7 @@ _MALFORMED = (EOFError, KeyError, ValueError, pickle.PickleError, struct.error, 
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, *_MALFORMED) as error:
+    except (OSError, Invalid, *_MALFORMED) as error:
         raise RecipeError(f"{path} is damaged or cannot be read: {error}") from error
 
 
@@ -43,6 +45,8 @@ def read_idx(path: Path, name: str, classes: list[str]) -> Parts:
         labels = _idx_array(_find_idx(folder, f"{prefix}-labels", 1), 1)
         if len(images) != len(labels):
             raise RecipeError(f"{folder} has {len(images)} {prefix} images, but {len(labels)} labels")
+        if not len(images) or images.shape[1] != images.shape[2]:
+            raise RecipeError(f"{folder} has {prefix} images that are not square, or has none")
         if labels.max() >= len(classes):
             raise RecipeError(f"{folder} has a label {labels.max()}, but {name} has {len(classes)} classes")
         return ImagesInMemory(images[:, None], labels)
@@ -84,16 +88,16 @@ def read_cifar(path: Path, classes: int) -> Parts:
             files = _contents(place, {*python, *binary})
             if files.keys() >= set(python):
                 *pickled, names = (pickle.loads(files[name], encoding="latin1") for name in python)
-                batches = [(batch["data"], np.array(batch[f"{field}s"])) for batch in pickled]
-                return _cifar_part(batches[:-1]), _cifar_part(batches[-1:]), names[f"{field}_names"]
+                batches = [(np.asarray(batch["data"]), np.array(batch[f"{field}s"])) for batch in pickled]
+                return _cifar_parts(batches, names[f"{field}_names"], classes)
             if files.keys() >= set(binary):
                 # Each record is a label and the pixels; in CIFAR-100 a coarse label comes first.
                 start = 1 if classes == 10 else 2
                 tables = [np.frombuffer(files[name], np.uint8) for name in binary[:-1]]
                 records = [table.reshape(-1, start + _CIFAR_PIXELS) for table in tables]
                 batches = [(rows[:, start:], rows[:, start - 1]) for rows in records]
-                names = files[listing].decode("utf-8-sig").split()
-                return _cifar_part(batches[:-1]), _cifar_part(batches[-1:]), names
+                lines = decode(files[listing], listing).splitlines()
+                return _cifar_parts(batches, [line.strip() for line in lines if line.strip()], classes)
     raise RecipeError(
         f"{path} holds neither cifar-{classes}-python.tar.gz nor all of its files: {', '.join(python)}"
     )
@@ -108,6 +112,20 @@ def _contents(place: Path, names: set[str]) -> dict[str, bytes]:
     with tarfile.open(place) as archive:
         members = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
         return {name: file.read() for name, file in members if file and name in names}
+
+
+def _cifar_parts(batches: list[tuple[np.ndarray, np.ndarray]], names: list[str], classes: int) -> Parts:
+    """The last batch is for testing. Copies that were saved again can have other shapes and numberings."""
+    if len(names) != classes:
+        raise ValueError(f"it names {len(names)} classes, not {classes}")
+    for pixels, labels in batches:
+        if pixels.dtype != np.uint8 or pixels.shape[1:] not in ((_CIFAR_PIXELS,), (3, 32, 32)):
+            raise ValueError(f"its images are {pixels.dtype} {pixels.shape[1:]}, not rows of 3,072 bytes")
+        if labels.shape != (len(pixels),) or not len(labels):
+            raise ValueError(f"a batch has {len(pixels)} images and {labels.size} labels")
+        if not 0 <= labels.min() <= labels.max() < classes:
+            raise ValueError(f"its labels run from {labels.min()} to {labels.max()}, not 0 to {classes - 1}")
+    return _cifar_part(batches[:-1]), _cifar_part(batches[-1:]), names
 
 
 def _cifar_part(batches: list[tuple[np.ndarray, np.ndarray]]) -> ImagesInMemory:

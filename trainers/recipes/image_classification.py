@@ -50,7 +50,7 @@ def train(params: ImageClassification) -> None:
     for _ in loop.epochs():
         for images, labels in loop.batches():
             if len(images) == 1:
-                # An epoch's last batch can leave a worker one image, which BatchNorm may refuse.
+                # An epoch's last batch or micro-batch can be one image, which BatchNorm may refuse.
                 images, labels = torch.cat([images, images]), torch.cat([labels, labels])
             inputs = prepare(images, augment=params.augment)
             loop.step(cross_entropy(model(inputs), labels))

@@ -8,19 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from shoal.trainers.recipes import RecipeError
+from shoal.trainers.recipes.folder_layout import Pictures, read_layout
 from shoal.trainers.recipes.images import Batch, ImageData, ImageSet
+from shoal.trainers.recipes.pictures import read_picture
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_TEST_FOLDERS = ("val", "valid", "validation", "test")
 _IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _CENTRE = 0.875
 """The share of the shorter side that evaluation sees: ImageNet's 224 of 256."""
-
-Pictures = dict[str, list[Path]]
-"""The files of each class."""
+_BLANK_SAMPLE = 100
 
 
 class ImageFiles(ImageSet):
@@ -39,14 +37,7 @@ class ImageFiles(ImageSet):
         return torch.from_numpy(images).permute(0, 3, 1, 2), self.labels[list(indices)]
 
     def _read(self, index: int, seed: int) -> np.ndarray:
-        try:
-            with Image.open(self.paths[index]) as stored:
-                picture = ImageOps.exif_transpose(stored)
-                if picture.mode.startswith("I;16"):  # Converting would clip it to white.
-                    picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-                picture = picture.convert("RGB")
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise RecipeError(f"{self.paths[index]} is damaged or is not a picture: {error}") from error
+        picture = read_picture(self.paths[index])
         box = _random_box(*picture.size, seed) if self._random_crop else _centre_box(*picture.size)
         return np.asarray(picture.resize((self._side, self._side), Image.Resampling.BILINEAR, box))
 
@@ -66,46 +57,25 @@ def _random_box(width: int, height: int, seed: int) -> tuple[float, float, float
 
 
 def read_image_folder(path: Path, side: int, *, augment: bool) -> ImageData:
-    """Reads `train/` and a test folder beside it. Without one, a fifth of each class is held out."""
-    if not path.is_dir():
-        raise RecipeError(f"{path} is not a folder")
-    folders = {folder.name.lower(): folder for folder in path.iterdir() if folder.is_dir()}
-    tests = [_pictures(folders[name]) for name in _TEST_FOLDERS if name in folders]
-    # With no test folder beside it, a `train` of pictures alone is a class, like `bus`.
-    split = "train" in folders and bool(tests or _pictures(folders["train"]))
-    source = folders["train"] if split else path
-    train = _pictures(source)
-    test = next((found for found in tests if found), {}) if split else {}
-    classes = sorted(train)
-    if len(classes) < 2:
-        raise RecipeError(
-            f"{source} needs a subfolder of pictures for each of two or more classes; it has {len(classes)}"
-        )
-    if unknown := sorted(test.keys() - train.keys()):
-        raise RecipeError(f"{path} has test pictures but none to train on for: {', '.join(unknown)}")
-    if not test:
-        test = {name: files[1::5] for name, files in train.items()}
-        train = {name: sorted(set(files) - set(test[name])) for name, files in train.items()}
-        if not any(test.values()):
-            raise RecipeError(f"{source} has one picture of each class, which leaves none to test on")
-    return ImageData(
-        ImageFiles(train, classes, side, random_crop=augment),
-        ImageFiles(test, classes, side, random_crop=False),
-        classes,
-        side,
-        _IMAGENET_MEAN,
-        _IMAGENET_STD,
-        flip=True,
+    """Reads the training and test pictures under a path, and prints how it has understood the folder."""
+    layout = read_layout(path)
+    classes = sorted(layout.train)
+    train = ImageFiles(layout.train, classes, side, random_crop=augment)
+    test = ImageFiles(layout.test, classes, side, random_crop=False)
+    _refuse_blank(train.paths)
+    print("\n".join(layout.notes))
+    return ImageData(train, test, classes, side, _IMAGENET_MEAN, _IMAGENET_STD, flip=True)
+
+
+def _refuse_blank(paths: list[Path]) -> None:
+    """Values that use only a sliver of their format's range leave nothing to learn from."""
+    extremes = set()
+    for path in paths[:: 1 + len(paths) // _BLANK_SAMPLE] + paths[-1:]:
+        pixels = np.asarray(read_picture(path)).reshape(-1, 3)
+        extremes |= {pixels.min(axis=0).tobytes(), pixels.max(axis=0).tobytes()}
+        if len(extremes) > 1:
+            return
+    raise RecipeError(
+        f"the pictures all look blank, {paths[0]} for one. If they have 16 bits, their values must use "
+        "the range up to 65,535"
     )
-
-
-def _pictures(folder: Path) -> Pictures:
-    """Leaves out what desktops, archivers and notebooks scatter among pictures."""
-
-    def wanted(file: Path) -> bool:
-        parts = file.relative_to(folder).parts
-        stray = any(part.startswith((".", "__MACOSX", "@eaDir")) for part in parts)
-        return file.suffix.lower() in _SUFFIXES and not stray and not file.is_dir()
-
-    found = {sub.name: sorted(filter(wanted, sub.rglob("*"))) for sub in folder.iterdir() if sub.is_dir()}
-    return {name: files for name, files in found.items() if files}

@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import shutil
 
 import numpy as np
@@ -82,3 +83,30 @@ def test_the_wrong_or_a_damaged_cifar_is_refused(tmp_path):
     (python / "test_batch").write_bytes((python / "test_batch").read_bytes()[:100])
     with pytest.raises(RecipeError, match="cifar-10-batches-py is damaged"):
         read_cifar(python.parent, 10)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_cifar_s_class_names_are_a_line_each(tmp_path, encoding):
+    _, binary = write_cifar(tmp_path, 10)
+    names = [f"pickup truck {number}" for number in range(10)]
+    (binary / "batches.meta.txt").write_bytes(" \r\n".join([*names, ""]).encode(encoding))
+
+    assert read_cifar(binary, 10)[2] == names
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"data": np.zeros((3, 32, 32, 3), np.uint8)}, "not rows of 3,072 bytes"),
+        ({"data": np.zeros((3, 3072), np.float32)}, "float32"),
+        ({"labels": [1, 2]}, "3 images and 2 labels"),
+        ({"labels": [1, 2, 10]}, "from 1 to 10"),
+    ],
+)
+def test_cifar_that_was_saved_again_in_another_form_is_refused(tmp_path, change, complaint):
+    python, _ = write_cifar(tmp_path, 10)
+    batch = python / "data_batch_2"
+    batch.write_bytes(pickle.dumps(pickle.loads(batch.read_bytes()) | change))
+
+    with pytest.raises(RecipeError, match=complaint):
+        read_cifar(python, 10)

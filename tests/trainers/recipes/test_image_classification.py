@@ -12,7 +12,7 @@ from shoal.specfile import read_spec_file
 from shoal.trainers import Loop
 from shoal.trainers.recipes.__main__ import main
 from shoal.trainers.recipes.datasets import load_dataset
-from tests.support.image_files import write_cifar, write_pictures
+from tests.support.image_files import write_cifar, write_idx, write_pictures
 
 DOCS = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
 PAPERS = sorted((Path(__file__).parents[3] / "examples" / "papers").glob("*.yaml"))
@@ -84,6 +84,20 @@ def test_a_folder_of_pictures_is_learnt(train, tmp_path):
 
     assert accuracies[-1] == 1
     assert json.loads((folder / "model.json").read_text())["classes"] == ["blue", "green", "red"]
+
+
+@pytest.mark.slow
+def test_the_seed_alone_decides_the_weights_augmentation_included(train, tmp_path):
+    write_idx(tmp_path / "data")
+
+    def weights(**params):
+        _, folder = train(dataset="fashion-mnist", path="data", epochs=2, batch_size=10, **params)
+        return torch.cat([tensor.flatten() for tensor in torch.load(folder / "model.pt").values()])
+
+    first = weights(seed=1)
+    assert not first.equal(weights(seed=2))
+    assert not first.equal(weights(seed=1, augment=False))
+    assert first.equal(weights(seed=1))
 
 
 @pytest.mark.parametrize(
