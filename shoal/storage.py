@@ -1,5 +1,6 @@
 """Where uploads, checkpoints and outputs are kept: a directory, or a bucket on S3."""
 
+import ctypes
 import io
 import os
 import shutil
@@ -12,7 +13,8 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from pyarrow import fs
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 10 << 20
+"""The size of pyarrow's parts on S3, so that it buffers nothing of an upload that is abandoned."""
 _PARTIAL = ".shoal-partial"
 _S3_OPTIONS = ("endpoint", "region", "endpoint_override", "scheme")
 
@@ -33,7 +35,7 @@ class Stored(NamedTuple):
 
 
 class Storage:
-    """Files by key, such as `jobs/12/output/model.pt`. A file appears whole or not at all.
+    """Files by key, such as `jobs/12/output/model.pt`. A file appears or is replaced whole, or not at all.
 
     `url` is a directory's path, or `s3://[KEY:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]`; one that
     makes no sense is a `ValueError`. Every later failure is an `OSError`, and that of a missing file is
@@ -142,10 +144,9 @@ def _put_on_s3(s3: fs.S3FileSystem, path: str, source: BinaryIO) -> None:
             file.write(chunk)
             chunk = source.read(_CHUNK_BYTES)
     except BaseException:
-        # pyarrow cannot abandon an upload: closing it, or just dropping it, publishes what there is.
-        with suppress(OSError):
-            file.close()
-            s3.delete_file(path)
+        # pyarrow cannot abort an upload: closing the stream, or just dropping it, publishes what there is
+        # over the old object. So the stream is never freed, not even at exit, and S3 never completes it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
         raise
     file.close()
 

@@ -1,8 +1,10 @@
+import gc
 import io
 import os
 import random
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -44,16 +46,66 @@ def test_a_key_that_names_no_file_is_not_found(storage, key):
         get(storage, key)
 
 
-def test_a_put_that_fails_halfway_leaves_no_file(storage):
-    class Failing(io.BytesIO):
-        def read(self, size):
-            if self.tell():
-                raise OSError("the disk failed")
-            return super().read(size)
+class Interrupted(io.BytesIO):
+    """Calls the next of `events` before each read but the first."""
 
-    with pytest.raises(OSError, match="the disk failed"):
-        storage.put("jobs/half", Failing(bytes(20 << 20)))
-    assert storage.sizes("jobs") == {}
+    def __init__(self, size, *events):
+        super().__init__(bytes(size))
+        self._events = list(events)
+
+    def read(self, size):
+        if self.tell() and self._events:
+            self._events.pop(0)()
+        return super().read(size)
+
+
+@pytest.mark.parametrize("size", [100, 15 << 20])
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_put_that_fails_halfway_changes_nothing(storage, size, error):
+    def fail():
+        raise error("the disk failed")
+
+    storage.put("jobs/old", io.BytesIO(b"kept"))
+    for key in ("jobs/old", "jobs/new"):
+        with pytest.raises(error, match="the disk failed"):
+            storage.put(key, Interrupted(size, fail))
+    gc.collect()
+    assert (storage.sizes("jobs"), get(storage, "jobs/old")) == ({"old": 4}, b"kept")
+    storage.put("jobs/old", io.BytesIO(b"replaced"))
+    assert get(storage, "jobs/old") == b"replaced"
+
+
+@pytest.mark.slow
+def test_a_process_that_exits_in_the_middle_of_a_put_changes_nothing(storage):
+    script = """
+import sys, types
+from shoal.storage import Storage
+chunks = [bytes(11 << 20)]
+Storage(sys.argv[1]).put("old", types.SimpleNamespace(read=lambda _: chunks.pop() if chunks else sys.exit(3)))
+"""
+    storage.put("old", io.BytesIO(b"kept"))
+    assert subprocess.run([sys.executable, "-c", script, storage.url]).returncode == 3
+    assert get(storage, "old") == b"kept"
+
+
+@pytest.mark.slow
+def test_an_outage_in_the_middle_of_a_put_never_leaves_a_part_of_the_file(s3):  # noqa: F811
+    storage = Storage(s3.url())
+    storage.put("old", io.BytesIO(b"kept"))
+    with pytest.raises(OSError, match="AWS Error"):
+        storage.put("old", Interrupted(35 << 20, s3.stop))
+    s3.start()
+    gc.collect()
+    assert get(storage, "old") == b"kept"
+
+    # When S3 is back before the end, a part that was sent meanwhile may or may not have been retried in time.
+    expected = b"kept"
+    with suppress(OSError):
+        storage.put("old", Interrupted(35 << 20, s3.stop, s3.start))
+        expected = bytes(35 << 20)
+    s3.start()
+    gc.collect()
+    assert get(storage, "old") == expected
 
 
 def test_a_directory_can_be_named_in_any_usual_way(tmp_path, monkeypatch):
