@@ -7,8 +7,8 @@ from sqlalchemy import func, insert, literal, select, text
 from sqlalchemy.orm import Session
 
 from shoal.service import admission, tables
-from shoal.service.coordinator.control import Training
 from shoal.service.database import Database, insert_many
+from shoal.service.stored import Training
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 

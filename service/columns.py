@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import BigInteger, Dialect, Double, Integer, LargeBinary, Text, TypeDecorator
 
+from shoal.errors import Unavailable
+
 Serial = BigInteger().with_variant(Integer(), "sqlite")
 """SQLite numbers rows by itself only in a column that is declared as INTEGER."""
 
@@ -51,6 +53,7 @@ class Reading(TypeDecorator[float]):
 class Document(TypeDecorator[Any]):
     """A value of a given type, as JSON in a text column: PostgreSQL's JSON types refuse NaN.
 
+    Unknown fields are ignored at any depth, since a replica of a later release may have written the row.
     Values that are read are shared. Replace one to change it.
     """
 
@@ -62,10 +65,42 @@ class Document(TypeDecorator[Any]):
         self.kind = kind
         self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
         # The reconciler reads the same specs at every turn.
-        self._parse = lru_cache(4096)(lambda text: self._adapter.validate_python(json.loads(text)))
+        self._parse = lru_cache(4096)(lambda text: self._from_json(json.loads(text)))
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
-        return None if value is None else json.dumps(self._adapter.dump_python(value))
+        return None if value is None else json.dumps(self._to_json(value))
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
         return None if value is None else self._parse(value)
+
+    def _to_json(self, value: Any) -> Any:
+        return self._adapter.dump_python(value)
+
+    def _from_json(self, data: Any) -> Any:
+        return self._adapter.validate_python(data, extra="ignore")
+
+
+class Versioned(Document):
+    """A JSON object with a `version`, which rises when an earlier reader would misread the object.
+
+    Release 0.1.0 wrote version 1, without the field. Unless `marked`, it is still left out: that release
+    refuses it in a spec, and its replicas go on reading the database during an upgrade.
+    """
+
+    cache_ok = True
+
+    def __init__(self, kind: Any, version: int, marked: bool = True) -> None:
+        super().__init__(kind)
+        self.version = version
+        self.marked = marked
+
+    def _to_json(self, value: Any) -> Any:
+        return ({"version": self.version} if self.marked else {}) | super()._to_json(value)
+
+    def _from_json(self, data: Any) -> Any:
+        if (version := data.get("version", 1)) > self.version:
+            raise Unavailable(
+                f"A stored {self.kind.__name__} has version {version}, which a later release of Shoal wrote. "
+                "Upgrade this replica."
+            )
+        return super()._from_json(data)

@@ -181,7 +181,7 @@ def describe(job: tables.Job) -> wire.Job:
         error=job.error,
         metrics=job.metrics,
         samples=job.samples,
-        workers=job.workers,
+        workers=[wire.Worker.model_validate(one, from_attributes=True) for one in job.workers],
         allocated=job.allocated,
         attempts=job.attempts,
         worker_hours=job.worker_s / 3600,

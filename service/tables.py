@@ -8,10 +8,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from shoal import wire
 from shoal.access_wire import Role
 from shoal.search_spec import SearchSpec, Settings
-from shoal.service.columns import Document, Prose, Reading, Serial, Verbatim
-from shoal.service.coordinator.control import BlockState, Training
-from shoal.service.runtime import interface as runtime
-from shoal.service.searches.protocol import Result
+from shoal.service import stored
+from shoal.service.columns import Document, Prose, Reading, Serial, Verbatim, Versioned
 from shoal.spec import JobSpec
 
 # Without this, SQLite gives the id of a deleted row to the next one.
@@ -51,7 +49,7 @@ class Node(Base):
 
     __tablename__ = "nodes"
     id: Mapped[str] = mapped_column(primary_key=True)
-    offer: Mapped[runtime.Node] = mapped_column(Document(runtime.Node))
+    offer: Mapped[stored.Node] = mapped_column(Versioned(stored.Node, version=1))
     losses: Mapped[list[float]] = mapped_column(Document(list[float]), default=list)
     """When it recently lost a block."""
     shunned_until: Mapped[float] = mapped_column(default=0)
@@ -163,7 +161,7 @@ class Job(Base):
     submitted_at: Mapped[float]
 
     # What the user wants.
-    spec: Mapped[JobSpec] = mapped_column(Document(JobSpec))
+    spec: Mapped[JobSpec] = mapped_column(Versioned(JobSpec, version=1, marked=False))
     wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
@@ -175,9 +173,9 @@ class Job(Base):
     error: Mapped[str | None]
     started_at: Mapped[float | None]
     finished_at: Mapped[float | None]
-    workers: Mapped[list[wire.Worker]] = mapped_column(Document(list[wire.Worker]), default=list)
+    workers: Mapped[list[stored.Worker]] = mapped_column(Document(list[stored.Worker]), default=list)
     allocated: Mapped[int] = mapped_column(default=0)
-    training: Mapped[Training | None] = mapped_column(Document(Training))
+    training: Mapped[stored.Training | None] = mapped_column(Versioned(stored.Training, version=1))
     metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]), default=dict)
     rollbacks: Mapped[int] = mapped_column(default=0)
     worker_s: Mapped[float] = mapped_column(default=0)
@@ -262,7 +260,7 @@ class Block(Base):
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
     nodes: Mapped[list[str]] = mapped_column(Document(list[str]))
-    worker: Mapped[runtime.WorkerShape] = mapped_column(Document(runtime.WorkerShape))
+    worker: Mapped[stored.WorkerShape] = mapped_column(Versioned(stored.WorkerShape, version=1))
     seen: Mapped[bool] = mapped_column(default=False)
     """Tells a block that has vanished from one that is yet to be started."""
     idle_since: Mapped[float | None]
@@ -291,7 +289,7 @@ class Assignment(Base):
     phase: Mapped[Phase] = mapped_column(Prose, default="wanted")
     phase_at: Mapped[float]
     reason: Mapped[str] = mapped_column(default="")
-    standing: Mapped[BlockState | None] = mapped_column(Prose)
+    standing: Mapped[stored.BlockState | None] = mapped_column(Prose)
     """As its coordinator sees it; None until it has called in."""
     pids: Mapped[list[int]] = mapped_column(Document(list[int]), default=list)
     working: Mapped[bool] = mapped_column(default=False)
@@ -321,6 +319,7 @@ class Event(JobRecord):
     __tablename__ = "events"
     __table_args__ = (Index(None, "job_id", "id"), _NEW_IDS)
     kind: Mapped[str]
+    """Any word: a coordinator may have kinds that this release does not know."""
     message: Mapped[str]
     samples: Mapped[int]
     cost_s: Mapped[float] = mapped_column(default=0)
@@ -446,7 +445,7 @@ class Search(Base):
     submitted_at: Mapped[float]
 
     # What the user wants.
-    spec: Mapped[SearchSpec] = mapped_column(Document(SearchSpec))
+    spec: Mapped[SearchSpec] = mapped_column(Versioned(SearchSpec, version=1, marked=False))
     wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
     wish_passed_on: Mapped[bool] = mapped_column(default=True)
 
@@ -474,7 +473,7 @@ class Trial(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), unique=True)
     settings: Mapped[Settings] = mapped_column(Document(Settings))
-    results: Mapped[list[Result]] = mapped_column(Document(list[Result]), default=list)
+    results: Mapped[list[stored.TrialResult]] = mapped_column(Document(stored.TrialResults), default=list)
     read_through: Mapped[int] = mapped_column(default=0)
     """The id of the last of its job's metric points that has been looked at."""
     value: Mapped[float | None]

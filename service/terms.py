@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from shoal import schedulers, wire
 from shoal.service import tables
-from shoal.service.runtime.interface import Node, WorkerShape
+from shoal.service.stored import Node, WorkerShape
 from shoal.spec import JobSpec
 
 FARTHEST_S = 10 * 365 * 86400

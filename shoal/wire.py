@@ -98,10 +98,8 @@ class Job(Reply):
     sync: Periods | None = Field(None, description="The periods in force.")
     samples_per_s: float | None = None
     time_left_s: float | None = None
-    time_s: dict[str, float] = Field(
-        {}, description="Its workers' seconds by activity, since it last started."
-    )
-    sent_bytes: int = Field(0, description="Between its blocks, since it last started.")
+    time_s: dict[str, float] = Field({}, description="Its workers' seconds by activity, over all attempts.")
+    sent_bytes: int = Field(0, description="Between its blocks, over all attempts.")
     workers: list[Worker] = []
     allocated: int = Field(0, description="Workers held, those starting and leaving included.")
     attempts: int = 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from shoal import wire
 from shoal.schedulers import Resources, decayed_usage
 from shoal.service import tables, terms
-from shoal.service.runtime.interface import Node, WorkerShape
+from shoal.service.stored import Node, WorkerShape
 from shoal.service.tenants import HOUR_S
 
 if TYPE_CHECKING:

@@ -2,11 +2,10 @@
 
 import secrets
 
-from shoal import wire
-from shoal.service import tables
+from shoal.service import stored, tables
 from shoal.service.coordinator.control import Status
 from shoal.service.lifecycle import AWAITING_PLAN, set_state
-from shoal.service.reconciler import failures, setbacks
+from shoal.service.reconciler import conversions, failures, setbacks
 from shoal.service.reconciler.live import Live
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import ClusterView
@@ -18,6 +17,7 @@ _COORDINATOR_DEADLINE_S = 600
 
 def begin(live: Live, job: tables.Job) -> None:
     job.attempts += 1
+    job.training = job.training and conversions.carried_over(job.training)
     attempt = tables.Attempt(
         job_id=job.id, number=job.attempts, secret=secrets.token_urlsafe(32), started_at=live.now
     )
@@ -50,7 +50,7 @@ def show(live: Live, contacts: dict[str, Contact]) -> None:
         attempt, assignments = live.attempts.get(job.id), live.assignments(job)
         silent = attempt is not None and contacts.get(attempt.coordinator, Contact()).in_doubt
         workers = [
-            wire.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
+            stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
             for assignment in assignments
             for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
             if assignment.working and not silent

@@ -2,7 +2,7 @@
 
 from shoal.service import monitoring, tables, terms
 from shoal.service.coordinator.control import BlockStatus, Status
-from shoal.service.reconciler import records, setbacks
+from shoal.service.reconciler import conversions, records, setbacks
 from shoal.service.reconciler.live import Live
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import BlockView, ClusterView
@@ -21,7 +21,8 @@ def hear(live: Live, contacts: dict[str, Contact]) -> None:
             records.store(live, job, attempt, status.records)
             monitoring.records.labels("metric_point").inc(len(status.records.metrics))
             monitoring.records.labels("log_line").inc(len(status.records.logs))
-            job.training = status.training or job.training
+            if status.training:
+                job.training = conversions.training(status.training, job.training)
             attempt.storage_error, attempt.concluding = status.storage_error, _concluding(status)
             told = {block.block: block for block in status.blocks}
             for assignment in live.assignments(job):
@@ -98,7 +99,7 @@ def _see_nodes(live: Live, view: ClusterView) -> None:
         if offer.id not in live.nodes:
             live.nodes[offer.id] = tables.Node(id=offer.id, losses=[], shunned_until=0)
             live.session.add(live.nodes[offer.id])
-        live.nodes[offer.id].offer = offer
+        live.nodes[offer.id].offer = conversions.node(offer)
 
 
 def _see_assignment(live: Live, assignment: tables.Assignment, view: ClusterView, contact: Contact) -> None:

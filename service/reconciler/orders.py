@@ -12,6 +12,7 @@ from shoal.service.runtime.interface import (
     BlockOrder,
     ClusterView,
     Runtime,
+    WorkerShape,
 )
 
 Orders = dict[str, Callable[[], None]]
@@ -31,7 +32,8 @@ def due(live: Live, view: ClusterView, runtime: Runtime, context: Context) -> Or
 
     for block in live.blocks.values():
         if not (block.seen or block.stopping_since):
-            order = BlockOrder(block.name, block.nodes, block.worker)
+            worker = WorkerShape(block.worker.cpus, block.worker.gpus, block.worker.memory_gb)
+            order = BlockOrder(block.name, block.nodes, worker)
             orders[f"start {block.name}"] = partial(runtime.start_block, order)
     for attempt in live.attempts.values():
         job = live.jobs[attempt.job_id]

@@ -124,6 +124,7 @@ def test_the_paused_job_ends_with_the_weights_of_the_one_that_was_never_paused(i
         job = client.wait(client.resume(paused.id).id)
         assert (job.state, job.error, job.samples) == ("succeeded", None, paused.total_samples)
         assert [one.samples for one in client.events(job.id) if one.kind == "restored"] == [paused.samples]
+        assert job.sent_bytes > paused.sent_bytes, "the totals go on from the stored ones"
         assert "key of 17 characters" in [line.text for line in client.logs(job.id, attempt=job.attempts)]
         for name in ("finished", "paused"):
             client.download(installation.jobs[name], tmp_path / name)

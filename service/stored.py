@@ -1,0 +1,89 @@
+"""The types of the JSON in the tables.
+
+They are apart from the messages between processes, which can so change without changing what is stored.
+A field may be added if it has a default. Any other change needs a new version of its column.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator
+
+BlockState = Literal["starting", "ready", "training", "ending", "ended"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a node offers."""
+
+    id: str
+    cpus: int
+    gpus: int
+    memory_gb: float
+    gpu_type: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    spot: bool = False
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerShape:
+    """What each of a block's workers holds."""
+
+    cpus: int
+    gpus: int
+    memory_gb: float
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A process that is training now."""
+
+    node: str
+    block: str
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Training:
+    """Where a job with a `Loop` last stood."""
+
+    samples: int
+    total_samples: int
+    dataset_size: int
+    epoch: int
+    epochs: int
+    base_batch_size: int
+    batch_size: int
+    local_steps: int
+    block_rounds: int
+    samples_per_s: float | None = None
+    noise_scale: float | None = None
+    holding: str | None = None
+    """Why its workers are not training, such as being fewer than `workers.min`."""
+    finishing: bool = False
+    """The loop is over, and the code after it is running."""
+    time_s: dict[str, float] = field(default_factory=dict)
+    """Its workers' seconds by activity, over all attempts."""
+    sent_bytes: int = 0
+    """Between its blocks, over all attempts."""
+    earlier_time_s: dict[str, float] = field(default_factory=dict)
+    earlier_sent_bytes: int = 0
+    """The parts of those two totals that are from before the latest attempt."""
+    inherited: bool = False
+    """The latest attempt has not reported yet, so this is where the one before it ended."""
+
+
+class TrialResult(NamedTuple):
+    """A trial's value on entering another grace period. It is stored as an array, since there are many."""
+
+    order: int
+    """The id of its metric point."""
+    periods: int
+    samples: int
+    value: float
+
+
+TrialResults = list[Annotated[TrialResult, BeforeValidator(lambda items: items[: len(TrialResult._fields)])]]
+"""In an array, the fields that a later release has added are those at the end."""
