@@ -31,7 +31,8 @@ def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control
     live.unsettled |= records.more
     if lines := _lines_that_fit(live, job, records.logs):
         origin = {"job_id": job.id, "attempt": attempt.number}
-        insert_many(session, tables.LogLine, [origin | vars(line) for line in lines])
+        rows = [{"at": one.at, "block": one.block, "rank": one.rank, "text": one.text} for one in lines]
+        insert_many(session, tables.LogLine, [origin | row for row in rows])
     for pace in records.paces:
         _store_pace(session, job, pace)
 
@@ -42,7 +43,7 @@ def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control
     for event in records.events:
         if event.kind == "lost" and job.wanted == "cancel":
             continue  # To a coordinator, a block that is ended on purpose is lost like any other.
-        session.add(tables.Event(job_id=job.id, **vars(event)))
+        session.add(_event_row(job, event))
         if event.kind == "restored":
             _store_points(live, job, [point for point in points if point.at <= event.at])
             points = [point for point in points if point.at > event.at]
@@ -52,6 +53,25 @@ def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control
     for manifest in records.checkpoints:
         retention.register(session, job.id, manifest)
         job.tidy_at = live.now
+
+
+def _event_row(job: tables.Job, event: control.Event) -> tables.Event:
+    return tables.Event(
+        job_id=job.id,
+        at=event.at,
+        kind=event.kind,
+        message=event.message,
+        samples=event.samples,
+        cost_s=event.cost_s,
+        cost_samples=_samples_redone(job, event),
+    )
+
+
+def _samples_redone(job: tables.Job, event: control.Event) -> int:
+    """A new attempt's coordinator does not know how far the one before it had come."""
+    if event.kind == "restored" and job.training and job.training.inherited:
+        return max(event.cost_samples, job.samples - event.samples)
+    return event.cost_samples
 
 
 def _lines_that_fit(
@@ -105,7 +125,9 @@ def _replace_points(session: Session, job: tables.Job, points: Sequence[control.
     for chunk in _chunks(replaced):
         session.execute(delete(table).where(table.id.in_(chunk)))
     origin = {"job_id": job.id, "attempt": job.attempts}
-    insert_many(session, table, [origin | vars(point) for point in points])
+    rows = [{"at": one.at, "name": one.name, "samples": one.samples, "value": one.value} for one in points]
+    insert_many(session, table, [origin | row for row in rows])
+    job.metric_points -= len(replaced)
     job.metrics_reach = max(job.metrics_reach, *(point.samples for point in points))
 
 
@@ -115,18 +137,24 @@ def _roll_back(session: Session, job: tables.Job, restored: control.Event) -> No
     session.execute(undone.values(rolled_back=True))
     job.rollbacks += 1
     job.metrics_reach = min(job.metrics_reach, restored.samples)
-    latest = {}
-    for name in job.metrics:
-        values = select(table.value).filter_by(job_id=job.id, name=name, rolled_back=False)
-        for value in session.scalars(values.order_by(table.samples.desc()).limit(1)):
-            latest[name] = value
-    job.metrics = latest
+    # Once the curves are full, they lack the latest values, which a mere pause must not lose.
+    if _samples_redone(job, restored) or not job.metrics_full:
+        job.metrics = _latest_stored(session, job)
     # Any later checkpoint was passed over as damaged, and must not push a good one out of those kept.
     passed_over = update(checkpoint).filter_by(job_id=job.id, pinned=False, holds=0)
     passed_over = passed_over.where(
         checkpoint.samples > restored.samples, checkpoint.created_at < restored.at
     )
     session.execute(passed_over.values(discarded=True))
+
+
+def _latest_stored(session: Session, job: tables.Job) -> dict[str, float]:
+    table, latest = tables.MetricPoint, {}
+    for name in job.metrics:
+        values = select(table.value).filter_by(job_id=job.id, name=name, rolled_back=False)
+        for value in session.scalars(values.order_by(table.samples.desc()).limit(1)):
+            latest[name] = value
+    return latest
 
 
 def _store_pace(session: Session, job: tables.Job, pace: control.Pace) -> None:
