@@ -44,7 +44,10 @@ def nodes_wanted(
         if has := sizes[job.id]:
             most = min(job.most_workers, has + min(allowed(job), order.room(job)))
             boot_s = min((pool.boot_s for pool in order.pools(job)), default=0.0)
-            add(job, _worthwhile_size(forecast(job), has, most, boot_s) - has)
+            if has >= job.preferred_workers:
+                add(job, _worthwhile_size(forecast(job), has, most, boot_s) - has)
+            elif job.blocks:  # A job that is only now starting does not wait for its preferred size.
+                add(job, min(most, job.preferred_workers) - has)
     return dict(order.counts)
 
 

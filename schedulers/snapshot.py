@@ -111,6 +111,7 @@ class Job:
     # What it asks for.
     min_workers: int = 1
     max_workers: int = 1
+    preferred_workers: int = 0  # It gets this many where there is room, even if they would not speed it up.
     worker: Resources = field(default=Resources(cpus=1))
     per_block: int | None = None
     elastic: bool = True
@@ -146,8 +147,8 @@ class Job:
 
     @property
     def most_workers(self) -> int:
-        """A rigid job runs at its minimum, whatever its maximum says."""
-        return self.max_workers if self.elastic else self.min_workers
+        """A rigid job runs at its minimum or its preferred size, whatever its maximum says."""
+        return self.max_workers if self.elastic else max(self.min_workers, self.preferred_workers)
 
     def accepts(self, node: Node | Pool) -> bool:
         """Whether its workers may run on such a node."""

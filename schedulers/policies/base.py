@@ -1,5 +1,6 @@
 """What all policies share. A policy says how jobs bid; the rest of a decision is the same for all."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
@@ -67,7 +68,7 @@ class Decision(ABC):
 
     def decide(self) -> Plan:
         snapshot = self.snapshot
-        shares = share_out(snapshot, self.suitability, self.bid, self.sharing)
+        shares = share_out(snapshot, self.suitability, self._next_bid, self.sharing)
         placed = place(snapshot, self.suitability, shares, self.placing_order(shares), self.best_fit)
         sizes = {job_id: blocks.workers for job_id, blocks in placed.items()}
         explainer = Explainer(snapshot, self.suitability, shares.awards, sizes, self.sharing, self.rivalry)
@@ -76,6 +77,16 @@ class Decision(ABC):
         for job, start_s, finish_s in turns(snapshot, plans, lambda j: self.outlook(j, j.min_workers)[0]):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
         return Plan(plans, nodes_wanted(snapshot, shares, sizes, self.forecast))
+
+    def _next_bid(self, job: Job, has: int, most: int) -> Bid | None:
+        """The policy's bid, or one for the job's preferred size if that would be served sooner."""
+        bid = self.bid(job, has, most)
+        preferred = min(job.preferred_workers, most)
+        if not 0 < has < preferred:
+            return bid
+        # Last in its stage: a running job passes those that wait, a new one passes only others' growth.
+        stage = Stage.BACKFILL if job.blocks else Stage.START
+        return bid if bid and bid.stage <= stage else Bid(stage, (math.inf,), preferred)
 
     def _job_plan(self, job: Job, placed: Placed, explainer: Explainer) -> JobPlan:
         cause, reason = explainer.explain(job)

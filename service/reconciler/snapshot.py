@@ -53,11 +53,22 @@ def _job(live: Live, row: tables.Job, curves: Curves, paces: tuple[schedulers.Pa
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))
-    if not live.may_grow(row):
-        job = replace(
-            job, min_workers=min(job.min_workers, job.workers), max_workers=min(job.max_workers, job.workers)
-        )
-    return _with_reports(job, row, curves)
+    return _with_reports(_with_bounds(job, row, may_grow=live.may_grow(row)), row, curves)
+
+
+def _with_bounds(job: schedulers.Job, row: tables.Job, *, may_grow: bool) -> schedulers.Job:
+    """The sizes that the job can have now, which may differ from those of its spec."""
+    held = job.workers
+    if row.spec.check and held:  # A check stays at the size that it began with.
+        return replace(job, min_workers=held, max_workers=held, preferred_workers=0)
+    if not may_grow:
+        return replace(job, min_workers=min(job.min_workers, held), max_workers=min(job.max_workers, held))
+    waits = row.training is not None and row.training.holding is not None
+    trains = not waits and any(not block.starting for block in job.blocks)
+    if job.elastic and trains and held < job.min_workers:
+        # Its minimum has been raised. Asking for all or nothing would stop it wherever there is no room.
+        return replace(job, min_workers=held, preferred_workers=job.min_workers)
+    return job
 
 
 def _with_reports(job: schedulers.Job, row: tables.Job, curves: Curves) -> schedulers.Job:

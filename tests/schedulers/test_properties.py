@@ -167,6 +167,15 @@ def test_plans_keep_to_capacity_ceilings_sizes_and_constraints(policy):
 
 
 @pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_preferred_sizes_keep_to_them_too(policy):
+    for seed in SEEDS:
+        *_, (snapshot, _) = history(seed, policy, mixed=True)
+        jobs = [replace(j, preferred_workers=min(j.max_workers, j.min_workers + 2)) for j in snapshot.jobs]
+        snapshot = replace(snapshot, jobs=tuple(jobs))
+        assert_sound(snapshot, policy_named(policy).plan(snapshot))
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
 def test_the_same_snapshot_gives_the_same_plan_whatever_came_before(policy):
     first = [pair for seed in SEEDS[:10] for pair in history(seed, policy, mixed=True)]
     for snapshot, plan in reversed(first):
