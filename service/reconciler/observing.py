@@ -9,6 +9,8 @@ from shoal.service.runtime.interface import BlockView, ClusterView
 
 START_DEADLINE_S = 600
 RETIRE_DEADLINE_S = 300
+SAVE_DEADLINE_S = 3600
+"""For a job's last blocks, while they write the checkpoint without which their work is lost."""
 _KILL_DEADLINE_S = 10
 _STOP_DEADLINE_S = 20
 
@@ -57,6 +59,8 @@ def _concluding(status: Status) -> bool:
 
 
 def _hear_of(live: Live, job: tables.Job, assignment: tables.Assignment, told: BlockStatus) -> None:
+    if assignment.phase == "retiring" and (assignment.standing, told.state) == ("training", "ending"):
+        assignment.phase_at = live.now  # However long it saved, it now has its outputs to store.
     assignment.standing, assignment.pids = told.state, told.pids
     assignment.working = told.working and assignment.phase != "dead"
     if assignment.working and assignment.working_at is None:
@@ -85,10 +89,24 @@ def _enforce_deadlines(live: Live, assignment: tables.Assignment, contact: Conta
             live.stop(block)
         elif not block and waited_s > _KILL_DEADLINE_S:
             live.end_assignment(assignment, sound=False)
-    elif assignment.phase == "retiring" and waited_s > RETIRE_DEADLINE_S:
-        live.kill(assignment, f"it did not retire within {RETIRE_DEADLINE_S} s")
+    elif assignment.phase == "retiring":
+        _enforce_retirement(live, assignment, waited_s)
     elif len(assignment.pids) < len(assignment.nodes) and waited_s > START_DEADLINE_S:
         _lose(live, assignment, f"it did not start within {START_DEADLINE_S} s")
+
+
+def _enforce_retirement(live: Live, assignment: tables.Assignment, waited_s: float) -> None:
+    """A job's last blocks hold the only copy of its newest weights, so they may wait for storage."""
+    job = live.jobs[assignment.job_id]
+    staying = live.assignments(job, "wanted", "superseded")
+    is_last = assignment.standing == "training" and not any(one.standing == "training" for one in staying)
+    if is_last and live.attempts[job.id].storage_error:
+        assignment.phase_at = live.now  # Its time starts when storage is back.
+        return
+    saving = is_last and job.training is not None and job.training.holding is not None
+    deadline_s = SAVE_DEADLINE_S if saving else RETIRE_DEADLINE_S
+    if waited_s > deadline_s:
+        live.kill(assignment, f"it did not retire within {deadline_s} s")
 
 
 def _see_nodes(live: Live, view: ClusterView) -> None:
