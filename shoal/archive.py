@@ -7,32 +7,29 @@ import shutil
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, BinaryIO
 
-from pathspec import GitIgnoreSpec
-
 from shoal.errors import Invalid, TooLarge
-from shoal.text import decode, format_bytes
+from shoal.text import format_bytes
+from shoal.upload_selection import Selection
 
 MAX_BYTES = 100_000_000
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_ENTRIES = 20_000
 
 _MAX_HEADER_BYTES = 64 * 1024
-_NEVER_PACKED = {".git", ".env", "__pycache__"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_IGNORE_FILES = (".gitignore", ".shoalignore")
-
-_Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def pack(folder: Path, target: IO[bytes]) -> None:
-    """Writes a folder's archive. The same files give the same bytes, whenever and by whom they are packed."""
+def pack(folder: Path, target: IO[bytes]) -> list[str]:
+    """Writes a folder's archive, and returns sentences that say what it left out.
+
+    The same files give the same bytes, whenever and by whom they are packed.
+    """
     folder = folder.resolve()
+    selection = Selection(folder)
     members: list[tarfile.TarInfo] = []
-    for path in _walk(folder, []):
+    for path in selection.paths():
         members.append(_describe(path, folder))
         if len(members) > MAX_ENTRIES:
             raise _too_large(f"has more than {MAX_ENTRIES:,} files", members, by_size=False)
@@ -50,6 +47,7 @@ def pack(folder: Path, target: IO[bytes]) -> None:
                 archive.addfile(member)
     if target.tell() > MAX_BYTES:
         raise _too_large(f"packs to more than {format_bytes(MAX_BYTES)}", members)
+    return selection.omissions()
 
 
 def check(source: BinaryIO) -> None:
@@ -61,42 +59,6 @@ def extract(source: BinaryIO, target: Path) -> None:
     """Unpacks an archive into a new or empty folder, with the same checks as `check`."""
     target.mkdir(parents=True, exist_ok=True)
     _unpack(source, target)
-
-
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    rules = [*rules, (folder, _read_ignore_files(folder))]
-    for path in sorted(folder.iterdir()):
-        if path.name in _NEVER_PACKED or _is_ignored(path, rules) or _is_environment(path):
-            continue
-        if path.is_symlink() or path.is_file():
-            yield path
-        elif path.is_dir():
-            yield path
-            yield from _walk(path, rules)
-
-
-def _read_ignore_files(folder: Path) -> GitIgnoreSpec:
-    patterns = GitIgnoreSpec([])
-    for path in filter(Path.is_file, (folder / name for name in _IGNORE_FILES)):
-        for line in decode(path.read_bytes(), str(path)).splitlines():
-            try:
-                patterns += GitIgnoreSpec.from_lines([line])
-            except ValueError:
-                continue  # As in git, a malformed pattern matches nothing.
-    return patterns
-
-
-def _is_ignored(path: Path, rules: _Rules) -> bool:
-    slash = "/" if path.is_dir() else ""
-    for folder, patterns in reversed(rules):  # The nearest file with a matching line decides.
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + slash).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _is_environment(path: Path) -> bool:
-    return any((path / mark).exists() for mark in _ENVIRONMENT_MARKS)
 
 
 def _describe(path: Path, folder: Path) -> tarfile.TarInfo:

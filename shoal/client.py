@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel, JsonValue, ValidationError
@@ -66,11 +66,9 @@ class Client:
         return identity
 
     def upload(self, folder: str | Path, tenant: str | None = None) -> wire.Upload:
-        """Packs and stores a folder, without what its .gitignore and .shoalignore files list."""
-        from shoal import archive  # Few commands need it, and all would wait for its import.
-
+        """Packs and stores a folder, and logs a warning of what it left out."""
         with tempfile.TemporaryFile() as file:
-            archive.pack(Path(folder), file)
+            _pack(folder, file)
             headers = {"Content-Type": "application/gzip", "Content-Length": str(file.tell())}
 
             def send() -> bytes:
@@ -86,18 +84,18 @@ class Client:
 
     def dry_run(self, spec: JobSpec, folder: str | Path | None = None) -> wire.Forecast:
         """Refuses what submitting a job or a search would, or says when it would start. Nothing is stored."""
-        from shoal import archive
-
         if folder is not None:
             with tempfile.TemporaryFile() as file:
-                archive.pack(Path(folder), file)
+                _pack(folder, file)
         return self._send(wire.Forecast, "POST", _path("jobs", "dry-run"), spec)
 
     def clone(self, job_id: str, settings: Mapping[str, JsonValue] | None = None) -> wire.Job:
         """Queues a job like another, in the same code, with other values for fields such as `params.lr`."""
+        from shoal.overrides import original_of
         from shoal.specfile import revised
 
-        return self.submit(revised(self.job(job_id).spec, settings or {}))
+        settings = settings or {}
+        return self.submit(revised(original_of(self.job(job_id).spec, settings), settings))
 
     def job(self, job_id: str) -> wire.Job:
         """A job as it stands."""
@@ -496,6 +494,13 @@ class Client:
             return partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _pack(folder: str | Path, target: IO[bytes]) -> None:
+    from shoal import archive  # Few commands need it, and all would wait for its import.
+
+    for omission in archive.pack(Path(folder), target):
+        _log.warning("%s", omission)
 
 
 def _period(since: datetime | None, until: datetime | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Every command's module is imported for any command, so each imports what is slow inside its functions.
 """
 
+import logging
 import sys
 from typing import Annotated
 
@@ -23,7 +24,7 @@ from shoal.api.cli import (
     simulate,
     submitting,
 )
-from shoal.api.cli.output import note
+from shoal.api.cli.output import NoteHandler, note
 from shoal.errors import ShoalError
 
 app = typer.Typer(
@@ -93,12 +94,16 @@ app.add_typer(access.tokens, name="tokens")
 
 def run(arguments: list[str]) -> None:
     """Runs a command. What a user can mend is one line on stderr, and exit status 1."""
+    client_log, handler = logging.getLogger("shoal.client"), NoteHandler()
+    client_log.addHandler(handler)
     try:
         app(arguments, prog_name="shoal")
     except ShoalError as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        client_log.removeHandler(handler)
 
 
 def _fail(message: str) -> None:

@@ -1,5 +1,6 @@
 """What commands print. Results go to stdout and all else to stderr, and users' text is only ever text."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,13 @@ def say(text: str) -> None:
 def note(text: str) -> None:
     """Prints a remark, on stderr."""
     print(_encodable(text, sys.stderr.encoding), file=sys.stderr, flush=True)
+
+
+class NoteHandler(logging.Handler):
+    """Prints log records as remarks. They may hold names of files, which must not steer a terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
 def _encodable(text: str, encoding: str | None) -> str:

@@ -103,6 +103,64 @@ def test_ignore_files_are_honoured_and_the_nearest_wins(tmp_path, encoding):
     assert packed_files(tmp_path) - set(rules) == {"lib/data/x", "lib/kept.log", "local.cfg"}
 
 
+def git(folder, *arguments):
+    settings = ["user.name=Test", "user.email=test@example.invalid", "protocol.file.allow=always"]
+    options = [part for setting in settings for part in ("-c", setting)]
+    subprocess.run(["git", *options, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+def repository(folder, *names):
+    write(folder, dict.fromkeys(names, ""))
+    for arguments in (["init"], ["add", "--force", "."], ["commit", "-m", "Add files"]):
+        git(folder, *arguments)
+    return folder
+
+
+def omissions(folder):
+    return archive.pack(folder, io.BytesIO())
+
+
+def test_what_git_tracks_is_packed_although_it_matches_gitignore(tmp_path):
+    tracked = {"pkg/logging é.py", "pkg/data/loader.py", "configs/base.json"}
+    folder = repository(tmp_path / "job", *tracked, "notes.json", ".env")
+    git(folder, "submodule", "add", repository(tmp_path / "library", "lib/tool.py"), "vendor")
+    rules = {".gitignore": "data/\nlog*\n*.json\nlib/\n!*.bin\n", ".shoalignore": "notes.*\n"}
+    write(folder, rules | dict.fromkeys(["new.py", "pkg/data/big.bin", "data/x", "vendor/lib/built.so"], ""))
+
+    assert packed_files(folder) == {*tracked, *rules, ".gitmodules", "new.py", "vendor/lib/tool.py"}
+    assert omissions(folder) == [
+        "Not uploaded (may hold secrets; use `env` or `secrets`): .env",
+        "Not uploaded (in .gitignore, and not tracked): data/, pkg/data/big.bin, vendor/lib/built.so",
+        "Not uploaded (in .shoalignore): notes.json",
+    ]
+
+
+def test_git_is_asked_about_a_folder_inside_a_repository(tmp_path, monkeypatch):
+    folder = repository(tmp_path, "job/base.json", "other.py") / "job"
+    write(folder, {".gitignore": "*.json\n.gitignore", "local.json": ""})
+    assert packed_files(folder) == {"base.json"}
+
+    monkeypatch.setenv("PATH", "")
+    assert "base.json, local.json" in omissions(folder)[0], "without git, it is at least named"
+
+
+def test_a_submodule_that_was_not_checked_out_is_named(tmp_path):
+    origin = repository(tmp_path / "origin", "train.py")
+    git(origin, "submodule", "add", repository(tmp_path / "library", "tool.py"), "vendor")
+    git(origin, "commit", "-m", "Add a submodule")
+    git(tmp_path, "clone", "origin", "clone")
+
+    assert omissions(tmp_path / "clone") == [
+        "Not uploaded (an empty submodule; run `git submodule update --init --recursive`): vendor/"
+    ]
+
+
+def test_a_long_list_of_omissions_is_cut_short(tmp_path):
+    write(tmp_path, {".gitignore": "*.log"} | {f"{number:02}.log": "" for number in range(25)})
+    (omission,) = omissions(tmp_path)
+    assert omission.endswith("08.log, 09.log and 15 more")
+
+
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_UNPACKED_BYTES"])
 def test_a_folder_over_the_limit_lists_its_largest_paths(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(archive, limit, 4000)
