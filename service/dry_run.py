@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from shoal import wire
 from shoal.schedulers import policy_named
 from shoal.search_spec import SearchSpec
-from shoal.service import admission, starting_weights, tables, terms
+from shoal.service import admission, spec_warnings, starting_weights, tables, terms
 from shoal.service.access import Caller
 from shoal.service.context import Context
 from shoal.service.reconciler import snapshot
@@ -25,7 +25,7 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
     with context.database.read() as session:
         gate = admission.Gate(session)
         is_search = isinstance(spec, SearchSpec)
-        first, *_ = [
+        first, *others = [
             gate.admit(caller, one) for one in (space.check(spec) if isinstance(spec, SearchSpec) else [spec])
         ]
         gate.take_place(
@@ -39,4 +39,10 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
     start_s = now if plan.workers else plan.starts_at_s
     known = start_s is not None and abs(start_s - now) < terms.FARTHEST_S
     start = datetime.fromtimestamp(start_s, UTC) if start_s and known else None
-    return wire.Forecast(workers=plan.workers, reason=plan.reason, estimated_start_at=start, spec=first)
+    # In a search, a setting that some of the trials use is no mistake.
+    warnings = [
+        text for text in spec_warnings.find(first) if all(text in spec_warnings.find(one) for one in others)
+    ]
+    return wire.Forecast(
+        workers=plan.workers, reason=plan.reason, estimated_start_at=start, spec=first, warnings=warnings
+    )

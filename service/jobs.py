@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from shoal import wire
 from shoal.errors import Conflict, Invalid
-from shoal.service import admission, audit, paging, submission, tables
+from shoal.service import admission, audit, paging, spec_warnings, submission, tables
 from shoal.service.access import Caller, find_job, sha256
 from shoal.service.context import Context
 from shoal.service.lifecycle import AWAITING_PLAN, record, set_state
@@ -115,9 +115,10 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
     with _changing(context, caller, job_id) as (session, job):
         _require_open(job, "changed")
         now = time.time()
-        if change.workers and (workers := _bounded(job.spec.workers, change.workers)) != job.spec.workers:
+        if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Gate(session).admit(caller, _revised(job.spec, workers=workers))
-            message = f"Workers set to between {workers.min} and {workers.max} by {caller.name}."
+            size = f"between {workers.min} and {workers.max}" if job.spec.elastic else workers.min
+            message = f"Workers set to {size} by {caller.name}."
             record(session, job, "requested", message, now)
             audit.record(session, caller, "job.update", job.tenant, job.id, message)
         if change.priority not in (None, job.spec.priority):
@@ -154,12 +155,18 @@ def _halt(session: Session, caller: Caller, job: tables.Job, wanted: Literal["pa
         set_state(session, job, job.state, "Pausing." if wanted == "pause" else "Cancelling.", now)
 
 
-def _bounded(workers: Workers, bounds: wire.WorkerRange) -> Workers:
+def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
+    workers = spec.workers
     least = bounds.min or min(workers.min, bounds.max or workers.min)
     most = bounds.max or max(workers.max, least)
     if least > most:
         raise Invalid(f"workers: min ({least}) is above max ({most}).")
-    return workers.model_copy(update={"min": least, "max": most})
+    if not spec.elastic and least == workers.min and (bounds.max or least) > least:
+        raise Invalid(
+            f"workers: a job with `elastic: false` runs at its min ({least}), so a max of {most} would do "
+            "nothing. Set min, which starts the job again at that size."
+        )
+    return workers.model_copy(update={"min": least, "max": most if spec.elastic else least})
 
 
 def _revised(spec: JobSpec, **fields: object) -> JobSpec:
@@ -192,6 +199,7 @@ def describe(job: tables.Job) -> wire.Job:
         estimated_start_at=_moment(job.estimated_start_at),
         estimated_finish_at=_moment(job.estimated_finish_at),
         spec=job.spec,
+        warnings=spec_warnings.find(job.spec),
     )
     if training := job.training:
         described.total_samples, described.batch_size = training.total_samples, training.batch_size

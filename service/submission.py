@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
 from shoal.errors import Conflict, ShoalError, Unavailable
-from shoal.service import admission, audit, starting_weights, tables
+from shoal.service import admission, audit, spec_warnings, starting_weights, tables
 from shoal.service.access import Caller, sha256
 from shoal.service.context import Context
 from shoal.service.database import insert_many
@@ -68,6 +68,8 @@ def add(session: Session, spec: JobSpec, submitter: str, now: float) -> tables.J
 
 def request_digest(spec: JobSpec) -> str:
     """Defaults are left out, so that a retry still matches after an upgrade that adds a field."""
+    if spec.sync.balance:  # It was the default when some of the stored digests were made.
+        spec = spec.model_copy(update={"sync": spec.sync.model_copy(update={"balance": None})})
     return sha256(json.dumps(spec.model_dump(exclude_defaults=True), sort_keys=True))
 
 
@@ -150,5 +152,10 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         insert_many(session, tables.JobLabel, labels)
     event = {"at": now, "kind": JobState.QUEUED.value, "samples": 0}
     events = [event | {"job_id": job.id, "message": f"Submitted by {job.submitter}."} for job in jobs]
+    events += [
+        event | {"job_id": job.id, "kind": "warning", "message": text}
+        for job in jobs
+        for text in spec_warnings.find(job.spec)
+    ]
     insert_many(session, tables.Event, events)
     admission.inherit_paces(session, programs)

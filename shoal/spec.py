@@ -53,15 +53,11 @@ class Workers(Section):
     node_labels: dict[Label, str] = Field({}, description="Labels that a node must have.")
     spot: bool = Field(True, description="Whether spot nodes may be used.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _max_follows_min(cls, data: Any) -> Any:
-        if isinstance(data, dict) and type(data.get("min")) is int and "max" not in data:
-            return {**data, "max": max(1, min(data["min"], MAX_WORKERS))}  # A bad min is one error, not two.
-        return data
-
     @model_validator(mode="after")
     def _ordered(self) -> Self:
+        if "max" not in self.model_fields_set:
+            # It stays unset, so that it follows `min` again when that is overridden.
+            object.__setattr__(self, "max", self.min)
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
         return self
@@ -84,6 +80,7 @@ class Sync(Section):
         None,
         description="Deal a slow block fewer of a round's steps. By default on, unless the job has "
         "a fixed size and fixed periods, so that such a run repeats exactly.",
+        exclude_if=lambda balance: balance is None,  # Older clients and replicas refuse a null here.
     )
     compression: Literal["none", "bf16", "qsgd8", "qsgd4", "terngrad", "onebit", "topk", "powersgd"] = Field(
         "none", description="How deltas are packed between blocks."

@@ -22,6 +22,11 @@ Number = Annotated[
 ]
 """A value that a script reported. JSON has no NaN or infinity, so those travel as strings."""
 
+SpecWarnings = Annotated[list[str], Field(description="Settings of the spec that will not do what they say.")]
+
+WARNING_KINDS = ("warning", "skipped", "differed")
+"""The kinds of event that cast doubt on a job's result, even if it succeeds."""
+
 Item = TypeVar("Item")
 
 
@@ -111,6 +116,7 @@ class Job(Reply):
     estimated_start_at: datetime | None = None
     estimated_finish_at: datetime | None = None
     spec: JobSpec
+    warnings: SpecWarnings = []
 
 
 class Forecast(Reply):
@@ -120,6 +126,7 @@ class Forecast(Reply):
     reason: str
     estimated_start_at: datetime | None
     spec: JobSpec = Field(description="With its defaults filled in. For a search, that of one trial.")
+    warnings: SpecWarnings = []
 
 
 class WorkerRange(Section):

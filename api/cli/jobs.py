@@ -110,10 +110,14 @@ def metrics(
 
 def wait(job_id: JobId, as_json: AsJson = False) -> None:
     """Wait until a job is over, and exit as it did."""
-    conclude(Client().wait(job_id), as_json)
+    client = Client()
+    conclude(client, client.wait(job_id), as_json)
 
 
-def conclude(job: Job, as_json: bool) -> NoReturn:
+def conclude(client: Client, job: Job, as_json: bool) -> NoReturn:
+    """Warnings are repeated beside the outcome, since the log has scrolled them away."""
+    if job.state.final and (warnings := views.format_warnings(list(client.events(job.id)))):
+        note(warnings)
     if job.state == JobState.FAILED and job.error:
         note(job.error)
     print_summary(job, as_json)

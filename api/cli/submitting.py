@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +16,9 @@ from shoal.search_spec import SearchSpec
 from shoal.spec import MAX_WORKERS, JobSpec
 from shoal.wire import Job, JobState
 
+if TYPE_CHECKING:
+    from shoal.document import Document
+
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Such as params.lr=0.1; may be repeated."),
@@ -23,7 +26,7 @@ Settings = Annotated[
 Tenant = Annotated[str | None, typer.Option(help="Who owns the job.")]
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", "-w", help="Follow the job, and exit as it did.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only check it, and say when it would start.")]
-Check = Annotated[bool, typer.Option("--check", help="First run a few steps on one worker.")]
+Check = Annotated[bool, typer.Option("--check", help="First try a few steps, on up to two workers.")]
 
 
 def submit(
@@ -88,7 +91,10 @@ def clone(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job like another, in the same code."""
-    _launch(_revised(Client().job(job_id).spec, settings), None, wait, dry_run, check, as_json)
+    from shoal.overrides import original_of
+
+    spec = original_of(Client().job(job_id).spec, _parsed(settings))
+    _launch(_revised(spec, settings), None, wait, dry_run, check, as_json)
 
 
 def schema() -> None:
@@ -99,18 +105,25 @@ def schema() -> None:
 
 
 def _revised(spec: JobSpec, settings: list[str] | None, tenant: str | None = None) -> JobSpec:
-    """A value is read as YAML, and so just as it would be in a file."""
-    from shoal.document import Document, parse
     from shoal.specfile import revised
 
-    given = {} if tenant is None else {"tenant": Document(tenant)}
+    given = ({} if tenant is None else {"tenant": tenant}) | _parsed(settings)
+    return revised(spec, given) if given else spec
+
+
+def _parsed(settings: list[str] | None) -> "dict[str, Document]":
+    """A value is read as YAML, and so just as it would be in a file."""
+    from shoal.document import Document, parse
+
+    given: dict[str, Document] = {}
     for setting in settings or ():
         name, has_value, value = setting.partition("=")
         if not has_value:
             raise Invalid(f"--set takes FIELD=VALUE, such as params.lr=0.1, not {setting!r}")
         read = parse(os.fsencode(value), what=f"the value of {name}") if value else Document("")
-        given[name.strip()] = Document(read.data, read.spellings | {(): value})
-    return revised(spec, given) if given else spec
+        given.pop(name.strip(), None)  # Settings apply in order, so one that is repeated moves to the end.
+        given[name.strip()] = Document(read.data, read.spellings | {(): value.strip()})
+    return given
 
 
 def _launch(
@@ -125,6 +138,7 @@ def _launch(
     client = Client()
     if dry_run:
         forecast = client.dry_run(spec, folder)
+        _warn(forecast.warnings)
         return print_json(forecast) if as_json else say(views.format_forecast(forecast))
     if check:
         spec, folder = _checked(client, spec, folder, as_json), None
@@ -134,8 +148,14 @@ def _launch(
     job = client.submit(spec, folder, idempotency_key=key)
     if wait:
         note(f"Following {job.id}. Ctrl-C detaches and leaves it running.")
-        jobs.conclude(_follow(client, job), as_json)
+        jobs.conclude(client, _follow(client, job), as_json)
+    _warn(job.warnings)
     return jobs.print_summary(job, as_json)
+
+
+def _warn(warnings: list[str]) -> None:
+    for text in warnings:
+        note(views.format_warning(text))
 
 
 def _checked(client: Client, spec: JobSpec, folder: Path | None, as_json: bool) -> JobSpec:
@@ -143,10 +163,10 @@ def _checked(client: Client, spec: JobSpec, folder: Path | None, as_json: bool) 
     trial = client.dry_run(spec).spec if isinstance(spec, SearchSpec) else spec
     name = f"check of {spec.name[:180]}" if spec.name else "check"
     job = client.submit(trial.model_copy(update={"name": name, "check": True, "retries": 0}), folder)
-    note(f"Checking on one worker, as {job.id}.")
+    note(f"Checking it first, as {job.id}.")
     if (job := _follow(client, job)).state != JobState.SUCCEEDED:
         note("The check has not passed, so nothing else was submitted.")
-        jobs.conclude(job, as_json)
+        jobs.conclude(client, job, as_json)
     return spec.model_copy(update={"code": job.spec.code})
 
 

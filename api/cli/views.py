@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 
 from shoal.api.cli.output import format_metrics, print_fields, print_table, say, short_id
 from shoal.text import format_bytes, format_duration, time_shares
-from shoal.wire import Checkpoint, Event, Forecast, Job, LogLine
+from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
 
 _MOST_EVENTS_SHOWN = 30
+_MOST_WARNINGS_SHOWN = 10
 
 
 def format_summary(job: Job) -> str:
@@ -29,12 +30,25 @@ def format_forecast(forecast: Forecast) -> str:
 
 def format_range(job: Job) -> str:
     workers = job.spec.workers
-    return str(workers.min) if workers.min == workers.max else f"{workers.min} to {workers.max}"
+    fixed = workers.min == workers.max or not job.spec.elastic
+    return str(workers.min) if fixed else f"{workers.min} to {workers.max}"
 
 
 def format_event(event: Event) -> str:
     cost = f" ({format_cost([event])})" if event.cost_s >= 0.0005 or event.cost_samples else ""
-    return f"{event.at.astimezone():%H:%M:%S} {event.message}{cost}"
+    message = format_warning(event.message) if event.kind in WARNING_KINDS else event.message
+    return f"{event.at.astimezone():%H:%M:%S} {message}{cost}"
+
+
+def format_warning(text: str) -> str:
+    return f"WARNING: {text}"
+
+
+def format_warnings(events: list[Event]) -> str:
+    """The latest of the events that cast doubt on a job's result. It is empty if there are none."""
+    warnings = [format_event(event) for event in events if event.kind in WARNING_KINDS]
+    hidden = len(warnings) - _MOST_WARNINGS_SHOWN
+    return "\n".join([f"({hidden} earlier warnings)"] * (hidden > 0) + warnings[-_MOST_WARNINGS_SHOWN:])
 
 
 def format_cost(events: list[Event]) -> str:
@@ -77,6 +91,8 @@ def print_jobs(jobs: list[Job]) -> None:
 def print_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> None:
     if job.error:
         say(f"{job.error.rstrip()}\n")
+    if warnings := format_warnings(events):
+        say(f"{warnings}\n")
     print_fields(_fields(job))
     if job.workers:
         say("")

@@ -29,6 +29,8 @@ MARKS = {
     "notice": ("diamond", "--warn"),
     "lost": ("x", "--bad"),
     "restored": ("triangle-left", "--accent"),
+    "skipped": ("circle", "--warn"),
+    "differed": ("star", "--warn"),
 }
 """The kinds of event that are marked on a curve, with the symbol and colour of each."""
 

@@ -8,7 +8,7 @@ import pytest
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Forbidden, Invalid, NotFound, TooMany
 from shoal.service import audit, jobs, submission, tables
-from shoal.service.access import Caller
+from shoal.service.access import Caller, sha256
 from shoal.service.batching import Batcher
 from shoal.spec import JobSpec
 from tests.support.cluster import ADMIN, events
@@ -73,3 +73,15 @@ def test_what_arrives_during_a_batch_makes_up_the_next():
     assert batches == [[1], [2, 0, 5]]
     with pytest.raises(ZeroDivisionError):
         zero.result()
+
+
+def test_balance_is_left_out_until_it_is_chosen_and_a_choice_is_kept(service):
+    for sync, stored in [({}, "left out"), ({"balance": True}, True), ({"balance": False}, False)]:
+        (job,) = submission.accept(service, [request(sync=sync)])
+        read_back = jobs.get(service, ADMIN, job.id).model_dump(mode="json")["spec"]["sync"]
+        assert read_back.get("balance", "left out") == stored
+
+
+def test_a_key_stored_while_balance_was_on_by_default_still_matches():
+    stored = sha256('{"command": "true", "sync": {"local_steps": 4}}')
+    assert submission.request_digest(request(sync={"local_steps": 4, "balance": True}).spec) == stored

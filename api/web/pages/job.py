@@ -15,11 +15,12 @@ from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import redirect, render
 from shoal.errors import Unavailable
 from shoal.service import files, history, jobs, thinning, timelines
-from shoal.wire import MAX_PAGE, JobPatch
+from shoal.wire import MAX_PAGE, WARNING_KINDS, JobPatch
 
 router = APIRouter(prefix="/jobs/{job_id}")
 
 _EVENTS_SHOWN = 200
+_WARNINGS_SHOWN = 10
 _LINES_SHOWN = 1000
 _BLOCKS_SHOWN = 500
 
@@ -47,6 +48,8 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
         job=job,
         events=timelines.latest_events(service, viewer, job_id, limit=_EVENTS_SHOWN),
         events_shown=_EVENTS_SHOWN,
+        warnings=timelines.latest_events(service, viewer, job_id, kinds=WARNING_KINDS, limit=_WARNINGS_SHOWN),
+        warnings_shown=_WARNINGS_SHOWN,
         stints=timelines.stints(service, viewer, job_id)[-_BLOCKS_SHOWN:],
         checkpoints=files.checkpoints(service, viewer, job_id).items,
         outputs=outputs,

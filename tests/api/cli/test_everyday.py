@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import shlex
 import stat
 import subprocess
@@ -46,6 +47,26 @@ def test_a_dry_run_says_when_the_job_would_start_and_makes_nothing(shoal, servic
     assert forecast.workers == 0
     assert abs((forecast.estimated_start_at - finish).total_seconds()) < 60
     assert "would start at about" in shoal("submit", spec, "--dry-run").out
+
+
+@pytest.mark.parametrize("options", [["--dry-run"], []])
+def test_a_submit_says_what_it_left_out_and_which_settings_do_nothing(shoal, spec, options):
+    (spec.parent / ".gitignore").write_text("*.csv")
+    (spec.parent / "labels.csv").touch()
+    outcome = shoal("submit", spec, "--set", "elastic=false", "--set", "checkpoints.keep=5", *options)
+    assert outcome.status == 0
+    assert "Not uploaded (in .gitignore, and not tracked): labels.csv\n" in outcome.err
+    assert "WARNING: `checkpoints` does nothing" in outcome.err
+
+
+def test_warnings_are_shown_beside_the_outcome_however_many_events_follow(shoal, service):
+    job_id, coordinator = start_job(service)
+    for kind in ["warning", "skipped", "differed", *["checkpoint"] * 40]:
+        coordinator.tell(kind, 0)
+    coordinator.finish()
+    settle(service)
+    for shown in (shoal("show", job_id).out, shoal("wait", job_id).err):
+        assert re.findall("WARNING: (.*)", shown) == ["warning", "skipped", "differed"]
 
 
 def test_a_clone_has_the_same_code_and_values_read_as_in_a_file(shoal, spec):

@@ -42,6 +42,16 @@ def test_a_failed_job_shows_its_error_first(pages, service):
     assert shown.index("Why it failed Traceback: ValueError: no data") < shown.index("Progress")
 
 
+def test_warnings_come_before_a_job_s_progress_however_many_events_follow(pages, service):
+    job_id, coordinator = start_job(service)
+    for kind in ["warning", "skipped", "differed", *["checkpoint"] * 200]:
+        coordinator.tell(kind, 0)
+    coordinator.finish()
+    settle(service)
+    top = words(pages.get(f"/jobs/{job_id}")).partition("Progress")[0]
+    assert re.findall("[a-z]+", top.partition("Warnings")[2])[:3] == ["warning", "skipped", "differed"]
+
+
 def test_a_job_says_where_its_time_goes(pages, service):
     job_id, coordinator = start_job(service)
     coordinator.progress(100, time_s={"global_averaging": 1, "compute": 3, "resize": 0}, sent_bytes=2_500_000)
