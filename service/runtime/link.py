@@ -19,6 +19,7 @@ from shoal.service.coordinator.supervision import (
     Output,
     Supervising,
     Terminate,
+    Warned,
 )
 from shoal.service.runtime.command import Command
 from shoal.service.runtime.memory import MemoryKills
@@ -51,6 +52,9 @@ class Link:
         # It is the listener that deals with a broken connection.
         with suppress(OSError):
             self._channel.send(message)
+
+    def warn(self, message: str) -> None:
+        self.send(Warned(message))
 
     def follow(self, command: Command) -> None:
         """Takes on the next command. An order that came between the two ends it."""

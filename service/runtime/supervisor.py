@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import time
+from contextlib import ExitStack
 
 from shoal.service.coordinator.supervision import (
     INSTALL_FAILED,
@@ -12,8 +13,8 @@ from shoal.service.coordinator.supervision import (
     Noticed,
     Started,
     Supervising,
-    Warned,
 )
+from shoal.service.runtime import copies
 from shoal.service.runtime.command import Command
 from shoal.service.runtime.environment import Seat
 from shoal.service.runtime.guard import Guard
@@ -38,6 +39,8 @@ class Supervisor:
         self._seat = seat
         self._notice: Notice | None = None
         self._link: Link | None = None
+        self._warning: str | None = None
+        """What the source of the present command gave cause for."""
         seat.folder.mkdir(mode=0o700, exist_ok=True)
         worker_folder(seat).mkdir()
         self._guard = Guard(worker_folder(seat), shared=seat.folder)
@@ -76,6 +79,8 @@ class Supervisor:
     def _start(
         self, assignment: Assignment, workspace: Workspace, env: dict[str, str], installer: str | None = None
     ) -> Command:
+        if not installer:
+            self._warning = copies.examine(assignment.spec, workspace.cwd, workspace.module_path(env))
         line = installer or _command_line(assignment.spec)
         command = Command(line, workspace.cwd, env, self._seat.fork_server, workspace.python)
         self._guard.watch(command.pid)
@@ -120,14 +125,21 @@ class Supervisor:
                 return
             try:
                 command = self._start(assignment, workspace, env)
-            except OSError as failure:
+            except Exception as failure:
                 self._report_no_start(link, failure)
                 return
             link.follow(command)
             link.send(Started(command.pid))
         relay = Relay(command.output, link, assignment.secrets.values())
-        with stored_periodically(workspace.output, link.is_up, lambda warning: link.send(Warned(warning))):
+        if self._warning:
+            link.warn(self._warning)
+        needs_loop = copies.may_run_copies(assignment.spec) and not self._warning
+        with stored_periodically(workspace.output, link.is_up, link.warn), ExitStack() as watching:
+            if needs_loop:
+                watching.enter_context(copies.warning_if_late(workspace.output.has_loop, link.warn))
             exit = link.exit(command.wait())
+            if needs_loop and exit == Exited(0, terminated=False) and not workspace.output.has_loop():
+                link.warn(copies.NO_LOOP)
             link.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():
@@ -136,7 +148,7 @@ class Supervisor:
         error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
             for warning in workspace.store_output("killed" if exit.code < 0 else "idle", link.is_up):
-                link.send(Warned(warning))
+                link.warn(warning)
         except OSError as failure:
             error = error or f"The output folder could not be stored: {failure}"
         link.finish(error or None)
@@ -163,4 +175,8 @@ class Supervisor:
 
 
 def _command_line(spec: JobSpec) -> str:
-    return spec.command or shlex.join(["python", "-m", "shoal.trainers.recipes", str(spec.recipe)])
+    if spec.command:
+        return spec.command.replace(
+            "\r\n", "\n"
+        )  # A shell would take the carriage return for part of a word.
+    return shlex.join(["python", "-m", "shoal.trainers.recipes", str(spec.recipe)])

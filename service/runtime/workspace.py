@@ -19,6 +19,7 @@ from shoal.service.runtime.environment import Seat, command_environment
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.output_keeper import Writer
 from shoal.service.runtime.packages import Packages
+from shoal.service.runtime.scripts import mend_line_ends
 from shoal.storage import Storage, upload_key
 
 FETCH_PATIENCE_S = 30.0
@@ -56,16 +57,16 @@ class Workspace:
             shutil.rmtree(earlier, ignore_errors=True)
         for folder in (self._own / "bin", self._shared / "block"):
             folder.mkdir(parents=True, exist_ok=True)
+        spec, env = self._assignment.spec, command_environment(self._seat, self._assignment)
         with (self.cwd.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.cwd.exists():
                 _patiently(self._unpack, FETCH_PATIENCE_S)
+            if spec.requirements:  # This may rewrite their files, which the node's other workers share.
+                self.packages = Packages(spec, self.cwd, env, self._own)
+                env["PYTHON_EXEC"] = self.python  # What torchrun starts.
         self.output = self._output_folder()  # Its path depends on what the upload holds.
         self._writer = Writer(self.cwd.parent / "writers")
-        spec, env = self._assignment.spec, command_environment(self._seat, self._assignment)
-        if spec.requirements:
-            self.packages = Packages(spec, self.cwd, env, self._own)
-            env["PYTHON_EXEC"] = self.python  # What torchrun starts.
         # The interpreter's own folder may have no `python`, or another one.
         for name in ("python", "python3"):
             _write(self._own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(self.python)} "$@"\n', 0o700)
@@ -78,6 +79,13 @@ class Workspace:
             "SHOAL_OUTPUT_DIR": str(self.output.path),
             worker_settings.VARIABLE: str(self._own / "settings.json"),
         }
+
+    def module_path(self, env: dict[str, str]) -> list[str]:
+        """Where the command finds modules before it looks among the node's own."""
+        given = [str(self.cwd / entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        # The upload's own modules are found by their names.
+        outside = [entry for entry in given if not Path(entry).resolve().is_relative_to(self.cwd.resolve())]
+        return [*outside, str(self.packages.site_packages)] if self.packages else outside
 
     def store_output(self, script: ScriptState, still_wanted: Callable[[], bool]) -> list[str]:
         """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
@@ -100,6 +108,7 @@ class Workspace:
         if digest := self._assignment.spec.code:
             with Storage(self._assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
+            mend_line_ends(self._assignment.spec.command or "", unpacking)
         self.output.lay_out(_output_path(unpacking), self._assignment.attempt, may_lead=self._seat.rank == 0)
         unpacking.rename(self.cwd)
 

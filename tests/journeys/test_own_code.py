@@ -3,7 +3,6 @@
 import difflib
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,7 @@ from shoal.specfile import read_spec_file, revised
 from tests.support.journey import Run
 from tests.support.process_runtime import ProcessRuntime
 from tests.support.served import served
+from tests.support.wheels import write_wheel
 
 pytestmark = pytest.mark.slow
 
@@ -180,7 +180,21 @@ def test_a_script_that_is_not_elastic_passes_a_check_by_lasting(client, monkeypa
     job = finished(
         client, command="echo $WORLD_SIZE; sleep 600", elastic=False, check=True, workers={"min": 2}
     )
-    assert (job.state, job.reason, lines(client, job)) == ("succeeded", "The check passed.", ["1"])
+    assert (job.state, job.reason, lines(client, job)) == ("succeeded", "The check passed.", ["2", "2"])
+
+
+def test_a_check_tells_of_workers_that_would_run_as_copies(client, shoal, tmp_path):
+    arguments = ["run", "--check", "--no-wait", "--elastic", "--workers", "2", "python", "train.py"]
+    status, shown = shoal(EXAMPLES / "ddp", *arguments)
+    check = next(client.jobs())
+    assert (status, check.spec.check) == (1, True)
+    assert "set `elastic: false`" in check.reason
+
+    (tmp_path / "train.py").write_text("print('alone')")
+    status, shown = shoal(tmp_path, *arguments)
+    assert (status, "makes no Loop" in shown) == (0, True)
+    job = client.wait(next(client.jobs()).id)
+    assert sum("makes no Loop" in event.message for event in client.events(job.id)) == 1
 
 
 def test_out_of_memory_is_named_and_tried_only_once_more(client, tmp_path):
@@ -188,15 +202,6 @@ def test_out_of_memory_is_named_and_tried_only_once_more(client, tmp_path):
     job = finished(client, tmp_path, command="python train.py", retries=100)
     assert (job.state, job.attempts) == ("failed", 2)
     assert job.reason.startswith("Out of memory.")
-
-
-def write_wheel(folder, name, version):
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        about = f"{name}-{version}.dist-info"
-        wheel.writestr(f"{name}.py", f"__version__ = {version!r}")
-        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{about}/RECORD", "")
 
 
 def test_requirements_are_installed_once_over_the_nodes_packages(client, tmp_path):

@@ -8,7 +8,16 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from shoal.service.coordinator.supervision import HEARTBEAT_S, Exited, Heartbeat, Noticed, Output, Terminate
+from shoal.service.coordinator.supervision import (
+    HEARTBEAT_S,
+    Exited,
+    Heartbeat,
+    Noticed,
+    Output,
+    Terminate,
+    Warned,
+)
+from shoal.service.runtime.copies import NO_LOOP
 from shoal.service.runtime.interface import BlockOrder, WorkerShape
 from shoal.service.runtime.link import MAX_BATCH_LINES
 from shoal.service.runtime.notices import Notice
@@ -101,6 +110,46 @@ dist.destroy_process_group()
     names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "CUDA_VISIBLE_DEVICES")
     assert [" ".join(env[name] for name in names) for env in envs] == ["0 2 0 4,5", "1 2 0 4,5", "0 1 1 0"]
     assert envs[0]["CWD"] == envs[1]["CWD"]
+
+
+def warnings(call):
+    return [message.message for message in call.heard if isinstance(message, Warned)]
+
+
+def test_workers_do_not_run_as_copies_without_a_word(run):
+    two = {"workers": {"min": 2}}
+    refused = run("python t.py", {"t.py": "print('ran')\ndist.init_process_group()"}, **two).finish()
+    assert (refused.exited.code, refused.lines) == (127, [])
+    assert "`elastic: false`" in refused.error
+
+    running = run("python t.py", {"t.py": SLEEPER}, **two)
+    assert running.until(Warned).message == NO_LOOP
+    running.send(Terminate(grace_s=0))
+    running.finish()
+
+    script = """
+import sys
+from shoal.output_folder import OutputFolder
+from shoal.worker_settings import read_worker_settings
+if sys.argv[1:]:
+    OutputFolder.of_worker(read_worker_settings()).follow()  # As a Loop does.
+"""
+    assert warnings(run("python t.py", {"t.py": script}, **two).finish()) == [NO_LOOP]
+    assert warnings(run("python t.py loop", {"t.py": script}, **two).finish()) == []
+    assert warnings(run("true").finish()) == []
+
+
+def test_an_elastic_script_without_a_loop_finds_its_files_and_loses_none(run, desk):
+    for command in ("echo 1 >> output/log", "echo 2 >> output/log"):
+        assert warnings(run(command).finish()) == []
+    (warning,) = warnings(run("echo 3 > output/log").finish())
+    assert "log.earlier-1" in warning
+    assert desk.storage.sizes(output_prefix("job")) == {"log": 2, "log.earlier-1": 4}
+
+
+def test_a_command_and_its_script_may_have_windows_line_ends(run):
+    call = run("X=a\r\nbash run.sh\r\n", {"run.sh": "set -e\r\nY=b\r\necho ${#Y}\r\n"}).finish()
+    assert (call.exited.code, call.lines) == (0, ["1"])
 
 
 def test_a_script_that_raises_closes_with_its_own_traceback(run):
