@@ -156,7 +156,7 @@ def test_a_job_starts_from_anothers_weights_and_from_a_model(client, tmp_path):
     assert "0.weight" in misfit.reason
 
 
-def test_a_check_takes_a_few_steps_on_one_worker_and_holds_back_a_job_that_would_fail(
+def test_a_check_takes_a_few_steps_on_two_workers_and_holds_back_a_job_that_would_fail(
     client, shoal, tmp_path
 ):
     script = (EXAMPLES / "own-script/train.py").read_text()
@@ -171,7 +171,7 @@ def test_a_check_takes_a_few_steps_on_one_worker_and_holds_back_a_job_that_would
     job, check, *_ = client.jobs()
     client.cancel(job.id)
     assert (check.reason, check.samples) == ("The check passed.", 5 * 64 // 2)
-    assert [event.kind for event in client.events(check.id)].count("joined") == 0
+    assert [event.kind for event in client.events(check.id)].count("joined") == 1
     assert (job.spec.check, job.spec.workers.min, job.spec.code) == (False, 2, check.spec.code)
 
 
