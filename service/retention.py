@@ -9,7 +9,14 @@ from contextlib import suppress
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from shoal.checkpoints import CheckpointStore, DamagedCheckpoint, Manifest, NewerFormat, checkpoint_name
+from shoal.checkpoints import (
+    CheckpointStore,
+    DamagedCheckpoint,
+    Manifest,
+    NewerFormat,
+    checkpoint_name,
+    resumable,
+)
 from shoal.errors import NotFound, Unavailable
 from shoal.service import tables
 from shoal.service.context import Context
@@ -28,11 +35,15 @@ def listed(session: Session, job_id: str, *, lock: bool = False) -> Sequence[tab
 
 def named(job: tables.Job, kept: Sequence[tables.Checkpoint], name: str) -> tables.Checkpoint:
     """The name may also be `latest` or `best`."""
-    aliases = {"latest": next(iter(kept), None), "best": best(kept, job.spec.checkpoints.best)}
+    aliases = {"latest": latest(kept), "best": best(kept, job.spec.checkpoints.best)}
     row = aliases.get(name) or next((row for row in kept if row.name == name), None)
     if row is None:
         raise NotFound(f"Job {job.id} has no checkpoint {name!r}.")
     return row
+
+
+def latest(kept: Sequence[tables.Checkpoint]) -> tables.Checkpoint | None:
+    return next((one for one in kept if resumable(one.files)), None)
 
 
 def best(checkpoints: Sequence[tables.Checkpoint], goal: Goal | None) -> tables.Checkpoint | None:
@@ -111,6 +122,7 @@ def _tidy_job(context: Context, job_id: str) -> None:
 def _discard_surplus(session: Session, job: tables.Job) -> Sequence[str]:
     checkpoints = listed(session, job.id, lock=True)
     champion = best(checkpoints, job.spec.checkpoints.best)
-    for checkpoint in checkpoints[job.spec.checkpoints.keep :]:
-        checkpoint.discarded = not (checkpoint.pinned or checkpoint.holds or checkpoint is champion)
+    wanted = [champion, *[one for one in checkpoints if resumable(one.files)][: job.spec.checkpoints.keep]]
+    for checkpoint in checkpoints:
+        checkpoint.discarded = not (checkpoint.pinned or checkpoint.holds or checkpoint in wanted)
     return session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job.id, discarded=True)).all()

@@ -7,11 +7,12 @@ manifest is not a checkpoint, so neither a crash halfway nor a worker presumed d
 import hashlib
 import io
 import json
+from collections.abc import Container
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from shoal.messages import Progress
+from shoal.messages import Progress, Verdicts
 from shoal.storage import Storage
 
 FORMAT = 1
@@ -22,6 +23,10 @@ _MANIFEST = "manifest.json"
 
 class DamagedCheckpoint(Exception):
     """A checkpoint's files are not the ones that its manifest describes."""
+
+
+class MissingFile(DamagedCheckpoint):
+    """One of a checkpoint's files cannot be found. That may be the node's fault, and not the checkpoint's."""
 
 
 class NewerFormat(Exception):
@@ -44,6 +49,12 @@ class Manifest(BaseModel):
     metrics: dict[str, float]
     size_bytes: int
     sha256: dict[str, str]
+    verdicts: Verdicts = Verdicts()
+
+
+def resumable(files: Container[str]) -> bool:
+    """A best checkpoint from the middle of an epoch has only weights."""
+    return STATE in files
 
 
 def checkpoint_name(attempt: int, number: int) -> str:
@@ -78,7 +89,9 @@ class CheckpointStore:
                     f"checkpoint {name} has format {fields['format']}; upgrade Shoal to read it"
                 )
             return Manifest.model_validate(fields)
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except FileNotFoundError as error:
+            raise MissingFile("its manifest is missing") from error
+        except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint("its manifest cannot be read") from error
 
     def put(self, name: str, path: Path) -> str:
@@ -95,7 +108,7 @@ class CheckpointStore:
             with self._storage.read(self.key(manifest.name, file)) as source:
                 content = source.read()
         except FileNotFoundError as error:
-            raise DamagedCheckpoint(f"{file} is missing") from error
+            raise MissingFile(f"{file} is missing") from error
         if hashlib.sha256(content).hexdigest() != manifest.sha256[file]:
             raise DamagedCheckpoint(f"{file} does not match its checksum")
         return content
@@ -109,6 +122,10 @@ class CheckpointStore:
         # One that slips in between this check and the write is sound, and sorts before the later attempt's.
         if any(int(claim) > attempt for claim in self._storage.sizes(self._claims) if claim.isdigit()):
             raise Fenced(f"attempt {attempt} has been superseded")
+        if missing := manifest.sha256.keys() - self._storage.sizes(f"{self._prefix}/{manifest.name}").keys():
+            raise FileNotFoundError(
+                f"{min(missing)} did not arrive: does the worker's node share this storage?"
+            )
         self._storage.put(self.key(manifest.name, _MANIFEST), io.BytesIO(manifest.model_dump_json().encode()))
 
     def delete(self, name: str) -> None:

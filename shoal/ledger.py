@@ -37,7 +37,7 @@ class Ledger:
         self.budget = budget
         self.epoch = progress.epoch if progress else 0
         self.samples = progress.samples if progress else 0
-        self.pending = list(progress.pending) if progress else self._whole_epoch()
+        self.pending = list(progress.pending) if progress else [(0, self.epoch_size)]
         self.leased = 0
 
     @property
@@ -52,6 +52,12 @@ class Ledger:
     @property
     def done(self) -> bool:
         return self.epoch >= self.budget.epochs
+
+    @property
+    def epoch_size(self) -> int:
+        size = self.budget.dataset_size
+        left = self.total - self.epoch * size
+        return left if 0 < left < size else size
 
     def lease(self, samples: int) -> list[Span]:
         spans, self.pending = cut(self.pending, samples)
@@ -73,13 +79,8 @@ class Ledger:
 
     def next_epoch(self) -> None:
         self.epoch += 1
-        self.pending = self._whole_epoch()
+        self.pending = [(0, self.epoch_size)]
 
     def progress(self) -> Progress:
         """The ledger to store with a checkpoint, which is taken while nothing is leased."""
         return Progress(self.epoch, self.samples, self.budget.dataset_size, list(self.pending))
-
-    def _whole_epoch(self) -> list[Span]:
-        size = self.budget.dataset_size
-        left = self.total - self.epoch * size
-        return [(0, left if 0 < left < size else size)]

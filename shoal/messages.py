@@ -8,9 +8,9 @@ out, stale or not. That keeps a block's own collectives matched whatever happens
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.spec import Sync
+from shoal.spec import Goal, Sync
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Span = tuple[int, int]
 """Positions from the first up to the second in an epoch's shuffled order."""
@@ -19,6 +19,10 @@ Activity = Literal[
     "compute", "input", "block_averaging", "global_averaging", "waiting", "evaluation", "checkpoint", "resize"
 ]
 """What a worker's training thread can be doing. `waiting` is for the link and for other blocks."""
+
+Comparison = Literal["nothing", "networks", "everything"]
+"""Which parts of their state workers compare. `networks` leaves out registered dicts, which in the middle of
+an epoch may rightly hold each worker's own running sums."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Budget:
     batch_size: int
     samples: int
     """Over all epochs. The last epoch may be a part of one."""
+    in_epochs: bool = True
+    """Whether the script gave it in epochs, and not in steps or samples."""
+    batch_norm: bool = False
+    """Whether the model has BatchNorm, which cannot train on a lone sample."""
 
     @property
     def epochs(self) -> int:
@@ -43,6 +51,23 @@ class Progress:
     samples: int
     dataset_size: int
     pending: list[Span]
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """What has been made of the training so far. Checkpoints hold it, so a restore takes it back too."""
+
+    stop_reason: str | None = None
+    best_score: float | None = None
+    """By the stop rule's metric, signed so that higher is better."""
+    stale: int = 0
+    """Epochs, or values, since the last improvement."""
+    epoch_improved: bool | None = None
+    """None until this epoch has had a value."""
+    judged_at: int = 0
+    """The position of the last value that was judged."""
+    skipped_samples: int = 0
+    """In steps whose gradient was not finite."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +111,18 @@ class Restored:
 
     checkpoint: str | None = None
     progress: Progress | None = None
-    damaged: list[str] = field(default_factory=list)
+    verdicts: Verdicts = Verdicts()
+    problems: list[str] = field(default_factory=list)
     """Why each newer checkpoint was passed over."""
+    damaged: list[str] = field(default_factory=list)
+    """The names of those that failed their checksums."""
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """The worker's node cannot serve this job, which is no fault of the script's."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -109,11 +144,23 @@ class Worked:
     noise: tuple[float, float] | None = None
     """Estimates of the gradient's variance per sample and of its squared norm."""
     lr: float | None = None
+    rates: list[float] | None = None
+    """Each parameter group's learning rate."""
 
     @property
     def compute_s(self) -> float:
         """How long the work would have taken with nothing to average."""
         return self.seconds.get("compute", 0) + self.seconds.get("input", 0)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The worker did not take the step at this position, because its gradient was not finite."""
+
+    position: int
+    samples: int
+    """The worker's own."""
+    in_a_row: int
 
 
 @dataclass(frozen=True)
@@ -150,9 +197,11 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class EpochClosed:
-    """The script has run the code that follows an epoch's batches."""
+class Settled:
+    """The answer to a `Settle` or a `CloseEpoch`. All that the script had to say has gone before it."""
 
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each part of the state that is to be compared."""
     seconds: dict[Activity, float] = field(default_factory=dict)
 
 
@@ -160,6 +209,15 @@ class EpochClosed:
 class Report:
     samples: int
     values: dict[str, float]
+    weights_held: bool = False
+    """The values include a new best, and the leader holds a copy of the weights that earned it."""
+
+
+@dataclass(frozen=True)
+class Warned:
+    """Something that the job's owner should know."""
+
+    message: str
 
 
 @dataclass(frozen=True)
@@ -170,6 +228,9 @@ class SkipEpoch:
 @dataclass(frozen=True)
 class Stop:
     """The script wants training to end."""
+
+    exiting: bool = False
+    """It has left its loop and is exiting, with a status that only its supervisor will learn."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +252,10 @@ class Saved:
     size_bytes: int = 0
     sha256: dict[str, str] = field(default_factory=dict)
     error: str | None = None
+    diverged: bool = False
+    """The error is that the weights are not finite."""
+    held: Report | None = None
+    """For a `SaveBest`: the report that earned the weights."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +276,8 @@ class Welcome:
     leads: bool
     """Whether the block is the leader's until a membership says otherwise."""
     refusal: str | None = None
+    best: Goal | None = None
+    check: bool = False
 
 
 @dataclass(frozen=True)
@@ -219,19 +286,24 @@ class Restore:
 
     attempt: int
     from_storage: bool
+    newest: str | None = None
+    """A checkpoint that is known to exist. A node that cannot see it does not see the job's storage."""
 
 
 @dataclass(frozen=True)
 class Regroup:
-    """At a round's edge: the first block sends its state to the newcomers."""
+    """At a round's edge: the first block sends its state, or these parts of it, to the receivers."""
 
     membership: Membership
-    newcomers: list[str]
+    receivers: list[str]
+    parts: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class Adopt:
-    """To a newcomer: load the state received. It is now a member."""
+    """Load the state received. A newcomer is now a member. Mere parts go to every block, the first too."""
+
+    parts: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -250,6 +322,10 @@ class Train:
     exact: bool = True
     noise_scale: float | None = None
     measure_noise: bool = False
+    largest_pass: int | None = None
+    """A worker's share at the job's smallest size, which is what it is known to have memory for."""
+    best_score: float | None = None
+    """What a value must beat for its weights to be kept."""
 
 
 @dataclass(frozen=True)
@@ -265,11 +341,34 @@ class Commit:
     """Every block holds the sum: apply it."""
 
     samples: int
-    epoch_over: bool
+    rates: list[float] | None = None
+    """The learning rates of the oldest worker that trained, with which an exact step is taken everywhere."""
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Let the script run the code that follows its last step, and then answer."""
+
+    membership: Membership
+    compare: Comparison
+
+
+@dataclass(frozen=True)
+class CloseEpoch:
+    """Let the script run the code that follows an epoch's batches, and then answer."""
+
+    membership: Membership
 
 
 @dataclass(frozen=True)
 class Save:
+    name: str
+
+
+@dataclass(frozen=True)
+class SaveBest:
+    """Store the weights that the leader holds a copy of."""
+
     name: str
 
 
@@ -291,6 +390,11 @@ class Hurry:
     """Skip the samples left in this round and those before. Unlike an order, it is heeded on arrival."""
 
     round: int
+
+
+@dataclass(frozen=True)
+class Lead:
+    """To a new leader, heeded on arrival: the last one's files are in storage, or never will be."""
 
 
 @dataclass(frozen=True)
@@ -320,14 +424,17 @@ FromWorker = (
     Hello
     | Ready
     | Restored
+    | Unfit
     | Regrouped
     | Worked
+    | Skipped
     | Exchanged
     | LinkFailed
     | Evaluate
     | Scored
-    | EpochClosed
+    | Settled
     | Report
+    | Warned
     | SkipEpoch
     | Stop
     | Preempted
@@ -336,5 +443,20 @@ FromWorker = (
     | StorageTrouble
     | Publish
 )
-Order = Restore | Regroup | Adopt | Train | Exchange | Commit | Save | Leave | Finish | Score | Means
-ToWorker = Welcome | Order | Hurry | Publish
+Order = (
+    Restore
+    | Regroup
+    | Adopt
+    | Train
+    | Exchange
+    | Commit
+    | Settle
+    | CloseEpoch
+    | Save
+    | SaveBest
+    | Leave
+    | Finish
+    | Score
+    | Means
+)
+ToWorker = Welcome | Order | Hurry | Lead | Publish

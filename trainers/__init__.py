@@ -3,5 +3,8 @@
 from shoal.trainers.cache import cached
 from shoal.trainers.loop import Loop, job_params
 from shoal.trainers.optim import LAMB, LARS
+from shoal.trainers.seeds import seed_what_is_unseeded
 
 __all__ = ["LAMB", "LARS", "Loop", "cached", "job_params"]
+
+seed_what_is_unseeded()

@@ -1,7 +1,9 @@
 """Stands in for the coordinator when a script runs without Shoal: one worker, one step a round."""
 
+import threading
 from collections import deque
 
+from shoal import divergence
 from shoal import messages as m
 from shoal.ledger import Ledger, count, cut
 from shoal.spec import Sync
@@ -16,9 +18,10 @@ class Alone:
         self.board = Board()
         self.host = "127.0.0.1"
         self.hurried = 0
+        self.may_lead = threading.Event()
         self._ledger = Ledger(budget)
         self._orders: deque[m.Order] = deque()
-        self._round = 0
+        self._round = self._skipped_samples = 0
         self._batch: list[m.Span] = []
         self._skipping = self._stopped = False
 
@@ -28,8 +31,14 @@ class Alone:
             case m.Worked(samples):
                 ledger.give_back(cut(self._batch, samples)[1])
                 ledger.commit(samples)
-                self._orders.append(m.Commit(ledger.samples, epoch_over=self._skipping or not ledger.pending))
-            case m.EpochClosed():
+                self._orders.append(m.Commit(ledger.samples))
+                if self._skipping or not ledger.pending:
+                    self._orders.append(m.CloseEpoch(_MEMBERSHIP))
+            case m.Skipped(position, samples, in_a_row):
+                self._skipped_samples += samples
+                print(f"[{position} samples] A step was skipped: its gradient is not finite")
+                _raise_if(divergence.after_run(in_a_row, position))
+            case m.Settled():
                 ledger.next_epoch()
                 self._skipping = False
             case m.SkipEpoch():
@@ -44,6 +53,7 @@ class Alone:
             return self._orders.popleft()
         ledger = self._ledger
         if ledger.done or self._stopped:
+            _raise_if(divergence.at_end(self._skipped_samples, ledger.samples))
             return m.Finish(_MEMBERSHIP, ledger.samples)
         self._round += 1
         self._batch = ledger.lease(ledger.budget.batch_size)
@@ -52,3 +62,8 @@ class Alone:
         return m.Train(
             _MEMBERSHIP, self._round, ledger.epoch, [self._batch], positions, ledger.budget.batch_size
         )
+
+
+def _raise_if(failure: str | None) -> None:
+    if failure:
+        raise FloatingPointError(failure)

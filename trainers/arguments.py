@@ -34,7 +34,7 @@ def check_dataset(dataset: Any) -> None:
         raise ValueError("The data set is empty")
 
 
-def budget(dataset: Any, batch_size: int, **lengths: int | None) -> Budget:
+def budget(model: nn.Module, dataset: Any, batch_size: int, **lengths: int | None) -> Budget:
     check_dataset(dataset)
     check_count("batch_size", batch_size)
     given = [(unit, count) for unit, count in lengths.items() if count is not None]
@@ -42,9 +42,9 @@ def budget(dataset: Any, batch_size: int, **lengths: int | None) -> Budget:
         raise ValueError("Give exactly one of epochs, steps and samples")
     ((unit, count),) = given
     check_count(unit, count)
-    return Budget(
-        len(dataset), batch_size, count * {"epochs": len(dataset), "steps": batch_size, "samples": 1}[unit]
-    )
+    samples = count * {"epochs": len(dataset), "steps": batch_size, "samples": 1}[unit]
+    batch_norm = any(_is_a(module, "_BatchNorm") for module in model.modules())
+    return Budget(len(dataset), batch_size, samples, unit == "epochs", batch_norm)
 
 
 def plain_model(model: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """The arithmetic of hierarchical local SGD, on flat vectors. Every mean is weighted by samples."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from shoal.trainers.buckets import GradientSum
 from shoal.trainers.groups import BlockGroup
 from shoal.trainers.layout import Layout, Parts, gather, scatter, views
 from shoal.trainers.outer import Outer
+from shoal.trainers.stepper import Gradient, norm_of
 
 _IDLE = 2.0**-60
 """The weight of a worker with no samples: nothing beside any other, yet idle workers alone have a mean."""
@@ -24,7 +26,7 @@ off again would only swing the block to the other side, round after round.
 class Averager:
     """Holds the anchor, and turns a worker's work into its block's contribution to a round.
 
-    Weights travel as deltas from the anchor. Only `commit_weights` and `commit_gradients` move the anchor.
+    Weights travel as deltas from the anchor. Only a commit moves the anchor.
     """
 
     def __init__(
@@ -104,13 +106,22 @@ class Averager:
                     torch.add(origin, delta, alpha=1 / total, out=parameter)
             self._set_buffers(parts, total)
 
-    def take_gradients(self, vector: Tensor) -> bool:
-        """Gives this worker the mean of a sum of gradients. Returns whether any sample is behind it."""
+    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> Gradient:
+        """Gives this worker the mean of a sum of gradients. All who have the sum come to the same verdict."""
         parts = self.layout.split(vector)
-        if total := parts.samples.item():
-            self.layout.scatter_gradients(parts, 1 / total)
-            self._set_buffers(parts, total)
-        return bool(total)
+        # They are read together, so that a GPU is waited for once.
+        *users, total, norm = torch.cat(
+            [parts.used, parts.samples, norm_of([parts.parameters]).view(1)]
+        ).tolist()
+        if not total:
+            return Gradient.NONE
+        if not math.isfinite(norm):
+            return Gradient.NOT_FINITE
+        self.layout.scatter_gradients(parts, users, 1 / total)
+        self._set_buffers(parts, total)
+        if commit:
+            self._buffer_anchor = _finite(self._mean_buffers(parts, total))
+        return Gradient.FINITE
 
     def _gather_buffers(self, parts: Parts, samples: float) -> None:
         assert self._buffer_anchor is not None
@@ -133,12 +144,6 @@ class Averager:
         return self._buffer_anchor + parts.floats / total
 
     # Between blocks, given the sum over all of them.
-
-    def commit_gradients(self, summed: Tensor) -> bool:
-        parts = self.layout.split(summed)
-        if trained := self.take_gradients(summed):
-            self._buffer_anchor = _finite(self._mean_buffers(parts, parts.samples.item()))
-        return trained
 
     @torch.no_grad()
     def commit_weights(self, summed: Tensor, blocks: int, sent: Tensor | None) -> None:

@@ -1,22 +1,26 @@
 """A worker's half of checkpoints: snapshot to memory, write in the background, and restore."""
 
+import math
 import queue
 import tempfile
 import threading
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
+from shoal import divergence
 from shoal import messages as m
 from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint
 from shoal.storage import Storage
+from shoal.trainers import restoring
 from shoal.trainers.connection import Connection
-from shoal.trainers.state import State, Tree, from_bytes
+from shoal.trainers.encoding import Tree, encode
+from shoal.trainers.state import State
 from shoal.worker_settings import WorkerSettings
 
 _RETRY_S = 2.0
@@ -29,64 +33,60 @@ class Checkpointer:
         self._connection = connection
         self._copies: dict[str, Tensor] = {}
         self._snapshots: queue.SimpleQueue[tuple[m.Saved, Tree]] = queue.SimpleQueue()
+        self._masks = set(_not_finite(state.weights.state_dict()))
+        """What the script itself has filled with infinities."""
+        self._held: tuple[m.Report, Tree] | None = None
+        self.best_score: float | None = None
+        """The job's, as of the last round."""
         threading.Thread(target=self._write_snapshots, name="checkpoints", daemon=True).start()
 
-    def save(self, name: str) -> None:
+    def save(self, name: str, started: float) -> None:
         """Holds training up only for a copy. No save is ordered while another is being written."""
-        started = time.monotonic()
         tree = self._state.capture(self._copy)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()
         self._snapshots.put((m.Saved(name, pause_s=time.monotonic() - started), tree))
 
-    def restore(self, order: m.Restore, budget: m.Budget) -> m.Restored:
-        """Loads the newest sound checkpoint. An outage is waited out: starting afresh would lose the job."""
+    def hold_if_best(self, report: m.Report) -> bool:
+        """Within an epoch the weights will have moved on before the coordinator can ask for them."""
+        goal = self._connection.welcome.best
+        if goal is None or not math.isfinite(value := report.values.get(goal.metric, math.nan)):
+            return False
+        rivals = [self.best_score, self._held and goal.score(self._held[0].values[goal.metric])]
+        if any(isinstance(rival, float) and goal.score(value) <= rival for rival in rivals):
+            return False
+        weights = encode(self._state.weights.state_dict(), "model", lambda _, tensor: _fresh_copy(tensor))
+        self._held = report, {"model": weights}
+        return True
+
+    def save_held(self, name: str) -> None:
+        assert self._held is not None
+        report, tree = self._held
+        self._snapshots.put((m.Saved(name, held=report), tree))
+
+    def restore(self, order: m.Restore, budget: m.Budget) -> tuple[m.Restored, Tree | None]:
+        """An outage is waited out: starting afresh would lose the job."""
         while True:
             try:
-                restored = self._restore(order.attempt, budget) if order.from_storage else m.Restored()
-                if self._settings.start_from and not restored.checkpoint:
+                restored, tree = m.Restored(), None
+                if order.from_storage:
+                    restored, tree = restoring.newest_sound(self._store(self._settings.job_id), order, budget)
+                if self._settings.start_from and tree is None:
                     self._start_from(*self._settings.start_from)
-                return restored
+                return restored, tree
             except OSError as error:
-                self._connection.send(m.StorageTrouble(str(error)))
+                self._connection.send(m.StorageTrouble(f"Waiting to read checkpoints: {error}"))
                 time.sleep(_RETRY_S)
 
     def _start_from(self, job_id: str, name: str) -> None:
-        store = CheckpointStore(Storage(self._settings.storage), job_id)
         try:
-            self._state.load_weights(safetensors.torch.load(store.get(store.manifest(name), WEIGHTS)))
+            self._state.weights.load_tensors(restoring.weights_of(self._store(job_id), name))
         except (DamagedCheckpoint, RuntimeError) as error:
             cause = " ".join(str(error).split())
             raise RuntimeError(f"The weights of start_from cannot be used: {cause}") from None
 
-    def _restore(self, attempt: int, budget: m.Budget) -> m.Restored:
-        store = self._store()
-        damaged = []
-        # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
-        try:
-            store.claim(attempt)
-        except OSError as error:
-            damaged.append(f"Earlier attempts could not be barred from saving: {error}")
-        for name in store.names():
-            try:
-                manifest = store.manifest(name)
-                weights, rest = store.get(manifest, WEIGHTS), store.get(manifest, STATE)
-            except DamagedCheckpoint as error:
-                damaged.append(f"Checkpoint {name} is damaged and was passed over: {error}")
-                continue
-            if manifest.progress.dataset_size != budget.dataset_size:
-                raise RuntimeError(
-                    f"The data set has {budget.dataset_size} samples, "
-                    f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
-                )
-            tree = from_bytes(rest)
-            tree["model"] |= safetensors.torch.load(weights)
-            self._state.load(tree)
-            return m.Restored(name, manifest.progress, damaged)
-        return m.Restored(damaged=damaged)
-
-    def _store(self) -> CheckpointStore:
-        return CheckpointStore(Storage(self._settings.storage), self._settings.job_id)
+    def _store(self, job_id: str) -> CheckpointStore:
+        return CheckpointStore(Storage(self._settings.storage), job_id)
 
     def _copy(self, path: str, tensor: Tensor) -> Tensor:
         """Memory is reused from save to save, because fresh pages cost several times the copy itself."""
@@ -102,21 +102,47 @@ class Checkpointer:
             saved, tree = self._snapshots.get()
             try:
                 saved = self._write(saved, tree)
-            except (
-                OSError,
-                RuntimeError,
-                SafetensorError,
-            ) as error:  # torch reports a full disk as RuntimeError.
-                saved = replace(saved, error=str(error))
+            except Exception as error:  # Unanswered, the job would wait for this checkpoint for ever.
+                saved = replace(saved, error=str(error) or repr(error))
             self._connection.send(saved)
 
     def _write(self, saved: m.Saved, tree: Tree) -> m.Saved:
-        weights = {key: value for key, value in tree["model"].items() if isinstance(value, Tensor)}
-        extra_state = {key: value for key, value in tree["model"].items() if key not in weights}
-        store = self._store()
+        if spoilt := [name for name in _not_finite(tree["model"]) if name not in self._masks]:
+            return replace(saved, error=divergence.in_weights(spoilt[0]), diverged=True)
+        weights = {
+            name: value
+            for name, value in tree["model"].items()
+            if isinstance(value, Tensor) and _fits_safetensors(value.dtype)
+        }
+        rest = tree | {"model": {name: value for name, value in tree["model"].items() if name not in weights}}
+        store = self._store(self._settings.job_id)
         with tempfile.TemporaryDirectory(dir=self._settings.block_dir) as folder:
-            files = [Path(folder, WEIGHTS), Path(folder, STATE)]
-            safetensors.torch.save_file(weights, files[0], metadata={"format": "pt"})
-            torch.save(tree | {"model": extra_state}, files[1])
+            safetensors.torch.save_file(weights, Path(folder, WEIGHTS), metadata={"format": "pt"})
+            if not saved.held:
+                torch.save(rest, Path(folder, STATE))
+            files = sorted(Path(folder).iterdir())
             checksums = {file.name: store.put(saved.name, file) for file in files}
             return replace(saved, size_bytes=sum(file.stat().st_size for file in files), sha256=checksums)
+
+
+def _not_finite(weights: Tree) -> list[str]:
+    floats = {
+        name: one for name, one in weights.items() if isinstance(one, Tensor) and one.is_floating_point()
+    }
+    return [
+        name for name, one in floats.items() if one.element_size() > 1 and not one.to_dense().isfinite().all()
+    ]
+
+
+def _fresh_copy(tensor: Tensor) -> Tensor:
+    return tensor.to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+@cache
+def _fits_safetensors(dtype: torch.dtype) -> bool:
+    """It has no form for some types, such as complex128, and lists none."""
+    try:
+        safetensors.torch.load(safetensors.torch.save({"probe": torch.empty(1, dtype=dtype)}))
+    except Exception:
+        return False
+    return True

@@ -67,9 +67,8 @@ class Packed:
     feedback = False
 
     def __init__(self) -> None:
-        # Blocks must round differently, and the script's own random numbers must not be used up.
         self.random = torch.Generator()
-        self.random.seed()
+        """Its own, since the script is drawing from the global one meanwhile. The link seeds it."""
 
     def pack(self, values: Tensor) -> Tensor:
         raise NotImplementedError

@@ -45,6 +45,7 @@ class Connection(Protocol):
     host: str
     hurried: int
     """The last round whose remaining samples are to be skipped."""
+    may_lead: threading.Event
 
     def send(self, message: object) -> None: ...
 
@@ -57,6 +58,7 @@ class Remote:
     def __init__(self, settings: WorkerSettings, budget: m.Budget) -> None:
         self.board = Board()
         self.hurried = 0
+        self.may_lead = threading.Event()
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         try:
             self._channel: Channel[m.ToWorker] = Channel(settings.coordinator, Decoder(m.ToWorker))
@@ -88,6 +90,8 @@ class Remote:
                         self.board.post(message)
                     case m.Hurry(round):
                         self.hurried = round
+                    case m.Lead():
+                        self.may_lead.set()
                     case m.Leave():
                         self._orders.put(message)
                         return

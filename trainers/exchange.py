@@ -12,9 +12,11 @@ from shoal import messages as m
 from shoal.trainers.averaging import Averager
 from shoal.trainers.buckets import GradientSum
 from shoal.trainers.connection import Connection
+from shoal.trainers.encoding import to_bytes
 from shoal.trainers.groups import BlockGroup
 from shoal.trainers.link import Link
-from shoal.trainers.state import State, to_bytes
+from shoal.trainers.seeds import Purpose, Seeds
+from shoal.trainers.state import State
 from shoal.trainers.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 
@@ -24,6 +26,7 @@ class _Round:
     """A round that this worker has begun, and that is not yet committed."""
 
     exact: bool
+    position: int
     samples: int = 0
     recent: int = 0
     """Samples since the block last averaged."""
@@ -40,6 +43,7 @@ class Exchanger:
         block: BlockGroup,
         averager: Averager,
         stepper: Stepper,
+        seeds: Seeds,
         watch: Stopwatch,
     ) -> None:
         self._connection = connection
@@ -47,6 +51,7 @@ class Exchanger:
         self._averager = averager
         self._stepper = stepper
         self._open: list[_Round] = []
+        self._seeds = seeds
         self._watch = watch
         self._link: Link | None = None
         self._summing: GradientSum | None = None
@@ -55,12 +60,17 @@ class Exchanger:
         self._residual: Tensor | None = None
 
     def begin(self, order: m.Train) -> None:
-        if not self._open and not self._alone(order.membership, order.exact):
+        if not self._open:
+            self.lay_out(order)
+        self._open.append(_Round(order.exact, order.positions[0]))
+
+    def lay_out(self, order: m.Train) -> None:
+        """Takes in what the script has frozen or thawed."""
+        if not self.alone(order.membership, order.exact):
             layout = self._averager.layout
             self._averager.begin(exact=order.exact)
             if self._averager.layout is not layout:
                 self._residual = None
-        self._open.append(_Round(order.exact))
 
     @contextmanager
     def last_backward(self, order: m.Train) -> Iterator[None]:
@@ -81,15 +91,16 @@ class Exchanger:
         round, stepper, averager = self._open[-1], self._stepper, self._averager
         round.samples += stepper.samples
         round.recent += stepper.samples
+        may_wait = self._block.device.type == "cpu"
         if self._block.size == 1:
-            stepper.step_alone()
+            stepper.step_alone(may_wait=may_wait)
         elif order.local_steps == 1:
             # Only the mean of gradients, not that of weights, makes Adam take the whole block's step.
             with self._averaging("block_averaging"):
-                trained = averager.take_gradients(self._sum_gradients(None))
-            stepper.step(trained)
+                gradient = averager.take_gradients(self._sum_gradients(None))
+            stepper.step(gradient)
         else:
-            stepper.step_alone()
+            stepper.step_alone(may_wait=may_wait)
             if (step + 1) % order.local_steps == 0 and step + 1 < len(order.steps):
                 with self._averaging("block_averaging"):
                     averager.sum_weights(self._scratch(), round.recent)
@@ -102,7 +113,7 @@ class Exchanger:
         if round.exact or round.contribution is None:
             with self._averaging("block_averaging" if self._block.size > 1 else "global_averaging"):
                 round.contribution = (
-                    None if self._alone(order.membership, round.exact) else self._contribute(round)
+                    None if self.alone(order.membership, round.exact) else self._contribute(round)
                 )
         if self._block.rank:
             return
@@ -117,8 +128,14 @@ class Exchanger:
         elif self._connection.welcome.sync.compression == "none":
             link.sum(layout, round.contribution)
         else:
-            link.sum_compressed(layout, round.contribution, self._residual)
+            seed = self._seeds.of(Purpose.COMPRESSION, round.position)
+            link.sum_compressed(layout, round.contribution, self._residual, seed)
         link.announce(order.round)
+
+    @property
+    def commits_gradients(self) -> bool:
+        """Whether the next commit takes an optimiser step."""
+        return self._open[0].exact
 
     def commit(self) -> bool:
         """Applies the oldest open round. Returns whether that leaves this worker with the anchor itself."""
@@ -128,11 +145,11 @@ class Exchanger:
             averager.forget(buffers=True)
             if round.exact:
                 with self._watch.during("compute"):
-                    self._stepper.step_alone()
+                    self._stepper.step_alone(may_wait=True)
         elif round.exact:
-            trained = averager.commit_gradients(self._sum(round, round.contribution))
+            gradient = averager.take_gradients(self._sum(round, round.contribution), commit=True)
             with self._watch.during("compute"):
-                self._stepper.step(trained)
+                self._stepper.step(gradient)
         else:
             if self._link:
                 self._residual = self._link.residual
@@ -145,16 +162,20 @@ class Exchanger:
         self._averager.forget(buffers=False)
         if self._block.rank:
             return
+        done = m.Regrouped(order.membership.number)
+        if not order.receivers:
+            self._connection.send(done)
+            return
         link = self._link_for(order.membership)
         if self._block.name == order.membership.first:
-            tree = state.capture()
-            link.send(lambda: to_bytes(tree), order.newcomers)
-        elif self._block.name in order.newcomers:
+            tree = state.capture(only=order.parts)
+            link.send(lambda: to_bytes(tree), order.receivers)
+        elif self._block.name in order.receivers:
             link.receive()
-        link.confirm(m.Regrouped(order.membership.number))
+        link.confirm(done)
 
     def take_state(self) -> Tensor | None:
-        """What a newcomer's first worker has received."""
+        """What a block's first worker has received."""
         if self._link is None:
             return None
         received, self._link.received = self._link.received, None
@@ -165,9 +186,10 @@ class Exchanger:
             torch.cuda.current_stream().synchronize()  # Or the step's own kernels would count as averaging.
         return self._watch.during(activity)
 
-    def _alone(self, membership: m.Membership, exact: bool) -> bool:
-        """A job's only worker has nothing to average."""
-        return membership.workers == 1 and (exact or self._averager.outer.plain)
+    def alone(self, membership: m.Membership, exact: bool) -> bool:
+        """A job's only worker has nothing to average. In a check it does so anyway, to try the memory."""
+        needless = membership.workers == 1 and (exact or self._averager.outer.plain)
+        return needless and not self._connection.welcome.check
 
     def _contribute(self, round: _Round) -> Tensor:
         if round.exact:

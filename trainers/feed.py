@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,17 @@ from torch.utils.data import default_collate
 
 from shoal.messages import Span
 from shoal.trainers.prefetch import Prefetcher
+from shoal.trainers.seeds import Purpose, Seeds, seed_all
 from shoal.trainers.shuffle import Shuffle
+
+
+class _Load(NamedTuple):
+    """All that decides a batch, since the loader processes know nothing of the job."""
+
+    order_seed: int
+    epoch: int
+    positions: tuple[int, ...]
+    seed: int
 
 
 class Feed:
@@ -18,41 +29,50 @@ class Feed:
         self,
         dataset: Any,
         collate: Callable[[list[Any]], Any] | None,
-        seed: int,
+        seeds: Seeds,
         device: torch.device,
         processes: int,
     ) -> None:
         self._dataset = dataset
+        self._size = len(dataset)
         self._collate = collate or default_collate
-        self._seed = seed
+        self._seeds = seeds
         self._device = device
-        self._order = Shuffle(len(dataset), seed, 0)
+        self._order = lru_cache(1)(partial(Shuffle, self._size))
         self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if processes else None
 
     def fetch(self, epoch: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
         """`guesses` starts with these positions, and goes on with those of the batches likely to follow."""
-        key = (epoch, tuple(positions))
+
+        def load_of(positions: list[int]) -> _Load:
+            seed = self._seeds.of(Purpose.LOADING, epoch * self._size + positions[0])
+            return _Load(self._seeds.order, epoch, tuple(positions), seed)
+
         if self._prefetcher:
-            batch = self._prefetcher.get(key, ((epoch, tuple(guess)) for guess in guesses))
-        else:
-            batch = self._load(key)
-        return self._on_device(batch)
+            return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
+        self._seeds.use(Purpose.LOADING, epoch * self._size + positions[0])  # A data set may draw on the GPU.
+        return self._on_device(self._samples(load_of(positions)))
 
     def in_order(self, dataset: Any, spans: list[Span], size: int) -> Iterator[tuple[Any, int]]:
         """Batches of another data set, each with its number of samples."""
         for start, end in spans:
             for first in range(start, end, size):
+                self._seeds.use(Purpose.EVALUATION, first)
                 indices = list(range(first, min(first + size, end)))
                 yield self._on_device(self._collated(dataset, indices)), len(indices)
 
     def _on_device(self, batch: Any) -> Any:
         return batch if self._device.type == "cpu" else to_device(batch, self._device)
 
-    def _load(self, key: tuple[int, tuple[int, ...]]) -> Any:
-        epoch, positions = key
-        if epoch != self._order.epoch:
-            self._order = Shuffle(len(self._dataset), self._seed, epoch)
-        return self._collated(self._dataset, self._order[positions].tolist())
+    def _load(self, load: _Load) -> Any:
+        """In a loader process."""
+        seed_all(load.seed)
+        return self._samples(load)
+
+    def _samples(self, load: _Load) -> Any:
+        return self._collated(
+            self._dataset, self._order(load.order_seed, load.epoch)[load.positions].tolist()
+        )
 
     def _collated(self, dataset: Any, indices: list[int]) -> Any:
         fetch_many = getattr(dataset, "__getitems__", None)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20  # As in DDP: a small one gets the wire going early.
+_SPARSE = 2.0**-20
+"""What a sparse gradient adds to `used`, so that the sum stays below 1 unless some worker's is dense."""
 
 
 class Parts(NamedTuple):
@@ -127,14 +129,17 @@ class Layout:
         part.mul_(scale)
 
     def gather_used(self, parts: Parts) -> None:
-        parts.used.copy_(torch.tensor([parameter.grad is not None for parameter in self.parameters]))
+        gradients = (parameter.grad for parameter in self.parameters)
+        used = [0.0 if one is None else _SPARSE if one.is_sparse else 1.0 for one in gradients]
+        parts.used.copy_(torch.tensor(used))
 
-    def scatter_gradients(self, parts: Parts, scale: float) -> None:
+    def scatter_gradients(self, parts: Parts, users: list[float], scale: float) -> None:
         """A parameter that no worker used keeps no gradient, so the optimiser skips it as it would alone."""
         slots = views(parts.parameters, self.parameters)
-        for slot, parameter, used in zip(slots, self.parameters, parts.used.tolist(), strict=True):
-            if not used:
-                continue
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.empty_like(parameter)
-            torch.mul(slot, scale, out=parameter.grad)
+        for slot, parameter, used in zip(slots, self.parameters, users, strict=True):
+            if 0 < used < 1:
+                parameter.grad = (slot * scale).to(parameter.dtype).to_sparse(1)
+            elif used:
+                if parameter.grad is None or parameter.grad.is_sparse:
+                    parameter.grad = torch.empty_like(parameter)
+                torch.mul(slot, scale, out=parameter.grad)

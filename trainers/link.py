@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shoal.messages import Exchanged, LinkFailed, Membership, Publish
-from shoal.trainers.compression import Compressor, compressor_for
+from shoal.trainers.compression import Compressor, Packed, compressor_for
 from shoal.trainers.connection import Connection
 from shoal.trainers.groups import Pending, dist, gloo_group
 from shoal.trainers.layout import Layout
@@ -99,7 +99,7 @@ class Link:
 
         self._jobs.put(job)
 
-    def sum_compressed(self, layout: Layout, vector: Tensor, residual: Tensor | None) -> None:
+    def sum_compressed(self, layout: Layout, vector: Tensor, residual: Tensor | None, seed: int) -> None:
         """As `sum`, for the whole vector. Only the parameters' deltas are compressed."""
         self.sum(layout, vector, layout.head)
         parts = layout.split(self._scratch)
@@ -114,6 +114,8 @@ class Link:
             share = parts.parameters.copy_(layout.split(vector).parameters).div_(samples)
             if residual is not None:
                 share += residual
+            if isinstance(compressor, Packed):
+                compressor.random.manual_seed(seed + self._rank)  # Blocks must round differently.
             mean, sent = compressor.sum(share, wire)
             self.residual = share - sent if compressor.feedback else None
             torch.mul(mean, samples, out=parts.parameters)
@@ -173,5 +175,5 @@ class Link:
                 started = time.monotonic()
                 job(wire)
                 self._busy_s += time.monotonic() - started
-        except (RuntimeError, TimeoutError) as error:
+        except Exception as error:  # Unanswered, the job would wait for this link for ever.
             self._connection.send(LinkFailed(number, str(error)[:300]))

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
@@ -18,19 +19,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import messages as m
 from shoal.trainers import arguments, evaluation
-from shoal.trainers.alone import Alone
-from shoal.trainers.averaging import Averager
-from shoal.trainers.checkpointing import Checkpointer
-from shoal.trainers.connection import Connection, Remote
-from shoal.trainers.exchange import Exchanger
+from shoal.trainers.assembly import assemble
+from shoal.trainers.connection import Remote
 from shoal.trainers.feed import Feed
-from shoal.trainers.groups import BlockGroup
-from shoal.trainers.outer import Outer
-from shoal.trainers.state import State, Stateful
-from shoal.trainers.stepper import Stepper
-from shoal.trainers.stopwatch import Stopwatch
-from shoal.trainers.watchdog import Watchdog
-from shoal.trainers.worker import Batch, Turn, Worker
+from shoal.trainers.optimizer_state import move_optimizer
+from shoal.trainers.seeds import Purpose, Seeds, aside
+from shoal.trainers.state import Stateful
+from shoal.trainers.trainer import Batch
+from shoal.trainers.worker import Turn
 from shoal.worker_settings import read_worker_settings
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
@@ -63,7 +59,7 @@ class Loop:
         loader_workers: How many processes load this worker's batches ahead of their turn.
         max_grad_norm: Clips the gradient's norm before each optimiser step.
         bf16: Whether forward passes run under bfloat16 autocast. By default, on GPUs that have it.
-        seed: Decides each epoch's order of samples.
+        seed: Decides each epoch's order of samples and, with torch's own seed, all that is drawn in the loop.
     """
 
     def __init__(
@@ -86,7 +82,7 @@ class Loop:
     ) -> None:
         model = arguments.plain_model(model)
         arguments.check_optimizer(optimizer, lr_scheduler)
-        budget = arguments.budget(dataset, batch_size, epochs=epochs, steps=steps, samples=samples)
+        budget = arguments.budget(model, dataset, batch_size, epochs=epochs, steps=steps, samples=samples)
         arguments.check_count("micro_batch", batch_size if micro_batch is None else micro_batch)
         arguments.check_count("loader_workers", loader_workers, least=0)
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -95,34 +91,27 @@ class Loop:
         self.params = job_params()
         self.device = _device()
         model.to(self.device)
+        move_optimizer(optimizer, self.device)
         optimizer.zero_grad()
         self._model, self._largest_pass = model, micro_batch or batch_size
         self._output_dir = settings.output_dir if settings else Path("output")
         self._bf16 = _has_bf16(self.device) if bf16 is None else bf16
-        # Loaders are forked before there is a thread or a connection for them to inherit.
-        self._feed = Feed(dataset, collate_fn, seed, self.device, loader_workers)
-        self._watch = Stopwatch()
-        self._connection: Connection = Remote(settings, budget) if settings else Alone(budget)
-
-        block = BlockGroup(self.device, settings)
-        self._stepper = Stepper(model, optimizer, lr_scheduler, batch_size, max_grad_norm)
-        averager = Averager(model, self._stepper.trained, block, Outer(self._connection.welcome.sync.outer))
-        self._state = State(model=model, stepper=self._stepper, averager=averager)
-        self._worker = Worker(
-            connection=self._connection,
-            block=block,
-            stepper=self._stepper,
-            exchanger=Exchanger(self._connection, block, averager, self._stepper, self._watch),
-            state=self._state,
-            checkpointer=Checkpointer(self._state, settings, self._connection) if settings else None,
+        self._seeds = Seeds(seed, self.device)
+        # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
+        self._feed = Feed(dataset, collate_fn, self._seeds, self.device, loader_workers)
+        self._worker = worker = assemble(
+            model,
+            optimizer,
+            lr_scheduler,
+            dataset,
             budget=budget,
             micro_batch=micro_batch,
-            watch=self._watch,
+            max_grad_norm=max_grad_norm,
+            seeds=self._seeds,
+            device=self.device,
+            settings=settings,
         )
-        self._watchdog = settings and Watchdog(
-            self._connection, settings.hang_after_s, lambda: self._worker.position
-        )
-
+        self._connection, self._trainer, self._place = worker.connection, worker.trainer, worker.place
         self._work: Generator[Batch | Turn, None, None] | None = None
         self._upcoming: Batch | Turn | None = None
         self._batch: Batch | None = None
@@ -131,11 +120,13 @@ class Loop:
     @property
     def is_leader(self) -> bool:
         """True on one worker at a time. Another takes over if that one leaves."""
-        return self._worker.is_leader
+        self._worker.leadership.await_files()
+        return self._worker.leadership.leads
 
     @property
     def output_dir(self) -> Path:
         """Files written here are kept with the job. Outside Shoal it is `./output`."""
+        self._worker.leadership.await_files()
         self._output_dir.mkdir(parents=True, exist_ok=True)
         return self._output_dir
 
@@ -143,7 +134,7 @@ class Loop:
         """Has a dict, or an object with `state_dict` and `load_state_dict`, travel with the model."""
         if self._work:
             raise RuntimeError("Register state before loop.epochs(), where a newcomer receives the job's")
-        self._state.register(name, target)
+        self._worker.state.register(name, target)
         return target
 
     def epochs(self) -> Iterator[int]:
@@ -151,25 +142,31 @@ class Loop:
         if self._work:
             raise RuntimeError("loop.epochs() can be gone through only once")
         self._work = self._worker.run()
-        if self._watchdog:
-            self._watchdog.catch_sigterm()
+        if watchdog := self._worker.watchdog:
+            watchdog.catch_sigterm()
             atexit.register(self._leave_early)
         while (item := self._next()) is not None:
             if item is Turn.EPOCH_START and not self._stopping:
-                self._in_epoch, self._worker.skipping = True, False
-                yield self._worker.epoch
+                self._in_epoch, self._trainer.skipping = True, False
+                self._seeds.use(Purpose.BEFORE_EPOCH, self._place.epoch)
+                yield self._place.epoch
                 self._skip_rest_of_epoch()
+        self._seeds.use(Purpose.AFTER_LOOP, 0)
+        if watchdog:
+            watchdog.loop_over = True
 
     def batches(self) -> Iterator[Any]:
         """Yields this worker's batches, until the epoch is committed and all hold the same weights."""
         if not self._in_epoch:
             raise RuntimeError("Go through loop.batches() once in each turn of `for epoch in loop.epochs()`")
+        if self._worker.watchdog:
+            self._worker.watchdog.catch_sigterm()  # The script may have set a handler since the loop began.
         while (item := self._next()) is not None and item is not Turn.EPOCH_END:
             if isinstance(item, Batch) and not self._stopping:
-                with self._watch.during("input"):
-                    inputs = self._feed.fetch(
-                        self._worker.epoch, item.positions, self._worker.guess_from(item)
-                    )
+                with self._worker.watch.during("input"):
+                    guesses = self._trainer.passes.from_on(item.positions, item.order)
+                    inputs = self._feed.fetch(item.order.epoch, item.positions, guesses)
+                self._seed_for(Purpose.PASS, item)
                 self._batch, item.taken = item, True
                 try:
                     with self._autocast(enabled=True):
@@ -181,6 +178,7 @@ class Loop:
                 finally:
                     self._batch = None
         self._in_epoch = False
+        self._seeds.use(Purpose.AFTER_EPOCH, self._place.epoch)
 
     def step(self, loss: Tensor) -> None:
         """Takes the batch's mean loss. Does the backward pass, and whatever steps and averages are due."""
@@ -190,9 +188,10 @@ class Loop:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("loop.step() takes the batch's mean loss, as a tensor with one element")
         with self._autocast(enabled=False):
-            self._worker.backward(batch, loss)
+            self._trainer.backward(batch, loss)
             batch.loss = loss.detach()
             self._upcoming = self._next()
+        self._seed_for(Purpose.AFTER_STEP, batch)
 
     def evaluate(
         self,
@@ -210,7 +209,7 @@ class Loop:
         arguments.check_count("batch_size", at_once)
 
         def sums(spans: list[m.Span]) -> dict[str, float]:
-            with self._autocast(enabled=True):
+            with self._autocast(enabled=True), aside(self.device):
                 return evaluation.sums(self._model, score, self._feed.in_order(dataset, spans, at_once))
 
         # Workers share an evaluation only if they have come to it by the same lines of the script.
@@ -232,12 +231,27 @@ class Loop:
                 values[name] = float(value.detach() if isinstance(value, Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
                 raise TypeError(f"The metric {name!r} must be one number, not {value!r:.80}") from None
-        self._connection.send(m.Report(self._worker.position, values))
+        report, worker = m.Report(self._place.position, values), self._worker
+        # After an epoch the coordinator judges first, and saves the whole state if it is the best.
+        within_epoch = self._place.in_epoch and not (worker.closing_epoch or self._ended)
+        if within_epoch and worker.checkpointer and worker.leadership.leads:
+            report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
+        self._connection.send(report)
 
     def stop(self) -> None:
         """Ends training on every worker, as soon as what has been trained on is committed."""
-        self._stopping = self._worker.skipping = True
-        self._connection.send(m.Stop())
+        self._stop(exiting=False)
+
+    def _stop(self, *, exiting: bool) -> None:
+        self._stopping = self._trainer.skipping = True
+        self._connection.send(m.Stop(exiting))
+
+    @property
+    def _ended(self) -> bool:
+        return self._work is not None and inspect.getgeneratorstate(self._work) == inspect.GEN_CLOSED
+
+    def _seed_for(self, purpose: Purpose, batch: Batch) -> None:
+        self._seeds.use(purpose, batch.order.epoch * self._worker.budget.dataset_size + batch.positions[0])
 
     def _next(self) -> Batch | Turn | None:
         assert self._work is not None
@@ -246,7 +260,7 @@ class Loop:
 
     def _skip_rest_of_epoch(self) -> None:
         if self._in_epoch and self._upcoming is not Turn.EPOCH_END:
-            self._worker.skipping = True
+            self._trainer.skipping = True
             if not self._stopping:
                 self._connection.send(m.SkipEpoch())
         while self._in_epoch:
@@ -254,13 +268,9 @@ class Loop:
 
     def _leave_early(self) -> None:
         """Breaking out of the epochs stops the job. Only at exit can that be told from an exception."""
-        if (
-            hasattr(sys, "last_value")
-            or self._work is None
-            or inspect.getgeneratorstate(self._work) == inspect.GEN_CLOSED
-        ):
+        if hasattr(sys, "last_value") or self._ended:
             return
-        self.stop()
+        self._stop(exiting=True)
         with suppress(SystemExit):
             while self._next() is not None:
                 pass

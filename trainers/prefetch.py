@@ -1,6 +1,5 @@
 """Loads batches in other processes, ahead of their turn."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
@@ -29,8 +28,6 @@ class Prefetcher(Generic[Key]):
     def __init__(self, load: Callable[[Key], Any], processes: int, *, pin: bool) -> None:
         self._guesses: Iterator[Key] = iter(())
         self._asked: deque[Key | None] = deque()
-        # Scripts seed every worker alike, and their loaders should not all augment alike.
-        seeds = torch.Generator().manual_seed(torch.initial_seed() % 2**32 + os.getpid())
         loader = DataLoader(
             _Loads(load),
             batch_size=None,
@@ -38,7 +35,7 @@ class Prefetcher(Generic[Key]):
             num_workers=processes,
             collate_fn=_unchanged,
             pin_memory=pin,
-            generator=seeds,
+            generator=torch.Generator(),  # Or it would use up one of the script's own numbers.
         )
         self._batches = iter(loader)
 

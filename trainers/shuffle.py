@@ -16,7 +16,6 @@ class Shuffle:
     """
 
     def __init__(self, size: int, seed: int, epoch: int) -> None:
-        self.epoch = epoch
         self._size = size
         self._columns = columns = math.isqrt(size - 1) + 1
         self._rows = rows = -(-size // columns)

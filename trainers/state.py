@@ -1,15 +1,23 @@
-"""All that a worker must have to carry on a job, as plain data that is safe to load."""
+"""All that a worker must have to carry on a job, in parts that can be saved, sent and compared."""
 
-import io
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Collection
+from itertools import chain
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
+from torch.optim import Optimizer
 
-Tree = dict[str, Any]
+from shoal.messages import Comparison
+from shoal.trainers.digests import digests
+from shoal.trainers.encoding import Keep, Tree, as_it_is, decode, encode, noting_devices
+from shoal.trainers.in_place import InPlace
+from shoal.trainers.model_state import Settings, Weights
+from shoal.trainers.optimizer_state import load_optimizer
+from shoal.trainers.stepper import Stepper
+
+_COMPARED = {"the model": "model", "the optimiser's settings": "stepper"}
+"""The loop's own parts that workers compare, by the names that a job's events give them."""
 
 
 @runtime_checkable
@@ -19,90 +27,80 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def plain(value: Any, path: str, keep: Callable[[str, Tensor], Tensor]) -> Any:
-    """A copy made of only what `torch.load(weights_only=True)` accepts. `keep` may copy each tensor."""
-    match value:
-        case Tensor():
-            return keep(path, value.detach())
-        case np.generic():
-            return value.item()
-        case dict():
-            copy = {
-                plain(key, path, keep): plain(item, f"{path}[{key!r}]", keep) for key, item in value.items()
-            }
-            return Counter(copy) if isinstance(value, Counter) else copy
-        case list() | tuple() | set():
-            items = [plain(item, f"{path}[{index}]", keep) for index, item in enumerate(value)]
-            return (
-                items if isinstance(value, list) else tuple(items) if isinstance(value, tuple) else set(items)
-            )
-    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device):
-        return value
-    raise TypeError(
-        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold: "
-        "use tensors, numbers, strings, and lists, tuples, sets or dicts of them"
-    )
-
-
-def to_bytes(tree: Tree) -> Tensor:
-    buffer = io.BytesIO()
-    torch.save(tree, buffer)
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-
-
-def from_bytes(content: Tensor | bytes) -> Tree:
-    source = io.BytesIO(content.numpy().data if isinstance(content, Tensor) else content)
-    tree: Tree = torch.load(source, map_location="cpu", weights_only=True)
-    return tree
-
-
-class _Dict:
-    def __init__(self, target: dict[Any, Any]) -> None:
-        self._target = target
-
-    def state_dict(self) -> dict[Any, Any]:
-        return self._target
-
-    def load_state_dict(self, state: dict[Any, Any]) -> None:
-        self._target.clear()
-        self._target.update(state)
-
-
 class State:
     """The loop's own parts, and whatever the script has registered."""
 
-    def __init__(self, **parts: Stateful) -> None:
-        self._parts = parts
-        self._registered: dict[str, Stateful] = {}
+    def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device, **parts: Stateful) -> None:
+        self._model = model
+        self._stepper = stepper
+        self._device = device
+        self.weights = Weights(model)
+        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": Settings(model)}
+        self._parts |= {"stepper": stepper, **parts}
+        self.registered: dict[str, Stateful | dict[Any, Any]] = {}
 
     def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
-        if name in self._registered:
+        if name in self.registered:
             raise ValueError(f"{name!r} is already registered")
-        part = _Dict(target) if isinstance(target, dict) else target
-        if not isinstance(part, Stateful):
+        if not isinstance(target, dict | Stateful):
             raise TypeError(f"{name!r} must be a dict, or have state_dict() and load_state_dict()")
-        plain(part.state_dict(), name, lambda _, tensor: tensor)
-        self._registered[name] = part
+        encode(_contents(target), name)
+        self.registered[name] = target
 
-    def capture(self, keep: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> Tree:
-        tree = {name: part.state_dict() for name, part in self._parts.items()}
-        tree["registered"] = {name: part.state_dict() for name, part in self._registered.items()}
-        return {name: plain(branch, name, keep) for name, branch in tree.items()}
+    def check(self) -> None:
+        """Raises `TypeError` if the script has put something in its state that cannot be saved."""
+        for name, target in self.registered.items():
+            encode(_contents(target), name)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Into the model alone. Raises `RuntimeError` if their names or shapes are not its own."""
-        model = self._parts["model"]
-        extra_state = {
-            key: value for key, value in model.state_dict().items() if not isinstance(value, Tensor)
+    def capture(self, keep: Keep = as_it_is, only: Collection[str] | None = None) -> Tree:
+        """`only` names some of the parts that `digests` does."""
+        parts = (
+            self._parts.keys() if only is None else [_COMPARED[name] for name in only if name in _COMPARED]
+        )
+        tree = {name: encode(self._parts[name].state_dict(), name, keep) for name in parts}
+        tree["registered"] = {
+            name: encode(_contents(target), f"registered[{name!r}]", noting_devices(keep))
+            for name, target in self.registered.items()
+            if only is None or _label(name) in only
         }
-        model.load_state_dict(extra_state | weights)
+        return tree
 
-    def load(self, tree: Tree) -> None:
+    def digests(self, compare: Comparison) -> dict[str, str]:
+        if compare == "nothing":
+            return {}
+        parts = dict(zip(_COMPARED, [self.weights.state_dict(), self._stepper.settings()], strict=True))
+        for name, target in self.registered.items():
+            if compare == "everything" or not isinstance(target, dict):
+                parts[_label(name)] = _contents(target)
+        return digests(parts, self._device)
+
+    def load(self, tree: Tree, *, whole: bool = True) -> None:
+        """A part that the tree lacks stays as it is: an earlier release saved fewer."""
+        if whole and (missing := self.registered.keys() - tree["registered"].keys()):
+            raise RuntimeError(
+                f"{min(missing)!r} is registered on this worker, but is not part of the job's state"
+            )
         for name, part in self._parts.items():
-            part.load_state_dict(tree[name])
-        for name, part in self._registered.items():
+            if name in tree:
+                part.load_state_dict(decode(tree[name]))
+        in_place = InPlace(chain(self._model.parameters(), self._model.buffers()))
+        for name, target in self.registered.items():
             if name not in tree["registered"]:
-                raise RuntimeError(
-                    f"{name!r} is registered on this worker, but is not part of the job's state"
-                )
-            part.load_state_dict(tree["registered"][name])
+                continue
+            contents = decode(tree["registered"][name], self._device)
+            if isinstance(target, dict):
+                in_place.fill(target, contents)
+            elif isinstance(target, Optimizer):
+                load_optimizer(target, contents)
+            elif isinstance(target, nn.Module):
+                Weights(target).load_state_dict(contents)
+            else:
+                target.load_state_dict(contents)
+
+
+def _contents(target: Stateful | dict[Any, Any]) -> Any:
+    return target if isinstance(target, dict) else target.state_dict()
+
+
+def _label(name: str) -> str:
+    return f"the registered {name!r}"

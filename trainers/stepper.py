@@ -1,12 +1,17 @@
 """A worker's own optimiser steps: accumulation, clipping, and the learning rate's schedule."""
 
 import math
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.trainers.model_state import plain_name
+from shoal.trainers.nonfinite import Skips
+from shoal.trainers.optimizer_state import load_optimizer
 
 
 def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
@@ -29,6 +34,22 @@ def estimate_noise(small: int, small_norm: float, large: int, large_norm: float)
     return variance, large_norm - variance / large
 
 
+class Gradient(Enum):
+    """What a step has to go on."""
+
+    NONE = auto()
+    FINITE = auto()
+    NOT_FINITE = auto()
+
+
+def norm_of(tensors: list[Tensor]) -> Tensor:
+    """It is not finite if any element is not, or is too large for an optimiser to square."""
+    if not all(one.is_cpu and one.is_contiguous() and one.element_size() >= 4 for one in tensors):
+        return nn.utils.get_total_norm(tensors)
+    # On a CPU the dot product is several times quicker than torch's norm.
+    return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)))
+
+
 class Stepper:
     """Until a step, each gradient is the sum over `samples` samples, divided by `unit`."""
 
@@ -39,65 +60,138 @@ class Stepper:
         schedule: LRScheduler | None,
         batch_size: int,
         max_grad_norm: float | None,
+        skips: Skips,
     ) -> None:
         self._optimizer = optimizer
         self._schedule = schedule
         self._batch_size = batch_size
         self._max_grad_norm = max_grad_norm
-        self._model_parameters: list[Tensor] = list(model.parameters())
+        self._skips = skips
+        self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
+        self._known = set(map(id, self._named.values()))
         self._schedule_steps = 0
         self._gain = 1.0
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._norm_read: float | None = None
         self.samples = 0
         self.unit = 1
+        self.awaits_groups = False
+        """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
 
     def _loose_parameters(self) -> list[Tensor]:
         """Those that the optimiser has and the model does not, such as a loss's temperature."""
-        known = set(map(id, self._model_parameters))
-        return [p for group in self._optimizer.param_groups for p in group["params"] if id(p) not in known]
+        return [
+            p for group in self._optimizer.param_groups for p in group["params"] if id(p) not in self._known
+        ]
 
     def trained(self) -> list[Tensor]:
-        return [p for p in self._model_parameters + self._loose_parameters() if p.requires_grad]
+        return [p for p in (*self._named.values(), *self._loose_parameters()) if p.requires_grad]
+
+    def _gradients(self) -> list[Tensor]:
+        """Of a sparse one, the values."""
+        parameters = self.trained()
+        for parameter in parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        return [one.values() if one.is_sparse else one for one in gradients]
+
+    # Learning rates.
 
     @property
     def rate(self) -> float:
         """The highest of the groups' learning rates."""
         return max(float(group.get("lr") or 0) for group in self._optimizer.param_groups) * self._gain
 
-    def expect(self, samples: int) -> None:
-        """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
-        if not self.samples:
-            self.unit = max(samples, 1)
+    @property
+    def rates(self) -> list[float] | None:
+        """Each group's, where they are the script's to set and can be read without waiting for a device."""
+        rates = [group.get("lr") for group in self._optimizer.param_groups]
+        plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
+        return [float(rate or 0) for rate in rates] if plain else None
 
-    def backward(self, loss: Tensor, samples: int) -> None:
-        torch.autograd.backward(loss if samples == self.unit else loss * (samples / self.unit))
-
-    def squared_norm(self) -> float:
-        """Of the mean gradient so far."""
-        gradients = [p.grad.to_dense() for p in self.trained() if p.grad is not None]
-        return (float(nn.utils.get_total_norm(gradients)) * self.unit / self.samples) ** 2
+    def use_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
 
     def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
         self._gain = rate_gain(self._optimizer, self._batch_size, batch_size, noise_scale)
 
-    def step_alone(self) -> None:
-        """Steps on this worker's own gradients."""
-        if self.samples not in (0, self.unit):
-            for parameter in self.trained():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self.unit / self.samples)
-        self.step(bool(self.samples))
+    # Accumulating.
 
-    def step(self, any_samples: bool) -> None:
+    def expect(self, samples: int) -> None:
+        """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
+        self._norm_read = None
+        if not self.samples:
+            self.unit = max(samples, 1)
+
+    def hide_gradients(self) -> None:
+        """From the script's own `zero_grad()`, which would throw away the step's earlier passes."""
+        if self.samples:
+            self._hidden = [(p, p.grad) for p in self.trained() if p.grad is not None]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
+
+    def show_gradients(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+    def backward(self, loss: Tensor, samples: int) -> None:
+        self.show_gradients()
+        torch.autograd.backward(loss if samples == self.unit else loss * (samples / self.unit))
+
+    def squared_norm(self) -> float:
+        """Of the mean gradient so far."""
+        return (float(norm_of(self._gradients())) * self.unit / self.samples) ** 2
+
+    def read_back(self, losses: list[Tensor], *, steps_alone: bool) -> list[float]:
+        """Reads the losses, and all else that a round needs from the device, with one wait for it."""
+        flags = self._skips.unread
+        norms = [norm_of(self._gradients())] if steps_alone and self.samples else []
+        values = _read([*losses, *flags, *norms])
+        self._norm_read = values.pop() if norms else None
+        self._skips.note_read(values[len(losses) :])
+        return values[: len(losses)]
+
+    # Stepping.
+
+    def step_alone(self, *, may_wait: bool) -> None:
+        """Steps on this worker's own gradients."""
+        if not self.samples:
+            self.step(Gradient.NONE)
+            return
+        gradients = self._gradients()
+        if self.samples != self.unit and gradients:
+            torch._foreach_mul_(gradients, self.unit / self.samples)
+        if self._norm_read is None and not may_wait:
+            self._skips.mask(norm_of(gradients).isfinite(), gradients, self.samples)
+            self._update()
+            return
+        norm = float(norm_of(gradients)) if self._norm_read is None else self._norm_read
+        self.step(Gradient.FINITE if math.isfinite(norm) else Gradient.NOT_FINITE)
+
+    def step(self, gradient: Gradient) -> None:
         """Steps on gradients that are already a mean."""
-        if any_samples:
-            if self._max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(self.trained(), self._max_grad_norm)
-            if self._gain == 1:
-                self._optimizer.step()
-            else:
-                self._step_with_gain()
+        if gradient is not Gradient.NONE:
+            self._skips.note(gradient is Gradient.FINITE, self.samples)
+        if gradient is Gradient.FINITE:
+            self._update()
+            return
+        for parameter in self.trained():  # Also those that are another optimiser's to step on.
+            parameter.grad = None
+        self.samples, self._norm_read = 0, None
+
+    def _update(self) -> None:
+        if self._max_grad_norm is not None:
+            norm = nn.utils.get_total_norm(self._gradients())
+            nn.utils.clip_grads_with_norm_(self.trained(), self._max_grad_norm, norm)
+        if self._gain == 1:
+            self._optimizer.step()
+        else:
+            self._step_with_gain()
         self._optimizer.zero_grad()
-        self.samples = 0
+        self.samples, self._norm_read = 0, None
 
     def _step_with_gain(self) -> None:
         # Schedules compute each rate from the last, so they must never see the scaled one.
@@ -115,9 +209,19 @@ class Stepper:
             self._schedule.step()
             self._schedule_steps += 1
 
+    # State.
+
+    def settings(self) -> dict[str, Any]:
+        """What must be the same on every worker. Under local SGD the optimiser's running averages are not."""
+        return {
+            "groups": [{**group, "params": len(group["params"])} for group in self._optimizer.param_groups],
+            "loose_parameters": self._loose_parameters(),
+        }
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self._optimizer.state_dict(),
+            "groups": self._group_members(),
             "schedule": self._schedule.state_dict() if self._schedule else None,
             "schedule_steps": self._schedule_steps,
             "loose_parameters": [parameter.detach() for parameter in self._loose_parameters()],
@@ -125,9 +229,43 @@ class Stepper:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["optimizer"])
+        if "groups" in state and state["groups"] != self._group_members():
+            if self.awaits_groups:
+                return
+            self._regroup(state["groups"])
+        load_optimizer(self._optimizer, state["optimizer"])
         if self._schedule:
             self._schedule.load_state_dict(state["schedule"])
         self._schedule_steps = state["schedule_steps"]
         for parameter, value in zip(self._loose_parameters(), state["loose_parameters"], strict=True):
             parameter.copy_(value)
+
+    def _by_name(self) -> dict[str, Tensor]:
+        loose = enumerate(self._loose_parameters())
+        return self._named | {f"parameter {index} outside the model": one for index, one in loose}
+
+    def _group_members(self) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self._by_name().items()}
+        return [[names[id(p)] for p in group["params"]] for group in self._optimizer.param_groups]
+
+    def _regroup(self, members: list[list[str]]) -> None:
+        """Gives the optimiser the job's groups, such as one that was added in an earlier epoch."""
+        parameters, groups = self._by_name(), self._optimizer.param_groups
+        if unknown := [name for names in members for name in names if name not in parameters]:
+            raise RuntimeError(
+                f"The job's optimiser trains {unknown[0]}, which this worker's script has not made. "
+                "Make every parameter before the Loop, and freeze those that are for later"
+            )
+        groups[len(members) :] = []
+        groups += [{} for _ in members[len(groups) :]]
+        for group, names in zip(groups, members, strict=True):
+            group["params"] = [parameters[name] for name in names]
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    device = next((one.device for one in scalars if not one.is_cpu), None)
+    if device is None:
+        return [float(one) for one in scalars]
+    return torch.stack(
+        [one.reshape(()).to(device, torch.float64, non_blocking=True) for one in scalars]
+    ).tolist()

@@ -13,7 +13,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._activity: Activity | None = None
-        self._since = 0.0
+        self._since = time.monotonic()
         self._seconds: defaultdict[Activity, float] = defaultdict(float)
 
     def switch(self, activity: Activity | None) -> None:

@@ -9,9 +9,11 @@ import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from shoal.messages import Preempted, Stuck
 from shoal.trainers.connection import Connection
+from shoal.worker_settings import EXIT_CUT_OFF
 
 _WAITING_ROOMS = {"shoal.trainers.connection", "shoal.trainers.groups"}
 
@@ -24,24 +26,41 @@ class Watchdog:
         self._hang_after_s = hang_after_s
         self._position = position
         self._watched = threading.get_ident()
+        self._scripts_own: Any = None
+        self._terminated = self.loop_over = False
         # A signal handler may interrupt a send, so it only puts on this queue, which is reentrant.
         self._signals: queue.SimpleQueue[Preempted] = queue.SimpleQueue()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def catch_sigterm(self) -> None:
-        """From now on SIGTERM is a notice: the block commits its work and then leaves."""
+        """From now on SIGTERM is a notice: the block commits its work and then leaves.
+
+        A handler of the script's own is put off until then. It would end the whole job's training.
+        """
         if threading.current_thread() is not threading.main_thread():
             return
-        scripts_own = signal.getsignal(signal.SIGTERM)
-
-        def handler(number: int, frame: FrameType | None) -> None:
-            self._signals.put(Preempted())
-            if callable(scripts_own):
-                scripts_own(number, frame)
-
-        signal.signal(signal.SIGTERM, handler)
+        if (scripts_own := signal.getsignal(signal.SIGTERM)) == self._on_sigterm:
+            return
+        self._scripts_own = scripts_own
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         # The script's own children, such as a pool's, must still die when it terminates them.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, scripts_own))
+
+    def pass_sigterm_on(self) -> bool:
+        """Calls the script's handler, if SIGTERM has come. Returns whether that tried to exit."""
+        if self._terminated and callable(scripts_own := self._scripts_own):
+            self._scripts_own = None  # It may call the handler that it replaced, which is this one.
+            try:
+                scripts_own(signal.SIGTERM, None)
+            except SystemExit:
+                return True
+        return False
+
+    def _on_sigterm(self, _number: int, _frame: FrameType | None) -> None:
+        self._signals.put(Preempted())
+        self._terminated = True
+        if self.loop_over and self.pass_sigterm_on():
+            raise SystemExit(EXIT_CUT_OFF)  # The code after the loop is unfinished, and must run again.
 
     def _watch(self) -> None:
         seen: object = None

@@ -6,17 +6,16 @@ from typing import Literal
 from shoal import messages as m
 from shoal.checkpoints import Manifest
 from shoal.service.coordinator import supervision as s
-from shoal.service.coordinator.block import Block, Supervisor, Worker, describe_exit
+from shoal.service.coordinator.block import KILL_GRACE_S, Block, Supervisor, Worker, describe_exit
 from shoal.service.coordinator.control import AttemptSettings, Event, Poll, Status, Wish
 from shoal.service.coordinator.spool import Clock, Spool
 from shoal.service.coordinator.training import Training
 
 TICK_S = 0.1
-_LAST_WORDS_S = 5.0
-"""How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
 _GRACE_S = 20.0
-_CANCEL_GRACE_S = 3.0
 _LINK_TRIES = 3
+_EARLY_EXITS = 3
+"""How many blocks may exit before their loop, while the job has training to do, until that fails it."""
 CHECK_S = 30.0
 """How long a script that is not elastic, and whose steps nobody sees, must run to pass a check."""
 
@@ -39,6 +38,7 @@ class Attempt:
         self._error: str | None = None
         self._warnings: set[str] = set()
         self._ticked_at = clock()
+        self._early_exits = 0
         self._link_failures = (0, 0)
         """The round they happened in, and how many."""
 
@@ -54,7 +54,8 @@ class Attempt:
             self._training.grant(self._wish)
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
-        worker.send(m.Welcome(self._settings.spec.sync, leads, self._refusal(hello, block, self._training)))
+        spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
+        worker.send(m.Welcome(spec.sync, leads, refusal, spec.checkpoints.best, spec.check))
         block.workers.setdefault(hello.rank, worker)
 
     def _refusal(self, hello: m.Hello, block: Block, training: Training) -> str | None:
@@ -64,8 +65,8 @@ class Attempt:
             )
         if hello.rank in block.workers:
             return "a job has one Loop in each worker, and this is a second"
-        if hello.budget != training.ledger.budget:
-            return f"this worker's Loop has {hello.budget}, and another's has {training.ledger.budget}"
+        if hello.budget != (budget := training.state.ledger.budget):
+            return f"this worker's Loop has {hello.budget}, and another's has {budget}"
         return None
 
     def worker_said(self, name: str, rank: int, message: m.FromWorker) -> None:
@@ -74,13 +75,15 @@ class Attempt:
             return
         match message:
             case m.Report():
-                training.curves.note_report(message)
+                training.note_report(block, message)
             case _ if block.out:
                 return
             case m.Ready():
                 block.workers[rank].ready = True
             case m.Preempted():
                 self._notice(block, f"worker {rank} was sent SIGTERM", _GRACE_S)
+            case m.Unfit(reason):
+                self._lose(block, reason, struck=True)
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
@@ -167,7 +170,18 @@ class Attempt:
         if block.out is None and (exit.code != 0 or block.ready):
             self._lose(block, describe_exit(rank, exit))
         elif block.out is None and len(block.exits) == block.size:
-            block.out = "finishing"
+            self._finished_without_loop(block)
+
+    def _finished_without_loop(self, block: Block) -> None:
+        """That is a success only for a job that does not train."""
+        if not (self._settings.newest_checkpoint or any(one.entered_loop for one in self._blocks.values())):
+            block.finish()
+            return
+        self._early_exits += 1
+        reason = "its script exited with status 0 before its loop, while the job had training to do"
+        self._lose(block, reason, struck=True)
+        if self._early_exits >= _EARLY_EXITS:
+            self._fail(f"Block {block.name}: {reason}")
 
     def _notice(self, block: Block, reason: str, seconds_left: float) -> None:
         if block.out is None and block.notice is None:
@@ -198,7 +212,13 @@ class Attempt:
             training=training.status() if training and training.positioned else None,
             storage_error=training.saving.error if training else None,
             records=self._spool.after(poll.acknowledged),
+            conclusion=self._conclusion(),
         )
+
+    def _conclusion(self) -> str | None:
+        if self._training and self._training.finishing:
+            return self._training.finishing.conclusion
+        return "The script finished without entering its loop." if self._training else None
 
     def sealed(self, manifest: Manifest, error: str | None) -> None:
         assert self._training is not None
@@ -220,10 +240,10 @@ class Attempt:
                     self._lose(block, f"worker {rank} was silent for {silent_s:.1f} s", struck=True)
                     supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
             if block.terminate_at is not None and now >= block.terminate_at:
-                block.terminate(_CANCEL_GRACE_S)
+                block.terminate(KILL_GRACE_S)
             if self._has_passed_check(block):
                 self._verdict = "succeeded"
-                self._retire(block, f"a check takes {CHECK_S:g} s", _CANCEL_GRACE_S)
+                self._retire(block, f"a check takes {CHECK_S:g} s", KILL_GRACE_S)
         self._advance()
 
     def _has_passed_check(self, block: Block) -> bool:
@@ -259,42 +279,33 @@ class Attempt:
             return
         if self._training:
             self._training.remove(block)
-        ready = block.ready
-        block.out, block.reason = "dismissed", reason
-        if ready:
-            block.send(m.Leave())
-        else:
-            block.terminate(grace_s)
-            block.cut_off()
+        block.dismiss(reason, grace_s)
 
     def _lose(self, block: Block, reason: str, *, struck: bool = False) -> None:
-        """Cuts a block off at once. Whose fault it was is settled when it has ended."""
-        if struck and not block.struck:
-            block.struck, block.reason = True, reason
-        if block.out is None:
-            block.out, block.reason = "broken", block.reason or reason
-            block.terminate_at = self._clock() + _LAST_WORDS_S
-            if self._training:
-                self._training.remove(block)
-            block.cut_off()
-        if block.struck:
-            block.terminate(_CANCEL_GRACE_S)
+        if self._training and block.out is None:
+            self._training.remove(block)
+        block.break_off(reason, self._clock(), struck=struck)
+
+    def _fail(self, error: str | None) -> None:
+        if self._error is None:
+            self._verdict, self._error = "failed", error
 
     def _advance(self) -> None:
         for block in [block for block in self._live if block.ended]:
             self._live.remove(block)
             self._judge(block)
         training = self._training
+        if training and (self._verdict is None or (self._verdict == "succeeded" and training.finishing)):
+            training.advance()
+            if training.failure:
+                self._fail(training.failure)
         if self._verdict == "failed":
             for block in self._live:
                 if not block.struck and block.out != "broken":
                     self._lose(block, "the job failed", struck=True)
-        elif self._verdict or (training and training.finisher):
+        elif training and (self._verdict or training.finishing):
             for block in self._live:
-                if training and block.out is None:
-                    self._retire(block, "training is over", 0)
-        elif training:
-            training.advance()
+                self._retire(block, "training is over", 0)
         self._announce_departures()
 
     def _announce_departures(self) -> None:
@@ -311,20 +322,17 @@ class Attempt:
 
     def _judge(self, block: Block) -> None:
         ending, training = block.ending(), self._training
-        if training and training.finisher and not any(other.out == "finishing" for other in self._live):
-            training.curves.flush()
         # A script without a loop, or one that never entered it, has no leader to wait for.
-        decisive = not (training and block.entered_loop) or block is training.finisher
-        if ending == "failed" and self._error is None:
-            self._verdict, self._error = "failed", block.script_error()
+        decisive = not (training and block.entered_loop) or (
+            training.finishing is not None and block is training.finishing.leader
+        )
+        if ending == "failed":
+            self._fail(block.script_error())
         elif ending == "finished" and self._verdict is None and decisive:
             self._verdict = "succeeded"
-        if training and block is training.finisher and ending == "lost":
-            # The code after the loop has to run again, from the last checkpoint.
-            training.finisher = None
-        if training and ending != "retired":
-            training.saving.failures += 1
+        if training:
+            training.note_ended(block)
 
     def _event(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
-        samples = self._training.ledger.samples if self._training else 0
+        samples = self._training.state.ledger.samples if self._training else 0
         self._spool.add(Event(self._clock(), kind, message, samples, cost_s, cost_samples))

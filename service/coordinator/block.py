@@ -5,12 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.messages import ToWorker
+from shoal.messages import Leave, ToWorker
 from shoal.service.coordinator.control import BlockState, BlockStatus, Ending
 from shoal.service.coordinator.supervision import Exited, Terminate
 from shoal.worker_settings import EXIT_CUT_OFF
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
+_LAST_WORDS_S = 5.0
+"""How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
+KILL_GRACE_S = 3.0
+
+Who = tuple[str, int]
+"""A worker, by its block's name and its rank."""
 
 
 @dataclass
@@ -19,6 +25,8 @@ class Worker:
     send: Callable[[ToWorker], None]
     hang_up: Callable[[], None]
     ready: bool = False
+    exiting: bool = False
+    """Its script has left the loop, and waits at its exit for training to be wound up."""
 
 
 @dataclass
@@ -42,6 +50,8 @@ class Supervisor:
 
 @dataclass(eq=False)
 class Block:
+    """It goes out once, by `finish`, `dismiss` or `break_off`, and has ended when its commands have."""
+
     name: str
     size: int
     workers: dict[int, Worker] = field(default_factory=dict)
@@ -75,6 +85,30 @@ class Block:
     @property
     def ended(self) -> bool:
         return self.out is not None and all(supervisor.over for supervisor in self.supervisors.values())
+
+    def finish(self) -> None:
+        """What is left of its scripts is the code after the loop."""
+        self.out = "finishing"
+
+    def dismiss(self, reason: str, grace_s: float = 0) -> None:
+        """A script that is in its loop is asked to leave. Any other gets SIGTERM."""
+        self.out, self.reason = "dismissed", reason
+        if self.entered_loop:
+            self.send(Leave())
+        else:
+            self.terminate(grace_s)
+            self.cut_off()
+
+    def break_off(self, reason: str, now: float, *, struck: bool) -> None:
+        """Cuts it off at once. Whose fault it was is settled when it has ended."""
+        if struck and not self.struck:
+            self.struck, self.reason = True, reason
+        if self.out is None:
+            self.out, self.reason = "broken", self.reason or reason
+            self.terminate_at = now + _LAST_WORDS_S
+            self.cut_off()
+        if self.struck:
+            self.terminate(KILL_GRACE_S)
 
     def send(self, message: ToWorker) -> None:
         for worker in self.workers.values():

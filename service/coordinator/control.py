@@ -20,6 +20,10 @@ class AttemptSettings(BaseModel):
     storage: str
     silence_s: float = 3.5
     """How long a block may go without a heartbeat before it is presumed dead."""
+    newest_checkpoint: str | None = None
+    """Of those that earlier attempts left, and that training can resume from."""
+    best_value: float | None = None
+    """That of the best checkpoint that they left."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Wish:
     stop: str | None = None
     """Why training should end now, as it does under a stop rule."""
     rung: Rung | None = None
+    assigned: list[str] = field(default_factory=list)
+    """The blocks that the job has been given. A check waits for them all."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,8 @@ class MetricPoint:
 
 @dataclass(frozen=True)
 class Event:
-    """Kinds: started, restored, joined, retired, lost, notice, waiting, stopping, hang, storage, checkpoint.
+    """Kinds: started, restored, joined, retired, lost, notice, waiting, stopping, hang, storage, checkpoint,
+    skipped, differed, warning.
 
     After `restored`, whatever was recorded past `samples` has been rolled back.
     """
@@ -126,6 +133,13 @@ class Pace:
 
 
 @dataclass(frozen=True)
+class Damaged:
+    """A checkpoint that has failed its checksums."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Records:
     """The oldest of what has not been acknowledged. Store them and `through` in one transaction."""
 
@@ -136,6 +150,7 @@ class Records:
     events: list[Event]
     paces: list[Pace]
     checkpoints: list[Manifest]
+    damaged: list[Damaged] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -175,6 +190,8 @@ class Status:
     training: Training | None
     storage_error: str | None
     records: Records
+    conclusion: str | None = None
+    """Why training is over, in sentences for the reason of a job that succeeds."""
 
 
 _DECODER: Decoder[Status] = Decoder(Status)

@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 
 from shoal import messages as m
 from shoal.ledger import share
-from shoal.service.coordinator.block import Block
-
-Who = tuple[str, int]
-"""A block and a rank."""
+from shoal.service.coordinator.block import Block, Who
 
 
 @dataclass
@@ -26,10 +23,6 @@ class Evaluations:
         self._present = {(block.name, rank): one for block in members for rank, one in block.workers.items()}
         self._asking: dict[Who, m.Evaluate] = {}
         self._running: _Evaluation | None = None
-
-    @property
-    def over(self) -> bool:
-        return not self._present
 
     def ask(self, who: Who, request: m.Evaluate) -> None:
         self._asking[who] = request

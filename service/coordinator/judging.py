@@ -10,20 +10,17 @@ _PATIENCE_S = 5.0
 
 
 class Judging:
-    def __init__(self, curves: Curves, dataset_size: int, clock: Callable[[], float]) -> None:
-        self.rung: Rung | None = None
-        self._curves = curves
+    def __init__(self, dataset_size: int, clock: Callable[[], float]) -> None:
         self._dataset_size = dataset_size
         self._clock = clock
         self._reached: tuple[Rung, float] | None = None
 
-    @property
-    def awaited(self) -> bool:
+    def awaited(self, rung: Rung | None, curves: Curves) -> bool:
         """A trial that passes is given its next rung, and one that does not is stopped."""
-        if (rung := self.rung) is None:
+        if rung is None:
             return False
         position = rung.at * (self._dataset_size if rung.in_epochs else 1)
-        if self._curves.reported_at(rung.metric) < position - 1e-6:
+        if curves.reported_at(rung.metric) < position - 1e-6:
             return False
         if self._reached is None or self._reached[0] != rung:
             self._reached = rung, self._clock()

@@ -22,6 +22,7 @@ class Pacing:
         self._spec = spec
         self._spool = spool
         self.wanted_batch_size: int | None = None
+        self.min_workers = spec.size.min
         self.samples_per_s: float | None = None
         self.time_s: defaultdict[str, float] = defaultdict(float)
         self.sent_bytes = 0
@@ -42,20 +43,26 @@ class Pacing:
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
     def shape(self, ledger: Ledger) -> Shape:
-        if self._spec.check:  # Its one worker needs the memory that each will at the job's smallest size.
-            return Shape(-(-ledger.budget.batch_size // self._spec.workers.min))
         sync = self._spec.sync
         adaptive = self._spec.adaptive_batch is not None
         warming_up = ledger.position < sync.warmup * ledger.total
         local_steps, block_rounds = (1, 1) if warming_up else self._periods.current
+        batch_size = (adaptive and self.wanted_batch_size) or ledger.budget.batch_size
         return Shape(
-            batch_size=(adaptive and self.wanted_batch_size) or ledger.budget.batch_size,
+            batch_size=batch_size,
             local_steps=local_steps,
             block_rounds=block_rounds,
             noise_scale=self.noise_scale,
             measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
-            speeds=self._stragglers.speeds if sync.balance is not False else {},
+            speeds=self._stragglers.speeds if self._balances else {},
+            largest_pass=-(-batch_size // self.min_workers),
         )
+
+    @property
+    def _balances(self) -> bool:
+        """Balancing follows the clock, so by default it spares a run that would otherwise repeat exactly."""
+        sync, workers = self._spec.sync, self._spec.workers
+        return (sync.auto or workers.min < workers.max) if sync.balance is None else sync.balance
 
     def note_edge(self) -> None:
         """Time spent between rounds, as on evaluation, says nothing of their speed."""

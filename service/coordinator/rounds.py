@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from shoal.ledger import Ledger, count, cut, share
-from shoal.messages import Commit, Exchange, Exchanged, Hurry, Membership, Span, Train, Worked
+from shoal.messages import Commit, Exchange, Exchanged, Hurry, Membership, Span, ToWorker, Train, Worked
 from shoal.service.coordinator.block import Block
 
 
@@ -19,6 +19,7 @@ class Shape:
     measure_noise: bool = False
     speeds: dict[str, float] = field(default_factory=dict)
     """Of the blocks that are to take fewer steps, as a share of the fastest's."""
+    largest_pass: int | None = None
 
     @property
     def steps(self) -> int:
@@ -51,6 +52,7 @@ class Round:
     number: int
     shape: Shape
     position: int
+    best_score: float | None = None
     leases: list[Lease] = field(default_factory=list)
     exchanged: dict[str, Exchanged] = field(default_factory=dict)
 
@@ -61,6 +63,11 @@ class Round:
     @property
     def worked(self) -> bool:
         return all(lease.work for lease in self.leases)
+
+    @property
+    def rates(self) -> list[float] | None:
+        """The learning rates of the oldest worker that trained."""
+        return next((one.work.rates for one in self.leases if one.work and one.work.samples), None)
 
 
 _Batch = tuple[list[Span], list[Block]]
@@ -82,27 +89,29 @@ class Rounds:
         blocks = self.members + (newcomers or [])
         self.membership = Membership(self.membership.number + 1, {block.name: block.size for block in blocks})
 
-    def deal(self, ledger: Ledger, shape: Shape) -> None:
+    def deal(self, ledger: Ledger, shape: Shape, best_score: float | None = None) -> None:
         self.dealt += 1
-        round = Round(self.dealt, shape, ledger.position)
+        round = Round(self.dealt, shape, ledger.position, best_score)
         batches: list[_Batch] = []
         while ledger.pending and len(batches) < shape.steps:
             takers = shape.takers(len(batches), self.members)
             size = shape.batch_size * sum(block.size for block in takers) // self.membership.workers
-            batches.append((ledger.lease(max(1, size)), takers))
-        self._train(round, ledger.epoch, batches)
+            batches.append((ledger.lease(_without_lone_samples(ledger, size)), takers))
+        self._train(round, ledger, batches)
         self.open.append(round)
         if len(self.open) == 1:
             self.exchange()
 
-    def _train(self, round: Round, epoch: int, batches: list[_Batch]) -> None:
+    def _train(self, round: Round, ledger: Ledger, batches: list[_Batch]) -> None:
         positions = [round.position + round.samples]
-        shares = []
+        shape, shares = round.shape, []
         for spans, takers in batches:
             positions.append(positions[-1] + count(spans))
             workers = [(block.name, rank) for block in takers for rank in range(block.size)]
+            # A script that never meets a lone sample in a full batch, or by itself, may not survive one.
+            if ledger.budget.batch_norm or shape.batch_size >= 2 * self.membership.workers:
+                del workers[max(1, count(spans) // 2) :]
             shares.append(dict(zip(workers, share(spans, len(workers)), strict=True)))
-        shape = round.shape
         for block in self.members:
             for rank in range(block.size):
                 steps = [step.get((block.name, rank), []) for step in shares]
@@ -112,7 +121,7 @@ class Rounds:
                 order = Train(
                     membership=self.membership,
                     round=round.number,
-                    epoch=epoch,
+                    epoch=ledger.epoch,
                     steps=steps,
                     positions=positions,
                     batch_size=shape.batch_size,
@@ -120,6 +129,8 @@ class Rounds:
                     exact=shape.exact,
                     noise_scale=shape.noise_scale,
                     measure_noise=shape.measure_noise,
+                    largest_pass=shape.largest_pass,
+                    best_score=round.best_score,
                 )
                 block.workers[rank].send(order)
 
@@ -127,7 +138,7 @@ class Rounds:
         """Orders the oldest open round's exchange, for the first time or again."""
         round = self.open[0]
         round.exchanged.clear()
-        self._tell(Exchange(self.membership, round.number))
+        self.tell(Exchange(self.membership, round.number))
 
     def note_work(self, ledger: Ledger, block: Block, rank: int, work: Worked) -> None:
         lease = self._unanswered[block.name, rank].popleft()
@@ -144,20 +155,18 @@ class Rounds:
     def committable(self) -> bool:
         return bool(self.open) and len(self.open[0].exchanged) == len(self.members) and self.open[0].worked
 
-    def commit(self, ledger: Ledger, *, skipping_epoch: bool) -> tuple[Round, bool]:
-        """Returns the round, and whether it was its epoch's last."""
+    def commit(self, ledger: Ledger) -> Round:
         round = self.open.pop(0)
         ledger.commit(round.samples)
-        epoch_over = not self.open and (skipping_epoch or not ledger.pending)
-        self._tell(Commit(ledger.samples, epoch_over))
+        self.tell(Commit(ledger.samples, round.rates))
         if self.open:
             self.exchange()
-        return round, epoch_over
+        return round
 
     def hurry(self) -> None:
         """Cuts the open rounds short. An exact one is a single step, and keeps its whole batch."""
         if self.open and not self.open[-1].shape.exact:
-            self._tell(Hurry(self.open[-1].number))
+            self.tell(Hurry(self.open[-1].number))
 
     def remove(self, ledger: Ledger, block: Block) -> int:
         """Goes on without a member. Returns how many samples that leaves to be done again."""
@@ -171,13 +180,21 @@ class Rounds:
             self.open.clear()
         if self.open and self.open[0].shape.exact and orphans:
             # The survivors complete this very batch, so the step is the one that would have been taken.
-            self._train(self.open[0], ledger.epoch, [(orphans, self.members)])
+            self._train(self.open[0], ledger, [(orphans, self.members)])
         else:
             ledger.give_back(orphans)
         if self.open:
             self.exchange()
         return count(orphans)
 
-    def _tell(self, message: Exchange | Commit | Hurry) -> None:
+    def tell(self, message: ToWorker) -> None:
         for block in self.members:
             block.send(message)
+
+
+def _without_lone_samples(ledger: Ledger, size: int) -> int:
+    """Work that is dealt again shifts the batches, and must not leave BatchNorm a last one of one sample."""
+    if not ledger.budget.batch_norm or ledger.budget.batch_size == 1:
+        return max(1, size)
+    size = max(2, size)
+    return size + (count(ledger.pending) == size + 1 and ledger.epoch_size % ledger.budget.batch_size != 1)

@@ -136,8 +136,8 @@ class CoordinatorServer:
             error = None
             try:
                 CheckpointStore(Storage(settings.storage), settings.job_id).seal(manifest, settings.attempt)
-            except OSError as failure:
-                error = str(failure)
+            except Exception as failure:  # Unanswered, the job would wait for this checkpoint for ever.
+                error = str(failure) or repr(failure)
             with suppress(RuntimeError):  # The server has closed meanwhile.
                 loop.call_soon_threadsafe(self._attempt.sealed, manifest, error)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import islice
 
 from shoal.checkpoints import Manifest
-from shoal.service.coordinator.control import Event, LogLine, MetricPoint, Pace, Records
+from shoal.service.coordinator.control import Damaged, Event, LogLine, MetricPoint, Pace, Records
 
 Clock = Callable[[], float]
-Record = LogLine | MetricPoint | Event | Pace | Manifest
+Record = LogLine | MetricPoint | Event | Pace | Manifest | Damaged
 
 _PAGE_RECORDS = 5000
 _PAGE_CHARACTERS = 2 << 20
@@ -64,4 +64,5 @@ class Spool:
             events=[record for record in page if isinstance(record, Event)],
             paces=[record for record in page if isinstance(record, Pace)],
             checkpoints=[record for record in page if isinstance(record, Manifest)],
+            damaged=[record for record in page if isinstance(record, Damaged)],
         )

@@ -2,33 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
+from shoal import divergence
 from shoal import messages as m
 from shoal.checkpoints import Manifest
-from shoal.ledger import Ledger
-from shoal.service.coordinator import control
+from shoal.service.coordinator import control, rule_warnings
+from shoal.service.coordinator.barrier import Barrier
+from shoal.service.coordinator.best import Held
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.curves import Curves
+from shoal.service.coordinator.check import Check
 from shoal.service.coordinator.evaluation import Evaluations
+from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.finishing import Finishing, conclusion
 from shoal.service.coordinator.judging import Judging
+from shoal.service.coordinator.leadership import Leadership
 from shoal.service.coordinator.pacing import Pacing
-from shoal.service.coordinator.rounds import Rounds
+from shoal.service.coordinator.rounds import Rounds, Shape
 from shoal.service.coordinator.saving import Saving
 from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.state import TrainingState
 
 _GATHER_S = 5.0
 """How long the first round waits for blocks whose scripts have started but are not ready."""
 _LAST_SAVE_S = 60.0
 """How long a finished job waits for storage that keeps failing."""
-_CHECK_STEPS = 5
+
+
+class Phase(Enum):
+    """Every phase but the last returns to `EDGE`, where the next is chosen."""
+
+    EDGE = auto()
+    """Nothing is in flight. The members, if there are any, all hold the anchor."""
+    RESTORING = auto()
+    ROUNDS = auto()
+    SETTLING = auto()
+    CLOSING_EPOCH = auto()
+    COPYING = auto()
+    """The leader's state is going to newcomers, or to members that differ from it."""
+    FINISHING = auto()
 
 
 @dataclass
-class _Joining:
-    """Blocks that are getting the job's state, from a peer or from storage."""
+class _Transfer:
+    """State that is on its way to blocks, from storage or from the leader."""
 
-    newcomers: list[Block]
     awaited: set[str]
+    newcomers: list[Block]
     since: float
 
 
@@ -44,279 +64,431 @@ class Training:
         seal: Callable[[Manifest], None],
     ) -> None:
         self._settings = settings
+        self._spec = spec = settings.spec
         self._blocks = blocks
         self._spool = spool
-        self.ledger = Ledger(budget)
-        self.rounds = Rounds()
-        self.saving = Saving(settings, spool, seal)
-        self.curves = Curves(settings.spec, spool)
-        self.pacing = Pacing(settings.spec, spool)
-        self._judging = Judging(self.curves, budget.dataset_size, spool.clock)
-        self._min_workers = settings.spec.size.min
+        self._clock = spool.clock
+        self.phase = Phase.EDGE
+        self.state = TrainingState(budget, m.Restored(), spec.stop, spool)
         self.positioned = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
-        self.finisher: Block | None = None
-        """The block whose first worker leads the code after the loop."""
-        self._joining: _Joining | None = None
+        self.failure: str | None = None
+        self.rounds = Rounds()
+        self.events = Events(spool, lambda: self.state.ledger.samples)
+        self.saving = Saving(settings, spool, self.events, seal)
+        self.pacing = Pacing(spec, spool)
+        self._judging = Judging(budget.dataset_size, spool.clock)
+        self._leadership = Leadership(spool.clock)
+        self._check = Check(spec) if spec.check else None
+        self._wish = control.Wish(spec.size.min)
         self._departed: list[Block] = []
-        self._evaluating: Evaluations | None = None
-        self._skipping_epoch = False
-        self._best_unsaved = False
-        self._stop_reason: str | None = None
         self._holding: str | None = None
-        self._changed_at = spool.clock()
-        self._over_at: float | None = None
+        self._idle_since: float | None = self._clock()
+        """Since when the job has lacked the workers to train."""
+        self._restored_at = self._clock()
+        # What the present phase waits for.
+        self._transfer = _Transfer(set(), [], 0)
+        self._barrier = Barrier([], "nothing")
+        self._evaluations = Evaluations([])
+        self.finishing: Finishing | None = None
 
     # What happened.
 
     def hear(self, block: Block, rank: int, message: m.FromWorker) -> None:
+        state, who, membership = self.state, (block.name, rank), self.rounds.membership
         match message:
             case m.Worked():
-                self.rounds.note_work(self.ledger, block, rank, message)
+                self.rounds.note_work(state.ledger, block, rank, message)
             case m.Exchanged():
                 self.rounds.note_exchange(block, message)
-            case m.EpochClosed(seconds) if self._evaluating:
+            case m.Skipped():
+                state.note_skipped(message.samples)
+                self.events.skipped(message)
+                self.failure = self.failure or divergence.after_run(message.in_a_row, message.position)
+            case m.Settled(digests, seconds):
                 self.pacing.note_seconds(seconds)
-                self._evaluating.leave((block.name, rank))
-            case m.Evaluate() if self._evaluating:
-                self._evaluating.ask((block.name, rank), message)
-            case m.Scored() if self._evaluating:
-                self._evaluating.note_scores((block.name, rank), message)
-            case m.Restored() if self._joining:
+                self._barrier.arrive(who, digests)
+                self._evaluations.leave(who)
+            case m.Evaluate():
+                self._evaluations.ask(who, message)
+            case m.Scored():
+                self._evaluations.note_scores(who, message)
+            case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
-            case m.Regrouped(membership) if self._joining and membership == self.rounds.membership.number:
-                self._joining.awaited.discard(block.name)
-            case m.Publish(membership) if membership == self.rounds.membership.number:
-                for name in self.rounds.membership.blocks.keys() - {block.name}:
+            case m.Regrouped(membership.number) if self.phase is Phase.COPYING:
+                self._transfer.awaited.discard(block.name)
+            case m.Publish(membership.number):
+                for name in membership.blocks.keys() - {block.name}:
                     self._blocks[name].workers[0].send(message)
-            case m.SkipEpoch() if self._evaluating is None:
-                self._skipping_epoch = True
+            case m.SkipEpoch():
+                state.skipping_epoch = True
                 self.rounds.hurry()
+            case m.Stop(exiting=True):
+                block.workers[rank].exiting = True
             case m.Stop():
-                self._stop("the script ended it")
+                state.stop("the script ended it")
+            case m.Saved(diverged=True):
+                self.failure = self.failure or message.error
             case m.Saved():
                 self.saving.note_saved(message)
             case m.StorageTrouble(error):
-                self.saving.note_trouble(f"Waiting to read checkpoints: {error}", self.ledger.samples)
+                self.saving.note_trouble(error)
+            case m.Warned(text):
+                self.events.once("warning", text)
+
+    def note_report(self, block: Block, report: m.Report) -> None:
+        # Before it is a member, a worker has only its script's initial weights to speak of.
+        if block in self.rounds.members or block.out == "finishing":
+            self.state.curves.note_report(block.name, report)
+        if report.weights_held and block in self.rounds.members:
+            self.saving.best.note_held(Held(block, self.state.ledger.epoch, report))
 
     def grant(self, wish: control.Wish) -> None:
-        self._min_workers, self.pacing.wanted_batch_size = wish.min_workers, wish.batch_size
-        self._judging.rung = wish.rung
-        if wish.stop:
-            self._stop(wish.stop)
+        self._wish, self.pacing.wanted_batch_size = wish, wish.batch_size
 
     def remove(self, block: Block) -> None:
         """Goes on without a block."""
-        self.saving.forget(block)
-        if self._joining and (block in self._joining.newcomers or block in self.rounds.members):
+        member = block in self.rounds.members
+        if self.phase is Phase.COPYING and (member or block in self._transfer.newcomers):
             self.reconnect()
-        if self._evaluating:
-            self._evaluating.leave(*((block.name, rank) for rank in range(block.size)))
-        if block not in self.rounds.members:
+        self._transfer.awaited.discard(block.name)
+        if not member:
             return
-        block.cost_s, block.cost_samples = None, self.rounds.remove(self.ledger, block)
+        self.saving.forget(block)
+        self._barrier.remove(block)
+        self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
+        self.state.curves.forget(block.name, after=self.state.ledger.samples)
+        block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self._departed.append(block)
-        if not self.rounds.members:
-            self._evaluating, self._holding = None, None
-            self._skipping_epoch = self._best_unsaved = False
-            self._changed_at = self._spool.clock()
+        if not self.rounds.members and self.phase is not Phase.FINISHING:
+            self.phase, self._holding, self._idle_since = Phase.EDGE, None, self._clock()
 
     def reconnect(self) -> None:
         """Repeats whatever the blocks were doing together, under a new membership."""
-        self._joining = None
+        if self.phase is Phase.COPYING:
+            self.phase = Phase.EDGE
         self.rounds.renumber()
         if self.rounds.open:
             self.rounds.exchange()
 
-    def event(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
-        now = self._spool.clock()
-        self._spool.add(control.Event(now, kind, message, self.ledger.samples, cost_s, cost_samples))
+    def note_ended(self, block: Block) -> None:
+        if block.ending() != "retired":
+            self.saving.note_failure()
+        if self.finishing:
+            if not any(other.out == "finishing" and not other.ended for other in self._blocks.values()):
+                self.state.curves.flush()
+            if block is self.finishing.leader and block.ending() == "lost":
+                # The code after the loop has to run again, from the last checkpoint.
+                self.finishing.abandon()
+                self.phase, self.finishing, self._idle_since = Phase.EDGE, None, self._clock()
 
     # What to do about it.
 
     def advance(self) -> None:
-        if self.rounds.committable:
-            self._commit()
-        if self._joining and not self._joining.awaited:
-            self._admit(self._joining)
-        if self._evaluating and self._evaluating.over:
-            self._close_epoch()
-        if self.curves.stop_reason:
-            self._stop(self.curves.stop_reason)
-        if not (self.rounds.open or self._joining or self._evaluating or self.finisher):
+        if self.failure:
+            return
+        match self.phase:
+            case Phase.ROUNDS if self.rounds.committable:
+                self._commit()
+            case Phase.SETTLING | Phase.CLOSING_EPOCH if self._barrier.passed:
+                self._settled()
+            case Phase.COPYING if not self._transfer.awaited:
+                self._adopt()
+            case Phase.RESTORING if not self._transfer.awaited:
+                self.phase = Phase.EDGE
+        self._announce_stop()
+        if self.phase is Phase.EDGE:
             self._at_edge()
         if self._may_overlap():
-            self.rounds.deal(self.ledger, self.pacing.shape(self.ledger))
+            self._deal()
         if not self.rounds.open:
             self._charge_departures(0)
+        if self.finishing:
+            self.finishing.advance()
+            self._leadership.pass_to(self.finishing.leader)
+        elif self.rounds.members:
+            self._leadership.pass_to(self.rounds.members[0])
+
+    def _at_edge(self) -> None:
+        state, members, newcomers = self.state, self.rounds.members, self._newcomers()
+        over = state.ledger.done or self._stop_reason is not None
+        if not members:
+            if newcomers and not self.saving.busy:
+                self._restore(newcomers[:1])
+        elif state.differing:
+            self._copy_state([])
+        elif state.epoch_over and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
+            self._settle("networks")
+        elif state.epoch_over:
+            self._close_epoch()
+        elif (compared := self._comparison_due(over=over)) and not state.is_settled(compared):
+            self._settle(compared)
+        elif self._check and self._check.restore_due(self.rounds.dealt, over=over):
+            self._rehearse_restore(self._check)
+        elif over:
+            self._finish()
+        elif newcomers:
+            self._copy_state(newcomers)
+        elif self._best_is_safe():
+            self._retire_or_train()
+
+    def _comparison_due(self, *, over: bool) -> m.Comparison | None:
+        """All but a plain next round waits until each script has had its say about the last one."""
+        members = self.rounds.members
+        if over or members[0].retiring:
+            return "everything"
+        changing = self._newcomers() or any(block.retiring for block in members) or self._short_of_workers()
+        return "nothing" if changing or self.saving.due or self._check else None
+
+    def _retire_or_train(self) -> None:
+        members, saving = self.rounds.members, self.saving
+        leaving = [block for block in members if block.retiring]
+        if leaving == members and not self._saved():
+            self._holding = "saving a checkpoint before the last block retires"
+        elif members[0].retiring and saving.best.unstored and not saving.error:
+            saving.order_held(self.state)
+        elif leaving:
+            for block in leaving:
+                self.remove(block)
+                block.dismiss(block.retiring or "")
+            self._at_edge()
+        elif self._short_of_workers():
+            self._wait_for_workers()
+        elif not (self._gathering() or self._judging.awaited(self._wish.rung, self.state.curves)):
+            # A save can fall due at any moment, even since this edge was found to need no settling.
+            if saving.due and self.state.is_settled("nothing"):
+                self._saved()
+            saving.order_held(self.state)
+            self._holding = self._idle_since = None
+            self.pacing.note_edge()
+            self._deal()
+
+    # Rounds.
+
+    def _shape(self) -> Shape:
+        if self._check:
+            return self._check.shape(
+                self.state.ledger.budget, self.rounds.dealt, self.rounds.membership.workers
+            )
+        return self.pacing.shape(self.state.ledger)
+
+    def _deal(self) -> None:
+        if loss := self.saving.best.loss():
+            self.events.once("warning", loss)
+        self.phase, self.state.between_epochs = Phase.ROUNDS, False
+        self.state.unsettle()
+        self.rounds.deal(self.state.ledger, self._shape(), self.saving.best.score)
+
+    def _may_overlap(self) -> bool:
+        """Whether to deal the next round while this one travels, which puts off the next edge."""
+        rounds, state = self.rounds, self.state
+        return (
+            self._spec.sync.overlap
+            and len(rounds.open) == 1
+            and len(rounds.members) > 1
+            and not rounds.open[0].shape.exact
+            and bool(state.ledger.pending)
+            and not self._shape().exact
+            and not (self._stop_reason or state.skipping_epoch or self._newcomers())
+            and not (self.saving.due or self.saving.held_due)
+            and not (self._check and self._check.restore_due(rounds.dealt, over=False))
+            and not self._judging.awaited(self._wish.rung, state.curves)
+            and not any(block.retiring for block in rounds.members)
+            and not self._short_of_workers()
+        )
+
+    def _commit(self) -> None:
+        state = self.state
+        round = self.rounds.commit(state.ledger)
+        state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
+        self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
+        if not self.rounds.open:
+            self.phase = Phase.EDGE
 
     def _charge_departures(self, waited_s: float) -> None:
         while self._departed:
             self._departed.pop().cost_s = waited_s
 
-    def _at_edge(self) -> None:
-        """Nothing is in flight, so every member holds the anchor and the membership can change."""
-        members, newcomers = self.rounds.members, self._newcomers()
-        if not members:
-            if newcomers and not self.saving.busy:
-                self._joining = _Joining(newcomers[:1], {newcomers[0].name}, self._changed_at)
-                newcomers[0].send(m.Restore(self._settings.attempt, self.saving.may_exist))
-        elif self.ledger.done or self._stop_reason:
-            self._finish()
-        elif newcomers:
-            self._regroup(newcomers)
-        elif all(block.retiring for block in members) and not self._saved():
-            self._holding = "saving a checkpoint before the last block retires"
-        elif leaving := [block for block in members if block.retiring]:
-            for block in leaving:
-                self._dismiss(block)
-            self._at_edge()
-        elif self.rounds.membership.workers < self._min_workers:
-            self._wait_for_workers()
-        elif not (self._gathering() or self._judging.awaited or self._best_awaits_saving()):
-            self._holding = None
-            if self.saving.due or (self._best_unsaved and self.saving.able):
-                self._saved()
-            self._best_unsaved = False
-            self.pacing.note_edge()
-            self.rounds.deal(self.ledger, self.pacing.shape(self.ledger))
+    # Settling.
 
-    def _best_awaits_saving(self) -> bool:
-        return self._best_unsaved and self.saving.busy and not self.saving.error
-
-    def _may_overlap(self) -> bool:
-        """Whether to deal the next round while this one travels, which puts off the next edge."""
-        rounds = self.rounds
-        return (
-            self._settings.spec.sync.overlap
-            and len(rounds.open) == 1
-            and len(rounds.members) > 1
-            and not rounds.open[0].shape.exact
-            and bool(self.ledger.pending)
-            and not self.pacing.shape(self.ledger).exact
-            and not (self._stop_reason or self._skipping_epoch or self.saving.due or self._newcomers())
-            and not self._judging.awaited
-            and not any(block.retiring for block in rounds.members)
-            and rounds.membership.workers >= self._min_workers
-        )
-
-    def _commit(self) -> None:
-        round, epoch_over = self.rounds.commit(self.ledger, skipping_epoch=self._skipping_epoch)
-        self.curves.note_commit(round, self.ledger.samples, epoch_over)
-        self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
-        if epoch_over:
-            self._evaluating = Evaluations(self.rounds.members)
-        if self._settings.spec.check and self.rounds.dealt >= _CHECK_STEPS:
-            self._stop(f"a check takes {_CHECK_STEPS} steps")
+    def _settle(self, compared: m.Comparison) -> None:
+        self.phase, self._barrier = Phase.SETTLING, Barrier(self.rounds.members, compared)
+        self.rounds.tell(m.Settle(self.rounds.membership, compared))
 
     def _close_epoch(self) -> None:
-        self._evaluating, self._skipping_epoch = None, False
-        self.ledger.next_epoch()
-        self._best_unsaved = self.curves.close_epoch()
+        self.phase, self._barrier = Phase.CLOSING_EPOCH, Barrier(self.rounds.members, "everything")
+        self._evaluations = Evaluations(self.rounds.members)
+        self.rounds.tell(m.CloseEpoch(self.rounds.membership))
+
+    def _settled(self) -> None:
+        if self.phase is Phase.CLOSING_EPOCH:
+            self.state.close_epoch()
+        self.phase = Phase.EDGE
+        # A script that is exiting has run its code after the loop, which may have done anything to its state.
+        self.state.settle(self._barrier.compared, set() if self._exiting else self._barrier.differing())
+        for part in sorted(self.state.differing):
+            self.events.differed(part)
+
+    # Bringing state to blocks.
 
     def _newcomers(self) -> list[Block]:
-        blocks = self._blocks.values()
-        return [
-            block
-            for block in blocks
-            if block.ready and not block.retiring and block not in self.rounds.members
-        ]
+        blocks, members = self._blocks.values(), self.rounds.members
+        return [block for block in blocks if block.ready and not block.retiring and block not in members]
 
-    def _gathering(self) -> bool:
-        if self.rounds.dealt or self._spool.clock() - self._changed_at >= _GATHER_S:
-            return False
-        return any(block.out is None and not block.ready for block in self._blocks.values())
+    def _begin_transfer(self, phase: Phase, blocks: list[Block], newcomers: list[Block]) -> None:
+        # Time without enough workers is part of the cost, once there has been training to hold up.
+        held_up = phase is Phase.RESTORING or self.rounds.dealt
+        since = self._idle_since if held_up and self._idle_since is not None else self._clock()
+        self.phase, self._transfer = phase, _Transfer({block.name for block in blocks}, newcomers, since)
+
+    def _restore(self, blocks: list[Block]) -> None:
+        self._begin_transfer(Phase.RESTORING, blocks, [])
+        for block in blocks:
+            block.send(m.Restore(self._settings.attempt, self.saving.may_exist, self.saving.newest))
 
     def _restored(self, block: Block, restored: m.Restored) -> None:
-        assert self._joining is not None
-        before, waited_s = self.ledger.samples, self._spool.clock() - self._joining.since
-        self.ledger = Ledger(self.ledger.budget, restored.progress)
-        self.saving.note_restored(self.ledger.progress())
-        self.curves.roll_back()
-        self.positioned = True
+        self._transfer.awaited.discard(block.name)
+        if block in self.rounds.members:  # In a check.
+            if restored.problems:
+                self.failure = restored.problems[0]
+            return
+        before, waited_s = self.state.ledger, self._clock() - self._transfer.since
+        self.state = TrainingState(before.budget, restored, self._spec.stop, self._spool)
+        self.saving.note_restored(restored, self.state)
+        self.positioned, self._restored_at = True, self._clock()
+        self._idle_since = self._clock()
         self.rounds.members.append(block)
         self.rounds.renumber()
-        self._joining, self._changed_at = None, self._spool.clock()
-        for problem in restored.damaged:
-            self.event("checkpoint", problem)
-        if restored.checkpoint or before or self._settings.attempt > 1:
-            source = (
-                f"checkpoint {restored.checkpoint}"
-                if restored.checkpoint
-                else "the start, having no checkpoint"
-            )
-            self.event(
-                "restored",
-                f"Block {block.name} resumed from {source}",
-                waited_s,
-                max(0, before - self.ledger.samples),
-            )
+        if restored.checkpoint or before.samples or self._settings.attempt > 1:
+            name, undone = restored.checkpoint, max(0, before.samples - self.state.ledger.samples)
+            source = f"checkpoint {name}" if name else "the start, having no checkpoint"
+            self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
         else:
-            self.event("started", f"Block {block.name} is ready with {_workers(block.size)}")
+            self.events.add("started", f"Block {block.name} is ready with {_workers(block.size)}")
+            for warning in rule_warnings.at_start(self._spec, before.budget):
+                self.events.once("warning", warning)
 
-    def _regroup(self, newcomers: list[Block]) -> None:
-        self.rounds.renumber(newcomers)
-        membership = self.rounds.membership
-        self._joining = _Joining(newcomers, set(membership.blocks), self._spool.clock())
-        for block in self.rounds.members + newcomers:
-            block.send(m.Regroup(membership, [newcomer.name for newcomer in newcomers]))
+    def _rehearse_restore(self, check: Check) -> None:
+        if self.saving.error:
+            self.failure = self.saving.error
+        elif self._saved():
+            check.restored = True
+            self._restore(self.rounds.members)
 
-    def _admit(self, joining: _Joining) -> None:
-        self._joining = None
-        for block in joining.newcomers:
+    def _copy_state(self, newcomers: list[Block]) -> None:
+        """To newcomers, or if there are none, the parts that differ to the members."""
+        blocks = self.rounds.members + newcomers
+        if newcomers:
+            self.rounds.renumber(newcomers)
+        self._begin_transfer(Phase.COPYING, blocks, newcomers)
+        receivers = [block.name for block in newcomers or blocks[1:]]
+        parts = None if newcomers else sorted(self.state.differing)
+        for block in blocks:
+            block.send(m.Regroup(self.rounds.membership, receivers, parts))
+
+    def _adopt(self) -> None:
+        self.phase = Phase.EDGE
+        if self.state.differing:
+            self.rounds.tell(m.Adopt(sorted(self.state.differing)))
+            self.state.differing.clear()
+        for block in self._transfer.newcomers:
             block.send(m.Adopt())
             self.rounds.members.append(block)
+            self.state.unsettle()
             message = f"Block {block.name} joined: now {_workers(sum(b.size for b in self.rounds.members))}"
-            self.event("joined", message, self._spool.clock() - joining.since)
+            self.events.add("joined", message, self._clock() - self._transfer.since)
 
-    def _dismiss(self, block: Block) -> None:
-        self.remove(block)
-        block.out, block.reason = "dismissed", block.retiring or ""
-        block.send(m.Leave())
+    # Waiting.
+
+    def _short_of_workers(self) -> bool:
+        """A minimum that is raised during training applies only once it has been reached."""
+        wanted, workers = self._wish.min_workers, self.rounds.membership.workers
+        if wanted <= max(workers, self.pacing.min_workers) or not self.rounds.dealt:
+            self.pacing.min_workers = wanted
+        return workers < self.pacing.min_workers
 
     def _wait_for_workers(self) -> None:
         self._saved()
-        holding = (
-            f"waiting with {_workers(self.rounds.membership.workers)} for the minimum of {self._min_workers}"
-        )
+        workers = _workers(self.rounds.membership.workers)
+        holding = f"waiting with {workers} for the minimum of {self.pacing.min_workers}"
         if self.rounds.dealt and holding != self._holding:
-            self.event("waiting", f"Training is {holding}")
-        self._holding = holding
+            self.events.add("waiting", f"Training is {holding}")
+        self._holding, self._idle_since = holding, self._idle_since or self._clock()
 
-    def _stop(self, reason: str) -> None:
-        if not self._stop_reason and not self.ledger.done:
-            self._stop_reason = reason
-            self.event("stopping", f"Training ends early: {reason}")
-            self.rounds.hurry()
+    def _gathering(self) -> bool:
+        if self.rounds.dealt:
+            return False
+        if self._check and not self._blocks.keys() >= set(self._wish.assigned):
+            return True
+        patient = self._check or self._clock() - self._restored_at < _GATHER_S
+        return bool(patient) and any(block.out is None and not block.ready for block in self._blocks.values())
 
-    def _finish(self) -> None:
-        now = self._spool.clock()
-        if self._over_at is None:
-            self._over_at = now
-        if not self._saved():
-            if not self.saving.error or now - self._over_at < _LAST_SAVE_S:
-                return
-            self.event("storage", "Finishing without a last checkpoint")
-        self.finisher, self._holding = self.rounds.members[0], None
-        finish = m.Finish(self.rounds.membership, self.ledger.samples)
-        for block in list(self.rounds.members):
-            self.remove(block)
-            block.out = "finishing"
-            block.send(finish)
+    # Saving.
 
     def _saved(self) -> bool:
-        """Whether storage holds the present state. If not, sees to it that it will."""
-        progress = self.ledger.progress()
-        if self.saving.holds(progress):
-            return True
-        if self.saving.able:
-            self.curves.flush(before=progress.samples)
-            self.saving.order(self.rounds.members[0], progress, self.curves.at(progress.samples))
-        return False
+        """Whether storage holds the present state, and the best weights. If not, sees to it that it will."""
+        saving = self.saving
+        if saving.able and not saving.holds(self.state):
+            saving.order(self.rounds.members[0], self.state)
+        saving.order_held(self.state)
+        return saving.holds(self.state) and not saving.best.unstored
+
+    def _best_is_safe(self) -> bool:
+        """Whether training may leave these weights behind. It waits for a save, but not for an outage."""
+        state, saving = self.state, self.saving
+        if state.between_epochs and saving.best.claim(state.curves.at(state.ledger.samples)):
+            if not saving.able:
+                return saving.error is not None
+            saving.order(self.rounds.members[0], state)
+        return True
+
+    # The end.
+
+    @property
+    def _exiting(self) -> bool:
+        return any(worker.exiting for block in self.rounds.members for worker in block.workers.values())
+
+    @property
+    def _stop_reason(self) -> str | None:
+        """Only the first is saved. The control plane repeats its wish, and an exit may yet prove an error."""
+        return (
+            self.state.verdicts.stop_reason
+            or self._wish.stop
+            or ("the check is complete" if self._check and self._check.complete(self.rounds.dealt) else None)
+            or ("the script left its loop, by `break` or by exiting" if self._exiting else None)
+        )
+
+    def _announce_stop(self) -> None:
+        state = self.state
+        if self.rounds.members and not (state.stop_announced or state.ledger.done) and self._stop_reason:
+            state.stop_announced = True
+            self.events.add("stopping", f"Training ends early: {self._stop_reason}")
+            if not self._check:
+                self.rounds.hurry()
+
+    def _finish(self) -> None:
+        state, members = self.state, list(self.rounds.members)
+        if failure := divergence.at_end(state.verdicts.skipped_samples, state.ledger.samples):
+            self.failure = failure
+            return
+        if state.over_at is None:
+            state.over_at = self._clock()
+        if not (saved := self._saved()):
+            if not self.saving.error or self._clock() - state.over_at < _LAST_SAVE_S:
+                return
+            self.events.add("storage", "Finishing without a last checkpoint")
+        for warning in rule_warnings.at_end(self._spec, state, self.saving.best):
+            self.events.once("warning", warning)
+        finish = m.Finish(self.rounds.membership, state.ledger.samples)
+        self.finishing = Finishing(members, finish, conclusion(state, self._stop_reason, saved=saved))
+        self.phase, self._holding = Phase.FINISHING, None
+        for block in members:
+            self.remove(block)
+            block.finish()
 
     def status(self) -> control.Training:
-        ledger = self.ledger
-        shape = self.rounds.open[0].shape if self.rounds.open else self.pacing.shape(ledger)
+        ledger = self.state.ledger
+        shape = self.rounds.open[0].shape if self.rounds.open else self._shape()
         return control.Training(
             samples=ledger.samples,
             total_samples=ledger.total,
@@ -330,7 +502,7 @@ class Training:
             samples_per_s=self.pacing.samples_per_s if self.rounds.members and not self._holding else None,
             noise_scale=self.pacing.noise_scale,
             holding=self._holding,
-            finishing=self.finisher is not None,
+            finishing=self.phase is Phase.FINISHING,
             time_s=dict(self.pacing.time_s),
             sent_bytes=self.pacing.sent_bytes,
         )

@@ -105,8 +105,8 @@ def _conclude(live: Live, job: tables.Job, status: Status) -> None:
     _end(live, job, status.outcome or "")
     if status.outcome == "succeeded":
         job.error = None
-        reason = "The check passed." if job.spec.check else "The script finished."
-        reason = f"Stopped early: {job.stopped_early}." if job.stopped_early else reason
+        reason = f"Stopped early: {job.stopped_early}." if job.stopped_early else "The script finished."
+        reason = "The check passed." if job.spec.check else status.conclusion or reason
         _finish(live, job, JobState.SUCCEEDED, reason)
         return
     job.error, job.failures = status.error, job.failures + 1

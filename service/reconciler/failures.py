@@ -2,6 +2,7 @@
 
 import re
 
+from shoal.divergence import DIVERGED
 from shoal.service.coordinator.supervision import INSTALL_FAILED
 
 _OUT_OF_MEMORY = re.compile(
@@ -16,6 +17,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
     # In a traceback the last line names the exception. CUDA follows it with advice.
     if lines[-1].startswith(INSTALL_FAILED):
         return lines[-1][:300], retries
+    if error.startswith(DIVERGED):  # The same seeds would lead to the same place.
+        return error, 0
     if cause := next((line for line in (ending, *lines[:-7:-1]) if _OUT_OF_MEMORY.search(line)), None):
         advice = "Lower the batch or `micro_batch`, or ask for more in `workers`."
         # A neighbour may have taken the memory, so there is one more try. A second would go the same way.

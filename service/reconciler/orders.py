@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from shoal.service import starting_weights, tables, tenant_secrets
+from shoal.service import retention, starting_weights, tables, tenant_secrets
 from shoal.service.context import Context
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.reconciler.live import Live
@@ -40,13 +40,25 @@ def due(live: Live, view: ClusterView, runtime: Runtime, context: Context) -> Or
         if attempt.address is not None:
             orders |= _handovers(live, view, runtime, attempt, context)
         elif attempt.coordinator not in view.coordinators:
-            settings = AttemptSettings(
-                job_id=job.id, attempt=attempt.number, secret=attempt.secret, spec=job.spec, storage=storage
-            )
+            settings = _attempt_settings(live, job, attempt, storage)
             orders[f"start {attempt.coordinator}"] = partial(
                 runtime.start_coordinator, attempt.coordinator, settings
             )
     return orders
+
+
+def _attempt_settings(live: Live, job: tables.Job, attempt: tables.Attempt, storage: str) -> AttemptSettings:
+    kept, goal = retention.listed(live.session, job.id), job.spec.checkpoints.best
+    latest, best = retention.latest(kept), retention.best(kept, goal)
+    return AttemptSettings(
+        job_id=job.id,
+        attempt=attempt.number,
+        secret=attempt.secret,
+        spec=job.spec,
+        storage=storage,
+        newest_checkpoint=latest.name if latest else None,
+        best_value=best.metrics[goal.metric] if best and goal else None,
+    )
 
 
 def _handovers(

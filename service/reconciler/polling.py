@@ -16,7 +16,7 @@ from shoal.service.coordinator.control import Poll, Rung, Status, Wish, poll
 SILENCE_S = 3.0
 """After this long without an answer from its coordinator, a job is no longer said to be running."""
 _PATIENCE_S = 0.5
-_LEAVING = select(tables.Assignment).filter_by(ended_at=None).where(tables.Assignment.phase != "wanted")
+_ASSIGNMENTS = select(tables.Assignment).filter_by(ended_at=None)
 _ATTEMPTS = (
     select(tables.Attempt, tables.Job.spec, tables.Job.planned_batch, tables.Job.stop)
     .filter_by(ended_at=None)
@@ -48,14 +48,14 @@ class Contact:
 
 def calls(session: Session, rungs: Mapping[str, Rung]) -> dict[str, Call]:
     """What the rows have to say to each coordinator whose address is known, by its name."""
-    leaving: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for assignment in session.scalars(_LEAVING):
-        leaving[assignment.job_id, assignment.phase][assignment.name] = assignment.reason
+    phases: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for assignment in session.scalars(_ASSIGNMENTS):
+        phases[assignment.job_id, assignment.phase][assignment.name] = assignment.reason
     found = {}
     for attempt, spec, batch, stop in session.execute(_ATTEMPTS):
         if attempt.address:
-            retire, dead = leaving[attempt.job_id, "retiring"], leaving[attempt.job_id, "dead"]
-            wish = Wish(spec.size.min, retire, dead, batch, stop, rungs.get(attempt.job_id))
+            retire, dead, wanted = (phases[attempt.job_id, phase] for phase in ("retiring", "dead", "wanted"))
+            wish = Wish(spec.size.min, retire, dead, batch, stop, rungs.get(attempt.job_id), list(wanted))
             request = Poll(attempt.secret, wish, attempt.acknowledged)
             found[attempt.coordinator] = Call(attempt.address, request)
     return found

@@ -48,10 +48,13 @@ def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control
             _store_points(live, job, [point for point in points if point.at <= event.at])
             points = [point for point in points if point.at > event.at]
             _roll_back(session, job, event)
-            job.tidy_at = live.now
     _store_points(live, job, points)
     for manifest in records.checkpoints:
         retention.register(session, job.id, manifest)
+        job.tidy_at = live.now
+    for damaged in records.damaged:  # It must not push a sound one out of those kept.
+        unheld = update(tables.Checkpoint).filter_by(job_id=job.id, name=damaged.name, pinned=False, holds=0)
+        session.execute(unheld.values(discarded=True))
         job.tidy_at = live.now
 
 
@@ -132,7 +135,7 @@ def _replace_points(session: Session, job: tables.Job, points: Sequence[control.
 
 
 def _roll_back(session: Session, job: tables.Job, restored: control.Event) -> None:
-    table, checkpoint = tables.MetricPoint, tables.Checkpoint
+    table = tables.MetricPoint
     undone = update(table).filter_by(job_id=job.id, rolled_back=False).where(table.samples > restored.samples)
     session.execute(undone.values(rolled_back=True))
     job.rollbacks += 1
@@ -140,12 +143,6 @@ def _roll_back(session: Session, job: tables.Job, restored: control.Event) -> No
     # Once the curves are full, they lack the latest values, which a mere pause must not lose.
     if _samples_redone(job, restored) or not job.metrics_full:
         job.metrics = _latest_stored(session, job)
-    # Any later checkpoint was passed over as damaged, and must not push a good one out of those kept.
-    passed_over = update(checkpoint).filter_by(job_id=job.id, pinned=False, holds=0)
-    passed_over = passed_over.where(
-        checkpoint.samples > restored.samples, checkpoint.created_at < restored.at
-    )
-    session.execute(passed_over.values(discarded=True))
 
 
 def _latest_stored(session: Session, job: tables.Job) -> dict[str, float]:

@@ -5,10 +5,11 @@ from unittest import mock
 
 import pytest
 
-from shoal.checkpoints import WEIGHTS, CheckpointStore, Manifest, checkpoint_name
+from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, Manifest, checkpoint_name
 from shoal.errors import NotFound, Unavailable
 from shoal.messages import Progress
 from shoal.service import files, retention
+from shoal.service.coordinator.control import Damaged
 from shoal.storage import output_prefix, upload_key
 from tests.support.cluster import ADMIN, settle, submit
 
@@ -22,9 +23,10 @@ class Saver:
         self.store = CheckpointStore(service.storage, self.job)
         self.coordinator = service.runtime.coordinator(self.job)
 
-    def save(self, number, *, seal=True, tell=True, **metrics):
+    def save(self, number, *, seal=True, tell=True, files=(WEIGHTS, STATE), **metrics):
         name = checkpoint_name(1, number)
-        self.service.storage.put(self.store.key(name, WEIGHTS), io.BytesIO(b"%d" % number))
+        for file in files:
+            self.service.storage.put(self.store.key(name, file), io.BytesIO(b"%d" % number))
         progress = Progress(0, 10 * number, 1000, [])
         manifest = Manifest(
             name=name,
@@ -32,7 +34,7 @@ class Saver:
             progress=progress,
             metrics=metrics,
             size_bytes=1,
-            sha256={WEIGHTS: ""},
+            sha256=dict.fromkeys(files, ""),
         )
         if seal:
             self.store.seal(manifest, 1)
@@ -85,13 +87,23 @@ def test_a_checkpoint_that_its_coordinator_never_told_of_is_found(service):
     assert saver.kept() == [[2], [2]]
 
 
-def test_a_checkpoint_that_was_passed_over_does_not_push_out_the_one_restored(service):
-    saver = Saver(service, keep=2)
+def test_only_a_failed_checksum_discards_a_checkpoint_that_a_restore_passed_over(service):
+    saver = Saver(service, keep=3)
     saver.save(1)
     saver.save(2)
-    saver.coordinator.tell("restored", 10)
-    saver.save(3)
+    saver.coordinator.spool.add(Damaged(saver.save(3)))
+    saver.coordinator.tell("restored", 0)
+    saver.save(4)
+    assert saver.kept() == [[4, 2, 1]] * 2
+
+
+def test_best_weights_alone_neither_push_out_a_whole_checkpoint_nor_count_as_the_latest(service):
+    saver = Saver(service, keep=1, best={"metric": "error"})
+    saver.save(1)
+    saver.save(2, files=[WEIGHTS], error=0.5)
+    saver.save(3, files=[WEIGHTS], error=0.4)
     assert saver.kept() == [[3, 1]] * 2
+    assert [saver.read(name) for name in ("latest", "best")] == [b"1", b"3"]
 
 
 def test_clean_up_outlasts_a_storage_outage(service, monkeypatch):

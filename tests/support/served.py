@@ -37,7 +37,7 @@ def store_checkpoint(service, job_id, name, weights, **metrics):
         progress=Progress(epoch=1, samples=100, dataset_size=100, pending=[]),
         metrics=metrics or {"loss": 0.5},
         size_bytes=len(weights),
-        sha256={"model.safetensors": ""},
+        sha256={"model.safetensors": "", "state.pt": ""},
     )
     service.runtime.coordinator(job_id).spool.add(manifest)
     settle(service)

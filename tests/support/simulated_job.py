@@ -2,18 +2,25 @@
 
 A block's weights are modelled as the multiset of samples behind them, so a lost or doubled sample shows in
 the weights themselves. Messages keep their order on one connection, and nothing else is promised.
+Its script evaluates and reports a score after each epoch, and may stop, exit, or let its state drift.
 """
 
+import math
 import random
-from collections import Counter, deque
+from collections import Counter, deque, namedtuple
 from functools import partial
 
 from shoal import messages as m
+from shoal.ledger import count
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
 from shoal.service.coordinator.control import AttemptSettings, Poll, Wish
 from shoal.spec import JobSpec
+from shoal.worker_settings import EXIT_CUT_OFF
+
+Final = namedtuple("Final", "membership anchor notes")
+"""What a block held when it went on to the code after the loop."""
 
 
 class ModelBlock:
@@ -31,17 +38,45 @@ class ModelBlock:
         self.step_s = job.random.choice([0.01, 0.5, 1])
         self.link = None
         """The order that its first worker's link is working on."""
+        self.copies = Counter()
         self.received = None
         self.saving = None
         self.last_order = None
+        self.epoch = None
+        self.notes = 0
+        """Registered state, which one block's script may change."""
+        self.will_exit_with = self.exit_code = None
+        """The second is set once its script has left the loop and is exiting."""
+        self.has_stopped = False
+        self.cut_off = False
 
     def receive(self, rank, message):
         if isinstance(message, m.Hurry):
             self.hurried = message.round
         elif isinstance(message, s.Terminate):
             self.terminated = True
-        elif not isinstance(message, m.Welcome):
+        elif isinstance(message, m.Score):
+            self.outboxes[rank].append(m.Scored({"one": count(message.spans)}))
+        elif isinstance(message, m.Means):
+            assert message.values == {"one": 1}, "an evaluation lost or doubled a sample"
+            report = m.Report(self.anchor.total(), {"score": self.job.scores[self.epoch]})
+            self.outboxes[rank].extend([report, m.Settled({"notes": str(self.notes)})])
+        elif not isinstance(message, m.Welcome | m.Lead):
             self.inboxes[rank].append(message)
+
+    def run_script(self):
+        """The code after a step."""
+        if self.job.stop_at <= self.anchor.total() and not self.has_stopped:
+            self.has_stopped = True
+            self.say(m.Stop())
+        if self.will_exit_with is not None and self.exit_code is None:
+            self.exit_code = self.will_exit_with
+            self.job.exit_codes.append(self.exit_code)
+            self.say(m.Stop(exiting=True))
+
+    def say(self, message):
+        for outbox in self.outboxes:
+            outbox.append(message)
 
     def obey(self):
         orders = [inbox.popleft() for inbox in self.inboxes]
@@ -50,6 +85,8 @@ class ModelBlock:
         self.last_order = type(order).__name__
         match order:
             case m.Train():
+                self.run_script()
+                self.epoch = order.epoch
                 work = self.open.setdefault(order.round, Counter())
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     steps = own.steps
@@ -64,38 +101,55 @@ class ModelBlock:
                 assert round == min(self.open)
                 job.posted.setdefault((membership.number, round), {})[self.name] = self.open[round].copy()
                 self.link, self.received = order, None
-            case m.Commit(samples, epoch_over):
+            case m.Commit(samples):
                 round = min(self.open)
                 del self.open[round]
                 assert self.received is not None, "a commit came before the sum"
                 self.anchor, self.received = self.anchor + self.received, None
                 assert self.anchor.total() == samples
                 assert job.anchors.setdefault(round, self.anchor) == self.anchor, "anchors differ"
-                if epoch_over:
-                    for outbox in self.outboxes:
-                        outbox.append(m.EpochClosed())
+            case m.Settle(compare=compare):
+                self.run_script()
+                self.say(m.Settled({"notes": str(self.notes)} if compare == "everything" else {}))
+            case m.CloseEpoch():
+                self.notes += job.random.random() < 0.1
+                self.epoch = max(epoch for epoch, _ in self.anchor)
+                self.say(m.Evaluate("score", 7))
             case m.Restore(from_storage=from_storage):
                 sound = [manifest for manifest in job.sealed if from_storage and job.random.random() < 0.9]
                 self.anchor = job.files[sound[-1].name] if sound else Counter()
-                say(m.Restored(sound[-1].name, sound[-1].progress) if sound else m.Restored())
+                newest = sound[-1] if sound else None
+                say(m.Restored(newest.name, newest.progress, newest.verdicts) if newest else m.Restored())
             case m.Regroup(membership):
                 assert not self.open, "the membership changed inside a round"
-                job.posted.setdefault((membership.number, None), {})[self.name] = self.anchor
+                self.copies[membership.number] += 1
+                posted = job.posted.setdefault((membership.number, -self.copies[membership.number]), {})
+                posted[self.name] = (self.anchor, self.notes)
                 self.link, self.received = order, None
-            case m.Adopt():
+            case m.Adopt(None):
                 assert self.received is not None, "a newcomer was admitted without state"
-                self.anchor, self.received = self.received, None
+                (self.anchor, self.notes), self.received = self.received, None
+            case m.Adopt():
+                self.notes = self.received[1] if self.received else self.notes
             case m.Save(name):
                 assert not self.open
                 self.saving = (name, self.anchor)
             case m.Leave() | m.Finish():
                 assert not self.open, "a block left with uncommitted work"
                 if isinstance(order, m.Finish):
-                    job.finals.append(self.anchor)
-                self.exit(0)
+                    self.finish(order.membership)
+                self.exit(self.exit_code or 0)
+
+    def finish(self, membership):
+        peers = [block for block in self.job.blocks if block.name in membership.blocks]
+        heard = [block for block in peers if block.name in self.job.heard_exiting]
+        if self not in heard:
+            assert not any(block.exit_code for block in heard), "code ran on weights that a peer gave up on"
+        self.job.finals.append(Final(membership.number, self.anchor, None if heard else self.notes))
 
     def _posted(self):
-        return self.job.posted[self.link.membership.number, getattr(self.link, "round", None)]
+        number = self.link.membership.number
+        return self.job.posted[number, getattr(self.link, "round", -self.copies[number])]
 
     def link_can_finish(self):
         return self.link and len(self._posted()) == len(self.link.membership.blocks)
@@ -107,7 +161,7 @@ class ModelBlock:
             self.received = sum(posted.values(), Counter())
             self.outboxes[0].append(m.Exchanged(order.membership.number, order.round))
         else:
-            self.received = posted[order.membership.first] if self.name in order.newcomers else None
+            self.received = posted[order.membership.first] if self.name in order.receivers else None
             self.outboxes[0].append(m.Regrouped(order.membership.number))
 
     def break_link(self):
@@ -126,6 +180,8 @@ class ModelBlock:
 
     def deliver(self, rank):
         message = self.outboxes[rank].popleft()
+        if message == m.Stop(exiting=True) and not self.job.finishing:
+            self.job.heard_exiting.add(self.name)
         supervisor = isinstance(message, s.Exited | s.Closing | s.Noticed)
         (self.job.attempt.supervisor_said if supervisor else self.job.attempt.worker_said)(
             self.name, rank, message
@@ -137,6 +193,7 @@ class ModelBlock:
             moves += [self.obey] if all(self.inboxes) else []
             moves += [self.finish_link] if self.link_can_finish() else []
             moves += [self.finish_saving] if self.saving else []
+            moves += [partial(self.exit, EXIT_CUT_OFF)] if self.cut_off and self.job.finishing else []
         return moves
 
 
@@ -144,7 +201,7 @@ class SimulatedJob:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
         size = rng.randint(1, 40)
-        self.budget = m.Budget(size, rng.randint(1, 9), size * rng.randint(1, 3))
+        self.budget = m.Budget(size, rng.randint(1, 9), size * rng.randint(1, 4))
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),
@@ -154,17 +211,23 @@ class SimulatedJob:
             "qsr_alpha": rng.choice([None, None, 0.5]),
             "max_period": 5,
         }
+        self.scores = [rng.randint(1, 4) for _ in range(self.budget.epochs)]
+        self.rule = rng.choice([None, None, {"patience": 1}, {"patience": 2}, {"target": 4}])
+        self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.budget.samples)])
+        goal = {"metric": "score", "mode": "max"}
         spec = JobSpec(
             command="train",
             workers={"min": self.minimum},
             sync=sync | {"overlap": rng.random() < 0.5},
-            checkpoints={"every_s": rng.choice([0.1, 1, 100])},
+            checkpoints={"every_s": rng.choice([0.1, 1, 100]), "best": goal},
+            stop=self.rule and goal | self.rule,
         )
         self.now = 0.0
         self.faults_left = rng.randint(1, 6)
         self.blocks, self.retire, self.struck = [], {}, set()
         self.posted, self.anchors, self.files = {}, {}, {}
         self.sealing, self.sealed, self.finals = deque(), [], []
+        self.exit_codes, self.heard_exiting = [], set()
         settings = AttemptSettings(job_id="job", attempt=1, secret="", spec=spec, storage="", silence_s=0.35)
         self.attempt = Attempt(settings, lambda: self.now, self.sealing.append)
         for _ in range(rng.randint(1, 3)):
@@ -183,6 +246,10 @@ class SimulatedJob:
                 return status
         raise AssertionError("the job is stuck")
 
+    @property
+    def finishing(self):
+        return self.attempt._training.finishing is not None
+
     def mishap(self, chance):
         happens = self.faults_left > 0 and self.random.random() < chance
         self.faults_left -= happens
@@ -194,11 +261,11 @@ class SimulatedJob:
         for rank in range(block.size):
             send = partial(block.receive, rank)
             self.attempt.supervisor_called(s.Supervising("", block.name, rank, block.size, 0), send, _ignore)
-            worker = Worker(0, send, _ignore)
+            worker = Worker(0, send, partial(setattr, block, "cut_off", True))
             self.attempt.worker_called(m.Hello("", block.name, rank, block.size, 0, self.budget), worker)
 
     def strike(self):
-        fault = self.random.choice(["kill", "silence", "zombie", "notice", "retire", "join", "link"])
+        fault = self.random.choice(["kill", "silence", "zombie", "notice", "retire", "join", "link", "exit"])
         living = [block for block in self.blocks if block.alive]
         if fault == "join" or not living:
             self.add_block()
@@ -217,14 +284,17 @@ class SimulatedJob:
             block.outboxes[-1].append(s.Noticed("drain", 30))
         elif fault == "retire":
             self.retire[block.name] = "shrink"
+        elif fault == "exit":
+            block.will_exit_with = self.random.choice([0, 1])
         elif block.link:
             block.break_link()
 
     def seal(self):
         manifest = self.sealing.popleft()
         assert self.files[manifest.name].total() == manifest.progress.samples
-        self.sealed.append(manifest)
-        self.attempt.sealed(manifest, None)
+        if not (error := "no room" if self.mishap(0.1) else None):
+            self.sealed.append(manifest)
+        self.attempt.sealed(manifest, error)
 
     def tick(self):
         """Time passes, and the control plane tops the job up to its minimum."""
@@ -240,7 +310,7 @@ class SimulatedJob:
                 workers += block.size
             elif block.terminated and block.alive and self.random.random() < 0.3:
                 block.exit(-9)
-        if workers < self.minimum and not status.training.finishing:
+        if workers < self.minimum and not (status.training.finishing or status.error):
             self.add_block()
         return status
 

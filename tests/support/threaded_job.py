@@ -53,7 +53,7 @@ class ThreadedJob(Poller):
                 size=size,
                 params=self.spec.params,
                 storage=self.settings.storage,
-                output_dir=self._folder / "output",
+                output_dir=self._folder / block / str(rank) / "output",
                 block_dir=self._folder / block,
                 hang_after_s=self.spec.hang_after_s,
             )

@@ -1,7 +1,5 @@
 """A small problem in float64, so that two ways of training it can be compared to many digits."""
 
-import threading
-
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -14,8 +12,6 @@ OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
 }
 
-_seeding = threading.Lock()
-
 
 def dataset(size):
     inputs = torch.randn(size, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
@@ -23,9 +19,13 @@ def dataset(size):
 
 
 def seeded(build, seed=0):
-    with _seeding:
-        torch.manual_seed(seed)
-        return build()
+    """Workers that are threads share torch's own generator, which each one's loop keeps seeding."""
+    model, generator = build(), torch.Generator().manual_seed(seed)
+    for module in model.modules():
+        for parameter in () if hasattr(module, "running_mean") else module.parameters(recurse=False):
+            bound = parameter.shape[-1] ** -0.5
+            nn.init.uniform_(parameter, -bound, bound, generator)
+    return model
 
 
 def network(batch_norm=False):

@@ -137,7 +137,7 @@ def test_what_was_sent_plus_the_residuals_is_all_that_was_learnt(tmp_path, name,
         for _ in loop.epochs():
             for inputs, _ in loop.batches():
                 loop.step((model(inputs) * inputs[:, :3].repeat(1, 10)).mean())
-        residuals.append(loop._worker._exchanger._residual)
+        residuals.append(loop._trainer.exchanger._residual)
         return model.weight.detach().flatten()
 
     sync = {"local_steps": 3, "compression": name, "rank": 1, "overlap": overlap, "balance": False}

@@ -14,8 +14,9 @@ from shoal.spec import JobSpec
 
 
 class Job:
-    def __init__(self, sync, blocks=(1, 1)):
-        self.pacing = Pacing(JobSpec(command="train", sync=sync), Spool(lambda: 0.0))
+    def __init__(self, sync, blocks=(1, 1), most=8):
+        spec = JobSpec(command="train", sync=sync, workers={"max": most})
+        self.pacing = Pacing(spec, Spool(lambda: 0.0))
         self.ledger, self.rounds, self.orders = Ledger(m.Budget(10**7, 60, 10**7)), Rounds(), []
         for index, size in enumerate(blocks):
             workers = {rank: Worker(0, self.orders.append, None) for rank in range(size)}
@@ -41,7 +42,7 @@ class Job:
                     self.rounds.note_work(self.ledger, block, rank, work)
                 done = m.Exchanged(self.rounds.membership.number, order.round, link_s, 100)
                 self.rounds.note_exchange(block, done)
-            round, _ = self.rounds.commit(self.ledger, skipping_epoch=False)
+            round = self.rounds.commit(self.ledger)
             self.pacing.note_commit(round, self.rounds.membership)
         shape = self.pacing.shape(self.ledger)
         return shape.local_steps, shape.block_rounds
@@ -95,9 +96,11 @@ def test_a_slow_block_is_dealt_fewer_steps_while_it_is_slow():
     assert set(job.steps.values()) == {8}
 
 
-@pytest.mark.parametrize("sync", [{}, {"local_steps": 4, "balance": False}])
-def test_exact_and_unbalanced_rounds_deal_every_block_every_step(sync):
-    job = Job(sync)
+@pytest.mark.parametrize(
+    ("sync", "most"), [({}, 8), ({"local_steps": 4, "balance": False}, 8), ({"local_steps": 4}, 1)]
+)
+def test_exact_unbalanced_and_fixed_jobs_deal_every_block_every_step(sync, most):
+    job = Job(sync, most=most)
     job.train(4, step_s=(1, 5))
     assert job.steps["b0"] == job.steps["b1"]
 

@@ -6,33 +6,69 @@ import pytest
 
 from tests.support.simulated_job import SimulatedJob
 
-PHASES = [None, "Restore", "Regroup", "Adopt", "Train", "Exchange", "Commit", "Save"]
+PHASES = [None, "Restore", "Regroup", "Adopt", "Train", "Exchange", "Commit", "Settle", "CloseEpoch", "Save"]
+
+
+def epochs_by_rule(scores, rule):
+    """How many epochs an undisturbed job trains, worked out apart from the coordinator."""
+    for epochs in range(1, len(scores)):
+        seen = scores[:epochs]
+        if seen[-1] >= rule.get("target", 99) or epochs - 1 - seen.index(max(seen)) >= rule.get(
+            "patience", 99
+        ):
+            return epochs
+    return len(scores)
+
+
+def check_outcome(job, status):
+    """Returns how the job ended."""
+    if status.outcome == "failed":
+        assert 1 in job.exit_codes, status.error
+        return "gave up"
+    last = [final for final in job.finals if final.membership == max(job.finals).membership]
+    assert all(final == last[0] for final in last), "blocks ran the code after the loop on different states"
+    weights, size = last[0].anchor, job.budget.dataset_size
+    epochs = epochs_by_rule(job.scores, job.rule or {})
+    due = Counter((epoch, at) for epoch in range(epochs) for at in range(size))
+    assert weights <= due
+    assert status.training.samples == weights.total()
+    if closed := job.scores[: weights.total() // size]:
+        best = max(manifest.metrics.get("score", 0) for manifest in job.sealed)
+        assert best >= max(closed) or any("as the best" in event.message for event in status.records.events)
+    if weights.total() == job.budget.samples:
+        assert "spent its budget" in status.conclusion
+        return "budget"
+    assert status.conclusion.startswith("Stopped early")
+    if "the script ended it" in status.conclusion:
+        assert weights.total() >= job.stop_at
+        return "stop"
+    if "left its loop" in status.conclusion:
+        assert 0 in job.exit_codes
+        return "exit"
+    assert weights == due
+    return "rule"
 
 
 def check(seeds):
-    """Anchors are compared at every commit, inside the model. Returns the faults that struck, by phase."""
-    struck = set()
+    """Anchors are compared at every commit, inside the model. Returns the faults, and the endings."""
+    struck, endings = set(), set()
     for seed in seeds:
         job = SimulatedJob(seed)
         try:
-            status = job.run()
-            once = Counter((e, at) for e in range(job.budget.epochs) for at in range(job.budget.dataset_size))
-            assert status.outcome == "succeeded", status.error
-            assert job.finals
-            assert all(final == once for final in job.finals)
+            endings.add(check_outcome(job, job.run()))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         struck |= job.struck
-    return struck
+    return struck, endings
 
 
 def test_a_few_schedules():
-    assert check(range(200))
+    assert check(range(200))[1] == {"budget", "stop", "exit", "rule", "gave up"}
 
 
 @pytest.mark.slow
-def test_no_schedule_splits_anchors_loses_or_doubles_a_sample_or_deadlocks():
-    struck = check(range(200, 4200))
-    faults = ["kill", "silence", "zombie", "notice", "retire", "link"]
+def test_no_schedule_splits_anchors_miscounts_a_sample_deadlocks_or_succeeds_without_cause():
+    struck, _ = check(range(200, 4200))
+    faults = ["kill", "silence", "zombie", "notice", "retire", "link", "exit"]
     assert {(fault, phase) for fault in faults for phase in PHASES} <= struck

@@ -1,0 +1,29 @@
+"""A wait for every worker to settle, which also shows where their states differ."""
+
+from shoal.messages import Comparison
+from shoal.service.coordinator.block import Block, Who
+
+
+class Barrier:
+    def __init__(self, members: list[Block], compared: Comparison) -> None:
+        self.compared = compared
+        self._digests: dict[Who, dict[str, str] | None] = {
+            (block.name, rank): None for block in members for rank in range(block.size)
+        }
+
+    @property
+    def passed(self) -> bool:
+        return None not in self._digests.values()
+
+    def arrive(self, who: Who, digests: dict[str, str]) -> None:
+        self._digests[who] = digests
+
+    def remove(self, block: Block) -> None:
+        self._digests = {who: digests for who, digests in self._digests.items() if who[0] != block.name}
+
+    def differing(self) -> set[str]:
+        """The leader's parts that some other worker does not have as it does."""
+        leaders, *others = (digests or {} for digests in self._digests.values())
+        return {
+            part for part in leaders if any(other.get(part) != leaders[part] for other in others if other)
+        }

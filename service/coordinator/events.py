@@ -1,0 +1,41 @@
+"""The events of training."""
+
+from collections.abc import Callable, Hashable
+
+from shoal.messages import Skipped
+from shoal.service.coordinator.control import Event
+from shoal.service.coordinator.spool import Spool
+
+_EVERY_SKIP_UP_TO = 10
+_MOST_ONCE_ONLY = 100
+
+
+class Events:
+    """Records each at the job's present position, and keeps those that recur from flooding the rest."""
+
+    def __init__(self, spool: Spool, position: Callable[[], int]) -> None:
+        self._spool = spool
+        self._position = position
+        self._told: set[Hashable] = set()
+        self._skipped_steps: set[int] = set()
+
+    def add(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
+        self._spool.add(Event(self._spool.clock(), kind, message, self._position(), cost_s, cost_samples))
+
+    def once(self, kind: str, message: str) -> None:
+        if (kind, message) not in self._told and len(self._told) < _MOST_ONCE_ONLY:
+            self._told.add((kind, message))
+            self.add(kind, message)
+
+    def skipped(self, step: Skipped) -> None:
+        if step.position in self._skipped_steps:
+            return
+        self._skipped_steps.add(step.position)
+        number = len(self._skipped_steps)
+        if number <= _EVERY_SKIP_UP_TO or number.bit_count() == 1:
+            so_far = f" ({number} such steps so far)" * (number > 1)
+            message = f"The step at sample {step.position:,} was skipped: its gradient is not finite{so_far}"
+            self.add("skipped", message)
+
+    def differed(self, part: str) -> None:
+        self.once("differed", f"Workers differed in {part}. Whenever they do, all get the leader's.")

@@ -1,0 +1,68 @@
+"""All that the coordinator knows about the weights that the members hold. A restore replaces it whole."""
+
+from dataclasses import replace
+from typing import get_args
+
+from shoal import messages as m
+from shoal.ledger import Ledger
+from shoal.service.coordinator import stop_rule
+from shoal.service.coordinator.control import MetricPoint
+from shoal.service.coordinator.curves import Curves
+from shoal.service.coordinator.spool import Spool
+from shoal.spec import StopRule
+
+_THOROUGHNESS = (None, *get_args(m.Comparison))
+
+
+class TrainingState:
+    """A checkpoint holds `ledger` and `verdicts`. It is taken only when nothing else here is outstanding."""
+
+    def __init__(self, budget: m.Budget, restored: m.Restored, rule: StopRule | None, spool: Spool) -> None:
+        self.ledger = Ledger(budget, restored.progress)
+        self.verdicts = restored.verdicts
+        self.curves = Curves(spool, self._judge)
+        self.skipping_epoch = False
+        self.between_epochs = False
+        self.differing: set[str] = set()
+        """Parts of the workers' state that are not the leader's."""
+        self.stop_announced = False
+        self.over_at: float | None = None
+        """When training ended, and the wait for its last checkpoint began."""
+        self._rule = rule
+        self._settled: m.Comparison | None = None
+
+    @property
+    def epoch_over(self) -> bool:
+        return not self.ledger.leased and (self.skipping_epoch or not self.ledger.pending)
+
+    def is_settled(self, compared: m.Comparison) -> bool:
+        """Whether every worker has had its say since the last round, and this much has been compared."""
+        return _THOROUGHNESS.index(self._settled) >= _THOROUGHNESS.index(compared)
+
+    def unsettle(self) -> None:
+        """A script is about to run, and may have more to say."""
+        self._settled = None
+
+    def settle(self, compared: m.Comparison, differing: set[str]) -> None:
+        self._settled, self.differing = compared, differing
+        if not self.epoch_over:  # Or the code after the epoch may yet report at this position.
+            self.curves.flush(before=self.ledger.samples + 1)
+
+    def close_epoch(self) -> None:
+        self.curves.flush()
+        if self._rule:
+            self.verdicts = stop_rule.after_epoch(self._rule, self.verdicts)
+        self.skipping_epoch, self.between_epochs = False, True
+        self.ledger.next_epoch()
+
+    def stop(self, reason: str) -> None:
+        self.verdicts = replace(self.verdicts, stop_reason=self.verdicts.stop_reason or reason)
+
+    def note_skipped(self, samples: int) -> None:
+        self.verdicts = replace(self.verdicts, skipped_samples=self.verdicts.skipped_samples + samples)
+
+    def _judge(self, point: MetricPoint, in_passing: bool) -> None:
+        if self._rule:
+            self.verdicts = stop_rule.after_value(
+                self._rule, self.ledger.budget, self.verdicts, point, target_only=in_passing
+            )

@@ -1,0 +1,101 @@
+"""A few samples of a data set, boiled down so that a worker can tell whether it has the job's data."""
+
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.trainers.seeds import aside, seed_all
+
+_SAMPLES, _LEAVES, _VALUES = 16, 32, 4096
+_LONGEST_S = 2.0
+_TOLERANCE = 1e-3
+"""Other processors round an image's resizing otherwise."""
+
+_Print = dict[str, tuple[float, float]]
+"""For each leaf of a sample, by its path: a weighted sum, and the size against which sums are compared."""
+
+
+class Fingerprint:
+    """Augmentation passes: global generators are pinned, and what still varies is left out."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._prints: dict[int, _Print] = {}
+        unsteady: set[str] = set()
+        deadline_s = time.monotonic() + _LONGEST_S
+        with aside():
+            for index in np.random.RandomState(0).randint(len(dataset), size=_SAMPLES).tolist():
+                first, second = _read(dataset, index), _read(dataset, index)
+                unsteady |= {path for path in first | second if first.get(path) != second.get(path)}
+                self._prints[index] = first
+                if time.monotonic() > deadline_s:
+                    break
+        for own in self._prints.values():
+            for path in unsteady & own.keys():
+                del own[path]
+
+    def state_dict(self) -> dict[int, _Print]:
+        return self._prints
+
+    def load_state_dict(self, jobs: dict[int, _Print]) -> None:
+        shared = self._prints.keys() & jobs.keys()
+        differing = {
+            index: path for index in sorted(shared) if (path := _differs(self._prints[index], jobs[index]))
+        }
+        # A generator of the data set's own may augment one sample alike twice, by chance.
+        if len(differing) >= min(2, max(1, len(shared))):
+            index, path = next(iter(differing.items()))
+            raise RuntimeError(
+                f"This worker's data set is not the job's: {len(differing)} of {len(shared)} samples differ, "
+                f"such as dataset[{index}]{path.strip()}. Seed any random split, sort lists of files and "
+                "labels, and give every node the same data"
+            )
+        self._prints = jobs
+
+
+def _differs(own: _Print, theirs: _Print) -> str | None:
+    for path in sorted(own.keys() & theirs.keys()):
+        (total, size), (other, _) = own[path], theirs[path]
+        if abs(total - other) > _TOLERANCE * size:
+            return path or " "
+    return None
+
+
+def _read(dataset: Any, index: int) -> _Print:
+    seed_all(index % 2**32)
+    try:
+        return dict(islice(_leaves(dataset[index], ""), _LEAVES))
+    except Exception:  # It may not be ready until an epoch begins. A real fault will show in training.
+        return {}
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, tuple[float, float]]]:
+    match value:
+        case str() if not value.startswith("/"):  # Each worker has the job's files under a path of its own.
+            yield path, (float(zlib.crc32(value.encode(errors="replace"))), 0.0)
+        case Mapping():
+            for key, item in value.items():
+                yield from _leaves(item, f"{path}[{key!r}]")
+        case list() | tuple() if not (len(value) > _LEAVES and isinstance(value[0], Real)):
+            for index, item in enumerate(value):
+                yield from _leaves(item, f"{path}[{index}]")
+        case Tensor():
+            flat = value.detach().to_dense().reshape(-1)
+            kind = torch.float64 if flat.is_floating_point() else torch.int64
+            yield path, _summary(flat[:: 1 + len(flat) // _VALUES].to("cpu", kind).numpy())
+        case _ if (array := np.asarray(value)).dtype.kind in "biuf":  # Numbers, arrays and PIL's images.
+            yield path, _summary(array.reshape(-1)[:: 1 + array.size // _VALUES])
+
+
+def _summary(values: Any) -> tuple[float, float]:
+    exact = values.dtype.kind != "f" and len(values) == 1
+    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    return float(values @ np.cos(np.arange(len(values)) ** 2)), 0.0 if exact else float(
+        np.linalg.norm(values)
+    )

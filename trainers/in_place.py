@@ -1,0 +1,83 @@
+"""Loads a registered dict in place, so that the script's other names for its parts stay attached."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class InPlace:
+    """Each of the old objects takes one new value at most, since the script may have had it in two places.
+
+    The model's own tensors take none: `{"best": model.state_dict()}` holds those until its first improvement.
+    """
+
+    def __init__(self, models_own: Iterable[Tensor]) -> None:
+        self._taken: dict[int, object] = {_address(tensor): tensor for tensor in models_own}
+
+    def fill(self, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+        items = [(key, self.update(_counterpart(old, key), item)) for key, item in new.items()]
+        old.clear()
+        for key, item in items:  # A Counter's `update` would add.
+            old[key] = item
+
+    def update(self, old: Any, new: Any) -> Any:
+        """Returns `old` with the value of `new`, or else `new`."""
+        if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+            items = [self.update(*pair) for pair in zip(old, new, strict=True)]
+            kind: Any = type(old if _fields(new) in (None, _fields(old)) else new)
+            return kind._make(items) if hasattr(kind, "_make") else type(new)(items)
+        if not _fits(old, new) or _address(old) in self._taken:
+            return new.to(old.device) if isinstance(old, Tensor) and _on_cpu(new) and not old.is_cpu else new
+        self._taken[_address(old)] = old
+        match old:
+            case Tensor():
+                old.detach().copy_(new)
+            case np.ndarray():
+                old[...] = new
+            case dict():
+                self.fill(old, new)
+            case set():
+                old.clear()
+                old.update(new)
+            case _:
+                olds = iter(list(old))
+                old.clear()
+                old.extend(self.update(next(olds, None), item) for item in new)
+        return old
+
+
+def _fits(old: Any, new: Any) -> bool:
+    match old, new:
+        case Tensor(), Tensor():
+            dense = old.layout == new.layout == torch.strided and 0 not in old.stride()
+            return (
+                dense and (old.shape, old.dtype) == (new.shape, new.dtype) and (new.is_cpu or not old.is_cpu)
+            )
+        case np.ndarray(), np.ndarray():
+            return bool(old.flags.writeable) and (old.shape, old.dtype) == (new.shape, new.dtype)
+        case deque(), deque():
+            return bool(old.maxlen == new.maxlen)
+    return isinstance(new, dict | list | set) and isinstance(old, type(new))
+
+
+def _counterpart(old: dict[Any, Any], key: Any) -> Any:
+    """A defaultdict makes its own, which then has the script's own factories all the way down."""
+    makes_own = isinstance(old, defaultdict) and isinstance(old.default_factory, FunctionType)
+    return old[key] if makes_own else old.get(key)
+
+
+def _fields(value: tuple[Any, ...]) -> object:
+    return getattr(value, "_fields", None)
+
+
+def _on_cpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu
+
+
+def _address(value: Any) -> int:
+    return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)

@@ -1,0 +1,77 @@
+"""Keeps a step whose gradient is not finite from harming the model, and tells the coordinator of it."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.messages import Skipped
+
+
+class Skips:
+    """A forward pass has already moved BatchNorm's statistics when its gradient turns out to be of no use."""
+
+    def __init__(self, model: nn.Module, send: Callable[[Skipped], None]) -> None:
+        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+        self._statistics = [buffer for module in norms for buffer in module.buffers(recurse=False)]
+        self._before = [buffer.clone() for buffer in self._statistics]
+        self._send = send
+        self._position = 0
+        self._in_a_row = 0
+        self._unread: list[tuple[Tensor, int, int]] = []
+
+    def begin_step(self, position: int) -> None:
+        self._position = position
+        if self._statistics:
+            torch._foreach_copy_(self._before, self._statistics)
+
+    def note(self, finite: bool, samples: int) -> None:
+        if not finite and self._statistics:
+            torch._foreach_copy_(self._statistics, self._before)
+        self._count(finite, self._position, samples)
+
+    def mask(self, finite: Tensor, gradients: list[Tensor], samples: int) -> None:
+        """For a device that must not be waited for. The optimiser still steps, on a gradient of zero."""
+        spoilt = ~finite
+        for gradient in gradients:
+            gradient.masked_fill_(spoilt, 0)
+        for statistic, before in zip(self._statistics, self._before, strict=True):
+            torch.where(finite, statistic, before, out=statistic)
+        self._unread.append((finite, self._position, samples))
+
+    @property
+    def unread(self) -> list[Tensor]:
+        """Whether each step that went through `mask` was finite."""
+        return [finite for finite, _, _ in self._unread]
+
+    def note_read(self, values: list[float]) -> None:
+        for value, (_, position, samples) in zip(values, self._unread, strict=True):
+            self._count(bool(value), position, samples)
+        self._unread.clear()
+
+    def _count(self, finite: bool, position: int, samples: int) -> None:
+        self._in_a_row = 0 if finite else self._in_a_row + 1
+        if not finite:
+            self._send(Skipped(position, samples, self._in_a_row))
+
+
+def refuse_scaled(loss: Tensor) -> None:
+    """Nothing would undo a GradScaler's factor, and every step would be thousands of times too long."""
+    factors = set()
+    node: Any = loss.grad_fn
+    for _ in range(3):  # The script may go on to divide the scaled loss.
+        if node is None:
+            break
+        if node.name() == "MulBackward0" and (other := node._saved_other) is not None and other.numel() == 1:
+            factors.add(other.data_ptr())
+        node = node.next_functions[0][0] if node.next_functions else None
+    for one in gc.get_objects() if factors else ():
+        # `isinstance` would wake other libraries' lazy objects.
+        scale = one._scale if issubclass(type(one), torch.amp.GradScaler) and one.is_enabled() else None
+        if scale is not None and scale.data_ptr() in factors:
+            raise ValueError(
+                "loop.step() takes the loss itself, not scaler.scale(loss). "
+                "Leave the GradScaler out, and pass bf16=True for mixed precision"
+            )

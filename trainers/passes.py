@@ -1,0 +1,39 @@
+"""Cuts a worker's samples for a step into forward passes."""
+
+import itertools
+from collections.abc import Iterator
+
+from shoal import messages as m
+
+
+def positions_in(spans: list[m.Span]) -> list[int]:
+    return [position for start, end in spans for position in range(start, end)]
+
+
+class Passes:
+    def __init__(self, budget: m.Budget, micro_batch: int | None) -> None:
+        self._budget = budget
+        self._micro_batch = micro_batch
+
+    def cut(self, positions: list[int], order: m.Train, *, halves: bool = False) -> list[list[int]]:
+        """`halves` asks for two passes at least."""
+        limits = [len(positions), self._micro_batch, order.largest_pass, halves and -(-len(positions) // 2)]
+        size = min(filter(None, limits), default=1)
+        if self._budget.batch_norm and self._micro_batch != 1:
+            size = max(size, 2)
+        parts = [positions[start : start + size] for start in range(0, len(positions), size)]
+        if self._budget.batch_norm and size > 1 and len(parts) > 1 and len(parts[-1]) == 1:
+            last = parts[-2] + parts[-1]  # BatchNorm cannot train on a lone sample.
+            parts[-2:] = [last[:-2], last[-2:]] if size > 2 else [last]
+        return parts
+
+    def from_on(self, first: list[int], order: m.Train) -> Iterator[list[int]]:
+        """A pass, and those that will follow it in its epoch unless the job changes."""
+        yield first
+        for shift in itertools.count(0, max(1, order.positions[-1] - order.positions[0])):
+            for spans in order.steps:
+                for part in self.cut([position + shift for position in positions_in(spans)], order):
+                    if part[-1] >= self._budget.dataset_size:
+                        return
+                    if part[0] > first[0]:
+                        yield part

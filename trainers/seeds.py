@@ -1,0 +1,100 @@
+"""Random numbers that follow the job's seed and its place in the data, whichever worker draws them."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum, auto
+from typing import Any
+
+import numpy as np
+import torch
+
+from shoal.worker_settings import read_worker_settings
+
+_CPU = torch.device("cpu")
+_STRIDE = 0x9E3779B1
+"""Odd, so that 2³² streams in a row all get different seeds. torch's generator uses no more than 32 bits."""
+
+
+class Purpose(IntEnum):
+    """What the numbers are drawn for. The first three differ between workers, since their samples do."""
+
+    LOADING = auto()
+    PASS = auto()
+    AFTER_STEP = auto()
+    OPTIMIZER = auto()
+    BEFORE_EPOCH = auto()
+    AFTER_EPOCH = auto()
+    AFTER_LOOP = auto()
+    EVALUATION = auto()
+    COMPRESSION = auto()
+
+
+class Seeds:
+    """The job's are those of its first leader: its Loop's `seed`, and whatever its script gave torch."""
+
+    def __init__(self, order: int, device: torch.device) -> None:
+        self.order = order
+        """Decides each epoch's order of samples."""
+        self._base = _hashed(order, torch.initial_seed())
+        self._device = device
+
+    def of(self, purpose: Purpose, place: int) -> int:
+        return (self._base + (place * len(Purpose) + purpose) * _STRIDE) % 2**32
+
+    def use(self, purpose: Purpose, place: int) -> None:
+        seed_all(self.of(purpose, place), self._device)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"order": self.order, "base": self._base}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.order, self._base = state["order"], state["base"]
+
+
+def seed_all(seed: int, device: torch.device = _CPU) -> None:
+    # This runs several times a step, and torch.manual_seed would look for every kind of accelerator.
+    for generator in _torch_generators(device):
+        generator.manual_seed(seed)
+    # All three are Mersenne Twisters, so equal seeds would give them equal numbers.
+    np.random.seed([seed, 1])
+    random.seed(2 << 32 | seed)
+
+
+@contextmanager
+def aside(device: torch.device = _CPU) -> Iterator[None]:
+    """Whatever is seeded or drawn within, the script's own streams go on where they were."""
+    torchs = {generator: generator.get_state() for generator in _torch_generators(device)}
+    numpys: Any = np.random.get_state()
+    pythons = random.getstate()
+    try:
+        yield
+    finally:
+        for generator, state in torchs.items():
+            generator.set_state(state)
+        np.random.set_state(numpys)
+        random.setstate(pythons)
+
+
+def seed_what_is_unseeded() -> None:
+    """Has a job's workers agree on what a script draws before its loop, such as a `random_split`."""
+    if (settings := read_worker_settings()) is None:
+        return
+    seed = _hashed(settings.job_id)
+    if torch.initial_seed() < 2**32:  # The script has seeded torch. A seed from the system has 64 bits.
+        return
+    torch.manual_seed(seed)
+    # Python's generator does not show whether it was seeded, but scripts that seed it seed these two as well.
+    if np.random.get_bit_generator().seed_seq is not None:  # type: ignore[attr-defined]
+        np.random.seed([seed, 1])
+        random.seed(2 << 32 | seed)
+
+
+def _torch_generators(device: torch.device) -> list[torch.Generator]:
+    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_device]
+
+
+def _hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
