@@ -50,6 +50,11 @@ class Manifest(BaseModel):
     size_bytes: int
     sha256: dict[str, str]
     verdicts: Verdicts = Verdicts()
+    resume_from: str | None = None
+    """Set if it was taken as a script left its loop: the checkpoint before it, or "" if there was none.
+
+    Should that exit be an error, or be cut short, the script has to come to the same decision again.
+    """
 
 
 def resumable(files: Container[str]) -> bool:

@@ -231,6 +231,8 @@ class Stop:
 
     exiting: bool = False
     """It has left its loop and is exiting, with a status that only its supervisor will learn."""
+    led: bool = False
+    """It ran the code after the loop as the leader."""
 
 
 @dataclass(frozen=True)

@@ -90,12 +90,14 @@ class Checkpointer:
 
     def _copy(self, path: str, tensor: Tensor) -> Tensor:
         """Memory is reused from save to save, because fresh pages cost several times the copy itself."""
+        if tensor.layout != torch.strided:
+            return _fresh_copy(tensor)
         copy = self._copies.get(path)
         if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
             copy = self._copies[path] = torch.empty(
                 tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
             )
-        return copy.copy_(tensor.to_dense(), non_blocking=True)
+        return copy.copy_(tensor, non_blocking=True)
 
     def _write_snapshots(self) -> None:
         while True:
@@ -112,7 +114,7 @@ class Checkpointer:
         weights = {
             name: value
             for name, value in tree["model"].items()
-            if isinstance(value, Tensor) and _fits_safetensors(value.dtype)
+            if isinstance(value, Tensor) and value.layout == torch.strided and _fits_safetensors(value.dtype)
         }
         rest = tree | {"model": {name: value for name, value in tree["model"].items() if name not in weights}}
         store = self._store(self._settings.job_id)
@@ -135,7 +137,8 @@ def _not_finite(weights: Tree) -> list[str]:
 
 
 def _fresh_copy(tensor: Tensor) -> Tensor:
-    return tensor.to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    copy = tensor.to("cpu", copy=True)
+    return copy.contiguous() if copy.layout == torch.strided else copy
 
 
 @cache

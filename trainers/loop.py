@@ -244,7 +244,7 @@ class Loop:
 
     def _stop(self, *, exiting: bool) -> None:
         self._stopping = self._trainer.skipping = True
-        self._connection.send(m.Stop(exiting))
+        self._connection.send(m.Stop(exiting, self._worker.leadership.leads))
 
     @property
     def _ended(self) -> bool:

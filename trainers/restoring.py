@@ -31,7 +31,8 @@ def newest_sound(
     missing = None
     for name in store.names():  # Listed again, now that no earlier attempt can add one.
         try:
-            if not resumable((manifest := store.manifest(name)).sha256):
+            manifest = store.manifest(name)
+            if not resumable(manifest.sha256) or manifest.resume_from in ("", *names):
                 continue
             weights, rest = store.get(manifest, WEIGHTS), store.get(manifest, STATE)
         except MissingFile as error:

@@ -324,7 +324,7 @@ class Attempt:
         ending, training = block.ending(), self._training
         # A script without a loop, or one that never entered it, has no leader to wait for.
         decisive = not (training and block.entered_loop) or (
-            training.finishing is not None and block is training.finishing.leader
+            training.finishing is not None and training.finishing.completed_by(block)
         )
         if ending == "failed":
             self._fail(block.script_error())

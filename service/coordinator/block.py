@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.messages import Leave, ToWorker
+from shoal.messages import Leave, Stop, ToWorker
 from shoal.service.coordinator.control import BlockState, BlockStatus, Ending
 from shoal.service.coordinator.supervision import Exited, Terminate
 from shoal.worker_settings import EXIT_CUT_OFF
@@ -25,8 +25,8 @@ class Worker:
     send: Callable[[ToWorker], None]
     hang_up: Callable[[], None]
     ready: bool = False
-    exiting: bool = False
-    """Its script has left the loop, and waits at its exit for training to be wound up."""
+    exiting: Stop | None = None
+    """What it said when its script left the loop. It waits at its exit for training to be wound up."""
 
 
 @dataclass

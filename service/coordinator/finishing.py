@@ -30,6 +30,12 @@ class Finishing:
             while self._withheld:
                 self._withheld.pop().send(self._finish)
 
+    def completed_by(self, block: Block) -> bool:
+        """Whether the code after the loop has run as the leader's, which a late successor's has not."""
+        if block is not self.leader or block.ending() != "finished":
+            return False
+        return block.workers[0].exiting is None or block.workers[0].exiting.led
+
     def abandon(self) -> None:
         while self._withheld:
             self._withheld.pop().hang_up()

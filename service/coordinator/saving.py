@@ -36,6 +36,7 @@ class _Underway:
     metrics: dict[str, float]
     ordered_at: float
     weights_only: bool
+    resume_from: str | None = None
     saved: Saved | None = None
 
 
@@ -89,16 +90,19 @@ class Saving:
     def held_due(self) -> bool:
         return self.best.held is not None and self.able
 
-    def order(self, writer: Block, state: TrainingState) -> None:
+    def order(self, writer: Block, state: TrainingState, *, provisional: bool = False) -> None:
         metrics = state.curves.at(state.ledger.samples)
-        writer.send(Save(self._begin(writer, state.ledger.progress(), state.verdicts, metrics)))
+        underway = self._begin(writer, state.ledger.progress(), state.verdicts, metrics)
+        if provisional:
+            underway.resume_from = self.newest or ""
+        writer.send(Save(underway.name))
 
     def order_held(self, state: TrainingState) -> None:
         """Saves the best weights that a leader holds, if there are any and storage is free."""
         if (held := self.best.held) and self.able:
             progress = Progress(held.epoch, held.report.samples, state.ledger.budget.dataset_size, [])
-            name = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
-            held.leader.send(SaveBest(name))
+            underway = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
+            held.leader.send(SaveBest(underway.name))
 
     def _begin(
         self,
@@ -108,12 +112,12 @@ class Saving:
         metrics: dict[str, float],
         *,
         weights_only: bool = False,
-    ) -> str:
+    ) -> _Underway:
         self._number += 1
         name = checkpoint_name(self._settings.attempt, self._number)
         self._underway = _Underway(name, writer, progress, verdicts, metrics, self._clock(), weights_only)
         self.best.being_written = metrics
-        return name
+        return self._underway
 
     def note_saved(self, saved: Saved) -> None:
         underway = self._underway
@@ -131,6 +135,7 @@ class Saving:
             created_at=underway.ordered_at,
             progress=underway.progress,
             verdicts=underway.verdicts,
+            resume_from=underway.resume_from,
             metrics=underway.metrics,
             size_bytes=saved.size_bytes,
             sha256=saved.sha256,

@@ -124,7 +124,7 @@ class Training:
                 state.skipping_epoch = True
                 self.rounds.hurry()
             case m.Stop(exiting=True):
-                block.workers[rank].exiting = True
+                block.workers[rank].exiting = message
             case m.Stop():
                 state.stop("the script ended it")
             case m.Saved(diverged=True):
@@ -177,7 +177,7 @@ class Training:
         if self.finishing:
             if not any(other.out == "finishing" and not other.ended for other in self._blocks.values()):
                 self.state.curves.flush()
-            if block is self.finishing.leader and block.ending() == "lost":
+            if block is self.finishing.leader and not self.finishing.completed_by(block):
                 # The code after the loop has to run again, from the last checkpoint.
                 self.finishing.abandon()
                 self.phase, self.finishing, self._idle_since = Phase.EDGE, None, self._clock()
@@ -429,7 +429,7 @@ class Training:
         """Whether storage holds the present state, and the best weights. If not, sees to it that it will."""
         saving = self.saving
         if saving.able and not saving.holds(self.state):
-            saving.order(self.rounds.members[0], self.state)
+            saving.order(self.rounds.members[0], self.state, provisional=self._exiting)
         saving.order_held(self.state)
         return saving.holds(self.state) and not saving.best.unstored
 

@@ -52,8 +52,9 @@ def see(live: Live, view: ClusterView, contacts: dict[str, Contact], idle_block_
 
 
 def _concluding(status: Status) -> bool:
-    ending = status.error or (status.training and status.training.finishing)
-    ending = ending or any(block.ending == "finished" for block in status.blocks)
+    # In a job that trains, a block may have finished although the code after the loop has to run again.
+    finished = any(block.ending == "finished" for block in status.blocks)
+    ending = status.error or (status.training.finishing if status.training else finished)
     # With no block left and no outcome, the code after the loop was lost and has to run again.
     return bool(status.outcome or (ending and any(block.state != "ended" for block in status.blocks)))
 

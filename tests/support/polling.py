@@ -14,10 +14,15 @@ SECRET = "secret"
 class Poller:
     """Starts a coordinator, and keeps all that it reports."""
 
-    def __init__(self, storage, attempt=1, **spec):
+    def __init__(self, storage, attempt=1, newest_checkpoint=None, **spec):
         self.spec = JobSpec.model_validate({"command": "python train.py"} | spec)
         self.settings = AttemptSettings(
-            job_id=JOB_ID, attempt=attempt, secret=SECRET, spec=self.spec, storage=str(storage)
+            job_id=JOB_ID,
+            attempt=attempt,
+            secret=SECRET,
+            spec=self.spec,
+            storage=str(storage),
+            newest_checkpoint=newest_checkpoint,
         )
         self.server = CoordinatorServer(self.settings, "127.0.0.1")
         self.wish = Wish(self.spec.workers.min)

@@ -47,7 +47,7 @@ class ModelBlock:
         """Registered state, which one block's script may change."""
         self.will_exit_with = self.exit_code = None
         """The second is set once its script has left the loop and is exiting."""
-        self.has_stopped = False
+        self.has_stopped = self.leads = False
         self.cut_off = False
 
     def receive(self, rank, message):
@@ -72,7 +72,7 @@ class ModelBlock:
         if self.will_exit_with is not None and self.exit_code is None:
             self.exit_code = self.will_exit_with
             self.job.exit_codes.append(self.exit_code)
-            self.say(m.Stop(exiting=True))
+            self.say(m.Stop(exiting=True, led=self.leads))
 
     def say(self, message):
         for outbox in self.outboxes:
@@ -83,6 +83,8 @@ class ModelBlock:
         assert len({type(order) for order in orders}) == 1, "a block's workers got different orders"
         job, order, say = self.job, orders[0], self.outboxes[0].append
         self.last_order = type(order).__name__
+        if isinstance(order, m.Train | m.Settle) and self.exit_code is None:
+            self.leads = order.membership.first == self.name
         match order:
             case m.Train():
                 self.run_script()
@@ -180,7 +182,7 @@ class ModelBlock:
 
     def deliver(self, rank):
         message = self.outboxes[rank].popleft()
-        if message == m.Stop(exiting=True) and not self.job.finishing:
+        if isinstance(message, m.Stop) and message.exiting and not self.job.finishing:
             self.job.heard_exiting.add(self.name)
         supervisor = isinstance(message, s.Exited | s.Closing | s.Noticed)
         (self.job.attempt.supervisor_said if supervisor else self.job.attempt.worker_said)(

@@ -1,0 +1,29 @@
+"""Holds a forked job's script at a position, so that a test can do something to the job just there."""
+
+import math
+import time
+
+from tests.support.forked_job import forking
+
+
+class Gate:
+    def __init__(self, position=math.inf):
+        self._position = forking.RawValue("d", position)
+        self._reached = forking.RawValue("d", -1)
+
+    def wait(self, loop):
+        """For the script."""
+        while loop._place.position >= (position := self._position.value):
+            self._reached.value = position
+            time.sleep(0.001)
+
+    def move_to(self, position=math.inf):
+        self._position.value = position
+
+    @property
+    def position(self):
+        return self._position.value
+
+    @property
+    def reached(self):
+        return self._reached.value == self._position.value

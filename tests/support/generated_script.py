@@ -1,0 +1,249 @@
+"""Small training scripts, composed by a seed from the habits of real ones."""
+
+import copy
+import random
+import signal
+import sys
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedulers
+
+from shoal.trainers import LAMB, Loop
+
+OPTIMIZERS = {
+    "sgd": lambda groups: optim.SGD(groups, lr=0.05),
+    "nesterov": lambda groups: optim.SGD(groups, lr=0.02, momentum=0.9, nesterov=True),
+    "adagrad": lambda groups: optim.Adagrad(groups, lr=0.05, eps=1e-4),
+    "adamw": lambda groups: optim.AdamW(groups, lr=0.01, eps=1e-4, amsgrad=True),
+    "fused": lambda groups: optim.AdamW(groups, lr=0.01, eps=1e-4, fused=True),
+    "rmsprop": lambda groups: optim.RMSprop(groups, lr=0.005, eps=1e-4, momentum=0.5, centered=True),
+    "lamb": lambda groups: LAMB(groups, lr=0.01, eps=1e-4),
+}
+TAKE_SPARSE = ["sgd", "nesterov", "adagrad"]
+PER_STEP = {
+    "constant": lambda one: schedulers.LambdaLR(one, lambda _: 1),
+    "one cycle": lambda one: schedulers.OneCycleLR(one, 0.03, total_steps=60, cycle_momentum=False),
+    "numpy": lambda one: schedulers.LambdaLR(one, lambda step: np.cos(step / 50)),
+    "sequential": lambda one: schedulers.SequentialLR(
+        one, [schedulers.LinearLR(one, 0.1, total_iters=4), schedulers.CosineAnnealingLR(one, 30)], [4]
+    ),
+}
+SCHEDULES = [*PER_STEP, None, "per epoch", "plateau", "halved by hand", "from a count"]
+BY_SIZE = {"dropout", "batch norm", "augmentation"}
+"""With these, the result rightly depends on how batches are split."""
+HABITS = {
+    "dropout": 0.12,
+    "batch norm": 0.12,
+    "augmentation": 0.1,
+    "loader process": 0.04,
+    "tied": 0.3,
+    "sparse": 0.2,
+    "channels last": 0.3,
+    "thaw": 0.2,
+    "thaw within an epoch": 0.1,
+    "added group": 0.15,
+    "loose parameter": 0.2,
+    "unused at times": 0.2,
+    "annealed": 0.2,
+    "zero_grad": 0.4,
+    "clip": 0.3,
+    "overflow": 0.15,
+    "average": 0.3,
+    "history": 0.4,
+    "leader's best": 0.3,
+    "log file": 0.4,
+    "own handler": 0.3,
+    "break batches": 0.15,
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    size: int
+    batch_size: int
+    micro_batch: int | None
+    budget: dict
+    optimizer: str
+    schedule: str | None
+    habits: frozenset
+    ending: str | None
+
+    @classmethod
+    def draw(cls, rng):
+        habits = {habit for habit, chance in HABITS.items() if rng.random() < chance}
+        batch_size = rng.randint(8, 12)
+        size = batch_size * rng.randint(2, 4) + rng.choice([0, 2, 3, 5] + [1] * ("batch norm" not in habits))
+        schedule, micro_batch = rng.choice(SCHEDULES), rng.choice([None, None, 3, 5])
+        if habits & {"break batches", "thaw within an epoch"}:  # The script's only count of the job's steps.
+            schedule = rng.choice(list(PER_STEP))
+            habits -= {"added group"}
+        elif schedule in PER_STEP:
+            habits -= {"added group"}  # torch's own schedulers cannot take a new group.
+        if schedule == "from a count":
+            micro_batch = None
+        in_steps = rng.random() < 0.25 and size % batch_size == 0
+        budget = {"steps": rng.randint(7, 12)} if in_steps else {"epochs": rng.randint(3, 4)}
+        optimizer = rng.choice(TAKE_SPARSE if "sparse" in habits else list(OPTIMIZERS))
+        if optimizer == "adagrad":
+            habits -= {"added group"}  # It makes all of its state at the start.
+        ending = rng.choice([None, None, None, "break", "stop"])
+        return cls(size, batch_size, micro_batch, budget, optimizer, schedule, frozenset(habits), ending)
+
+    @property
+    def samples(self):
+        return self.budget.get("steps", 0) * self.batch_size or self.budget["epochs"] * self.size
+
+
+class Network(nn.Module):
+    def __init__(self, habits):
+        super().__init__()
+        self.pixels = nn.Conv2d(2, 3, 2)
+        self.words = nn.Embedding(9, 12, sparse="sparse" in habits)
+        self.norm = nn.BatchNorm1d(12) if "batch norm" in habits else nn.Identity()
+        self.dropout = nn.Dropout(0.3 * ("dropout" in habits))
+        self.first, self.second, self.expert = nn.Linear(12, 12), nn.Linear(12, 12), nn.Linear(12, 12)
+        self.head = nn.Linear(12, 2)
+        self.temperature = 1.0
+        self._routes = "unused at times" in habits
+        if "tied" in habits:
+            self.second.weight = self.first.weight
+
+    def forward(self, images, words):
+        hidden = self.dropout(self.norm(self.pixels(images).flatten(1) + self.words(words)))
+        hidden = self.second(self.first(hidden).tanh())
+        if self._routes and (routed := words == 0).any():
+            hidden = hidden + routed[:, None] * self.expert(hidden)
+        return self.head(hidden.tanh()) / self.temperature
+
+
+class Data:
+    def __init__(self, size, augmented):
+        self._images, self._words = torch.randn(size, 2, 3, 3).double(), torch.randint(9, [size])
+        self._augmented = augmented
+
+    def __len__(self):
+        return len(self._words)
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand() + torch.rand(()) if self._augmented else 0
+        image = self._images[index]
+        return image + 0.1 * noise, self._words[index], image[:, 0, 0].sin(), index
+
+
+def train(script, gate, results):
+    """Each worker that gets to the end writes what it has to `results`, and the leader to its output too."""
+    has = script.habits.__contains__
+    torch.manual_seed(0)
+    data, held_out = Data(script.size, has("augmentation")), Data(7, augmented=False)
+    model = Network(script.habits).double()
+    if has("channels last"):
+        model.to(memory_format=torch.channels_last)
+    scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+    late = list(model.pixels.parameters())
+    groups = [
+        {"params": [p for p in model.parameters() if not (has("added group") and id(p) in map(id, late))]}
+    ]
+    if has("loose parameter"):
+        groups.append({"params": [scale]})
+    if has("thaw") or has("thaw within an epoch") or has("added group"):
+        model.pixels.requires_grad_(False)
+    optimizer = OPTIMIZERS[script.optimizer](groups)
+    first_group = optimizer.param_groups[0]
+    schedule = PER_STEP[script.schedule](optimizer) if script.schedule in PER_STEP else None
+    if has("own handler"):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    loop = Loop(
+        model,
+        optimizer,
+        data,
+        batch_size=script.batch_size,
+        lr_scheduler=schedule,
+        micro_batch=script.micro_batch,
+        loader_workers=int(has("loader process")),
+        max_grad_norm=0.5 if has("clip") else None,
+        **script.budget,
+    )
+    if script.schedule == "per epoch":
+        per_epoch = loop.register("per epoch", schedulers.ExponentialLR(optimizer, 0.7))
+    if script.schedule == "plateau":
+        plateau = loop.register("plateau", schedulers.ReduceLROnPlateau(optimizer, patience=0, threshold=0.2))
+    count = loop.register("count", {"steps": 0}) if script.schedule == "from a count" else {"steps": 0}
+    best = {"error": np.float64("inf"), "weights": model.state_dict()}
+    history = {"errors": [], "recent": deque(maxlen=2), "by epoch": defaultdict(lambda: defaultdict(list))}
+    errors, average = history["errors"], {name: p.detach().clone() for name, p in model.named_parameters()}
+    averaged = list(average.values())
+    for name, target in (("leader's best", best), ("history", history), ("average", average)):
+        if has(name):
+            loop.register(name, target)
+
+    def loss_of(batch):
+        images, words, targets, _ = batch
+        return (model(images, words) * (scale if has("loose parameter") else 1) - targets).square().mean()
+
+    for epoch in loop.epochs():
+        if epoch == 1:
+            if has("thaw") or has("added group"):
+                model.pixels.requires_grad_(True)
+            if has("added group"):
+                optimizer.add_param_group({"params": late, "lr": 0.003})
+        if epoch and script.schedule == "halved by hand":
+            first_group["lr"] /= 2
+        for batch in loop.batches():
+            gate.wait(loop)
+            if has("zero_grad"):
+                optimizer.zero_grad()
+            if script.schedule == "from a count":
+                first_group["lr"] = 0.002 * (count["steps"] + 1)
+            loss = loss_of(batch)
+            overflows = has("overflow") and epoch == 1 and 3 in batch[3]
+            before = schedule and schedule.last_epoch
+            loop.step(loss * float("inf") if overflows else loss)
+            count["steps"] += 1
+            step = schedule.last_epoch if schedule and schedule.last_epoch != before else None
+            if has("thaw within an epoch") and step == 1:
+                model.pixels.requires_grad_(True)
+            if has("break batches") and step in (1, 6):
+                break
+        error = loop.evaluate(held_out, lambda batch: {"error": loss_of(batch)})["error"]
+        loop.report(error=error)
+        gate.wait(loop)
+        if script.schedule == "per epoch":
+            per_epoch.step()
+        if script.schedule == "plateau":
+            plateau.step(error)
+        if has("annealed"):
+            model.temperature *= 1.1
+        with torch.no_grad():
+            torch._foreach_lerp_(averaged, list(model.parameters()), 0.5)
+        errors.append(np.float64(error))
+        history["recent"].append((epoch, np.full(2, error)))
+        history["by epoch"][epoch]["errors"].append(error)
+        history["seen"] = history.get("seen", Counter()) + Counter([epoch % 2])
+        if loop.is_leader and error < best["error"]:
+            best.update(error=error, weights=copy.deepcopy(model.state_dict()))
+        if loop.is_leader and has("log file"):
+            with (loop.output_dir / "epochs.txt").open("a") as log:
+                print(epoch, file=log)
+        if epoch == 1 and script.ending == "break":
+            break
+        if epoch == 1 and script.ending == "stop":
+            loop.stop()
+
+    result = {"weights": model.state_dict(), "scale": scale.detach()}
+    if has("average"):
+        result["average"] = averaged
+    if has("history"):
+        by_epoch = {epoch: dict(own) for epoch, own in history["by epoch"].items()}
+        result["history"] = [errors, list(history["recent"]), by_epoch, dict(history["seen"])]
+    results.mkdir(exist_ok=True)
+    torch.save(result, draft := results / f"{random.SystemRandom().random()}.draft")
+    draft.rename(draft.with_suffix(".pt"))
+    if loop.is_leader:
+        if has("leader's best"):
+            result["best"] = best
+        torch.save(result, loop.output_dir / "result.pt")
