@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from shoal.messages import Span
 from shoal.trainers.prefetch import Prefetcher
 from shoal.trainers.seeds import Purpose, Seeds, seed_all
 from shoal.trainers.shuffle import Shuffle
+
+_shuffle = lru_cache(1)(Shuffle)
 
 
 class _Load(NamedTuple):
@@ -38,7 +40,6 @@ class Feed:
         self._collate = collate or default_collate
         self._seeds = seeds
         self._device = device
-        self._order = lru_cache(1)(partial(Shuffle, self._size))
         self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if processes else None
 
     def fetch(self, epoch: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
@@ -70,9 +71,8 @@ class Feed:
         return self._samples(load)
 
     def _samples(self, load: _Load) -> Any:
-        return self._collated(
-            self._dataset, self._order(load.order_seed, load.epoch)[load.positions].tolist()
-        )
+        order = _shuffle(self._size, load.order_seed, load.epoch)
+        return self._collated(self._dataset, order[load.positions].tolist())
 
     def _collated(self, dataset: Any, indices: list[int]) -> Any:
         fetch_many = getattr(dataset, "__getitems__", None)

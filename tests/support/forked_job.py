@@ -40,6 +40,7 @@ def start(folder, script, arguments, settings=None):
 def _run(folder, script, arguments, settings):
     os.chdir(folder)
     sys.stdout = sys.stderr = open("log", "w", buffering=1)  # noqa: SIM115
+    multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     torch.default_generator.seed()
     np.random.set_bit_generator(np.random.MT19937())

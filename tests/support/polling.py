@@ -27,11 +27,11 @@ class Poller:
         self.server = CoordinatorServer(self.settings, "127.0.0.1")
         self.wish = Wish(self.spec.workers.min)
         self.logs, self.metrics, self.events, self.paces, self.checkpoints = [], [], [], [], []
-        self._acknowledged = 0
+        self.damaged, self._acknowledged = [], 0
 
     def status(self):
         status = poll(self.server.address, Poll(SECRET, self.wish, self._acknowledged), timeout_s=60)
-        for kind in ("logs", "metrics", "events", "paces", "checkpoints"):
+        for kind in ("logs", "metrics", "events", "paces", "checkpoints", "damaged"):
             getattr(self, kind).extend(getattr(status.records, kind))
         self._acknowledged = status.records.through
         return status

@@ -50,6 +50,7 @@ runpy.run_path({str(SCRIPTS / "tally.py")!r})
         "Checkpoint 00001-000002 is damaged and was passed over: state.pt does not match its checksum"
         in messages
     )
+    assert [damaged.name for damaged in job.damaged] == ["00001-000002"]
     assert "Block block-1 resumed from checkpoint 00001-000001" in messages
     newest = store.manifest(store.names()[0])
     assert safetensors.torch.load(store.get(newest, WEIGHTS))["tally"].equal(job.output("result.pt")["tally"])
