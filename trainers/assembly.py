@@ -57,7 +57,7 @@ def assemble(
     return Worker(
         connection=connection,
         block=block,
-        trainer=Trainer(connection, stepper, exchanger, passes, skips, hand_set, seeds, place, watch),
+        trainer=Trainer(connection, state, stepper, exchanger, passes, skips, hand_set, seeds, place, watch),
         state=state,
         leadership=Leadership(connection, block, settings),
         checkpointer=Checkpointer(state, settings, connection) if settings else None,

@@ -25,8 +25,7 @@ from shoal.trainers.feed import Feed
 from shoal.trainers.optimizer_state import move_optimizer
 from shoal.trainers.seeds import Purpose, Seeds, aside
 from shoal.trainers.state import Stateful
-from shoal.trainers.trainer import Batch
-from shoal.trainers.worker import Turn
+from shoal.trainers.turns import Batch, Turn
 from shoal.worker_settings import read_worker_settings
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])

@@ -1,6 +1,6 @@
 """All that a worker must have to carry on a job, in parts that can be saved, sent and compared."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any, Protocol, runtime_checkable
 
@@ -64,6 +64,19 @@ class State:
             if only is None or _label(name) in only
         }
         return tree
+
+    def undo_point(self) -> Callable[[], None]:
+        """Returns a way to bring the registered state, and the optimiser's settings, back to the present."""
+        names = [_label(name) for name in self.registered]
+        tree = self.capture(lambda _, tensor: tensor.to("cpu", copy=True), only=names)
+        groups = [(group, dict(group)) for group in self._stepper.groups]
+
+        def undo() -> None:
+            self.load(tree, whole=False)
+            for group, settings in groups:
+                group.update(settings)
+
+        return undo
 
     def digests(self, compare: Comparison) -> dict[str, str]:
         if compare == "nothing":

@@ -80,9 +80,7 @@ class Stepper:
 
     def _loose_parameters(self) -> list[Tensor]:
         """Those that the optimiser has and the model does not, such as a loss's temperature."""
-        return [
-            p for group in self._optimizer.param_groups for p in group["params"] if id(p) not in self._known
-        ]
+        return [p for group in self.groups for p in group["params"] if id(p) not in self._known]
 
     def trained(self) -> list[Tensor]:
         return [p for p in (*self._named.values(), *self._loose_parameters()) if p.requires_grad]
@@ -99,19 +97,23 @@ class Stepper:
     # Learning rates.
 
     @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @property
     def rate(self) -> float:
         """The highest of the groups' learning rates."""
-        return max(float(group.get("lr") or 0) for group in self._optimizer.param_groups) * self._gain
+        return max(float(group.get("lr") or 0) for group in self.groups) * self._gain
 
     @property
     def rates(self) -> list[float] | None:
         """Each group's, where they are the script's to set and can be read without waiting for a device."""
-        rates = [group.get("lr") for group in self._optimizer.param_groups]
+        rates = [group.get("lr") for group in self.groups]
         plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
         return [float(rate or 0) for rate in rates] if plain else None
 
     def use_rates(self, rates: list[float]) -> None:
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
+        for group, rate in zip(self.groups, rates, strict=False):
             group["lr"] = rate
 
     def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
@@ -195,7 +197,7 @@ class Stepper:
 
     def _step_with_gain(self) -> None:
         # Schedules compute each rate from the last, so they must never see the scaled one.
-        groups = self._optimizer.param_groups
+        groups = self.groups
         rates = [group["lr"] for group in groups]
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * self._gain
@@ -214,7 +216,7 @@ class Stepper:
     def settings(self) -> dict[str, Any]:
         """What must be the same on every worker. Under local SGD the optimiser's running averages are not."""
         return {
-            "groups": [{**group, "params": len(group["params"])} for group in self._optimizer.param_groups],
+            "groups": [{**group, "params": len(group["params"])} for group in self.groups],
             "loose_parameters": self._loose_parameters(),
         }
 
@@ -246,11 +248,11 @@ class Stepper:
 
     def _group_members(self) -> list[list[str]]:
         names = {id(parameter): name for name, parameter in self._by_name().items()}
-        return [[names[id(p)] for p in group["params"]] for group in self._optimizer.param_groups]
+        return [[names[id(p)] for p in group["params"]] for group in self.groups]
 
     def _regroup(self, members: list[list[str]]) -> None:
         """Gives the optimiser the job's groups, such as one that was added in an earlier epoch."""
-        parameters, groups = self._by_name(), self._optimizer.param_groups
+        parameters, groups = self._by_name(), self.groups
         if unknown := [name for names in members for name in names if name not in parameters]:
             raise RuntimeError(
                 f"The job's optimiser trains {unknown[0]}, which this worker's script has not made. "

@@ -15,25 +15,16 @@ from shoal.trainers.nonfinite import Skips, refuse_scaled
 from shoal.trainers.passes import Passes, positions_in
 from shoal.trainers.place import Place
 from shoal.trainers.seeds import Purpose, Seeds
+from shoal.trainers.state import State
 from shoal.trainers.stepper import Stepper, estimate_noise
 from shoal.trainers.stopwatch import Stopwatch
-
-
-@dataclass
-class Batch:
-    """Samples for one forward pass, by their positions in the epoch's order."""
-
-    positions: list[int]
-    order: m.Train
-    last: bool
-    """Of its step."""
-    taken: bool = False
-    loss: Tensor | None = None
+from shoal.trainers.turns import Batch, Turn
 
 
 @dataclass
 class Trainer:
     connection: Connection
+    state: State
     stepper: Stepper
     exchanger: Exchanger
     passes: Passes
@@ -48,7 +39,7 @@ class Trainer:
     _noise: tuple[float, float] | None = None
     _has_stepped: bool = False
 
-    def train(self, order: m.Train) -> Iterator[Batch]:
+    def train(self, order: m.Train) -> Iterator[Batch | Turn]:
         stepper, resumed = self.stepper, order.round == self._round
         if not resumed:
             self._round = order.round
@@ -62,7 +53,7 @@ class Trainer:
                 self.skips.begin_step(order.positions[step])
             if not self.skipping and order.round > self.connection.hurried:
                 measure = order.measure_noise and step == 0
-                batches += yield from self._accumulate(order, positions_in(spans), measure)
+                batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
             if not order.exact:
                 self.seeds.use(Purpose.OPTIMIZER, self.place.position)
                 self.exchanger.step(order, step)
@@ -94,8 +85,8 @@ class Trainer:
             self._move_to(order.samples)
 
     def _accumulate(
-        self, order: m.Train, positions: list[int], measure: bool
-    ) -> Generator[Batch, None, list[Batch]]:
+        self, order: m.Train, positions: list[int], measure: bool, *, extra: bool
+    ) -> Generator[Batch | Turn, None, list[Batch]]:
         """Has the script compute one step's gradients, and returns the batches that it took."""
         stepper = self.stepper
         parts = self.passes.cut(positions, order, halves=measure and not stepper.samples)
@@ -106,7 +97,10 @@ class Trainer:
         for part in parts:
             batch = Batch(part, order, last=part is parts[-1])
             stepper.hide_gradients()
-            yield batch
+            if extra and stepper.samples:
+                yield from self._extra_pass(batch)
+            else:
+                yield batch
             stepper.show_gradients()
             if not batch.taken:
                 return batches
@@ -118,6 +112,17 @@ class Trainer:
             noise = estimate_noise(len(parts[0]), first_norm, len(positions), stepper.squared_norm())
             self._noise = noise if all(map(math.isfinite, noise)) else None
         return batches
+
+    def _extra_pass(self, batch: Batch) -> Iterator[Batch | Turn]:
+        """A lost block's samples take the script round its loop once more within one step.
+
+        What it does on each turn, such as counting, or stepping a schedule or an average, must count once.
+        """
+        undo = self.state.undo_point()
+        for turn in (Turn.EDGE, batch):
+            yield turn
+            if not self.skipping:
+                undo()
 
     def _mean_loss(self, order: m.Train, batches: list[Batch]) -> float | None:
         """Losses stay on the device until here. That of a pass that is all padding is NaN, and left out."""

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import torch
 
@@ -18,18 +17,9 @@ from shoal.trainers.place import Place
 from shoal.trainers.restoring import OutOfSight
 from shoal.trainers.state import State
 from shoal.trainers.stopwatch import Stopwatch
-from shoal.trainers.trainer import Batch, Trainer
+from shoal.trainers.trainer import Trainer
+from shoal.trainers.turns import Batch, Turn
 from shoal.trainers.watchdog import Watchdog
-
-
-class Turn(Enum):
-    """Why the worker hands control back to the script without a batch."""
-
-    EPOCH_START = auto()
-    EPOCH_END = auto()
-    EDGE = auto()
-    """State is about to be copied or saved, so what the script does after a step must be done first."""
-
 
 _ACTIVITIES: dict[type, m.Activity] = {
     m.Train: "compute",

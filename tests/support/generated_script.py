@@ -32,7 +32,7 @@ PER_STEP = {
         one, [schedulers.LinearLR(one, 0.1, total_iters=4), schedulers.CosineAnnealingLR(one, 30)], [4]
     ),
 }
-SCHEDULES = [*PER_STEP, None, "per epoch", "plateau", "halved by hand", "from a count"]
+SCHEDULES = [*PER_STEP, None, "per epoch", "plateau", "halved by hand", "from a count", "stepped by hand"]
 BY_SIZE = {"dropout", "batch norm", "augmentation"}
 """With these, the result rightly depends on how batches are split."""
 HABITS = {
@@ -53,6 +53,7 @@ HABITS = {
     "clip": 0.3,
     "overflow": 0.15,
     "average": 0.3,
+    "average each step": 0.2,
     "history": 0.4,
     "leader's best": 0.3,
     "log file": 0.4,
@@ -75,6 +76,7 @@ class Script:
     @classmethod
     def draw(cls, rng):
         habits = {habit for habit, chance in HABITS.items() if rng.random() < chance}
+        habits |= {"average"} if "average each step" in habits else set()
         batch_size = rng.randint(8, 12)
         size = batch_size * rng.randint(2, 4) + rng.choice([0, 2, 3, 5] + [1] * ("batch norm" not in habits))
         schedule, micro_batch = rng.choice(SCHEDULES), rng.choice([None, None, 3, 5])
@@ -83,8 +85,8 @@ class Script:
             habits -= {"added group"}
         elif schedule in PER_STEP:
             habits -= {"added group"}  # torch's own schedulers cannot take a new group.
-        if schedule == "from a count":
-            micro_batch = None
+        if schedule in ("from a count", "stepped by hand") or "average each step" in habits:
+            micro_batch = None  # These take each batch for a step.
         in_steps = rng.random() < 0.25 and size % batch_size == 0
         budget = {"steps": rng.randint(7, 12)} if in_steps else {"epochs": rng.randint(3, 4)}
         optimizer = rng.choice(TAKE_SPARSE if "sparse" in habits else list(OPTIMIZERS))
@@ -168,8 +170,8 @@ def train(script, gate, results):
         max_grad_norm=0.5 if has("clip") else None,
         **script.budget,
     )
-    if script.schedule == "per epoch":
-        per_epoch = loop.register("per epoch", schedulers.ExponentialLR(optimizer, 0.7))
+    if script.schedule in ("per epoch", "stepped by hand"):
+        decay = loop.register("decay", schedulers.ExponentialLR(optimizer, 0.9))
     if script.schedule == "plateau":
         plateau = loop.register("plateau", schedulers.ReduceLROnPlateau(optimizer, patience=0, threshold=0.2))
     count = loop.register("count", {"steps": 0}) if script.schedule == "from a count" else {"steps": 0}
@@ -204,6 +206,10 @@ def train(script, gate, results):
             before = schedule and schedule.last_epoch
             loop.step(loss * float("inf") if overflows else loss)
             count["steps"] += 1
+            if script.schedule == "stepped by hand":
+                decay.step()
+            if has("average each step"):
+                torch._foreach_lerp_(averaged, [parameter.detach() for parameter in model.parameters()], 0.1)
             step = schedule.last_epoch if schedule and schedule.last_epoch != before else None
             if has("thaw within an epoch") and step == 1:
                 model.pixels.requires_grad_(True)
@@ -213,7 +219,7 @@ def train(script, gate, results):
         loop.report(error=error)
         gate.wait(loop)
         if script.schedule == "per epoch":
-            per_epoch.step()
+            decay.step()
         if script.schedule == "plateau":
             plateau.step(error)
         if has("annealed"):

@@ -128,7 +128,7 @@ def test_the_result_is_the_scripts_own(tmp_path, seed):
     kinds += [] if fixed_size else [Disturbed.join] * 4
     if fixed_size == 1:
         kinds += [Disturbed.lose_all]
-    elif not fixed_size and script.schedule != "from a count":  # A lost block's samples come as another pass.
+    elif not fixed_size:
         kinds += [Disturbed.kill] * 3
     disturbances = [
         (at, rng.choice(kinds)) for at in sorted(rng.sample(range(script.samples), rng.randint(2, 6)))

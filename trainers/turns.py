@@ -1,0 +1,29 @@
+"""What a worker hands control back to the script with."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch import Tensor
+
+from shoal.messages import Train
+
+
+@dataclass
+class Batch:
+    """Samples for one forward pass, by their positions in the epoch's order."""
+
+    positions: list[int]
+    order: Train
+    last: bool
+    """Of its step."""
+    taken: bool = False
+    loss: Tensor | None = None
+
+
+class Turn(Enum):
+    """Why it does so without a batch."""
+
+    EPOCH_START = auto()
+    EPOCH_END = auto()
+    EDGE = auto()
+    """What the script does after a step must be done before the worker goes on."""
