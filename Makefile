@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test quick lint setup constraints
+.PHONY: demo test quick gpu lint setup constraints
 
 demo: setup
 	$(BIN)/shoal demo
@@ -13,6 +13,9 @@ test: setup
 
 quick: setup
 	$(BIN)/pytest -m "not slow and not ray" --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+gpu: setup
+	$(BIN)/pytest -m gpu tests/trainers $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -123,7 +123,7 @@ class StopRule(Goal):
     patience: Count | None = Field(
         None,
         description="Epochs in a row without an improvement; reported values, "
-        "if the budget is not more whole epochs than this.",
+        "if the budget is in steps or samples, or is one epoch.",
     )
     min_delta: float = Field(0, ge=0, description="The smallest change that counts as an improvement.")
 

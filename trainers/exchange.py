@@ -91,16 +91,15 @@ class Exchanger:
         round, stepper, averager = self._open[-1], self._stepper, self._averager
         round.samples += stepper.samples
         round.recent += stepper.samples
-        may_wait = self._block.device.type == "cpu"
         if self._block.size == 1:
-            stepper.step_alone(may_wait=may_wait)
+            stepper.step_alone(may_wait=False)
         elif order.local_steps == 1:
             # Only the mean of gradients, not that of weights, makes Adam take the whole block's step.
             with self._averaging("block_averaging"):
                 gradient = averager.take_gradients(self._sum_gradients(None))
             stepper.step(gradient)
         else:
-            stepper.step_alone(may_wait=may_wait)
+            stepper.step_alone(may_wait=False)
             if (step + 1) % order.local_steps == 0 and step + 1 < len(order.steps):
                 with self._averaging("block_averaging"):
                     averager.sum_weights(self._scratch(), round.recent)

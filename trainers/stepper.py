@@ -159,19 +159,19 @@ class Stepper:
     # Stepping.
 
     def step_alone(self, *, may_wait: bool) -> None:
-        """Steps on this worker's own gradients."""
+        """Steps on this worker's own gradients. Within a round, a GPU must not be waited for."""
         if not self.samples:
             self.step(Gradient.NONE)
             return
         gradients = self._gradients()
         if self.samples != self.unit and gradients:
             torch._foreach_mul_(gradients, self.unit / self.samples)
-        if self._norm_read is None and not may_wait:
-            self._skips.mask(norm_of(gradients).isfinite(), gradients, self.samples)
+        norm = norm_of(gradients) if self._norm_read is None else self._norm_read
+        if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
+            self._skips.mask(norm.isfinite(), gradients, self.samples)
             self._update()
-            return
-        norm = float(norm_of(gradients)) if self._norm_read is None else self._norm_read
-        self.step(Gradient.FINITE if math.isfinite(norm) else Gradient.NOT_FINITE)
+        else:
+            self.step(Gradient.FINITE if math.isfinite(norm) else Gradient.NOT_FINITE)
 
     def step(self, gradient: Gradient) -> None:
         """Steps on gradients that are already a mean."""

@@ -65,8 +65,9 @@ class Attempt:
             )
         if hello.rank in block.workers:
             return "a job has one Loop in each worker, and this is a second"
-        if hello.budget != (budget := training.state.ledger.budget):
-            return f"this worker's Loop has {hello.budget}, and another's has {budget}"
+        for name, jobs in vars(training.state.ledger.budget).items():
+            if (own := getattr(hello.budget, name)) != jobs:
+                return f"this worker's Loop has {name}={own}, and another's has {name}={jobs}"
         return None
 
     def worker_said(self, name: str, rank: int, message: m.FromWorker) -> None:

@@ -170,7 +170,8 @@ def test_a_check_takes_a_few_steps_on_two_workers_and_holds_back_a_job_that_woul
     assert shoal(tmp_path, *arguments)[0] == 0
     job, check, *_ = client.jobs()
     client.cancel(job.id)
-    assert (check.reason, check.samples) == ("The check passed.", 5 * 64 // 2)
+    assert check.reason == "The check passed."
+    assert 5 * 64 < check.samples <= 17 * 64  # An exact step, and four rounds of up to four.
     assert [event.kind for event in client.events(check.id)].count("joined") == 1
     assert (job.spec.check, job.spec.workers.min, job.spec.code) == (False, 2, check.spec.code)
 

@@ -8,6 +8,7 @@ import torch
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.process_job import ProcessJob
+from tests.support.scenes import epochs_of, linear_loop
 from tests.support.threaded_job import ThreadedJob, run_in_threads
 
 pytestmark = [
@@ -63,3 +64,39 @@ print("result", loop.device.type, model.weight.item())
         assert job.finish().outcome == "succeeded"
     first, second = job.printed("result cuda")
     assert first == second
+
+
+def test_registered_tensors_come_back_on_the_device(tmp_path):
+    def script(*_):
+        model, loop = linear_loop(torch.ones(8, 4))
+        kept = loop.register("kept", {})
+        for epoch in epochs_of(model, loop):
+            kept[epoch] = [torch.ones(1, device=loop.device), torch.ones(1)]
+        return [tensor.device.type for tensor in kept[0]]
+
+    run_in_threads(tmp_path, script, [1])
+    with ThreadedJob(tmp_path, script, attempt=2) as job:
+        job.add()
+        assert job.results() == [["cuda", "cpu"]]
+
+
+def test_draws_on_the_device_repeat_with_the_seed_and_not_otherwise():
+    def draws():
+        _, loop = linear_loop()
+        return [torch.rand((), device=loop.device).item() for _ in loop.epochs() for _ in loop.batches()]
+
+    first = draws()
+    assert len(set(first)) == 12
+    assert draws() == first
+
+
+def test_a_local_step_that_is_not_finite_leaves_the_weights_finite(tmp_path):
+    def script(*_):
+        data = torch.ones(32, 4)
+        data[5] = torch.inf
+        model, loop = linear_loop(data)
+        list(epochs_of(model, loop))
+        return bool(model.weight.isfinite().all())
+
+    job = run_in_threads(tmp_path, script, [1, 1], sync={"local_steps": 2})
+    assert (job.values, len(job.of_kind("skipped"))) == ([True, True], 3)

@@ -58,7 +58,8 @@ def test_batch_norms_statistics_are_spared_too(tmp_path, sync):
     assert all(tensor.isfinite().all() for state in job.values for tensor in state.values())
 
 
-def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later():
+def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     model, sent = toy.network(batch_norm=True), []
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     skips = Skips(model, sent.append)
