@@ -49,7 +49,7 @@ class Command:
         python: str = sys.executable,
     ) -> None:
         arguments = python_arguments(command)
-        self._in_shell = arguments is None
+        self.in_shell = arguments is None
         self.output, sink = os.pipe()
         try:
             started = None
@@ -74,7 +74,7 @@ class Command:
         """The exit status, or minus the signal that ended the command."""
         code = self._wait()
         # This is how a shell says that its child was killed.
-        return 128 - code if self._in_shell and 128 < code < 128 + signal.NSIG else code
+        return 128 - code if self.in_shell and 128 < code < 128 + signal.NSIG else code
 
     def is_stopped(self) -> bool:
         """Whether a signal has stopped any of its processes."""

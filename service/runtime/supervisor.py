@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import ExitStack
 
+from shoal.output_folder.storing import ScriptState
 from shoal.service.coordinator.supervision import (
     INSTALL_FAILED,
     Exited,
@@ -144,10 +145,11 @@ class Supervisor:
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():
                 time.sleep(0.02)
+            script = _state_after(exit, command, link.kill_at_s)
             last_lines = self._clear_away(link, relay)
         error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
-            for warning in workspace.store_output("killed" if exit.code < 0 else "idle", link.is_up):
+            for warning in workspace.store_output(script, link.is_up):
                 link.warn(warning)
         except OSError as failure:
             error = error or f"The output folder could not be stored: {failure}"
@@ -172,6 +174,16 @@ class Supervisor:
         link.kill_command()
         self._guard.watch()
         return relay.finish()
+
+
+def _state_after(exit: Exited, command: Command, kill_at_s: float | None) -> ScriptState:
+    if exit.code >= 0:
+        return "idle" if exit.code or exit.terminated else "succeeded"
+    # The signal is the shell's. The script under it has had the time that it wanted to save its files.
+    only_the_shell = exit.terminated and exit.code == -signal.SIGTERM and command.in_shell
+    return (
+        "idle" if only_the_shell and command.is_gone() and time.monotonic() < (kill_at_s or 0) else "killed"
+    )
 
 
 def _command_line(spec: JobSpec) -> str:

@@ -1,18 +1,27 @@
 """Bringing a job's stored files into a folder, whose script may already have some of them open."""
 
+import filecmp
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from shoal.output_folder import open_files
 from shoal.output_folder.record import Record, local_files, mark_of
 from shoal.output_folder.stored_files import StoredFiles
+from shoal.storage import Stored
+
+_NOT_IN_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
+_Choice = Literal["stored", "local", "both"]
 
 
-def fetch_files(files: StoredFiles, folder: Path, scratch: Path, record: Record) -> None:
-    """Each stored file replaces the local one, unless the script has only appended to it."""
+def fetch_files(
+    files: StoredFiles, folder: Path, scratch: Path, record: Record, first_led_ns: int = 0
+) -> None:
+    """Each stored file replaces the local one, unless `_choose` finds a reason to keep that."""
     listing = files.listing()
     open_files.flush(folder)
     local = local_files(folder)
@@ -33,7 +42,13 @@ def fetch_files(files: StoredFiles, folder: Path, scratch: Path, record: Record)
             download = Path(downloads, "file")
             with files.read(name) as source, download.open("wb") as target:
                 shutil.copyfileobj(source, target)
-            if name in local and name not in untouched and _must_stay(path, download):
+            choice: _Choice = "stored"
+            if name in local and name not in untouched:
+                choice = _choose(name, path, download, stored, record, first_led_ns)
+            record.displacing = [one for one in record.displacing if one != name] + [name] * (
+                choice == "both"
+            )
+            if choice != "stored":
                 record.marks.pop(name, None)
             else:
                 _put_in_place(download, path)
@@ -44,9 +59,44 @@ def fetch_files(files: StoredFiles, folder: Path, scratch: Path, record: Record)
             record.put.pop(name, None)
 
 
-def _must_stay(path: Path, download: Path) -> bool:
+def _choose(
+    name: str, path: Path, download: Path, stored: Stored, record: Record, first_led_ns: int
+) -> _Choice:
+    """Which version to keep of a file that the script has changed. With both, the local one has the name."""
+    if _continues(path, download):
+        return "local"
     # A program such as `tee` would go on at its old offset, and write over the middle of the stored text.
-    return _continues(path, download) or open_files.is_overwritten_by_another_process(path)
+    if open_files.is_overwritten_by_another_process(path):
+        return "both"
+    if open_files.is_written_by_this_process(path):
+        # Only text can go on at the end of another version. An archive, for one, would be damaged.
+        return "both" if _NOT_IN_TEXT.search(_beginning(download)) else "stored"
+    mark = mark_of(path)
+    # What a script wrote on its way to the `Loop` is newer too, but knows nothing of the training so far.
+    if not record.joined_ns or mark.modified_ns <= max(record.joined_ns, stored.modified_ns or 0):
+        return "stored"
+    if record.joined_ns < (stored.modified_ns or 0) and mark.size >= stored.size:
+        if record.joined_ns < first_led_ns:
+            return "local"
+        # A worker that came later lacks the first rows of a log, and maybe the start of any file that grows.
+        if not _has_lines(path):
+            return "local" if mark.size == stored.size else "both"
+    if not filecmp.cmp(path, download, shallow=False):
+        record.warnings.append(
+            f"The new leader had written its own output file {name}, which may have lacked what came before. "
+            "It was replaced by the stored version, although that is older."
+        )
+    return "stored"
+
+
+def _beginning(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1 << 16)
+
+
+def _has_lines(path: Path) -> bool:
+    beginning = _beginning(path)
+    return b"\n" in beginning and not _NOT_IN_TEXT.search(beginning)
 
 
 def _continues(path: Path, beginning: Path) -> bool:

@@ -1,5 +1,6 @@
 """When an output folder's files are fetched and stored."""
 
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class OutputFolder:
         if self.elastic:
             with locked_record(self.scratch) as record:
                 record.has_loop, record.claim = True, None
+                record.joined_ns = record.joined_ns or time.time_ns()
 
     def fetch(self) -> None:
         """Brings the stored files."""
@@ -54,8 +56,10 @@ class OutputFolder:
         if self.elastic:
             stored, token = self._stored(), uuid.uuid4().hex
             with locked_record(self.scratch) as record:
-                fetch_files(stored, self.path, self.scratch, record)
-                stored.write_claim(Claim(attempt=record.attempt, token=token))
+                last = stored.read_claim()
+                first_led_ns = last.first_led_ns if last else time.time_ns()
+                fetch_files(stored, self.path, self.scratch, record, first_led_ns)
+                stored.write_claim(Claim(attempt=record.attempt, token=token, first_led_ns=first_led_ns))
                 record.has_loop, record.claim = True, token
 
     def store_now(self) -> list[str]:

@@ -17,8 +17,8 @@ def flush(folder: Path) -> None:
     if descriptors := _writing_descriptors(folder):
         # Python keeps no list of its open files. `isinstance` would wake other libraries' lazy objects.
         for file in [one for one in gc.get_objects() if type(one) in _BUFFERED]:
-            with suppress(ValueError):  # It is closed, or has no descriptor.
-                if file.fileno() in descriptors:
+            if _descriptor_of(file) in descriptors:
+                with suppress(ValueError):  # Another thread has closed it since.
                     file.flush()
 
 
@@ -26,6 +26,10 @@ def seek_to_end(path: Path) -> None:
     """Makes this process's next write to the file follow what it now holds."""
     for descriptor in _writing_descriptors(path):
         os.lseek(descriptor, 0, os.SEEK_END)
+
+
+def is_written_by_this_process(path: Path) -> bool:
+    return bool(_writing_descriptors(path))
 
 
 def is_overwritten_by_another_process(path: Path) -> bool:
@@ -40,6 +44,14 @@ def is_overwritten_by_another_process(path: Path) -> bool:
             if any(file.path == target and getattr(file, "mode", "w") in ("w", "r+") for file in files):
                 return True
     return False
+
+
+def _descriptor_of(file: io.IOBase) -> int | None:
+    """None if it is closed, or wraps something else, such as an archive's member or a response."""
+    try:
+        return file.fileno()
+    except (ValueError, AttributeError, OSError):
+        return None
 
 
 def _writing_descriptors(place: Path) -> list[int]:

@@ -28,8 +28,12 @@ class Record(BaseModel):
     """The versions in storage that came from this folder."""
     fetched: dict[str, Stored] = {}
     """The versions that this folder took from storage, and has not replaced there since."""
+    displacing: list[str] = []
+    """Local files that do not continue their stored versions, which are therefore to be kept beside them."""
     attempt: int = 0
     has_loop: bool = False
+    joined_ns: int | None = None
+    """When the command made its first `Loop`."""
     claim: str | None = None
     """The token that this worker left in storage when it began to lead."""
     warnings: list[str] = []

@@ -15,6 +15,8 @@ class Claim(BaseModel):
     format: int = 1
     attempt: int
     token: str
+    first_led_ns: int = 0
+    """When the job's first leader began."""
 
 
 class StoredFiles:

@@ -17,8 +17,8 @@ from shoal.storage import Stored
 SETTLED_S = 5.0
 """A file that has changed more lately than this may be half written, unless the script is idle."""
 
-ScriptState = Literal["running", "idle", "killed"]
-"""An idle script has exited, or waits for its files to be stored."""
+ScriptState = Literal["running", "idle", "succeeded", "killed"]
+"""An idle script waits for its files to be stored, has failed, or has exited when it was told to."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class StoringPass:
         claim = self.files.read_claim()
         if claim.token == self.record.claim if claim else not self.record.has_loop:
             return set()
+        # A script may find its model trained, and need no `Loop`. One that was cut short does not count.
+        without_a_loop = self.script == "succeeded" and not self.record.has_loop
+        if without_a_loop and claim and claim.attempt < self.record.attempt:
+            return set()
         return {name for name, stored in listing.items() if not self.record.has_put(name, stored)}
 
     def _store(self, name: str, path: Path, mark: Mark, listing: dict[str, Stored]) -> bool:
@@ -75,7 +79,8 @@ class StoringPass:
         with self._open_if_whole(path, mark) as source:
             if source is None:
                 return False
-            if shorter and name in self.record.fetched:
+            displaces = name in listing and name in self.record.displacing
+            if (shorter or displaces) and name in self.record.fetched:
                 self._keep_beside(name, listing)
             self.files.put(name, source)
         self.record.marks[name], self.record.put[name] = mark, Stored(mark.size, None)
@@ -105,7 +110,7 @@ class StoringPass:
             self.files.put(kept, source)
         del self.record.fetched[name]
         self.record.warnings.append(
-            f"After a restart the output file {name} was replaced by a shorter one, so the earlier "
+            f"After a restart or a change of leader the output file {name} was begun again, so the earlier "
             f"version is kept as {kept}. To continue a file, append to it, or restore the values that it is "
             "written from."
         )

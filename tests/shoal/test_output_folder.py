@@ -1,5 +1,9 @@
+import gzip
+import io
 import os
 import subprocess
+import tarfile
+import time
 
 import pytest
 
@@ -190,3 +194,85 @@ def test_a_download_that_fails_leaves_nothing_to_be_stored(leader, start, stored
 
 def test_the_claim_is_not_one_of_the_outputs(leader):
     assert Storage(leader.storage_url).sizes(output_prefix("job")).keys() == {"log", "best"}
+
+
+def date(path, seconds_from_now):
+    os.utime(path, (time.time() + seconds_from_now,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("joined", "theirs", "own", "expected", "warns"),
+    [
+        ("at the start", "\0epoch 5\n", "\0epoch 9\n", {"f": "\0epoch 9\n"}, False),
+        ("at the start", "best: 5\n", "best: 10\n", {"f": "best: 10\n"}, False),
+        ("at the start", "\0epoch 5", "\0ep", {"f": "\0epoch 5"}, True),
+        ("later", "\0epoch 5\n", "\0epoch 9\n", {"f": "\0epoch 9\n"}, False),
+        ("later", "[1, 2]", "[2, 3, 4]", {"f": "[2, 3, 4]", "f.earlier-1": "[1, 2]"}, True),
+        ("later", "1\n2\n", "2\n3\n4\n", {"f": "1\n2\n"}, True),
+        ("after the store", "\0epoch 5", "\0epoch 0", {"f": "\0epoch 5"}, True),
+        ("after writing", "\0epoch 5", "\0epoch 0", {"f": "\0epoch 5"}, False),
+    ],
+)
+def test_a_takeover_keeps_a_newer_file_unless_it_may_lack_something(
+    start, stored, tmp_path, joined, theirs, own, expected, warns
+):
+    leader, heir = start("leader"), start("heir")
+
+    def join_if(moment):
+        if moment == joined:
+            heir.follow()
+
+    join_if("at the start")
+    leader.lead()
+    join_if("later")
+    write(leader, f=theirs)
+    leader.store_now()
+    date(tmp_path / "s" / output_prefix("job") / "f", -20 if joined.startswith("after") else 20)
+    join_if("after the store")
+    write(heir, f=own)
+    date(heir.path / "f", -10 if joined == "after writing" else 30)
+    join_if("after writing")
+    heir.lead()
+    assert bool(heir.store_now()) == warns
+    assert stored() == expected
+
+
+def test_an_archive_that_was_opened_before_the_loop_is_not_joined_to_the_stored_one(start, tmp_path):
+    for attempt, text in enumerate(["first", "the second, which is longer"], 1):
+        folder = start(text, attempt=attempt)
+        with gzip.open(folder.path / "log.gz", "wt") as log:
+            folder.follow()
+            folder.fetch()
+            folder.lead()
+            log.write(text)
+        folder.store("idle")
+    files = (tmp_path / "s" / output_prefix("job")).iterdir()
+    assert {file.name: gzip.decompress(file.read_bytes()) for file in files} == {
+        "log.gz": b"the second, which is longer",
+        "log.gz.earlier-1": b"first",
+    }
+
+
+def test_a_text_stream_without_a_descriptor_is_no_obstacle(leader, stored, tmp_path):
+    with tarfile.open(tmp_path / "data.tar", "w") as tar:
+        tar.add(leader.path / "log", "member")
+    with (
+        tarfile.open(tmp_path / "data.tar") as tar,
+        io.TextIOWrapper(tar.extractfile("member")),
+        (leader.path / "log").open("a") as log,
+    ):
+        log.write("3\n")
+        leader.store_now()
+        assert stored()["log"].endswith("3\n")
+
+
+@pytest.mark.parametrize(
+    ("attempt", "ending", "counts"), [(2, "succeeded", True), (2, "idle", False), (1, "succeeded", False)]
+)
+def test_a_later_attempt_that_succeeds_without_a_loop_stores_its_changes(
+    leader, start, stored, attempt, ending, counts
+):
+    later = start("later", attempt=attempt)
+    write(later, best="weights, pruned")
+    later.store(ending)
+    assert stored()["best"] == ("weights, pruned" if counts else "weights")

@@ -186,6 +186,17 @@ def test_a_script_under_a_shell_gets_its_grace_period(run):
     assert call.lines[1:] == ["saved"]
 
 
+@pytest.mark.parametrize(("then", "grace_s", "size"), [("exit()", 60, 1), ("time.sleep(600)", 0.5, 4)])
+def test_what_a_script_under_a_shell_saves_within_its_grace_period_is_stored(run, desk, then, grace_s, size):
+    run("echo 123 > output/state").finish()
+    save = f"signal.signal(15, lambda *_: (os.truncate('output/state', 1), {then}))\n"
+    call = run("python t.py; echo never", {"t.py": f"import signal\n{save}{SLEEPER}"})
+    call.line()
+    call.send(Terminate(grace_s=grace_s))
+    call.finish()
+    assert desk.storage.sizes(output_prefix("job"))["state"] == size
+
+
 def test_a_command_that_ignores_sigterm_is_killed(run):
     call = run("python t.py", {"t.py": "import signal; signal.signal(15, signal.SIG_IGN)\n" + SLEEPER})
     call.line()
