@@ -24,19 +24,23 @@ class Requirements:
 
     def prepare(self, spec_lines: list[str]) -> str:
         """Reads the files, and returns the spec's lines as a listing that pip can read from any folder."""
-        listing = []
-        for line in _logical_lines(_not_editable("\n".join(spec_lines))):
-            included = self._note(line, self.code, ())
-            option = "-c" if line.startswith(("-c", "--c")) else "-r"
-            listing.append(f"{option} {shlex.quote(str(included))}" if included else line)
+        listing = self._listing("\n".join(spec_lines), self.code, ())
         for name, value in sorted(self.env.items()):
             if name.startswith("PIP_"):
                 self.lines.append(f"{name}={value}")
                 self.names_own_code |= not os.path.isabs(value) and _names_a_file(value, self.code)
+        return listing
+
+    def _listing(self, text: str, folder: Path, within: tuple[Path, ...]) -> str:
+        listing = []
+        for line in _logical_lines(_not_editable(text)):
+            included = self._note(line, folder, within)
+            option = "-c" if line.startswith(("-c", "--c")) else "-r"
+            listing.append(f"{option} {shlex.quote(str(included))}" if included else line)
         return "\n".join(listing)
 
     def _note(self, written: str, folder: Path, within: tuple[Path, ...]) -> Path | None:
-        """Notes one line of a file in `folder`, and returns the file that it includes, if any."""
+        """Notes one line of a file in `folder`, and returns what pip should read if it includes a file."""
         variables = self.env | {"PWD": "${PWD}"}  # Each worker has another.
         line = _VARIABLE.sub(lambda found: variables.get(found[1]) or found[0], written)
         self.lines.append(line)
@@ -51,20 +55,24 @@ class Requirements:
             raise FileNotFoundError(f"requirements: the uploaded folder has no file {name}{source}")
         if any(path.samefile(outer) for outer in within):
             raise ValueError(f"requirements: {name} includes itself")
-        for inner in _logical_lines(self._mended(path, name)):
-            self._note(inner, path.parent, (*within, path))
-        self.lines.append(f"# end of {name}")
-        return path
-
-    def _mended(self, path: Path, name: str) -> str:
-        """The file's text, which is also written back to the worker's copy for pip to read."""
         raw = path.read_bytes()
-        text = _not_editable(decode(raw, name))
-        # Without a mark, pip would read it in the encoding of the node's locale.
-        mended = text.encode("ascii" if text.isascii() else "utf-8-sig")
-        if mended != raw and path.resolve().is_relative_to(self.code.resolve()):
-            path.write_bytes(mended)
-        return text
+        text = decode(raw, name)
+        listing = self._listing(text, path.parent, (*within, path))
+        self.lines.append(f"# end of {name}")
+        is_plain = raw.isascii() and listing == "\n".join(_logical_lines(raw.decode()))
+        if is_plain or not path.parent.resolve().is_relative_to(self.code.resolve()):
+            return path
+        return _write_beside(path, listing)
+
+
+def _write_beside(path: Path, listing: str) -> Path:
+    """The file stays as it is, since a `setup.py` may read it. Paths in it start from its folder."""
+    sibling = path.with_name(f".{path.name}.for-pip")
+    # Without a mark, pip would read it in the encoding of the node's locale.
+    content = listing.encode("utf-8-sig")
+    if not sibling.exists() or sibling.read_bytes() != content:  # Another worker's pip may be reading it.
+        sibling.write_bytes(content)
+    return sibling
 
 
 def _not_editable(text: str) -> str:

@@ -62,7 +62,7 @@ class Workspace:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.cwd.exists():
                 _patiently(self._unpack, FETCH_PATIENCE_S)
-            if spec.requirements:  # This may rewrite their files, which the node's other workers share.
+            if spec.requirements:  # This may write files for pip, which the node's other workers share.
                 self.packages = Packages(spec, self.cwd, env, self._own)
                 env["PYTHON_EXEC"] = self.python  # What torchrun starts.
         self.output = self._output_folder()  # Its path depends on what the upload holds.

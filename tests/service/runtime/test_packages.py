@@ -1,5 +1,7 @@
 import itertools
+import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -83,10 +85,18 @@ def test_the_environment_follows_a_variable_that_a_line_uses(packages):
     assert first == same != other
 
 
-def test_nothing_is_installed_as_editable_and_no_file_outside_the_upload_is_changed(packages, tmp_path):
+def test_nothing_is_installed_as_editable_and_none_of_the_files_is_changed(packages, tmp_path):
     (outside := tmp_path / "pins.txt").write_bytes(b"plankton<3\r\n")
-    packages({"reqs/train.txt": f"-e .\n--editable=./lib\n--extra-index-url x\n-c {outside}"})
-    assert (tmp_path / "job 0/code/reqs/train.txt").read_text().startswith(".\n./lib\n--extra-index-url x\n")
+    files = {
+        "reqs/train.txt": "-r own.txt",
+        "reqs/own.txt": f"-e .  # café\n--editable=./lib\n--extra-index-url x\n-c {outside}",
+    }
+    packages(files)
+    read = tmp_path / "job 0/requirements.txt"
+    for _ in files:
+        read = Path(shlex.split(read.read_text("utf-8-sig"))[1])
+    assert read.read_text("utf-8-sig").startswith(".\n./lib\n--extra-index-url x\n")
+    assert {name: (tmp_path / "job 0/code" / name).read_text("utf-8") for name in files} == files
     assert outside.read_bytes() == b"plankton<3\r\n"
 
 
