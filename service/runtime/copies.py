@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
+from itertools import takewhile
 from pathlib import Path
 
 from shoal.service.runtime.scripts import Script, Upload
@@ -23,13 +24,21 @@ _FRAMEWORKS = (
     *("transformers.Trainer", "transformers.Seq2SeqTrainer", "trl", "composer", "ignite.distributed"),
 )
 _WORLD_CALL = re.compile(
-    r"^[^#\n]*?\b(init_process_group|init_device_mesh|DistributedDataParallel|FullyShardedDataParallel"
-    r"|fully_shard|accelerate\.Accelerator|transformers\.\w*Trainer)\(",
-    re.MULTILINE,
+    r"\b(init_process_group|init_device_mesh|DistributedDataParallel|FullyShardedDataParallel"
+    r"|fully_shard|accelerate\.Accelerator|transformers\.\w*Trainer)$"
+)
+_DYNAMIC_IMPORT = re.compile(
+    r"\b(import_module|__import__|spec_from_file_location|locate|resolve_name|run_module|run_path)$"
 )
 _LAUNCHER = re.compile(
-    r"(?<![\w.-])(torchrun|torch\.distributed\.(?:run|launch)|accelerate[ -]launch"
-    r"|deepspeed|horovodrun)(?=\s)"
+    r"(?:\S*/)?(?:python[\d.]* (?:-\w+ )*-m )?"
+    r"(torchrun|torch\.distributed\.(?:run|launch)|accelerate[ -]launch|deepspeed|horovodrun) "
+)
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|source|\.")
+_RUNS_NO_SCRIPT = re.compile(
+    r"cd|echo|printf|export|unset|set|ulimit|umask|exit|wait|sleep|true|false|test|\[\[?|:|\}|fi|for|done"
+    r"|pwd|date|hostname|ls|cat|tee|grep|head|tail|mkdir|touch|cp|mv|rm|ln|chmod|tar|unzip|gunzip|curl|wget"
+    r"|git|pip3?|nvidia-smi"
 )
 _JOINS_NODES = re.compile(r"nnodes|num.nodes|num.machines|rdzv|hostfile")
 _RUNS_UNSEEN_CODE = re.compile(
@@ -72,6 +81,7 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
         scripts.append(script)
     if not any(script.is_python for script in scripts) or _may_reach_a_loop(scripts, upload, module_path):
         return None
+    scripts = list(upload.scripts(spec.command, through_python=True, likeliest=True))
     if launcher := _launcher(scripts):
         raise NeedsAWorld(
             f"{launcher} would start a separate training run on each worker. Set `elastic: false`, and start "
@@ -105,7 +115,7 @@ def warning_if_late(has_loop: Callable[[], bool], warn: Callable[[str], None]) -
 
 
 def _launcher(scripts: list[Script]) -> str | None:
-    found = (_LAUNCHER.search(line) for line in _shell_lines(scripts) if " install " not in line)
+    found = (_LAUNCHER.match(" ".join(words)) for script in scripts for words in script.commands)
     return next((match[1] for match in found if match), None)
 
 
@@ -123,7 +133,7 @@ def _shell_lines(scripts: list[Script]) -> list[str]:
 
 
 def _sign_of_a_world(script: Script) -> str | None:
-    if call := _WORLD_CALL.search(script.text):
+    if call := next(filter(None, map(_WORLD_CALL.search, script.calls)), None):
         return call[1]
     imported = (name for name in _FRAMEWORKS for one in script.imports if f"{one}.".startswith(f"{name}."))
     return next(imported, None)
@@ -131,6 +141,11 @@ def _sign_of_a_world(script: Script) -> str | None:
 
 def _may_reach_a_loop(scripts: list[Script], upload: Upload, module_path: list[str]) -> bool:
     """Through a file on the node, one that is chosen as the script runs, or an installed package."""
+    read = {script.path.name for script in scripts if script.path}
+    if any(_runs_unread_code(words, read) for script in scripts for words in script.commands):
+        return True
+    if any(_DYNAMIC_IMPORT.search(call) for script in scripts for call in script.calls):
+        return True
     shell = "\n".join(_shell_lines(scripts))
     if not all(map(upload.has_file, re.findall(r"[\w.-]+\.(?:py|sh)\b", shell))):
         return True
@@ -147,6 +162,25 @@ def _may_reach_a_loop(scripts: list[Script], upload: Upload, module_path: list[s
         if on_its_own_path or _any_uses_shoal(files):
             return True
     return False
+
+
+def _runs_unread_code(words: list[str], read: set[str]) -> bool:
+    """`read` has the names of the upload's scripts that have been read."""
+    program, *arguments = words
+    outside = [word for word in words if word.startswith(("/", "~"))]
+    if program in outside or (program == "cd" and outside):
+        return True
+    if _RUNS_NO_SCRIPT.fullmatch(program):
+        return False
+    if any(word.endswith(".ipynb") for word in words) or any(
+        word.endswith((".py", ".sh")) for word in outside
+    ):
+        return True
+    if _INTERPRETER.fullmatch(program):
+        options = list(takewhile(lambda word: word.startswith("-"), arguments))
+        script = next(iter(arguments[len(options) :]), None)
+        return script is None or script in outside or any(re.fullmatch(r"-\w*c", one) for one in options)
+    return not (_LAUNCHER.match(" ".join(words)) or Path(program).name in read)
 
 
 def _installed_files(package: str, module_path: list[str]) -> list[Path]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 from pathlib import Path
 
 from shoal.errors import Invalid
@@ -21,9 +22,12 @@ _MOST_BYTES = 2 << 20
 """A larger file is data, or an installer with an archive at its end."""
 _COMMENT = re.compile(r"(^|\s)#.*")
 _QUOTED_OR_BARE = r"""(?:"([^"\n]+)"|'([^'\n]+)'|([^\s"'=;&|<>()]+))"""
+_COMMAND_START = r"(?:^|[;&|({]|(?<!\\)(?<!\\\r)\n)[ \t]*(?:(?:if|then|else|do)[ \t]+)?"
 _GIVEN_TO_A_SHELL = re.compile(
-    r"(?:^|[\s;&|(/])(?:(?:ba|da|z)?sh|source|\.)[ \t]+(?:-\w+[ \t]+)*" + _QUOTED_OR_BARE
+    rf"(?:(?:^|[\s;&|(/])(?:ba|da|z)?sh|{_COMMAND_START}(?:source|\.))[ \t]+(?:-\w+[ \t]+)*{_QUOTED_OR_BARE}"
 )
+_WORD_OR_SEPARATOR = re.compile(r"""((?:"[^"]*"|'[^']*'|\$\([^()]*\)|[<>]&|&>|[^\s"';&|()])+)|[;&|()\n]""")
+_BEFORE_A_PROGRAM = re.compile(r"\w+=.*|if|then|elif|else|while|until|do|!|\{|time|exec|env|nohup", re.DOTALL)
 _WORD = re.compile(r"""[^\s"'=;&|<>()]+""")
 _MODULE = re.compile(r"\s(?:-m|--module)\s+([\w.]+)")
 
@@ -39,6 +43,27 @@ class Script:
     def code(self) -> str:
         """A shell script's text without its comments."""
         return _COMMENT.sub(r"\1", self.text)
+
+    @cached_property
+    def commands(self) -> list[list[str]]:
+        """The words of each command of a shell script, from the program's name on, without quotes."""
+        commands: list[list[str]] = [[]]
+        for word in [] if self.is_python else _WORD_OR_SEPARATOR.findall(re.sub(r"\\\r?\n", " ", self.code)):
+            if word:
+                commands[-1].append(re.sub("[\"']", "", word))
+            else:
+                commands.append([])
+        return list(filter(None, (list(dropwhile(_BEFORE_A_PROGRAM.fullmatch, one)) for one in commands)))
+
+    @cached_property
+    def calls(self) -> list[str]:
+        """What a Python script calls, such as `dist.barrier`. Only the last two names are given."""
+        functions = (node.func for node in self.nodes if isinstance(node, ast.Call))
+        return [
+            f"{getattr(one.value, 'id', '')}.{one.attr}" if isinstance(one, ast.Attribute) else one.id
+            for one in functions
+            if isinstance(one, ast.Attribute | ast.Name)
+        ]
 
     @cached_property
     def nodes(self) -> list[ast.AST]:
@@ -62,6 +87,7 @@ class Script:
 
 class Upload:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         self._folders: set[str] = set()
         for parent, folders, names in os.walk(folder):
@@ -79,19 +105,43 @@ class Upload:
     def has_module(self, name: str) -> bool:
         return name in self._folders or f"{name}.py" in self._by_name
 
-    def scripts(self, command: str, *, through_python: bool) -> Iterator[Script]:
-        """The command, the scripts that it names, those that they name or import, and so on."""
+    def scripts(self, command: str, *, through_python: bool, likeliest: bool = False) -> Iterator[Script]:
+        """The command, the scripts that it names, those that they name or import, and so on.
+
+        With `likeliest`, a name stands for the nearest file that has it, and Python's strings name nothing.
+        """
         queue, seen = deque([Script(None, command)]), set()
         while queue:
             yield (script := queue.popleft())
             if through_python or not script.is_python:
-                for found in self._named_by(script):
+                for found in self._likeliest(script) if likeliest else self._named_by(script):
                     if found not in seen:
                         seen.add(found)
                         queue.extend(filter(None, [_read_script(*found)]))
 
     def _named_by(self, script: Script) -> Iterator[tuple[Path, bool]]:
         """Each file, and whether it is given to a shell to run."""
+        yield from self._files_named_by(script)
+        for module in script.imports:
+            yield from ((path, False) for path in self._imported_files(module))
+
+    def _likeliest(self, script: Script) -> Iterator[tuple[Path, bool]]:
+        near = [script.path.parent, self._folder] if script.path else [self._folder]
+        if not script.is_python:
+            words = [word for command in script.commands for word in command]
+            exact = {Path(os.path.normpath(folder / word)) for folder in near for word in words}
+            named = list(self._files_named_by(script))
+            settled = {path.name for path, _ in named if path in exact}
+            yield from (one for one in named if one[0] in exact or one[0].name not in settled)
+        for module in script.imports:
+            files, first = self._imported_files(module), module.lstrip(".").partition(".")[0]
+            beside = (
+                [one for one in files if one == folder / f"{first}.py" or one.is_relative_to(folder / first)]
+                for folder in near
+            )
+            yield from ((path, False) for path in next(filter(None, beside), files))
+
+    def _files_named_by(self, script: Script) -> Iterator[tuple[Path, bool]]:
         strings = [node.value for node in script.nodes if isinstance(node, ast.Constant)]
         text = "\n".join(one for one in strings if isinstance(one, str)) if script.is_python else script.code
         for_shell = {"".join(groups) for groups in _GIVEN_TO_A_SHELL.findall(text)}
@@ -99,10 +149,11 @@ class Upload:
         for word in sorted(words):
             for path in self._by_name.get(word.rpartition("/")[2], ()):
                 yield path, word in for_shell
-        for module in script.imports:
-            parts = module.split(".")
-            if not parts[0] or self.has_module(parts[0]):
-                yield from ((path, False) for part in parts for path in self._module_files(part))
+
+    def _imported_files(self, module: str) -> list[Path]:
+        parts = module.split(".")
+        is_own = not parts[0] or self.has_module(parts[0])
+        return [path for part in parts for path in self._module_files(part)] if is_own else []
 
     def _module_files(self, name: str) -> list[Path]:
         in_packages = [*self._by_name.get("__init__.py", ()), *self._by_name.get("__main__.py", ())]

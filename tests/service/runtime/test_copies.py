@@ -38,6 +38,8 @@ def examine(tmp_path):
         ("python t.py", {"t.py": "import transformers\ntransformers.Trainer(model)"}, "Trainer"),
         ("cd . && torchrun --nproc-per-node 2 t.py", {"t.py": ""}, "torchrun would"),
         ("python -m torch.distributed.run t.py", {"t.py": ""}, "torch.distributed.run would"),
+        ("A=1 python -u t.py -c a.yaml --data /mnt/d 2>&1 | tee log", {"t.py": DDP}, "t.py uses"),
+        ("A='a b' exec deepspeed \\\n --num_gpus $(nproc) t.py", {"t.py": ""}, "deepspeed would"),
         ("sh go", {"go": "accelerate launch t.py", "t.py": ""}, "accelerate launch would"),
     ],
 )
@@ -60,6 +62,12 @@ def test_a_script_that_expects_a_world_is_refused_with_the_line_to_change(examin
         ("python t.py && python /opt/unseen.py", {"t.py": DDP}),
         ("python t.py", {"t.py": f"{DDP}sys.path.append('/opt')\nimport unseen"}),
         ("a-program --fast", {"t.py": DDP}),
+        ("python t.py && house-train fit", {"t.py": DDP}),
+        ("python t.py && python -u -c 'import engine; engine.main()'", {"t.py": DDP}),
+        ("python t.py && python -m papermill train.ipynb out.ipynb", {"t.py": DDP}),
+        ("python t.py", {"t.py": f"{DDP}from pydoc import locate\nlocate(name)()"}),
+        ("python /opt/app/t.py", {"old/t.py": DDP}),
+        ("cd /opt/app && python t.py", {"old/t.py": DDP}),
     ],
 )
 def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
@@ -72,11 +80,18 @@ def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
         ("python t.py", "import torch  # no init_process_group() here"),
         ("python t.py", "from transformers import AutoModel"),
         ("python t.py", "def ("),
+        ("python t.py", '"""Unlike DistributedDataParallel(model) in unused.py, this is plain."""'),
+        ("python t.py --strategy deepspeed --x 1", ""),
         ("pip install deepspeed six\npython t.py  # was torchrun t.py", ""),
     ],
 )
 def test_any_other_script_gets_a_warning(examine, command, script):
     assert examine(command, {"t.py": script, "unused.py": DDP}) == copies.NO_LOOP
+
+
+def test_a_namesake_in_another_folder_is_no_cause_for_refusal(examine):
+    files = {"t.py": "import utils", "utils.py": "", "vendor/utils.py": DDP, "vendor/t.py": DDP}
+    assert examine("python t.py", files) == copies.NO_LOOP
 
 
 def test_the_ddp_example_is_told_from_its_elastic_neighbour():

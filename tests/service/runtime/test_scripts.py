@@ -43,3 +43,21 @@ def test_data_and_scripts_that_the_command_does_not_name_are_left_as_they_are(tm
         (tmp_path / name).write_bytes(content)
     mend_line_ends("sh installer.sh; sh latin.sh data.csv", tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+@pytest.mark.parametrize(
+    ("command", "is_script"),
+    [
+        ("python t.py --root . file", False),
+        ("python t.py --kind source file", False),
+        ("python t.py \\\n  . file", False),
+        ("find . -name file", False),
+        (". file", True),
+        ("cd . && source file", True),
+        ("if true; then . ./file; fi", True),
+    ],
+)
+def test_only_a_command_that_begins_with_a_dot_or_source_reads_a_script(tmp_path, command, is_script):
+    (tmp_path / "file").write_bytes(b"a\r\n")
+    mend_line_ends(command, tmp_path)
+    assert (tmp_path / "file").read_bytes() == (b"a\n" if is_script else b"a\r\n")
