@@ -62,7 +62,7 @@ class Selection:
                 yield from self._walk(path, rules, own_rules, only_tracked=ignored)
 
     def _reason_to_omit(self, path: Path, own_rules: _Rules, *, ignored: bool) -> str | None:
-        if any((path / mark).exists() for mark in _ENVIRONMENT_MARKS):
+        if any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS):
             return "a Python environment; use `requirements`"
         if path.name == ".env":
             return "may hold secrets; use `env` or `secrets`"

@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import os
@@ -235,3 +236,16 @@ def test_a_damaged_or_foreign_upload_is_refused(tmp_path):
     for content in (b"", b"PK\x03\x04", gzip.compress(b"text" * 999), whole[:30_000], whole[:-4]):
         with pytest.raises(Invalid, match="not a whole gzipped tar"):
             archive.check(io.BytesIO(content))
+
+
+def test_an_ignored_folder_need_not_be_readable(tmp_path, monkeypatch):
+    write(tmp_path, {".gitignore": "pgdata/\n", "train.py": "", "pgdata/base": ""})
+    stat = os.stat
+
+    def refuse_inside(path, **options):  # Permissions would not stop root.
+        if "pgdata/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", refuse_inside)
+    assert packed_files(tmp_path) == {".gitignore", "train.py"}
