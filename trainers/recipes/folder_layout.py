@@ -20,6 +20,7 @@ _TRAIN = ("train", "training")
 _TEST = ("val", "valid", "validation", "validate", "dev", "eval", "evaluation", "test", "testing", "holdout")
 """In order of preference."""
 _NEVER_A_CLASS = ("training", "val", "validation", "test", "testing")
+_PART = re.compile(r"(fold|split|part|batch|shard)[ _-]*\d+", re.IGNORECASE)
 _STRAY = (".", "__MACOSX", "@eaDir")
 """What desktops, archivers and notebooks scatter among pictures."""
 _ADVICE = "Arrange them as train/CLASS/ and, if you have test pictures, val/CLASS/"
@@ -39,7 +40,8 @@ def read_layout(path: Path) -> Layout:
         raise RecipeError(f"{path} is not a folder")
     files = _files(path)
     tree = _subtrees([parts for parts in files if _is_picture(parts)])
-    train, test = _split(path, tree)
+    doubts: list[str] = []
+    train, test = _split(path, tree, doubts)
     if len(train) < 2:
         raise RecipeError(
             f"{path} needs a subfolder of pictures for each of two or more classes; it has {len(train)}"
@@ -59,7 +61,7 @@ def read_layout(path: Path) -> Layout:
         f"and {counts[1]:,} to test on, {source}."
     )
     unused = _unused(path, files, train, test) if sum(counts) < len(files) else []
-    return Layout(train, test, [summary, *unused])
+    return Layout(train, test, [summary, *doubts, *unused])
 
 
 def _files(path: Path) -> list[_Parts]:
@@ -104,19 +106,28 @@ def _classes(folder: Path, files: list[_Parts]) -> Pictures:
     return {name: [folder.joinpath(name, *parts) for parts in below] for name, below in tree.items()}
 
 
+def _stems(name: str) -> set[str]:
+    found = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return {re.sub("(set|data|images)$", "", word) for word in found} - {""}
+
+
+def _qualifiers(name: str) -> frozenset[str]:
+    """What a name says besides its split: nothing in `val2017` or `test_set`, and `tube` in `test_tube`."""
+    return frozenset(_stems(name) - {*_TRAIN, *_TEST})
+
+
 def _named(names: list[str], words: tuple[str, ...]) -> list[str]:
     """Those with one of the words in them, as in `seg_train`, `TestSet` or `val2017`, the plainest first."""
 
     def rank(name: str) -> tuple[bool, int] | None:
-        found = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        stems = {re.sub("(set|data|images)$", "", word) for word in found}
+        stems = _stems(name)
         return next(((name.lower() not in words, n) for n, word in enumerate(words) if word in stems), None)
 
     ranks = {name: found for name in names if (found := rank(name))}
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _split(path: Path, tree: _Tree) -> tuple[Pictures, Pictures]:
+def _split(path: Path, tree: _Tree, doubts: list[str]) -> tuple[Pictures, Pictures]:
     """A name alone does not make a split: `train`, `bullet_train` and `test_tube` can be classes."""
     inner = {name: _classes(path / name, files) for name, files in tree.items()}
     trains, tests = _named(list(tree), _TRAIN), _named(list(tree), _TEST)
@@ -134,16 +145,22 @@ def _split(path: Path, tree: _Tree) -> tuple[Pictures, Pictures]:
     if len(splits) > 1 and splits[0].lower() not in _TRAIN:
         raise RecipeError(f"{path} has several folders to train on: {', '.join(splits)}. {_ADVICE}")
     if splits and inner[splits[0]]:
-        return inner[splits[0]], next((inner[name] for name in tests if inner[name]), {})
-    if only_splits:
+        train = inner[splits[0]]
+        tests = [name for name in tests if not _qualifiers(name) or inner[name].keys() & train.keys()]
+        return train, next((inner[name] for name in tests if inner[name]), {})
+    qualifiers = set(map(_qualifiers, tree))
+    # `seg_train` and `seg_test` differ only in their split, unlike `test_positive` and `test_negative`.
+    if only_splits and (len(qualifiers) == 1 or not all(qualifiers)):
         raise RecipeError(
             f"{path} has splits ({', '.join(tree)}), but no training split with a subfolder for each class. "
             f"{_ADVICE}"
         )
-    return _classes_first(path, tree, inner)
+    return _classes_first(path, tree, inner, doubts)
 
 
-def _classes_first(path: Path, tree: _Tree, inner: dict[str, Pictures]) -> tuple[Pictures, Pictures]:
+def _classes_first(
+    path: Path, tree: _Tree, inner: dict[str, Pictures], doubts: list[str]
+) -> tuple[Pictures, Pictures]:
     """The subfolders are the classes. They may each hold the splits, or lie beside a test split."""
     classes = {name: [path.joinpath(name, *parts) for parts in files] for name, files in tree.items()}
     for name in _named(list(tree), _TEST):
@@ -157,24 +174,32 @@ def _classes_first(path: Path, tree: _Tree, inner: dict[str, Pictures]) -> tuple
         test = {name: folders[held_out] for name, folders in inner.items() if held_out in folders}
         return {name: folders[trains[0]] for name, folders in inner.items()}, test
     if len(tree) > 1 and len(below) > 1 and all(len(folders) == len(below) for folders in inner.values()):
-        raise RecipeError(
-            f"the subfolders of {path} ({', '.join(list(tree)[:5])}) all hold the same folders "
-            f"({', '.join(below[:5])}), so either could be the classes. {_ADVICE}"
+        doubt = (
+            f"subfolders of {path} ({', '.join(list(tree)[:5])}) all hold the same folders "
+            f"({', '.join(below[:5])}), so either could be the classes."
         )
+        if all(map(_PART.fullmatch, tree)):
+            raise RecipeError(f"the {doubt} {_ADVICE}")
+        doubts.append(f"The {doubt} The outer ones are used.")
     if len(tree) > 2 and (splits := [name for name in tree if name.lower() in _NEVER_A_CLASS]):
         raise RecipeError(f"{path / splits[0]} is named like a split, but lies among classes. {_ADVICE}")
     return classes, {}
 
 
 def _unused(path: Path, files: list[_Parts], train: Pictures, test: Pictures) -> list[str]:
-    """Refuses to go on without a whole folder of pictures, if only their format keeps them out."""
+    """Refuses to go on without a whole class, if only the format of its pictures keeps it out."""
     used = {picture for part in (train, test) for pictures in part.values() for picture in pictures}
     depth = len(path.parts)
     tops = {picture.parts[depth] for picture in used}
     unused = [parts for parts in files if path.joinpath(*parts) not in used]
     readable = {parts[:-1] for parts in files if _is_picture(parts)}
+    used_folders = {picture.parts[depth:-1] for picture in used}
+    classes = {folder[: n + 1] for folder in used_folders for n, name in enumerate(folder) if name in train}
     for parts in unused:
-        beside_classes = len(parts) == 2 and tops == train.keys()
+        if any(parts[:n] in classes for n in range(len(parts))):
+            continue
+        # Drawings beside the classes are more likely a document's.
+        beside_classes = len(parts) == 2 and tops == train.keys() and _suffix(parts[-1]) != ".svg"
         if parts[:-1] not in readable and len(parts) > 1 and (parts[0] in tops or beside_classes):
             raise RecipeError(f"{path.joinpath(*parts)} is in a format that cannot be read: save it as PNG")
     causes = Counter(

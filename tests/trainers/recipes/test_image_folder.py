@@ -146,6 +146,7 @@ def test_splits_are_known_by_their_usual_names_and_never_become_classes(tmp_path
     [
         ["bullet_train", "test_tube", "zebra"],
         ["invalid", "valid"],
+        ["test_negative", "test_positive"],
         ["beach", "train_station/indoor", "train_station/outdoor"],
     ],
 )
@@ -162,6 +163,7 @@ def test_classes_may_have_a_split_s_word_in_their_names(tmp_path, folders):
     [
         (["training", "validation"], "no training split with a subfolder for each class"),
         (["train_images", "test_images"], "no training split with a subfolder for each class"),
+        (["seg_train", "seg_test"], "no training split with a subfolder for each class"),
         (["cat", "dog", "test"], "test is named like a split"),
     ],
 )
@@ -183,6 +185,25 @@ def test_the_log_says_which_pictures_are_not_used(tmp_path, capsys):
         "Not used: 1 picture of type .HEIC.",
         f"Not used: 5 pictures in {tmp_path / 'val'}.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("form", "extra", "note"),
+    [
+        ("{}", "cat/raw/a.cr2", "Not used: 1 picture of type .cr2."),
+        ("train/{}", "train/cat/raw/a.cr2", "Not used: 1 picture of type .cr2."),
+        ("{}", "docs/d.svg", "Not used: 1 picture of type .svg."),
+        ("train/{}", "eval_results/plots/x.png", "eval_results."),
+        ("{0}/indoor {0}/outdoor", "README", "The outer ones are used."),
+    ],
+)
+def test_what_lies_around_the_classes_gets_a_note(tmp_path, capsys, form, extra, note):
+    write_folders(tmp_path, *form.format("cat").split(), *form.format("dog").split())
+    (tmp_path / extra).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / extra).touch()
+
+    assert read_image_folder(tmp_path, 8, augment=False).classes == ["cat", "dog"]
+    assert note in capsys.readouterr().out
 
 
 def test_no_class_vanishes_for_its_format_or_for_being_linked(tmp_path):
