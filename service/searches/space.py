@@ -120,7 +120,8 @@ def _refuse_nested_distribution(name: str, dimension: Dimension) -> None:
     # Beside `{normal: [0, 1]}`, for example, `{uniform: [0, 1]}` is the script's own vocabulary.
     own = {at for at, key, _ in found if key not in Dimension.model_fields}
     for at, kind, arguments in found:
-        if at not in own and _is_distribution(kind, arguments):
+        is_shape = kind == "grid" and not at  # As in `{choice: [{grid: [4, 8]}, {grid: [8, 16]}]}`.
+        if at not in own and not is_shape and _is_distribution(kind, arguments):
             field = dotted((name, *at))
             raise Invalid(
                 f"search.space: {field} is a {kind} inside a listed value, where nothing is drawn. "

@@ -36,6 +36,7 @@ def test_a_distribution_inside_a_listed_value_is_refused_with_its_place(values, 
         "[{uniform: true}, {choice: greedy}, {integer: [1, 2, 3]}]",
         "[{uniform: [0, 1], gain: 2}]",
         "[{grid: [4, 4]}, {grid: [8, 8]}]",
+        "[{grid: [4, 8]}, {grid: [8, 16]}]",
         "[{init: {uniform: [-1, 1]}}, {init: {normal: [0, 1]}}]",
     ],
 )
