@@ -137,6 +137,19 @@ def loopback(bench: Bench) -> Rows:
     return [row[:4] for row in table(bench.seeded("loopback", contenders), "DDP")]
 
 
+def checks(bench: Bench) -> Rows:
+    contenders: dict[str, Contender] = {
+        "one block of two": partial(on_shoal, mbit=None, sync={}, blocks=[2]),
+        "two blocks of one": partial(on_shoal, mbit=None, sync={}),
+    }
+    rows = [["", "seconds", "spent on checks"]]
+    for name, runs in bench.seeded("checks", contenders, time_checks=True).items():
+        rows.append(
+            [name, f"{seconds(runs):.1f}", f"{median(run.checks_s / run.seconds for run in runs):.2%}"]
+        )
+    return rows
+
+
 def delay(bench: Bench) -> Rows:
     # This raises if a block is taken for lost.
     served = partial(on_service, sync={"local_steps": 8}, per_block=1)
@@ -206,7 +219,7 @@ def large_batch(bench: Bench) -> Rows:
 
 PARTS: dict[str, Callable[[Bench], Rows]] = {
     part.__name__: part
-    for part in (slow_link, loopback, delay, straggler, size, hierarchy, compression, large_batch)
+    for part in (slow_link, loopback, checks, delay, straggler, size, hierarchy, compression, large_batch)
 }
 
 

@@ -33,6 +33,8 @@ class Result:
     """By each host, as its network device counted."""
     periods: str = ""
     time_s: dict[str, float] | None = None
+    checks_s: float = 0
+    """What the slowest worker spent on seeding and checking, if that was timed."""
 
     @property
     def accuracy(self) -> float:
@@ -74,7 +76,8 @@ class _Race(ExitStack):
 def _read(folder: Path) -> Result:
     workers = [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9].json"))]
     seconds = max(worker["ended"] for worker in workers) - min(worker["began"] for worker in workers)
-    return Result(seconds, workers[0]["curve"], max(worker["peak_mb"] for worker in workers))
+    checks_s = max((float(path.read_text()) for path in folder.glob("*.checks")), default=0)
+    return Result(seconds, workers[0]["curve"], max(one["peak_mb"] for one in workers), checks_s=checks_s)
 
 
 def on_torch(

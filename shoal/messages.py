@@ -21,8 +21,8 @@ Activity = Literal[
 """What a worker's training thread can be doing. `waiting` is for the link and for other blocks."""
 
 Comparison = Literal["nothing", "networks", "everything"]
-"""Which parts of their state workers compare. `networks` leaves out registered dicts, which in the middle of
-an epoch may rightly hold each worker's own running sums."""
+"""Which parts of their state workers compare. `networks` leaves out what is registered and holds no
+weights, which within an epoch may rightly be each worker's own running sums."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Budget:
     in_epochs: bool = True
     """Whether the script gave it in epochs, and not in steps or samples."""
     batch_norm: bool = False
-    """Whether the model has BatchNorm, which cannot train on a lone sample."""
+    """Whether the model has BatchNorm, which may be unable to train on a lone sample."""
+    batch_norm_1d: bool = False
+    """Whether it has the kind that nearly always is."""
 
     @property
     def epochs(self) -> int:

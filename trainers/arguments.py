@@ -43,8 +43,8 @@ def budget(model: nn.Module, dataset: Any, batch_size: int, **lengths: int | Non
     ((unit, count),) = given
     check_count(unit, count)
     samples = count * {"epochs": len(dataset), "steps": batch_size, "samples": 1}[unit]
-    batch_norm = any(_is_a(module, "_BatchNorm") for module in model.modules())
-    return Budget(len(dataset), batch_size, samples, unit == "epochs", batch_norm)
+    norms = [any(_is_a(module, kind) for module in model.modules()) for kind in ("_BatchNorm", "BatchNorm1d")]
+    return Budget(len(dataset), batch_size, samples, unit == "epochs", *norms)
 
 
 def plain_model(model: nn.Module) -> nn.Module:

@@ -5,6 +5,7 @@ import queue
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -33,7 +34,8 @@ class Checkpointer:
         self._connection = connection
         self._copies: dict[str, Tensor] = {}
         self._snapshots: queue.SimpleQueue[tuple[m.Saved, Tree]] = queue.SimpleQueue()
-        self._masks = set(_not_finite(state.weights.state_dict()))
+        self._parameters = state.weights.parameter_names()
+        self._masks = set(self._not_finite(state.weights.state_dict()))
         """What the script itself has filled with infinities."""
         self._held: tuple[m.Report, Tree] | None = None
         self.best_score: float | None = None
@@ -109,7 +111,7 @@ class Checkpointer:
             self._connection.send(saved)
 
     def _write(self, saved: m.Saved, tree: Tree) -> m.Saved:
-        if spoilt := [name for name in _not_finite(tree["model"]) if name not in self._masks]:
+        if spoilt := [name for name in self._not_finite(tree["model"]) if name not in self._masks]:
             return replace(saved, error=divergence.in_weights(spoilt[0]), diverged=True)
         weights = {
             name: value
@@ -126,14 +128,14 @@ class Checkpointer:
             checksums = {file.name: store.put(saved.name, file) for file in files}
             return replace(saved, size_bytes=sum(file.stat().st_size for file in files), sha256=checksums)
 
-
-def _not_finite(weights: Tree) -> list[str]:
-    floats = {
-        name: one for name, one in weights.items() if isinstance(one, Tensor) and one.is_floating_point()
-    }
-    return [
-        name for name, one in floats.items() if one.element_size() > 1 and not one.to_dense().isfinite().all()
-    ]
+    def _not_finite(self, weights: Tree) -> Iterator[str]:
+        for name, tensor in weights.items():
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.element_size() > 1:
+                values = tensor.to_dense()
+                # Any other buffer may be a mask that the script fills with infinities on the way.
+                learnt = name in self._parameters or name.endswith(("running_mean", "running_var"))
+                if not values.isfinite().all() if learnt else values.isnan().any():
+                    yield name
 
 
 def _fresh_copy(tensor: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from torch import Tensor
 class InPlace:
     """Each of the old objects takes one new value at most, since the script may have had it in two places.
 
-    The model's own tensors take none: `{"best": model.state_dict()}` holds those until its first improvement.
+    Tensors that are `owned`, as by the model, take none: `{"best": model.state_dict()}` holds those at first.
     """
 
-    def __init__(self, models_own: Iterable[Tensor]) -> None:
-        self._taken: dict[int, object] = {_address(tensor): tensor for tensor in models_own}
+    def __init__(self, owned: Iterable[Tensor]) -> None:
+        self._taken: dict[int, object] = {_address(tensor): tensor for tensor in owned}
 
     def fill(self, old: dict[Any, Any], new: dict[Any, Any]) -> None:
         items = [(key, self.update(_counterpart(old, key), item)) for key, item in new.items()]

@@ -95,7 +95,7 @@ class Loop:
         self._model, self._largest_pass = model, micro_batch or batch_size
         self._output_dir = settings.output_dir if settings else Path("output")
         self._bf16 = _has_bf16(self.device) if bf16 is None else bf16
-        self._seeds = Seeds(seed, self.device)
+        self._seeds = Seeds(seed, self.device, model)
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
         self._feed = Feed(dataset, collate_fn, self._seeds, self.device, loader_workers)
         self._worker = worker = assemble(

@@ -25,6 +25,9 @@ class Weights:
         own = {plain_name(name): name for name in self._model.state_dict()}
         self._model.load_state_dict({own.get(plain_name(name), name): value for name, value in state.items()})
 
+    def parameter_names(self) -> set[str]:
+        return {plain_name(name) for name, _ in self._model.named_parameters()}
+
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         """Keeps the modules' extra state. Raises `RuntimeError` if names or shapes are not the model's."""
         extra = {name: value for name, value in self.state_dict().items() if not isinstance(value, Tensor)}
@@ -61,7 +64,8 @@ class Settings:
         for name in parameters.keys() & state["trained"].keys():
             parameters[name].requires_grad_(state["trained"][name])
         for name in modules.keys() & state["modules"].keys():
-            vars(modules[name]).update(state["modules"][name])
+            for key, value in state["modules"][name].items():
+                setattr(modules[name], key, value)
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(name): parameter for name, parameter in self._model.named_parameters()}

@@ -1,26 +1,34 @@
 """Loads an optimiser's state so that it trains on as the original does."""
 
+import gc
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    groups = optimizer.param_groups
+    groups = list(optimizer.param_groups)
     optimizer.load_state_dict(state)
     # torch makes new groups, and the script may be setting rates through the old ones.
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         if group is not loaded:
             group.update(loaded)
-    optimizer.param_groups = groups
+    optimizer.param_groups[:] = groups  # In place, since a wrapper such as Lookahead shares the list.
     # A fused step walks a parameter and its state through memory together, as if they were laid out alike.
-    for parameter, own in optimizer.state.items():
+    for parameter, own in getattr(optimizer, "state", {}).items():
         for name, value in own.items() if isinstance(parameter, Tensor) else ():
             dense = isinstance(value, Tensor) and value.layout == torch.strided
             if dense and value.shape == parameter.shape and value.stride() != parameter.stride():
                 own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
+    """Those that the script has made. An optimiser keeps no list of them."""
+    found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+    return [one for one in found if getattr(one, "optimizer", None) is optimizer]
 
 
 def move_optimizer(optimizer: Optimizer, device: torch.device) -> None:
@@ -28,5 +36,5 @@ def move_optimizer(optimizer: Optimizer, device: torch.device) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.data = parameter.data.to(device)
-    if optimizer.state:
+    if getattr(optimizer, "state", None):  # A script's own wrapper round several optimisers may have none.
         load_optimizer(optimizer, optimizer.state_dict())

@@ -19,7 +19,7 @@ class Passes:
         """`halves` asks for two passes at least."""
         limits = [len(positions), self._micro_batch, order.largest_pass, halves and -(-len(positions) // 2)]
         size = min(filter(None, limits), default=1)
-        if self._budget.batch_norm and self._micro_batch != 1:
+        if self._budget.batch_norm_1d and self._micro_batch != 1:
             size = max(size, 2)
         parts = [positions[start : start + size] for start in range(0, len(positions), size)]
         if self._budget.batch_norm and size > 1 and len(parts) > 1 and len(parts[-1]) == 1:

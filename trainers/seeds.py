@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from shoal.worker_settings import read_worker_settings
 
@@ -34,17 +35,24 @@ class Purpose(IntEnum):
 class Seeds:
     """The job's are those of its first leader: its Loop's `seed`, and whatever its script gave torch."""
 
-    def __init__(self, order: int, device: torch.device) -> None:
+    def __init__(self, order: int, device: torch.device, model: nn.Module) -> None:
         self.order = order
         """Decides each epoch's order of samples."""
         self._base = _hashed(order, torch.initial_seed())
         self._device = device
+        # After each seeding cuDNN waits to rebuild an RNN's dropout, so such a model gets one an epoch.
+        self._spares_device = any(isinstance(one, nn.RNNBase) and one.dropout for one in model.modules())
+        self._device_has_own_stream = False
 
     def of(self, purpose: Purpose, place: int) -> int:
         return (self._base + (place * len(Purpose) + purpose) * _STRIDE) % 2**32
 
     def use(self, purpose: Purpose, place: int) -> None:
-        seed_all(self.of(purpose, place), self._device)
+        each_step = purpose <= Purpose.OPTIMIZER
+        spared = self._spares_device and each_step and self._device_has_own_stream
+        seed_all(self.of(purpose, place), _CPU if spared else self._device)
+        if purpose is not Purpose.EVALUATION and not spared:
+            self._device_has_own_stream = purpose < Purpose.OPTIMIZER
 
     def state_dict(self) -> dict[str, int]:
         return {"order": self.order, "base": self._base}

@@ -1,11 +1,12 @@
 """All that a worker must have to carry on a job, in parts that can be saved, sent and compared."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
-from itertools import chain
+from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.messages import Comparison
@@ -38,6 +39,7 @@ class State:
         self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": Settings(model)}
         self._parts |= {"stepper": stepper, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}
+        self._optional: set[str] = set()
 
     def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
         if name in self.registered:
@@ -46,6 +48,19 @@ class State:
             raise TypeError(f"{name!r} must be a dict, or have state_dict() and load_state_dict()")
         encode(_contents(target), name)
         self.registered[name] = target
+
+    def register_schedules(self) -> None:
+        """Scripts forget to register a scheduler that they step. On a new worker it would count afresh."""
+        known, found = set(map(id, self.registered.values())), []
+        for schedule in self._stepper.hand_stepped_schedules():
+            with suppress(TypeError):
+                if id(schedule) not in known:
+                    found.append((type(schedule).__name__, repr(encode(schedule.state_dict(), "")), schedule))
+        numbers: Counter[str] = Counter()
+        for kind, _, schedule in sorted(found, key=lambda one: one[:2]):  # Every worker must name them alike.
+            numbers[kind] += 1
+            self.registered[name := f"{kind} {numbers[kind]}"] = schedule
+            self._optional.add(name)
 
     def check(self) -> None:
         """Raises `TypeError` if the script has put something in its state that cannot be saved."""
@@ -83,20 +98,28 @@ class State:
             return {}
         parts = dict(zip(_COMPARED, [self.weights.state_dict(), self._stepper.settings()], strict=True))
         for name, target in self.registered.items():
-            if compare == "everything" or not isinstance(target, dict):
+            if compare == "everything" or self._is_network(target):
                 parts[_label(name)] = _contents(target)
         return digests(parts, self._device)
 
+    def _is_network(self, target: Stateful | dict[Any, Any]) -> bool:
+        """Such as a critic, or an average of the weights, and unlike a meter."""
+        if isinstance(target, nn.Module):
+            return any(True for _ in target.parameters())
+        largest = max(self._model.parameters(), key=Tensor.numel, default=torch.empty(0))
+        return any(tensor.shape == largest.shape for tensor in _tensors_in(target))
+
     def load(self, tree: Tree, *, whole: bool = True) -> None:
         """A part that the tree lacks stays as it is: an earlier release saved fewer."""
-        if whole and (missing := self.registered.keys() - tree["registered"].keys()):
+        if whole and (missing := self.registered.keys() - self._optional - tree["registered"].keys()):
             raise RuntimeError(
                 f"{min(missing)!r} is registered on this worker, but is not part of the job's state"
             )
         for name, part in self._parts.items():
             if name in tree:
                 part.load_state_dict(decode(tree[name]))
-        in_place = InPlace(chain(self._model.parameters(), self._model.buffers()))
+        owners = [self._model, *(one for one in self.registered.values() if not isinstance(one, dict))]
+        in_place = InPlace(tensor for owner in owners for tensor in _tensors_in(owner))
         for name, target in self.registered.items():
             if name not in tree["registered"]:
                 continue
@@ -113,6 +136,12 @@ class State:
 
 def _contents(target: Stateful | dict[Any, Any]) -> Any:
     return target if isinstance(target, dict) else target.state_dict()
+
+
+def _tensors_in(target: Stateful | dict[Any, Any]) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    encode(_contents(target), "", lambda _, tensor: tensors.append(tensor))
+    return tensors
 
 
 def _label(name: str) -> str:

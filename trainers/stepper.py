@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.trainers.model_state import plain_name
 from shoal.trainers.nonfinite import Skips
-from shoal.trainers.optimizer_state import load_optimizer
+from shoal.trainers.optimizer_state import load_optimizer, schedulers_of
 
 
 def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
@@ -111,6 +111,9 @@ class Stepper:
         rates = [group.get("lr") for group in self.groups]
         plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
         return [float(rate or 0) for rate in rates] if plain else None
+
+    def hand_stepped_schedules(self) -> list[LRScheduler]:
+        return [one for one in schedulers_of(self._optimizer) if one is not self._schedule]
 
     def use_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.groups, rates, strict=False):

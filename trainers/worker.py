@@ -54,6 +54,7 @@ class Worker:
         # A newcomer pays for first-time imports now, and not while the job waits for it.
         from_bytes(to_bytes({"warm": torch.zeros(1)}))
         if self.checkpointer:
+            self.state.register_schedules()
             self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
         self.block.connect(self.connection.host)
         self.connection.send(m.Ready())
@@ -105,6 +106,8 @@ class Worker:
             case m.SaveBest(name) if self.checkpointer and self.block.rank == 0:
                 self.checkpointer.save_held(name)
             case m.Leave():
+                if not self.connection.may_lead.is_set():  # It never got the files, and now never will.
+                    self.leadership.note(None)
                 if self.watchdog:
                     self.watchdog.pass_sigterm_on()
                 self.leadership.note(None)

@@ -2,8 +2,10 @@
 
 import os
 import time
+from pathlib import Path
 
 from task import BATCH, Settings, Task
+from timed_checks import time_checks
 from torch import Tensor
 
 from shoal.trainers import Loop, job_params
@@ -29,6 +31,8 @@ if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
         prompt_sum(link, layout, vector, span, *rest)
 
     Link.sum = late_sum
+if params.pop("time_checks", False):
+    time_checks(Path(params["results"], f"{os.environ['RANK']}.checks"))
 
 task = Task(Settings(**params))
 loop = Loop(

@@ -109,7 +109,7 @@ class Rounds:
             positions.append(positions[-1] + count(spans))
             workers = [(block.name, rank) for block in takers for rank in range(block.size)]
             # A script that never meets a lone sample in a full batch, or by itself, may not survive one.
-            if ledger.budget.batch_norm or shape.batch_size >= 2 * self.membership.workers:
+            if ledger.budget.batch_norm_1d or shape.batch_size >= 2 * self.membership.workers:
                 del workers[max(1, count(spans) // 2) :]
             shares.append(dict(zip(workers, share(spans, len(workers)), strict=True)))
         for block in self.members:

@@ -172,6 +172,10 @@ class Saving:
         for problem in restored.problems:
             self._events.add("checkpoint", problem)
 
+    def note_changed(self) -> None:
+        """The script has run code, and perhaps reported, without the ledger moving."""
+        self._latest = None
+
     def note_failure(self) -> None:
         """A block has been lost, so it pays to save more often."""
         self._failures += 1

@@ -49,10 +49,14 @@ class TrainingState:
             self.curves.flush(before=self.ledger.samples + 1)
 
     def close_epoch(self) -> None:
+        """An epoch that a stop has cut short stays open in the ledger."""
         self.curves.flush()
+        self.between_epochs = True
+        if not self.epoch_over:
+            return
         if self._rule:
             self.verdicts = stop_rule.after_epoch(self._rule, self.verdicts)
-        self.skipping_epoch, self.between_epochs = False, True
+        self.skipping_epoch = False
         self.ledger.next_epoch()
 
     def stop(self, reason: str) -> None:

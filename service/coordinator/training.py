@@ -7,7 +7,7 @@ from enum import Enum, auto
 from shoal import divergence
 from shoal import messages as m
 from shoal.checkpoints import Manifest
-from shoal.service.coordinator import control, rule_warnings
+from shoal.service.coordinator import cautions, control
 from shoal.service.coordinator.barrier import Barrier
 from shoal.service.coordinator.best import Held
 from shoal.service.coordinator.block import Block
@@ -212,14 +212,17 @@ class Training:
     def _at_edge(self) -> None:
         state, members, newcomers = self.state, self.rounds.members, self._newcomers()
         over = state.ledger.done or self._stop_reason is not None
+        # The code after the batches runs for an epoch that is cut short too, and may report a best value.
+        cut_short = over and state.ledger.samples > 0 and not (state.between_epochs or state.ledger.done)
+        closing = state.epoch_over or (cut_short and not self._exiting)
         if not members:
             if newcomers and not self.saving.busy:
                 self._restore(newcomers[:1])
         elif state.differing:
             self._copy_state([])
-        elif state.epoch_over and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
+        elif closing and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
             self._settle("networks")
-        elif state.epoch_over:
+        elif closing:
             self._close_epoch()
         elif (compared := self._comparison_due(over=over)) and not state.is_settled(compared):
             self._settle(compared)
@@ -275,9 +278,15 @@ class Training:
     def _deal(self) -> None:
         if loss := self.saving.best.loss():
             self.events.once("warning", loss)
+        shape = self._shape()
+        if (
+            self.state.ledger.budget.batch_norm_1d
+            and shape.batch_size < 2 * self.rounds.membership.workers > 2
+        ):
+            self.events.once("warning", cautions.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
-        self.rounds.deal(self.state.ledger, self._shape(), self.saving.best.score)
+        self.rounds.deal(self.state.ledger, shape, self.saving.best.score)
 
     def _may_overlap(self) -> bool:
         """Whether to deal the next round while this one travels, which puts off the next edge."""
@@ -323,6 +332,7 @@ class Training:
     def _settled(self) -> None:
         if self.phase is Phase.CLOSING_EPOCH:
             self.state.close_epoch()
+            self.saving.note_changed()
         self.phase = Phase.EDGE
         # A script that is exiting has run its code after the loop, which may have done anything to its state.
         self.state.settle(self._barrier.compared, set() if self._exiting else self._barrier.differing())
@@ -365,7 +375,7 @@ class Training:
             self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
         else:
             self.events.add("started", f"Block {block.name} is ready with {_workers(block.size)}")
-            for warning in rule_warnings.at_start(self._spec, before.budget):
+            for warning in cautions.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 
     def _rehearse_restore(self, check: Check) -> None:
@@ -477,7 +487,7 @@ class Training:
             if not self.saving.error or self._clock() - state.over_at < _LAST_SAVE_S:
                 return
             self.events.add("storage", "Finishing without a last checkpoint")
-        for warning in rule_warnings.at_end(self._spec, state, self.saving.best):
+        for warning in cautions.at_end(self._spec, state, self.saving.best):
             self.events.once("warning", warning)
         finish = m.Finish(self.rounds.membership, state.ledger.samples)
         self.finishing = Finishing(members, finish, conclusion(state, self._stop_reason, saved=saved))

@@ -58,6 +58,7 @@ HABITS = {
     "leader's best": 0.3,
     "log file": 0.4,
     "own handler": 0.3,
+    "registers its scheduler": 0.5,
     "break batches": 0.15,
 }
 
@@ -171,7 +172,9 @@ def train(script, gate, results):
         **script.budget,
     )
     if script.schedule in ("per epoch", "stepped by hand"):
-        decay = loop.register("decay", schedulers.ExponentialLR(optimizer, 0.9))
+        decay = schedulers.MultiStepLR(optimizer, [1, 2, 5], 0.5)
+        if has("registers its scheduler"):
+            loop.register("decay", decay)
     if script.schedule == "plateau":
         plateau = loop.register("plateau", schedulers.ReduceLROnPlateau(optimizer, patience=0, threshold=0.2))
     count = loop.register("count", {"steps": 0}) if script.schedule == "from a count" else {"steps": 0}

@@ -174,3 +174,25 @@ def test_a_newcomer_that_restarts_a_warm_up_steps_at_the_leaders_rate(tmp_path, 
 def test_a_warm_up_that_restarts_after_a_pause_fails_the_job(tmp_path):
     job = resume(pause_at(tmp_path, warms_up_by_hand, 40, False), warms_up_by_hand, False)
     assert "a count that began again" in job.last.error
+
+
+def test_a_registered_meter_is_each_workers_own_until_it_has_been_reported(tmp_path):
+    class Meter:
+        total = 0.0
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    def train(*_):
+        model, loop = linear_loop(torch.arange(32.0).repeat(4, 1).T / 32, epochs=1)
+        meter = loop.register("meter", Meter())
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                meter.total += batch[:, 0].sum().item()
+                loop.step(model(batch).mean())
+            loop.report(total=meter.total)
+
+    assert run_in_threads(tmp_path, train, [1, 1]).curve("total") == [(32, sum(range(32)) / 32 / 2)]

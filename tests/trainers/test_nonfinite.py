@@ -136,6 +136,8 @@ def test_a_mask_of_infinities_is_saved(tmp_path):
     def masked(*_):
         model = nn.Linear(4, 1)
         model.register_buffer("mask", torch.tensor([0, -math.inf]))
-        return list(epochs_of(*linear_loop(torch.ones(8, 4), model)))
+        model.register_buffer("late_mask", torch.zeros(1))
+        for _ in epochs_of(*linear_loop(torch.ones(8, 4), model)):
+            model.late_mask.fill_(-math.inf)
 
     assert run_in_threads(tmp_path, masked, [1, 1]).checkpoints

@@ -92,3 +92,19 @@ def test_in_less_than_an_epoch_the_rule_stops_and_the_best_weights_are_those_tha
 def test_a_rule_that_cannot_work_says_so(tmp_path, spec, warning):
     job = run_forked(tmp_path, scored, None, [1, 2, 3], blocks=[1], **spec)
     assert [warning in event.message for event in job.of_kind("warning")] == [True]
+
+
+def stops_within_an_epoch():
+    model, loop = linear_loop()
+    for epoch in loop.epochs():
+        for batch in loop.batches():
+            loop.step(model(batch).mean())
+            if epoch == 1:
+                loop.stop()
+        loop.report(score=epoch)
+
+
+def test_the_value_after_an_epoch_that_was_cut_short_can_be_the_best(tmp_path):
+    job = run_forked(tmp_path, stops_within_an_epoch, checkpoints={"best": SCORE})
+    assert [(one.progress.samples, one.metrics["score"]) for one in job.checkpoints] == [(32, 0), (40, 1)]
+    assert job.last.conclusion.startswith("Stopped early: the script ended it")

@@ -95,3 +95,11 @@ def test_a_job_trains_on_while_a_raised_minimum_is_on_its_way(tmp_path):
     waiting, joined = job.of_kind("waiting")[0], job.of_kind("joined")[-1]
     assert third in joined.message
     assert joined.cost_s > 0.9 * (joined.at - waiting.at)
+
+
+def test_one_image_for_each_worker_leaves_none_idle(tmp_path):
+    def train(*_):
+        _, loop = linear_loop(torch.ones(4, 1, 2, 2), nn.BatchNorm2d(1), batch_size=2, epochs=1)
+        return [len(batch) for _ in loop.epochs() for batch in loop.batches()]
+
+    assert run_in_threads(tmp_path, train, [1, 1]).values == [[1, 1]] * 2

@@ -145,3 +145,58 @@ def test_a_fused_channels_last_model_resumes_to_the_bit_and_is_saved_under_plain
     )
     stored = CheckpointStore(Storage(job.settings.storage), JOB_ID).get(job.checkpoints[-1], WEIGHTS)
     assert safetensors.torch.load(stored).keys() == {"1.weight", "1.bias"}
+
+
+class Both:
+    """As people hold Muon and AdamW together. It has no `state`, and its groups cannot be assigned."""
+
+    def __init__(self, *optimizers):
+        self._optimizers = optimizers
+
+    @property
+    def param_groups(self):
+        return [group for one in self._optimizers for group in one.param_groups]
+
+    def step(self):
+        for one in self._optimizers:
+            one.step()
+
+    def zero_grad(self):
+        for one in self._optimizers:
+            one.zero_grad()
+
+    def state_dict(self):
+        return [one.state_dict() for one in self._optimizers]
+
+    def load_state_dict(self, states):
+        for one, state in zip(self._optimizers, states, strict=True):
+            one.load_state_dict(state)
+
+
+def wrapped(gate, kind):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    if kind == "two optimisers":
+        optimizer = Both(torch.optim.Adam([model.weight]), torch.optim.SGD([model.bias], 0.1, 0.9))
+    else:
+        from timm.optim import Lookahead
+
+        optimizer = Lookahead(torch.optim.SGD(model.parameters(), 0.1))
+    _, loop = linear_loop(model=model, optimizer=optimizer)
+    average = loop.register("average", nn.Linear(4, 1).requires_grad_(False))
+    best = loop.register("best", {"weights": average.state_dict()})
+    for epoch in epochs_of(model, loop, gate):
+        optimizer.param_groups[0]["lr"] /= 2
+        if epoch == 0:
+            best["weights"] = {name: tensor.clone() for name, tensor in average.state_dict().items()}
+        average.weight.lerp_(model.weight.detach(), 0.5)
+    keep(loop, [model.state_dict(), average.state_dict(), best])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["two optimisers", "lookahead"])
+def test_wrapped_optimisers_and_a_best_that_began_as_an_average_resume_to_the_bit(tmp_path, kind):
+    job = resume(pause_at(tmp_path, wrapped, 40, kind), wrapped, kind)
+    torch.testing.assert_close(
+        job.result(), run_alone(tmp_path / "alone", wrapped, Gate(), kind), rtol=0, atol=0
+    )

@@ -1,4 +1,4 @@
-"""What to tell the owner of a job whose `stop` or `checkpoints.best` cannot do as it says."""
+"""What to tell the owner of a job that cannot do as its spec says."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,8 @@ from shoal.service.coordinator.best import Best
 from shoal.service.coordinator.curves import LOSS
 from shoal.service.coordinator.state import TrainingState
 from shoal.spec import JobSpec
+
+IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Lower workers.max."
 
 
 def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:

@@ -1,0 +1,49 @@
+"""Times all that a worker does only to keep its result right: seeding, checking and comparing."""
+
+import atexit
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shoal.trainers import averaging, trainer
+from shoal.trainers.exchange import Exchanger
+from shoal.trainers.leadership import Leadership
+from shoal.trainers.nonfinite import Skips
+from shoal.trainers.rates import HandSetRates
+from shoal.trainers.seeds import Seeds
+from shoal.trainers.state import State
+from shoal.trainers.stepper import Stepper
+
+CHECKS: dict[object, list[str]] = {
+    averaging: ["norm_of"],
+    trainer: ["refuse_scaled"],
+    Exchanger: ["lay_out"],
+    HandSetRates: ["before_step", "note_step"],
+    Leadership: ["note", "await_files"],
+    Seeds: ["use"],
+    Skips: ["begin_step", "note"],
+    State: ["check", "digests"],
+    Stepper: ["hide_gradients", "show_gradients", "read_back"],
+}
+
+
+def time_checks(result: Path) -> None:
+    spent_s: list[float] = []
+
+    def timed(check: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(check)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            began = time.perf_counter()
+            try:
+                return check(*arguments, **keywords)
+            finally:
+                spent_s.append(time.perf_counter() - began)
+
+        return call
+
+    for owner, names in CHECKS.items():
+        for name in names:
+            setattr(owner, name, timed(getattr(owner, name)))
+    atexit.register(lambda: result.write_text(str(sum(spent_s))))
