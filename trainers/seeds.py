@@ -50,7 +50,9 @@ class Seeds:
     def use(self, purpose: Purpose, place: int) -> None:
         each_step = purpose <= Purpose.OPTIMIZER
         spared = self._spares_device and each_step and self._device_has_own_stream
-        seed_all(self.of(purpose, place), _CPU if spared else self._device)
+        # Optimisers draw from torch alone, so the other two go on with the pass's own numbers.
+        seed = _seed_torch if purpose in (Purpose.OPTIMIZER, Purpose.AFTER_STEP) else seed_all
+        seed(self.of(purpose, place), _CPU if spared else self._device)
         if purpose is not Purpose.EVALUATION and not spared:
             self._device_has_own_stream = purpose < Purpose.OPTIMIZER
 
@@ -62,12 +64,19 @@ class Seeds:
 
 
 def seed_all(seed: int, device: torch.device = _CPU) -> None:
+    _seed_torch(seed, device)
+    _seed_numpy_and_python(seed)
+
+
+def _seed_torch(seed: int, device: torch.device) -> None:
     # This runs several times a step, and torch.manual_seed would look for every kind of accelerator.
     for generator in _torch_generators(device):
         generator.manual_seed(seed)
-    # All three are Mersenne Twisters, so equal seeds would give them equal numbers.
-    np.random.seed([seed, 1])
-    random.seed(2 << 32 | seed)
+
+
+def _seed_numpy_and_python(seed: int) -> None:
+    np.random.seed(seed ^ 2**31)  # Its generator is torch's, so the same seed would give the same bits.
+    random.seed(seed)
 
 
 @contextmanager
@@ -95,8 +104,7 @@ def seed_what_is_unseeded() -> None:
     torch.manual_seed(seed)
     # Python's generator does not show whether it was seeded, but scripts that seed it seed these two as well.
     if np.random.get_bit_generator().seed_seq is not None:  # type: ignore[attr-defined]
-        np.random.seed([seed, 1])
-        random.seed(2 << 32 | seed)
+        _seed_numpy_and_python(seed)
 
 
 def _torch_generators(device: torch.device) -> list[torch.Generator]:
