@@ -4,6 +4,7 @@ Each worker's supervisor is a thread here, which does no more than report its ex
 """
 
 import atexit
+import gc
 import io
 import itertools
 import multiprocessing
@@ -38,6 +39,7 @@ def start(folder, script, arguments, settings=None):
 
 
 def _run(folder, script, arguments, settings):
+    gc.freeze()  # Walking the fork server's objects would copy all of its memory.
     os.chdir(folder)
     sys.stdout = sys.stderr = open("log", "w", buffering=1)  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)
