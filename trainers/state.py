@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.messages import Comparison
 from shoal.trainers.digests import digests
@@ -103,7 +104,9 @@ class State:
         return digests(parts, self._device)
 
     def _is_network(self, target: Stateful | dict[Any, Any]) -> bool:
-        """Such as a critic, or an average of the weights, and unlike a meter."""
+        """Such as a critic, an average of the weights or a schedule, and unlike a meter."""
+        if isinstance(target, LRScheduler):
+            return True
         if isinstance(target, nn.Module):
             return any(True for _ in target.parameters())
         largest = max(self._model.parameters(), key=Tensor.numel, default=torch.empty(0))

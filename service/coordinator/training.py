@@ -160,6 +160,9 @@ class Training:
         self.state.curves.forget(block.name, after=self.state.ledger.samples)
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self._departed.append(block)
+        if self.state.last_step_seen_by == {block.name} and self.rounds.members:
+            self.events.once("warning", cautions.MISSED_STEP)
+        self.state.last_step_seen_by.discard(block.name)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
             self.phase, self._holding, self._idle_since = Phase.EDGE, None, self._clock()
 
@@ -309,6 +312,7 @@ class Training:
     def _commit(self) -> None:
         state = self.state
         round = self.rounds.commit(state.ledger)
+        state.last_step_seen_by = {lease.block for lease in round.leases if lease.spans and round.shape.exact}
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:
@@ -400,11 +404,11 @@ class Training:
         self.phase = Phase.EDGE
         if self.state.differing:
             self.rounds.tell(m.Adopt(sorted(self.state.differing)))
-            self.state.differing.clear()
+            self.state.settle(self._barrier.compared, set())
         for block in self._transfer.newcomers:
             block.send(m.Adopt())
             self.rounds.members.append(block)
-            self.state.unsettle()
+            self.state.note_joined(block.name)
             message = f"Block {block.name} joined: now {_workers(sum(b.size for b in self.rounds.members))}"
             self.events.add("joined", message, self._clock() - self._transfer.since)
 

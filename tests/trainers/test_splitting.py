@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from shoal.service.coordinator.cautions import MISSED_STEP
 from shoal.trainers import Loop
 from tests.support import toy
-from tests.support.forked_job import ForkedJob
+from tests.support.forked_job import ForkedJob, keep
 from tests.support.gate import Gate
 from tests.support.scenes import epochs_of, linear_loop
 from tests.support.threaded_job import run_in_threads
@@ -103,3 +104,29 @@ def test_one_image_for_each_worker_leaves_none_idle(tmp_path):
         return [len(batch) for _ in loop.epochs() for batch in loop.batches()]
 
     assert run_in_threads(tmp_path, train, [1, 1]).values == [[1, 1]] * 2
+
+
+def counts_steps(gate, size):
+    model, loop = linear_loop(torch.ones(size, 4), epochs=2)
+    count = loop.register("count", {"steps": 0})
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            loop.step(model(batch).mean())
+            count["steps"] += 1
+        gate.wait(loop)
+    keep(loop, count["steps"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "steps", "warnings"), [(12, 4, []), (9, 3, [MISSED_STEP])])
+def test_losing_the_only_block_that_had_a_last_batch_is_not_silent(tmp_path, size, steps, warnings):
+    gate = Gate(size)
+    with ForkedJob(tmp_path, counts_steps, gate, size, sync={}, workers={"min": 2}) as job:
+        leader, _ = job.join(1)[0], job.add()
+        job.until(lambda _: gate.reached)
+        job.wish = replace(job.wish, min_workers=1)
+        job.processes[leader][0].kill()
+        job.until_event("lost")
+        gate.move_to()
+        job.finish()
+    assert (job.result(), [event.message for event in job.of_kind("warning")]) == (steps, warnings)
