@@ -1,5 +1,6 @@
 """Tells the coordinator what the training thread cannot: that it is stuck, or that SIGTERM has come."""
 
+import gc
 import os
 import queue
 import signal
@@ -16,6 +17,7 @@ from shoal.trainers.connection import Connection
 from shoal.worker_settings import EXIT_CUT_OFF
 
 _WAITING_ROOMS = {"shoal.trainers.connection", "shoal.trainers.groups"}
+_LOOKING = threading.Lock()
 
 
 class Watchdog:
@@ -69,7 +71,7 @@ class Watchdog:
             try:
                 self._connection.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
             except queue.Empty:
-                frame = sys._current_frames().get(self._watched)
+                frame = _frame_of(self._watched)
                 if frame is None:
                     continue
                 now = (self._position(), [(id(f.f_code), line) for f, line in traceback.walk_stack(frame)])
@@ -79,3 +81,15 @@ class Watchdog:
                     flagged = True
                     self._connection.send(Stuck("".join(traceback.format_stack(frame))))
                 del frame  # Or the script's tensors would be kept alive until the next look.
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    # Python 3.11 may collect garbage here while it holds its lock on threads, and then deadlocks.
+    with _LOOKING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread)
+        finally:
+            if collecting:
+                gc.enable()

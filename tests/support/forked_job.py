@@ -35,6 +35,8 @@ def start(folder, script, arguments, settings=None):
     folder.mkdir(parents=True, exist_ok=True)
     process = forking.Process(target=_run, args=[folder, script, arguments, settings], daemon=False)
     process.start()
+    # Or each later start would poll it too, and of two threads that read its status, one gets 255.
+    multiprocessing.process._children.discard(process)
     return process
 
 
