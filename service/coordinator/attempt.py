@@ -286,6 +286,10 @@ class Attempt:
         if self._training and block.out is None:
             self._training.remove(block)
         block.break_off(reason, self._clock(), struck=struck)
+        # All would take the next leader's counts and averages. If no block has them whole, a checkpoint does.
+        training = self._training
+        if training and (members := training.rounds.members) and members[0].name in training.state.behind:
+            self._lose(members[0], "it had no samples in a step, and so could not take the lead", struck=True)
 
     def _fail(self, error: str | None) -> None:
         if self._error is None:

@@ -10,10 +10,6 @@ from shoal.service.coordinator.state import TrainingState
 from shoal.spec import JobSpec
 
 IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Lower workers.max."
-MISSED_STEP = (
-    "Only a block that was lost had samples in the last step. What the script did after that step, "
-    "such as counting it or updating an average, is missing from the job's state."
-)
 
 
 def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:

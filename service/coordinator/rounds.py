@@ -65,6 +65,10 @@ class Round:
         return all(lease.work for lease in self.leases)
 
     @property
+    def idle_blocks(self) -> set[str]:
+        return {one.block for one in self.leases} - {one.block for one in self.leases if one.spans}
+
+    @property
     def rates(self) -> list[float] | None:
         """The learning rates of the oldest worker that trained."""
         return next((one.work.rates for one in self.leases if one.work and one.work.samples), None)

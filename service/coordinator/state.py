@@ -25,8 +25,8 @@ class TrainingState:
         self.between_epochs = False
         self.differing: set[str] = set()
         """Parts of the workers' state that are not the leader's."""
-        self.last_step_seen_by: set[str] = set()
-        """The blocks whose scripts ran the last exact step, until the others have been given their state."""
+        self.behind: set[str] = set()
+        """Blocks that had no samples in an exact step, so that their scripts have missed it."""
         self.stop_announced = False
         self.over_at: float | None = None
         """When training ended, and the wait for its last checkpoint began."""
@@ -45,15 +45,10 @@ class TrainingState:
         """A script is about to run, and may have more to say."""
         self._settled = None
 
-    def note_joined(self, block: str) -> None:
-        self.unsettle()
-        if self.last_step_seen_by:  # It has been given the leader's state.
-            self.last_step_seen_by.add(block)
-
     def settle(self, compared: m.Comparison, differing: set[str]) -> None:
         self._settled, self.differing = compared, differing
         if compared == "everything" and not differing:
-            self.last_step_seen_by.clear()
+            self.behind.clear()
         if not self.epoch_over:  # Or the code after the epoch may yet report at this position.
             self.curves.flush(before=self.ledger.samples + 1)
 

@@ -160,9 +160,6 @@ class Training:
         self.state.curves.forget(block.name, after=self.state.ledger.samples)
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self._departed.append(block)
-        if self.state.last_step_seen_by == {block.name} and self.rounds.members:
-            self.events.once("warning", cautions.MISSED_STEP)
-        self.state.last_step_seen_by.discard(block.name)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
             self.phase, self._holding, self._idle_since = Phase.EDGE, None, self._clock()
 
@@ -312,7 +309,9 @@ class Training:
     def _commit(self) -> None:
         state = self.state
         round = self.rounds.commit(state.ledger)
-        state.last_step_seen_by = {lease.block for lease in round.leases if lease.spans and round.shape.exact}
+        # A step that the leader left out too, as after a `break`, puts nobody behind it.
+        if round.shape.exact and self.rounds.members[0].name not in round.idle_blocks:
+            state.behind |= round.idle_blocks
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:
@@ -408,7 +407,7 @@ class Training:
         for block in self._transfer.newcomers:
             block.send(m.Adopt())
             self.rounds.members.append(block)
-            self.state.note_joined(block.name)
+            self.state.unsettle()
             message = f"Block {block.name} joined: now {_workers(sum(b.size for b in self.rounds.members))}"
             self.events.add("joined", message, self._clock() - self._transfer.since)
 

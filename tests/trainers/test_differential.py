@@ -14,7 +14,6 @@ import safetensors.torch
 import torch
 
 from shoal.checkpoints import WEIGHTS, CheckpointStore
-from shoal.service.coordinator.cautions import MISSED_STEP
 from shoal.storage import Storage
 from tests.support.forked_job import ForkedJob, run_alone, run_forked
 from tests.support.gate import Gate
@@ -38,7 +37,7 @@ class Disturbed(ExitStack):
             "checkpoints": {"every_s": rng.choice([0.001, 0.05, 100])},
         }
         self.gate = Gate(0)
-        self.job, self.attempts = None, []
+        self.job = None
         self._begin_attempt()
 
     def run(self, disturbances):
@@ -86,7 +85,6 @@ class Disturbed(ExitStack):
         self.job = self.enter_context(
             ForkedJob(self._folder, train, *arguments, attempt=attempt, **self._spec)
         )
-        self.attempts.append(self.job)
 
     def _until(self, condition):
         def topped_up(status):
@@ -145,9 +143,8 @@ def test_the_result_is_the_scripts_own(tmp_path, seed):
     saved = safetensors.torch.load(store.get(store.manifest(store.names()[0]), WEIGHTS))
     torch.testing.assert_close(saved, result["weights"], rtol=0, atol=0)
     killed = any(kind in (Disturbed.kill, Disturbed.lose_all) for _, kind in disturbances)
-    missed_step = any(event.message == MISSED_STEP for job in run.attempts for event in job.events)
 
-    if missed_step or (by_size and not fixed_size):
+    if by_size and not fixed_size:
         for other in [] if killed else load_all(tmp_path / "results"):
             torch.testing.assert_close(other["weights"], result["weights"], rtol=0, atol=0)
         return

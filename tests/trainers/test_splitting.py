@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.service.coordinator.cautions import MISSED_STEP
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.forked_job import ForkedJob, keep
@@ -118,8 +117,8 @@ def counts_steps(gate, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "steps", "warnings"), [(12, 4, []), (9, 3, [MISSED_STEP])])
-def test_losing_the_only_block_that_had_a_last_batch_is_not_silent(tmp_path, size, steps, warnings):
+@pytest.mark.parametrize(("size", "restores"), [(12, 0), (9, 1)])
+def test_a_step_counts_though_the_only_block_that_had_its_batch_is_lost(tmp_path, size, restores):
     gate = Gate(size)
     with ForkedJob(tmp_path, counts_steps, gate, size, sync={}, workers={"min": 2}) as job:
         leader, _ = job.join(1)[0], job.add()
@@ -127,6 +126,7 @@ def test_losing_the_only_block_that_had_a_last_batch_is_not_silent(tmp_path, siz
         job.wish = replace(job.wish, min_workers=1)
         job.processes[leader][0].kill()
         job.until_event("lost")
+        job.add()
         gate.move_to()
         job.finish()
-    assert (job.result(), [event.message for event in job.of_kind("warning")]) == (steps, warnings)
+    assert (job.result(), len(job.of_kind("restored"))) == (4, restores)
