@@ -174,13 +174,14 @@ def test_a_block_across_nodes_hears_every_kind_of_notice_and_dies_with_a_node(
         cloud.replies["/computeMetadata/v1/instance/preempted"] = "TRUE"
         assert "Google Cloud" in calls[0].until(Noticed).reason
 
-    with connect(cluster, tmp_path) as runtime:
-        see(runtime, lambda view: [node.draining for node in view.nodes] == [True, True])
-        cluster.kill_node(new)
-        see(runtime, lambda view: view.blocks["wide"].state == "dead")
-        runtime.stop_block("wide")
-        see(runtime, lambda view: not view.blocks)
-        wait_until(lambda: not groups() and all(is_gone(call.hello.pid) for call in calls))
+        # Each node asks the service by itself, and the other may not have yet.
+        with connect(cluster, tmp_path) as runtime:
+            see(runtime, lambda view: [node.draining for node in view.nodes] == [True, True])
+            cluster.kill_node(new)
+            see(runtime, lambda view: view.blocks["wide"].state == "dead")
+            runtime.stop_block("wide")
+            see(runtime, lambda view: not view.blocks)
+            wait_until(lambda: not groups() and all(is_gone(call.hello.pid) for call in calls))
 
 
 def test_a_ray_client_address_is_refused(tmp_path):
