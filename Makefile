@@ -2,17 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PARALLEL := --numprocesses logical --maxprocesses 4
 
 .PHONY: demo test quick gpu lint setup constraints
 
 demo: setup
 	$(BIN)/shoal demo
 
+# A Ray cluster needs the machine to itself. Status 5 means that ARGS chose no test of that kind.
 test: setup
-	scripts/loopback-only $(BIN)/pytest $(ARGS)
+	scripts/loopback-only $(BIN)/pytest -m "not ray" $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS) || [ $$? = 5 ]
+	scripts/loopback-only $(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]
 
 quick: setup
-	$(BIN)/pytest -m "not slow and not ray" --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not slow and not ray" $(PARALLEL) --dist worksteal $(ARGS)
 
 gpu: setup
 	$(BIN)/pytest -m gpu tests/trainers $(ARGS)

@@ -1,5 +1,6 @@
 """Fixtures that many tests share, and the rule that CI skips nothing but what needs a GPU."""
 
+import gc
 import os
 import signal
 
@@ -41,6 +42,14 @@ def admin(service):
 def pytest_configure():
     # Started with `&`, pytest ignores SIGINT. Its children would too, and a test of Ctrl-C would hang.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would look through all that the tests import.
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Collecting on the way out takes up to a minute.
 
 
 @pytest.hookimpl(wrapper=True)
