@@ -126,8 +126,9 @@ class ForkedJob(Poller):
             hang_after_s=self.spec.hang_after_s,
         )
         OutputFolder.of_worker(settings).lay_out(own / "output", self.settings.attempt, may_lead=rank == 0)
-        channel = Channel(self.server.address, Decoder(s.Terminate))
         process = start(own, self._script, arguments, settings)
+        # Not before: the first start waits for the fork server, and a caller that stays silent is dropped.
+        channel = Channel(self.server.address, Decoder(s.Terminate))
         channel.send(s.Supervising(SECRET, block, rank, size, process.pid))
         ordered = threading.Event()
         threading.Thread(target=_obey, args=[channel, process, ordered], daemon=True).start()
