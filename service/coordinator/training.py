@@ -1,7 +1,6 @@
 """Decides what a job's members do next: another round, or one of the things that happen between rounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from shoal import divergence
@@ -13,7 +12,7 @@ from shoal.service.coordinator.best import Held
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.check import Check
 from shoal.service.coordinator.evaluation import Evaluations
-from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.events import Events, count_workers
 from shoal.service.coordinator.finishing import Finishing, conclusion
 from shoal.service.coordinator.judging import Judging
 from shoal.service.coordinator.leadership import Leadership
@@ -22,9 +21,9 @@ from shoal.service.coordinator.rounds import Rounds, Shape
 from shoal.service.coordinator.saving import Saving
 from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
+from shoal.service.coordinator.transfer import Transfer
+from shoal.service.coordinator.waiting import Waiting
 
-_GATHER_S = 5.0
-"""How long the first round waits for blocks whose scripts have started but are not ready."""
 _LAST_SAVE_S = 60.0
 """How long a finished job waits for storage that keeps failing."""
 
@@ -41,15 +40,6 @@ class Phase(Enum):
     COPYING = auto()
     """The leader's state is going to newcomers, or to members that differ from it."""
     FINISHING = auto()
-
-
-@dataclass
-class _Transfer:
-    """State that is on its way to blocks, from storage or from the leader."""
-
-    awaited: set[str]
-    newcomers: list[Block]
-    since: float
 
 
 class Training:
@@ -82,12 +72,9 @@ class Training:
         self._check = Check(spec) if spec.check else None
         self._wish = control.Wish(spec.size.min)
         self._departed: list[Block] = []
-        self._holding: str | None = None
-        self._idle_since: float | None = self._clock()
-        """Since when the job has lacked the workers to train."""
-        self._restored_at = self._clock()
+        self._waiting = Waiting(self.rounds, self.pacing, self.events, spool.clock)
         # What the present phase waits for.
-        self._transfer = _Transfer(set(), [], 0)
+        self._transfer = Transfer(since=0)
         self._barrier = Barrier([], "nothing")
         self._evaluations = Evaluations([])
         self.finishing: Finishing | None = None
@@ -161,7 +148,8 @@ class Training:
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self._departed.append(block)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
-            self.phase, self._holding, self._idle_since = Phase.EDGE, None, self._clock()
+            self.phase = Phase.EDGE
+            self._waiting.note_no_members()
 
     def reconnect(self) -> None:
         """Repeats whatever the blocks were doing together, under a new membership."""
@@ -180,7 +168,8 @@ class Training:
             if block is self.finishing.leader and not self.finishing.completed_by(block):
                 # The code after the loop has to run again, from the last checkpoint.
                 self.finishing.abandon()
-                self.phase, self.finishing, self._idle_since = Phase.EDGE, None, self._clock()
+                self.phase, self.finishing = Phase.EDGE, None
+                self._waiting.note_no_members()
 
     # What to do about it.
 
@@ -219,7 +208,7 @@ class Training:
             if newcomers and not self.saving.busy:
                 self._restore(newcomers[:1])
         elif state.differing:
-            self._copy_state([])
+            self._copy(Transfer.to_members(self.rounds, sorted(state.differing), self._clock()))
         elif closing and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
             self._settle("networks")
         elif closing:
@@ -231,7 +220,7 @@ class Training:
         elif over:
             self._finish()
         elif newcomers:
-            self._copy_state(newcomers)
+            self._copy(Transfer.to_newcomers(self.rounds, newcomers, self._held_up_since()))
         elif self._best_is_safe():
             self._retire_or_train()
 
@@ -247,7 +236,7 @@ class Training:
         members, saving = self.rounds.members, self.saving
         leaving = [block for block in members if block.retiring]
         if leaving == members and not self._saved():
-            self._holding = "saving a checkpoint before the last block retires"
+            self._waiting.reason = "saving a checkpoint before the last block retires"
         elif members[0].retiring and saving.best.unstored and not saving.error:
             saving.order_held(self.state)
         elif leaving:
@@ -256,13 +245,14 @@ class Training:
                 block.dismiss(block.retiring or "")
             self._at_edge()
         elif self._short_of_workers():
-            self._wait_for_workers()
+            self._saved()
+            self._waiting.wait_for_minimum()
         elif not (self._gathering() or self._judging.awaited(self._wish.rung, self.state.curves)):
             # A save can fall due at any moment, even since this edge was found to need no settling.
             if saving.due and self.state.is_settled("nothing"):
                 self._saved()
             saving.order_held(self.state)
-            self._holding = self._idle_since = None
+            self._waiting.note_training()
             self.pacing.note_edge()
             self._deal()
 
@@ -348,16 +338,15 @@ class Training:
         blocks, members = self._blocks.values(), self.rounds.members
         return [block for block in blocks if block.ready and not block.retiring and block not in members]
 
-    def _begin_transfer(self, phase: Phase, blocks: list[Block], newcomers: list[Block]) -> None:
-        # Time without enough workers is part of the cost, once there has been training to hold up.
-        held_up = phase is Phase.RESTORING or self.rounds.dealt
-        since = self._idle_since if held_up and self._idle_since is not None else self._clock()
-        self.phase, self._transfer = phase, _Transfer({block.name for block in blocks}, newcomers, since)
+    def _held_up_since(self, *, restoring: bool = False) -> float:
+        """A wait for workers is part of a transfer's cost, once there has been training to hold up."""
+        since = self._waiting.since
+        return since if since is not None and (restoring or self.rounds.dealt) else self._clock()
 
     def _restore(self, blocks: list[Block]) -> None:
-        self._begin_transfer(Phase.RESTORING, blocks, [])
-        for block in blocks:
-            block.send(m.Restore(self._settings.attempt, self.saving.may_exist, self.saving.newest))
+        order = m.Restore(self._settings.attempt, self.saving.may_exist, self.saving.newest)
+        self.phase = Phase.RESTORING
+        self._transfer = Transfer.from_storage(blocks, order, self._held_up_since(restoring=True))
 
     def _restored(self, block: Block, restored: m.Restored) -> None:
         self._transfer.awaited.discard(block.name)
@@ -368,8 +357,8 @@ class Training:
         before, waited_s = self.state.ledger, self._clock() - self._transfer.since
         self.state = TrainingState(before.budget, restored, self._spec.stop, self._spool)
         self.saving.note_restored(restored, self.state)
-        self.positioned, self._restored_at = True, self._clock()
-        self._idle_since = self._clock()
+        self.positioned = True
+        self._waiting.note_restored()
         self.rounds.members.append(block)
         self.rounds.renumber()
         if restored.checkpoint or before.samples or self._settings.attempt > 1:
@@ -377,7 +366,7 @@ class Training:
             source = f"checkpoint {name}" if name else "the start, having no checkpoint"
             self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
         else:
-            self.events.add("started", f"Block {block.name} is ready with {_workers(block.size)}")
+            self.events.add("started", f"Block {block.name} is ready with {count_workers(block.size)}")
             for warning in cautions.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 
@@ -388,53 +377,24 @@ class Training:
             check.restored = True
             self._restore(self.rounds.members)
 
-    def _copy_state(self, newcomers: list[Block]) -> None:
-        """To newcomers, or if there are none, the parts that differ to the members."""
-        blocks = self.rounds.members + newcomers
-        if newcomers:
-            self.rounds.renumber(newcomers)
-        self._begin_transfer(Phase.COPYING, blocks, newcomers)
-        receivers = [block.name for block in newcomers or blocks[1:]]
-        parts = None if newcomers else sorted(self.state.differing)
-        for block in blocks:
-            block.send(m.Regroup(self.rounds.membership, receivers, parts))
+    def _copy(self, transfer: Transfer) -> None:
+        self.phase, self._transfer = Phase.COPYING, transfer
 
     def _adopt(self) -> None:
         self.phase = Phase.EDGE
-        if self.state.differing:
-            self.rounds.tell(m.Adopt(sorted(self.state.differing)))
-            self.state.settle(self._barrier.compared, set())
-        for block in self._transfer.newcomers:
-            block.send(m.Adopt())
-            self.rounds.members.append(block)
+        self._transfer.adopt(self.rounds, self.events, self._clock())
+        if self._transfer.newcomers:
             self.state.unsettle()
-            message = f"Block {block.name} joined: now {_workers(sum(b.size for b in self.rounds.members))}"
-            self.events.add("joined", message, self._clock() - self._transfer.since)
+        else:
+            self.state.settle(self._barrier.compared, set())
 
     # Waiting.
 
     def _short_of_workers(self) -> bool:
-        """A minimum that is raised during training applies only once it has been reached."""
-        wanted, workers = self._wish.min_workers, self.rounds.membership.workers
-        if wanted <= max(workers, self.pacing.min_workers) or not self.rounds.dealt:
-            self.pacing.min_workers = wanted
-        return workers < self.pacing.min_workers
-
-    def _wait_for_workers(self) -> None:
-        self._saved()
-        workers = _workers(self.rounds.membership.workers)
-        holding = f"waiting with {workers} for the minimum of {self.pacing.min_workers}"
-        if self.rounds.dealt and holding != self._holding:
-            self.events.add("waiting", f"Training is {holding}")
-        self._holding, self._idle_since = holding, self._idle_since or self._clock()
+        return self._waiting.short_of_workers(self._wish.min_workers)
 
     def _gathering(self) -> bool:
-        if self.rounds.dealt:
-            return False
-        if self._check and not self._blocks.keys() >= set(self._wish.assigned):
-            return True
-        patient = self._check or self._clock() - self._restored_at < _GATHER_S
-        return bool(patient) and any(block.out is None and not block.ready for block in self._blocks.values())
+        return self._waiting.gathering(self._blocks, self._wish.assigned if self._check else None)
 
     # Saving.
 
@@ -494,13 +454,13 @@ class Training:
             self.events.once("warning", warning)
         finish = m.Finish(self.rounds.membership, state.ledger.samples)
         self.finishing = Finishing(members, finish, conclusion(state, self._stop_reason, saved=saved))
-        self.phase, self._holding = Phase.FINISHING, None
+        self.phase, self._waiting.reason = Phase.FINISHING, None
         for block in members:
             self.remove(block)
             block.finish()
 
     def status(self) -> control.Training:
-        ledger = self.state.ledger
+        ledger, holding = self.state.ledger, self._waiting.reason
         shape = self.rounds.open[0].shape if self.rounds.open else self._shape()
         return control.Training(
             samples=ledger.samples,
@@ -512,14 +472,10 @@ class Training:
             batch_size=shape.batch_size,
             local_steps=shape.local_steps,
             block_rounds=shape.block_rounds,
-            samples_per_s=self.pacing.samples_per_s if self.rounds.members and not self._holding else None,
+            samples_per_s=self.pacing.samples_per_s if self.rounds.members and not holding else None,
             noise_scale=self.pacing.noise_scale,
-            holding=self._holding,
+            holding=holding,
             finishing=self.phase is Phase.FINISHING,
             time_s=dict(self.pacing.time_s),
             sent_bytes=self.pacing.sent_bytes,
         )
-
-
-def _workers(number: int) -> str:
-    return "1 worker" if number == 1 else f"{number} workers"
