@@ -1,4 +1,4 @@
-"""Fashion-MNIST on 2 nodes of 2 workers, driven by `curl` alone: left in peace, then resized and killed."""
+"""Fashion-MNIST on 2 nodes of 2 workers, driven by `curl`: left in peace, then resized, killed and paused."""
 
 import argparse
 import json
@@ -60,6 +60,12 @@ class Job:
         os.kill(pid, signal.SIGKILL)
         self.settle(FULL, without=pid)
 
+    def pause_and_resume(self) -> None:
+        curl(self.service, f"/v1/jobs/{self.id}/pause", "-X", "POST")
+        self.wait_until(lambda job: job["state"] == "paused", "it paused")
+        curl(self.service, f"/v1/jobs/{self.id}/resume", "-X", "POST")
+        self.settle(FULL)
+
 
 def curl(service: Service, route: str, *options: str) -> Any:
     command = [
@@ -83,6 +89,7 @@ def disturb(job: Job) -> None:
         job.resize(workers)
     for _ in range(3):
         job.kill_a_worker()
+    job.pause_and_resume()
     job.resize(HALF)
 
 
@@ -109,7 +116,7 @@ def main() -> None:
 
     rows = [["", "test accuracy", "samples committed", "blocks retired and lost", "submit to end"]]
     with tempfile.TemporaryDirectory() as home, serve(Path(home), "--nodes=2", "--slots=2") as service:
-        for name, meddle in [("undisturbed", lambda job: None), ("five resizes, three kills", disturb)]:
+        for name, meddle in [("undisturbed", lambda job: None), ("resizes, kills, a pause", disturb)]:
             rows.append([name, *train(service, args.spec, meddle)])
             note(", ".join(rows[-1]))
     print_table(rows)
