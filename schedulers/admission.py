@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from shoal.schedulers.resources import Resources, counted, describe
+from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.snapshot import Job, Node, Pool, Tenant
+from shoal.text import counted
 
 
 def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Pool] = ()) -> str | None:

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from shoal.schedulers.plan import Cause, JobPlan
-from shoal.schedulers.resources import Resources, counted, describe
+from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.room import Suitability
 from shoal.schedulers.snapshot import Job, Snapshot
 from shoal.schedulers.tenancy import Award, Sharing
+from shoal.text import counted
 
 
 def duration(seconds: float) -> str:

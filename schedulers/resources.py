@@ -4,6 +4,8 @@ import math
 import sys
 from typing import NamedTuple
 
+from shoal.text import counted
+
 UNLIMITED = sys.maxsize
 ROUNDING = 1e-9  # Ten workers of 0.1 CPU must fit in one.
 _UNITS = ("GPU", "CPU", "GB of memory")
@@ -58,11 +60,6 @@ class Quota(NamedTuple):
     def covers(self, worker: Resources) -> bool:
         """Whether it names a resource that the worker uses."""
         return any(q is not None and need > 0 for q, need in zip(self, worker, strict=True))
-
-
-def counted(count: float, noun: str) -> str:
-    """'1 worker', '2 workers'."""
-    return f"{count:g} {noun}" + ("" if count == 1 or " of " in noun else "s")
 
 
 def describe(amounts: Resources | Quota) -> str:

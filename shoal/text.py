@@ -33,6 +33,11 @@ def _encoding_of(raw: bytes) -> str:
     return "utf-8"
 
 
+def counted(count: float, noun: str) -> str:
+    """'1 worker', '2 workers'."""
+    return f"{count:g} {noun}" + ("" if count == 1 or " of " in noun else "s")
+
+
 def format_bytes(count: float) -> str:
     """For example `12.3 MB`."""
     for unit in ("B", "kB", "MB", "GB"):

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from shoal.api.cli.output import format_metrics, print_fields, print_table, say, short_id
-from shoal.text import format_bytes, format_duration, time_shares
+from shoal.text import counted, format_bytes, format_duration, time_shares
 from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
 
 _MOST_EVENTS_SHOWN = 30
@@ -18,7 +18,7 @@ def format_summary(job: Job) -> str:
 
 def format_forecast(forecast: Forecast) -> str:
     if forecast.workers:
-        start = f"now, with {forecast.workers} worker{'s' * (forecast.workers > 1)}"
+        start = f"now, with {counted(forecast.workers, 'worker')}"
     else:
         start = (
             f"at about {_moment(forecast.estimated_start_at)}"

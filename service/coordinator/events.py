@@ -39,7 +39,3 @@ class Events:
 
     def differed(self, part: str) -> None:
         self.once("differed", f"Workers differed in {part}. Whenever they do, all get the leader's.")
-
-
-def count_workers(number: int) -> str:
-    return "1 worker" if number == 1 else f"{number} workers"

@@ -12,7 +12,7 @@ from shoal.service.coordinator.best import Held
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.check import Check
 from shoal.service.coordinator.evaluation import Evaluations
-from shoal.service.coordinator.events import Events, count_workers
+from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.finishing import Finishing, conclusion
 from shoal.service.coordinator.judging import Judging
 from shoal.service.coordinator.leadership import Leadership
@@ -23,6 +23,7 @@ from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
 from shoal.service.coordinator.transfer import Transfer
 from shoal.service.coordinator.waiting import Waiting
+from shoal.text import counted
 
 _LAST_SAVE_S = 60.0
 """How long a finished job waits for storage that keeps failing."""
@@ -366,7 +367,7 @@ class Training:
             source = f"checkpoint {name}" if name else "the start, having no checkpoint"
             self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
         else:
-            self.events.add("started", f"Block {block.name} is ready with {count_workers(block.size)}")
+            self.events.add("started", f"Block {block.name} is ready with {counted(block.size, 'worker')}")
             for warning in cautions.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 

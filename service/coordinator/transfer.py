@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from shoal import messages as m
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.events import Events, count_workers
+from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.rounds import Rounds
+from shoal.text import counted
 
 
 @dataclass
@@ -46,5 +47,5 @@ class Transfer:
         for block in self.newcomers:
             block.send(m.Adopt())
             rounds.members.append(block)
-            workers = count_workers(sum(member.size for member in rounds.members))
+            workers = counted(sum(member.size for member in rounds.members), "worker")
             events.add("joined", f"Block {block.name} joined: now {workers}", now - self.since)

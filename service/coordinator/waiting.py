@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.events import Events, count_workers
+from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.pacing import Pacing
 from shoal.service.coordinator.rounds import Rounds
 from shoal.service.coordinator.spool import Clock
+from shoal.text import counted
 
 _GATHER_S = 5.0
 """How long the first round waits for blocks whose scripts have started but are not ready."""
@@ -41,7 +42,7 @@ class Waiting:
         return workers < self._pacing.min_workers
 
     def wait_for_minimum(self) -> None:
-        workers = count_workers(self._rounds.membership.workers)
+        workers = counted(self._rounds.membership.workers, "worker")
         reason = f"waiting with {workers} for the minimum of {self._pacing.min_workers}"
         if self._rounds.dealt and reason != self.reason:
             self._events.add("waiting", f"Training is {reason}")
