@@ -118,6 +118,11 @@ def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
         job = long.until(lambda job: job.workers and job.estimated_finish_at)
         return (job.estimated_finish_at.timestamp() - time.time()) * len(job.workers)
 
+    def measure_speeds(holder):
+        """Keeps both sizes for five measurements. A stall in a job's only one would decide the rest."""
+        start = holder.trains(2).samples
+        holder.until(lambda job: job.samples > start + 1000)
+
     def last_decision(run):
         return run.events("scheduled")[-1].message
 
@@ -128,10 +133,12 @@ def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
     params = {"epochs": 50_000, "fall": 1000, "cue": str(cue)}
     plateau = {"metric": "error", "patience": 4000, "min_delta": 0.01}
     long = Run(client, "curves.py", params=params, stop=plateau, workers=workers(2))
-    short.trains(2)
+    long.trains(1)
+    measure_speeds(short)
 
     # Optimus gives the spare worker to the job with the most work left, and Shoal to the one with the least.
     optimus_before = spare_goes_to(long, short, "optimus")
+    measure_speeds(long)
     long.scale(max=1)
     spare_goes_to(short, long, "shoal")
     long.scale(max=2)
