@@ -16,7 +16,7 @@ from shoal.api.web import app as web
 from shoal.model_wire import NewModel
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import SearchPatch
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from shoal.spec import JobSpec
 
 # What routes read or write for themselves, so that FastAPI does not find it in their signatures.

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from shoal import archive, document, specfile
 from shoal.errors import Invalid, TooLarge, Unauthorized
-from shoal.service import access
-from shoal.service.assembly import Service
+from shoal.service.app import Service
+from shoal.service.identity import auth
 from shoal.spec import JobSpec
 from shoal.text import format_bytes
 from shoal.wire import MAX_PAGE
@@ -37,22 +37,22 @@ TheService = Annotated[Service, Depends(_service)]
 async def authenticate(
     request: Request,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> access.Caller:
+) -> auth.Caller:
     """Who is calling."""
     if bearer is None:
         raise Unauthorized("send a token in the header `Authorization: Bearer TOKEN`")
-    lookup = access.begin_authenticate(request.app.state.service, bearer.credentials)
+    lookup = auth.begin_authenticate(request.app.state.service, bearer.credentials)
     return admitted(request, await asyncio.wrap_future(lookup))
 
 
-def admitted(request: Request, caller: access.Caller) -> access.Caller:
+def admitted(request: Request, caller: auth.Caller) -> auth.Caller:
     """Notes who is calling, and counts the request against their token's rate."""
     request.state.caller = caller
     request.app.state.throttle.admit(caller.token_id, request.app.state.service.limits.max_requests_per_s)
     return caller
 
 
-Caller = Annotated[access.Caller, Depends(authenticate)]
+Caller = Annotated[auth.Caller, Depends(authenticate)]
 
 
 async def refuse_nul(request: Request) -> None:

@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.inputs import TheService
 from shoal.errors import Unauthorized
-from shoal.service import access, logs, monitoring
+from shoal.service.identity import auth
+from shoal.service.telemetry import logs, prometheus
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 _UNLOGGED = {"/healthz", "/readyz", "/metrics"}
@@ -38,8 +39,8 @@ def get_metrics(
     token, scrapers = bearer.credentials, service.settings.metrics_token
     is_scraper = scrapers and hmac.compare_digest(token.encode(), scrapers.get_secret_value().encode())
     if not is_scraper:
-        access.authenticate(service, token).require_admin()
-    return Response(monitoring.exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        auth.authenticate(service, token).require_admin()
+    return Response(prometheus.exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _observed(app: ASGIApp) -> ASGIApp:
@@ -70,8 +71,8 @@ def _observed(app: ASGIApp) -> ASGIApp:
 def _record(scope: Scope, status: int, took_s: float) -> None:
     # A label that a caller could choose would make series without end.
     route = getattr(scope.get("route"), "name", None) or "none"
-    monitoring.requests.labels(route, status).inc()
-    monitoring.request_seconds.labels(route).observe(took_s)
+    prometheus.requests.labels(route, status).inc()
+    prometheus.request_seconds.labels(route).observe(took_s)
     # The query is left out, because a sign-in link has its ticket there.
     method, path = scope["method"], scope["path"][:500]
     if path not in _UNLOGGED:

@@ -13,7 +13,7 @@ import uvicorn
 from shoal import home
 from shoal.api.app import create_app
 from shoal.errors import ShoalError, Unavailable
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from shoal.service.settings import Settings
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -25,8 +25,8 @@ from sqlalchemy import func, insert, select
 from benchmarks import past_jobs
 from benchmarks.harness import Service, free_port, note, print_table, running, serve, wait_for
 from benchmarks.traffic import Api, flat_out, paced
-from shoal.service import tables
-from shoal.service.database import Database
+from shoal.service.db import tables
+from shoal.service.db.database import Database
 from shoal.spec import JobSpec
 
 WAITING = 100

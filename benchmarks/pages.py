@@ -19,8 +19,8 @@ from playwright.sync_api import Browser, BrowserContext, sync_playwright
 from sqlalchemy import insert
 
 from benchmarks.harness import note, print_table, serve
-from shoal.service import tables
-from shoal.service.database import Database
+from shoal.service.db import tables
+from shoal.service.db.database import Database
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 

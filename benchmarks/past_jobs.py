@@ -6,9 +6,10 @@ from typing import Any
 from sqlalchemy import func, insert, literal, select, text
 from sqlalchemy.orm import Session
 
-from shoal.service import admission, tables
-from shoal.service.database import Database, insert_many
-from shoal.service.stored import Training
+from shoal.service.db import tables
+from shoal.service.db.database import Database, insert_many
+from shoal.service.db.stored import Training
+from shoal.service.jobs import admission
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 

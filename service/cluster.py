@@ -10,9 +10,10 @@ from shoal import wire
 from shoal.access_wire import Role
 from shoal.errors import Invalid
 from shoal.schedulers import Resources, policy_named
-from shoal.service import audit, tables, terms
-from shoal.service.access import Caller
 from shoal.service.context import Context
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.identity import audit
+from shoal.service.identity.auth import Caller
 
 
 def view(context: Context, caller: Caller) -> wire.Cluster:
@@ -33,7 +34,7 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
         state = _state(block, assignment)
         for node_id, workers in Counter(node for node in block.nodes if node in used).items():
             if state != "idle":
-                used[node_id] = used[node_id].plus(terms.resources(block.worker), workers)
+                used[node_id] = used[node_id].plus(scheduler_inputs.resources(block.worker), workers)
             if caller.has(Role.VIEWER, block.tenant):
                 name, job = (assignment.name, assignment.job_id) if assignment else (None, None)
                 holder = wire.NodeBlock(
@@ -41,9 +42,9 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
                 )
                 holders[node_id].append(holder)
     for node in nodes:
-        capacity, in_use = capacity.plus(terms.resources(node.offer)), in_use.plus(used[node.id])
+        capacity, in_use = capacity.plus(scheduler_inputs.resources(node.offer)), in_use.plus(used[node.id])
 
-    closed = terms.closed_nodes(nodes, time.time())
+    closed = scheduler_inputs.closed_nodes(nodes, time.time())
     return wire.Cluster(
         policy=cluster.policy,
         max_nodes=cluster.max_nodes,
@@ -55,7 +56,7 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
         nodes=[
             wire.Node(
                 id=node.id,
-                capacity=_amount(terms.resources(node.offer)),
+                capacity=_amount(scheduler_inputs.resources(node.offer)),
                 in_use=_amount(used[node.id]),
                 gpu_type=node.offer.gpu_type,
                 labels=node.offer.labels,

@@ -4,16 +4,16 @@ import threading
 from typing import TYPE_CHECKING
 
 from shoal import wire
-from shoal.service.batching import Batcher
-from shoal.service.database import Database
-from shoal.service.lease import Lease
+from shoal.service.db.batching import Batcher
+from shoal.service.db.database import Database
+from shoal.service.db.leader import Lease
+from shoal.service.db.vault import Vault
 from shoal.service.limits import Limits
-from shoal.service.vault import Vault
 from shoal.storage import Storage
 
 if TYPE_CHECKING:
-    from shoal.service.access import Caller
-    from shoal.service.submission import Request
+    from shoal.service.identity.auth import Caller
+    from shoal.service.jobs.submission import Request
 
 
 class Context:

@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 from shoal import wire
 from shoal.schedulers import policy_named
 from shoal.search_spec import SearchSpec
-from shoal.service import admission, spec_warnings, starting_weights, tables, terms
-from shoal.service.access import Caller
 from shoal.service.context import Context
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import admission, spec_warnings, starting_weights
 from shoal.service.reconciler import snapshot
-from shoal.service.reconciler.curves import Curves
+from shoal.service.reconciler.curve_cache import Curves
 from shoal.service.reconciler.live import Live
 from shoal.service.searches import space
 from shoal.spec import JobSpec
@@ -34,10 +35,10 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
         first = starting_weights.settle(session, first, hold=False)
         live = Live(session, now, context.limits, lock=False)
         situation = snapshot.take(live, Curves())
-    job = replace(terms.request(_ID, first), submitted_at_s=now)
+    job = replace(scheduler_inputs.request(_ID, first), submitted_at_s=now)
     plan = policy_named(live.cluster.policy).plan(replace(situation, jobs=(*situation.jobs, job))).jobs[_ID]
     start_s = now if plan.workers else plan.starts_at_s
-    known = start_s is not None and abs(start_s - now) < terms.FARTHEST_S
+    known = start_s is not None and abs(start_s - now) < scheduler_inputs.FARTHEST_S
     start = datetime.fromtimestamp(start_s, UTC) if start_s and known else None
     # In a search, a setting that some of the trials use is no mistake.
     warnings = [

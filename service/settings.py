@@ -7,8 +7,8 @@ from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import SettingsConfigDict
 
 from shoal import wire
-from shoal.service import logs
 from shoal.service.limits import Limits
+from shoal.service.telemetry import logs
 
 
 class Settings(Limits):

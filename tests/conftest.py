@@ -34,7 +34,7 @@ def service(database_url, tmp_path):
 
 @pytest.fixture
 def admin(service):
-    from shoal.service.access import authenticate
+    from shoal.service.identity.auth import authenticate
 
     return authenticate(service, service.admin_token)
 

@@ -13,7 +13,7 @@ import typer
 from shoal.api.cli.output import note, say
 from shoal.api.signals import StopSignals
 from shoal.errors import Invalid
-from shoal.service import logs
+from shoal.service.telemetry import logs
 
 if TYPE_CHECKING:
     from shoal.service.settings import Settings

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from shoal.access_wire import AuditEntry, Identity, IssuedToken, NewToken, NewUser, Token, User, UserPatch
 from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
-from shoal.service import audit, tokens, users
+from shoal.service.identity import audit, tokens, users
 from shoal.wire import Page
 
 router = APIRouter(tags=["access"])

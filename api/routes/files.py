@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from shoal import archive
 from shoal.api.inputs import ArchiveBody, Body, Caller, Cursor, Limit, TheService, takes
-from shoal.service import files
+from shoal.service.artifacts import files
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload
 
 router = APIRouter(tags=["files"])

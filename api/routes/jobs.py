@@ -10,7 +10,9 @@ from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
 from shoal.api.routes.files import CsvResponse
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
-from shoal.service import dry_run, history, jobs
+from shoal.service import dry_run
+from shoal.service.history import history
+from shoal.service.jobs import jobs
 from shoal.spec import MAX_WORKERS, JobSpec
 from shoal.wire import MAX_PAGE, Event, Forecast, Job, JobPatch, JobState, LogLine, MetricPoint, Page
 

@@ -9,7 +9,7 @@ from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
 from shoal.api.routes.files import GIVES_FILE, attachment
 from shoal.checkpoints import WEIGHTS
 from shoal.model_wire import Model, NewModel
-from shoal.service import models
+from shoal.service.artifacts import registry
 from shoal.spec import Mode
 from shoal.wire import Page
 
@@ -23,7 +23,7 @@ Bound = Annotated[float | None, Query(allow_inf_nan=False, description="Of the m
 @router.post("", status_code=201, openapi_extra=takes(NewModel))
 def register_model(service: TheService, caller: Caller, body: Body) -> Model:
     """Registers a checkpoint as the next version of a name. Safe to repeat."""
-    return models.register(service, caller, body.read(NewModel))
+    return registry.register(service, caller, body.read(NewModel))
 
 
 @router.get("")
@@ -40,7 +40,7 @@ def list_models(
     limit: Limit = 100,
 ) -> Page[Model]:
     """The versions that the caller's tenants own or were given. Newest first, unless a metric is named."""
-    return models.list_models(
+    return registry.list_models(
         service,
         caller,
         tenant=tenant,
@@ -57,13 +57,13 @@ def list_models(
 @router.get("/{model}")
 def get_model(service: TheService, caller: Caller, model: Reference, tenant: Owner = None) -> Model:
     """A version, with its lineage."""
-    return models.get(service, caller, tenant, model)
+    return registry.get(service, caller, tenant, model)
 
 
 @router.delete("/{model}", status_code=204)
 def remove_model(service: TheService, caller: Caller, model: Reference, tenant: Owner = None) -> None:
     """Removes the version that is named."""
-    models.remove(service, caller, tenant, model)
+    registry.remove(service, caller, tenant, model)
 
 
 @router.get(f"/{{model}}/{WEIGHTS}", response_class=StreamingResponse, responses=GIVES_FILE)
@@ -71,7 +71,7 @@ def get_weights(
     service: TheService, caller: Caller, model: Reference, tenant: Owner = None
 ) -> StreamingResponse:
     """Its state dict."""
-    return attachment(models.weights(service, caller, tenant, model), WEIGHTS)
+    return attachment(registry.weights(service, caller, tenant, model), WEIGHTS)
 
 
 @router.put("/{model}/shares/{other}")
@@ -79,7 +79,7 @@ def share_model(
     service: TheService, caller: Caller, model: Reference, other: str, tenant: Owner = None
 ) -> Model:
     """Lets another tenant see a version, download it, and start jobs from it."""
-    return models.share(service, caller, tenant, model, other, shared=True)
+    return registry.share(service, caller, tenant, model, other, shared=True)
 
 
 @router.delete("/{model}/shares/{other}")
@@ -87,4 +87,4 @@ def unshare_model(
     service: TheService, caller: Caller, model: Reference, other: str, tenant: Owner = None
 ) -> Model:
     """Ends that. Jobs that were submitted meanwhile keep their start."""
-    return models.share(service, caller, tenant, model, other, shared=False)
+    return registry.share(service, caller, tenant, model, other, shared=False)

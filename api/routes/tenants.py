@@ -6,7 +6,8 @@ from fastapi import APIRouter, Query
 
 from shoal.access_wire import Applied, Grant, Member, Secret, SecretValue, TenantsFile
 from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
-from shoal.service import members, tenant_secrets, tenants
+from shoal.service.identity import members
+from shoal.service.tenants import tenant_secrets, tenants
 from shoal.wire import NewTenant, Page, Tenant, TenantPatch
 
 router = APIRouter(prefix="/tenants", tags=["tenants"])

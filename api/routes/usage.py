@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 
 from shoal.api.inputs import Caller, Cursor, Limit, TheService
 from shoal.api.routes.files import CsvResponse, csv_attachment
-from shoal.service import usage
+from shoal.service.tenants import usage
 from shoal.wire import Usage
 
 router = APIRouter(tags=["tenants"])

@@ -15,8 +15,8 @@ from textwrap import wrap
 from typing import Any
 
 from shoal.api.cli.output import short_id
-from shoal.service.thinning import Curve
-from shoal.service.timelines import Stint
+from shoal.service.history.downsampling import Curve
+from shoal.service.history.timelines import Stint
 from shoal.wire import Event
 
 Figure = dict[str, Any]

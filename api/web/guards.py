@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.inputs import Body, TheService, admitted
 from shoal.errors import Forbidden
-from shoal.service import access, sign_ins
+from shoal.service.identity import auth, sign_ins
 
 _POLICY = [
     "default-src 'none'",
@@ -34,11 +34,11 @@ def cookie_name(request: Request) -> str:
     return f"shoal_{request.url.port}" if request.url.port else "shoal"
 
 
-def _viewer(request: Request, service: TheService) -> access.Caller:
+def _viewer(request: Request, service: TheService) -> auth.Caller:
     return admitted(request, sign_ins.authenticate(service, request.cookies.get(cookie_name(request), "")))
 
 
-Viewer = Annotated[access.Caller, Depends(_viewer)]
+Viewer = Annotated[auth.Caller, Depends(_viewer)]
 """The same caller as the API would see with the token that signed in."""
 
 

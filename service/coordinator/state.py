@@ -5,9 +5,9 @@ from typing import get_args
 
 from shoal import messages as m
 from shoal.ledger import Ledger
-from shoal.service.coordinator import stop_rule
 from shoal.service.coordinator.control import MetricPoint
-from shoal.service.coordinator.curves import Curves
+from shoal.service.coordinator.metrics import stop_rule
+from shoal.service.coordinator.metrics.curves import Curves
 from shoal.service.coordinator.spool import Spool
 from shoal.spec import StopRule
 

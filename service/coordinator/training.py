@@ -6,23 +6,24 @@ from enum import Enum, auto
 from shoal import divergence
 from shoal import messages as m
 from shoal.checkpoints import Manifest
-from shoal.service.coordinator import cautions, control
-from shoal.service.coordinator.barrier import Barrier
-from shoal.service.coordinator.best import Held
+from shoal.service.coordinator import control
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.check import Check
-from shoal.service.coordinator.evaluation import Evaluations
+from shoal.service.coordinator.boundary import cautions
+from shoal.service.coordinator.boundary.barrier import Barrier
+from shoal.service.coordinator.boundary.best import Held
+from shoal.service.coordinator.boundary.evaluation import Evaluations
+from shoal.service.coordinator.boundary.finishing import Finishing, conclusion
+from shoal.service.coordinator.boundary.leadership import Leadership
+from shoal.service.coordinator.boundary.saving import Saving
+from shoal.service.coordinator.boundary.transfer import Transfer
+from shoal.service.coordinator.boundary.waiting import Waiting
 from shoal.service.coordinator.events import Events
-from shoal.service.coordinator.finishing import Finishing, conclusion
-from shoal.service.coordinator.judging import Judging
-from shoal.service.coordinator.leadership import Leadership
-from shoal.service.coordinator.pacing import Pacing
-from shoal.service.coordinator.rounds import Rounds, Shape
-from shoal.service.coordinator.saving import Saving
+from shoal.service.coordinator.metrics.judging import Judging
+from shoal.service.coordinator.rounds.check import Check
+from shoal.service.coordinator.rounds.pacing import Pacing
+from shoal.service.coordinator.rounds.transaction import Rounds, Shape
 from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
-from shoal.service.coordinator.transfer import Transfer
-from shoal.service.coordinator.waiting import Waiting
 from shoal.text import counted
 
 _LAST_SAVE_S = 60.0

@@ -19,9 +19,9 @@ from sqlalchemy import exc, text
 
 from shoal import __version__
 from shoal.errors import Invalid, ShoalError, Unavailable
-from shoal.service.database import Database, alembic_config
+from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
-from shoal.service.runtime.local_cluster import visible_gpus
+from shoal.service.runtime.on_ray.local_cluster import visible_gpus
 from shoal.service.settings import Settings
 from shoal.storage import Storage
 

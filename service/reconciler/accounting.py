@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from shoal import wire
 from shoal.schedulers import Resources, decayed_usage
-from shoal.service import tables, terms
-from shoal.service.stored import Node, WorkerShape
-from shoal.service.tenants import HOUR_S
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.stored import Node, WorkerShape
+from shoal.service.tenants.tenants import HOUR_S
 
 if TYPE_CHECKING:
     from shoal.service.reconciler.live import Live
@@ -23,13 +23,15 @@ def account(live: "Live", half_life_s: float) -> None:
     held: dict[str, Resources] = defaultdict(Resources)
     for assignment in live.all_assignments():
         if (block := live.block_of(assignment)) and block.stopping_since is None:
-            held[block.tenant] = held[block.tenant].plus(terms.resources(block.worker), len(block.nodes))
+            held[block.tenant] = held[block.tenant].plus(
+                scheduler_inputs.resources(block.worker), len(block.nodes)
+            )
             if live.now - (assignment.charged_at or live.now) >= _EVERY_S:
                 charge(live, assignment, block)
 
     capacity = Resources()
     for node in live.nodes.values():
-        capacity = capacity.plus(terms.resources(node.offer))
+        capacity = capacity.plus(scheduler_inputs.resources(node.offer))
     for tenant in live.tenants.values():
         share, elapsed_s = held[tenant.name].dominant_share(capacity), live.now - tenant.recent_share_at
         if elapsed_s >= _EVERY_S and (share or tenant.recent_share):

@@ -2,10 +2,10 @@
 
 import secrets
 
-from shoal.service import stored, tables
 from shoal.service.coordinator.control import Status
-from shoal.service.lifecycle import AWAITING_PLAN, set_state
-from shoal.service.reconciler import conversions, failures, setbacks
+from shoal.service.db import stored, tables
+from shoal.service.db.job_state import AWAITING_PLAN, set_state
+from shoal.service.reconciler import backoff, conversions, failures
 from shoal.service.reconciler.live import Live
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import ClusterView
@@ -36,7 +36,7 @@ def advance(live: Live, view: ClusterView | None, contacts: dict[str, Contact]) 
             _conclude(live, job, told_all)
         elif attempt and view and (reason := _coordinator_lost(live, attempt, view, contact)):
             live.record(job, "lost", f"Attempt {attempt.number} ended: {reason}.")
-            setbacks.setback(live, job, reason, live.assignments(job))
+            backoff.setback(live, job, reason, live.assignments(job))
             _end(live, job, "lost")
         if job.id in live.jobs and job.wanted != "run":
             _halt(live, job, told_all=told_all is not None)
@@ -64,7 +64,7 @@ def show(live: Live, contacts: dict[str, Contact]) -> None:
 def _standing(live: Live, job: tables.Job, workers: int, *, silent: bool) -> tuple[JobState, str]:
     attempt, assignments = live.attempts.get(job.id), live.assignments(job)
     holding = job.training.holding if job.training else None
-    held_back = f"Backing off. {setbacks.explain(job)}" if job.retry_at > live.now else None
+    held_back = f"Backing off. {backoff.explain(job)}" if job.retry_at > live.now else None
     planned = held_back or job.planned_reason or AWAITING_PLAN
     if silent and assignments:
         return JobState.STARTING, "Its coordinator does not answer. If it is only cut off, training goes on."

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from shoal.schedulers import Snapshot
-from shoal.service import tables
+from shoal.service.db import tables
 from shoal.service.runtime.interface import NodeDemand, WorkerShape
 
 _GPU_TYPE_LABEL = "ray.io/accelerator-type"

@@ -5,8 +5,8 @@ Each field is named, so that one which a message gains is not stored by accident
 
 from dataclasses import replace
 
-from shoal.service import stored
 from shoal.service.coordinator import control
+from shoal.service.db import stored
 from shoal.service.runtime import interface as runtime
 
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from shoal.service import tables
-from shoal.service.lifecycle import UNFINISHED, record
+from shoal.service.db import tables
+from shoal.service.db.job_state import UNFINISHED, record
 from shoal.service.limits import Limits
 from shoal.service.reconciler import accounting
 

@@ -12,16 +12,16 @@ from shoal.schedulers import Plan, Snapshot, policy_named
 from shoal.service.context import Context
 from shoal.service.reconciler import (
     accounting,
+    actions,
+    allocation,
     attempts,
     autoscaling,
-    housing,
     observing,
-    orders,
     planning,
     polling,
     snapshot,
 )
-from shoal.service.reconciler.curves import Curves
+from shoal.service.reconciler.curve_cache import Curves
 from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, ClusterView, NodeDemand, Runtime
 from shoal.service.searches.steering import Steering
@@ -77,9 +77,9 @@ class Reconciler:
             if plan:
                 planning.adopt(live, plan)
             if view:
-                housing.house(live, view)
+                allocation.house(live, view)
             attempts.show(live, contacts)
-            due = orders.due(live, view, self._runtime, self._context) if view else {}
+            due = actions.due(live, view, self._runtime, self._context) if view else {}
 
         if view:
             self._act(due, autoscaling.demand(live.cluster))
@@ -113,7 +113,7 @@ class Reconciler:
         self._policy_failed = False
         return plan
 
-    def _act(self, due: orders.Orders, demand: list[NodeDemand]) -> None:
+    def _act(self, due: actions.Orders, demand: list[NodeDemand]) -> None:
         # The runtime drops a demand when a node arrives, so one that stands is repeated.
         if demand or self._demanding:
             due = due | {"ask for nodes": lambda: self._demand(demand)}

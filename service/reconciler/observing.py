@@ -1,11 +1,12 @@
 """Brings the rows of nodes, blocks and assignments up to what the cluster and the coordinators show."""
 
-from shoal.service import monitoring, tables, terms
 from shoal.service.coordinator.control import BlockStatus, Status
-from shoal.service.reconciler import conversions, records, setbacks
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.reconciler import backoff, conversions, records
 from shoal.service.reconciler.live import Live
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import BlockView, ClusterView
+from shoal.service.telemetry import prometheus
 
 START_DEADLINE_S = 600
 RETIRE_DEADLINE_S = 300
@@ -21,8 +22,8 @@ def hear(live: Live, contacts: dict[str, Contact]) -> None:
         contact, job = contacts.get(attempt.coordinator, Contact()), live.jobs[attempt.job_id]
         if (status := contact.status) and contact.after == attempt.acknowledged:
             records.store(live, job, attempt, status.records)
-            monitoring.records.labels("metric_point").inc(len(status.records.metrics))
-            monitoring.records.labels("log_line").inc(len(status.records.logs))
+            prometheus.records.labels("metric_point").inc(len(status.records.metrics))
+            prometheus.records.labels("log_line").inc(len(status.records.logs))
             if status.training:
                 job.training = conversions.training(status.training, job.training)
             attempt.storage_error, attempt.concluding = status.storage_error, _concluding(status)
@@ -48,7 +49,7 @@ def see(live: Live, view: ClusterView, contacts: dict[str, Contact], idle_block_
     for block in list(live.blocks.values()):
         _see_block(live, block, view.blocks.get(block.name), idle_block_s)
     for job in live.jobs.values():
-        job.spec = terms.with_default_gpus(job.spec, live.cluster, live.nodes.values())
+        job.spec = scheduler_inputs.with_default_gpus(job.spec, live.cluster, live.nodes.values())
 
 
 def _concluding(status: Status) -> bool:
@@ -71,7 +72,7 @@ def _hear_of(live: Live, job: tables.Job, assignment: tables.Assignment, told: B
         job.start_cost_s = (min(took_s, START_DEADLINE_S) + (job.start_cost_s or took_s)) / 2
     if told.ending == "lost":
         if not live.attempts[job.id].concluding:
-            setbacks.block_lost(live, assignment, told.reason)
+            backoff.block_lost(live, assignment, told.reason)
         live.kill(assignment, told.reason)
     if told.state == "ended":
         live.end_assignment(assignment, sound=assignment.phase != "dead")
@@ -124,7 +125,9 @@ def _see_nodes(live: Live, view: ClusterView) -> None:
 def _see_assignment(live: Live, assignment: tables.Assignment, view: ClusterView, contact: Contact) -> None:
     gone = next((node for node in assignment.nodes if node not in live.nodes), None)
     if assignment.block_id is None:
-        if gone or not terms.closed_nodes(live.nodes.values(), live.now).keys().isdisjoint(assignment.nodes):
+        if gone or not scheduler_inputs.closed_nodes(live.nodes.values(), live.now).keys().isdisjoint(
+            assignment.nodes
+        ):
             live.kill(assignment, "its node takes nothing new")
         return
     block = live.block_of(assignment)
@@ -157,7 +160,7 @@ def _see_block(live: Live, block: tables.Block, seen: BlockView | None, idle_blo
     if block.stopping_since and live.now - block.stopping_since > _STOP_DEADLINE_S:
         # The node may be frozen, and whatever was planned for it would wait as long.
         for node in filter(None, nodes):
-            setbacks.shun(live, node, 5, "A block on it does not stop.")
+            backoff.shun(live, node, 5, "A block on it does not stop.")
     elif block.idle_since is not None and seen:
         idle_s = live.now - block.idle_since
         unsound = seen.state == "dead" or (seen.state == "busy" and idle_s > _KILL_DEADLINE_S)
@@ -169,7 +172,7 @@ def _lose(live: Live, assignment: tables.Assignment, reason: str) -> None:
     """A loss that the coordinator may not have noticed."""
     if assignment.standing is None:
         live.record(live.jobs[assignment.job_id], "lost", f"Block {assignment.name} was lost: {reason}")
-    setbacks.block_lost(live, assignment, reason)
+    backoff.block_lost(live, assignment, reason)
     if block := live.block_of(assignment):
         live.stop(block)
     live.kill(assignment, reason)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from shoal.schedulers import JobPlan, Plan
-from shoal.service import tables, terms
+from shoal.service.db import scheduler_inputs, tables
 from shoal.service.reconciler import attempts
 from shoal.service.reconciler.live import Live
 
@@ -64,6 +64,6 @@ def _explain(live: Live, job: tables.Job, decision: JobPlan) -> None:
 
 def _estimate(old: float | None, new: float | None, now: float) -> float | None:
     """The old estimate while the new is close to it, so that a long queue is not rewritten at every turn."""
-    if new is None or not abs(new - now) < terms.FARTHEST_S:
+    if new is None or not abs(new - now) < scheduler_inputs.FARTHEST_S:
         return None
     return old if old is not None and abs(new - old) < max(1, 0.02 * (new - now)) else new

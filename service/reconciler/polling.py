@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from shoal.service import tables
 from shoal.service.coordinator.control import Poll, Rung, Status, Wish, poll
+from shoal.service.db import tables
 
 SILENCE_S = 3.0
 """After this long without an answer from its coordinator, a job is no longer said to be running."""

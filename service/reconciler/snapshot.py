@@ -6,10 +6,10 @@ from dataclasses import replace
 from sqlalchemy import select
 
 from shoal import schedulers
-from shoal.service import tables, terms
-from shoal.service.coordinator.curves import LOSS
-from shoal.service.lifecycle import UNFINISHED
-from shoal.service.reconciler.curves import Curves
+from shoal.service.coordinator.metrics.curves import LOSS
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.job_state import UNFINISHED
+from shoal.service.reconciler.curve_cache import Curves
 from shoal.service.reconciler.live import Live
 
 _SAVE_AND_RESTORE_S = 2.0
@@ -24,11 +24,11 @@ def take(live: Live, curves: Curves) -> schedulers.Snapshot:
     """Blocks that are on their way out are left out, so their room can be planned at once."""
     curves.refresh(live)
     paces = _paces(live) if live.jobs else {}
-    closed = terms.closed_nodes(live.nodes.values(), live.now)
+    closed = scheduler_inputs.closed_nodes(live.nodes.values(), live.now)
     return schedulers.Snapshot(
         now_s=live.now,
         nodes=tuple(
-            terms.node(node.offer, live.cluster, closed=node.id in closed)
+            scheduler_inputs.node(node.offer, live.cluster, closed=node.id in closed)
             for node in live.nodes.values()
             if node.offer.cpus
         ),
@@ -37,8 +37,8 @@ def take(live: Live, curves: Curves) -> schedulers.Snapshot:
             for job in live.jobs.values()
             if live.may_grow(job) or live.assignments(job, "wanted")
         ),
-        tenants=tuple(terms.tenant(tenant) for tenant in live.tenants.values()),
-        pools=terms.pools(live.cluster),
+        tenants=tuple(scheduler_inputs.tenant(tenant) for tenant in live.tenants.values()),
+        pools=scheduler_inputs.pools(live.cluster),
         max_nodes=live.cluster.max_nodes,
     )
 
@@ -48,7 +48,7 @@ def _job(live: Live, row: tables.Job, curves: Curves, paces: tuple[schedulers.Pa
         schedulers.Block(one.name, Counter(one.nodes), starting=not one.working)
         for one in live.assignments(row, "wanted")
     )
-    job = terms.request(row.id, row.spec)
+    job = scheduler_inputs.request(row.id, row.spec)
     job = replace(job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, paces=paces)
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S

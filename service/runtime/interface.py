@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from shoal.service.coordinator.control import AttemptSettings
-from shoal.service.searches.protocol import Driver
+from shoal.service.tuning.protocol import Driver
 from shoal.spec import JobSpec
 
 

@@ -1,7 +1,7 @@
 """A search's leaderboard as CSV."""
 
+from shoal import spreadsheet
 from shoal.search_wire import Search
-from shoal.service import spreadsheet
 
 
 def to_csv(search: Search) -> str:

@@ -17,9 +17,12 @@ from shoal import search_wire as wire
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Invalid, NotFound
 from shoal.search_spec import Search, SearchSpec
-from shoal.service import admission, audit, jobs, paging, retention, starting_weights, submission, tables
-from shoal.service.access import Caller, sha256
+from shoal.service.artifacts import retention
 from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.identity import audit
+from shoal.service.identity.auth import Caller, sha256
+from shoal.service.jobs import admission, jobs, starting_weights, submission
 from shoal.service.searches import space, standing, trials
 from shoal.wire import JobState, Page
 

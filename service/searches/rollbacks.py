@@ -5,7 +5,7 @@ import math
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from shoal.service import tables
+from shoal.service.db import tables
 from shoal.service.searches.trials import Trial
 
 _point = tables.MetricPoint

@@ -2,7 +2,7 @@
 
 import re
 
-from shoal.service import tables
+from shoal.service.db import tables
 from shoal.service.reconciler.live import Live
 from shoal.service.searches.trials import Trial, load
 from shoal.text import format_duration

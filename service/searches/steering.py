@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 
 from shoal.schedulers import Snapshot
-from shoal.service import tables, terms
 from shoal.service.coordinator.control import Rung
-from shoal.service.lifecycle import UNFINISHED
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.job_state import UNFINISHED
 from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, Runtime
 from shoal.service.searches import rollbacks, sharing, standing, trials
-from shoal.service.searches.protocol import Advice, Briefing, Driver
 from shoal.service.searches.trials import Trial
+from shoal.service.tuning.protocol import Advice, Briefing, Driver
 
 _SEARCHES = select(tables.Search).where(tables.Search.state.in_(UNFINISHED)).with_for_update()
 _LONGEST_BACKOFF_S = 60
@@ -72,9 +72,9 @@ class Steering:
         trial_ids = {trial.job.id for found in open_trials.values() for trial in found}
         active = Counter(search.tenant for search in searches if search.wanted == "run")
         for search in searches:
-            spec = terms.with_default_gpus(search.spec, live.cluster, live.nodes.values())
+            spec = scheduler_inputs.with_default_gpus(search.spec, live.cluster, live.nodes.values())
             others = [job for job in situation.jobs if job.tenant == spec.tenant and job.id not in trial_ids]
-            request = terms.request(search.id, spec)
+            request = scheduler_inputs.request(search.id, spec)
             width = sharing.width(search.spec.search, request, situation, others, active[spec.tenant] or 1)
             self._advance(live, search, open_trials[search.id], width)
         live.unsettled |= self.rungs != earlier_rungs

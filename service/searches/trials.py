@@ -11,14 +11,17 @@ from shoal.errors import Invalid
 from shoal.schedulers import Resources
 from shoal.schedulers.curves import finite, fit_slaq
 from shoal.search_spec import Search, Settings
-from shoal.service import retention, submission, tables, terms
+from shoal.service.artifacts import retention
 from shoal.service.coordinator.control import Rung
-from shoal.service.lifecycle import AWAITING_PLAN, set_state
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.job_state import AWAITING_PLAN, set_state
+from shoal.service.db.stored import Training, TrialResult
+from shoal.service.jobs import submission
 from shoal.service.reconciler import attempts
 from shoal.service.reconciler.live import Live
-from shoal.service.searches import rungs, space
-from shoal.service.searches.protocol import Result, TrialRecord
-from shoal.service.stored import Training, TrialResult
+from shoal.service.searches import space
+from shoal.service.tuning import rungs
+from shoal.service.tuning.protocol import Result, TrialRecord
 from shoal.wire import JobState
 
 BARRED_S = 300
@@ -61,7 +64,7 @@ def make(live: Live, search: tables.Search, settings: Settings) -> Trial:
         spec, fault = space.common_spec(search.spec), str(error)
     search.made += 1
     spec = spec.model_copy(update={"name": f"{search.name[:190]}-{search.made}"})
-    spec = terms.with_default_gpus(spec, live.cluster, live.nodes.values())
+    spec = scheduler_inputs.with_default_gpus(spec, live.cluster, live.nodes.values())
     job = submission.add(live.session, spec, f"search {search.id}", live.now)
     row = tables.Trial(search_id=search.id, number=search.made, job_id=job.id, settings=settings)
     live.session.add(row)
@@ -160,7 +163,10 @@ def _predict(goal: Search, results: list[TrialResult], total_samples: int) -> fl
 
 def _check_ceiling(live: Live, trial: Trial) -> None:
     row, job = trial
-    request, ceiling = terms.request(job.id, job.spec), terms.tenant(live.tenants[job.tenant]).ceiling
+    request, ceiling = (
+        scheduler_inputs.request(job.id, job.spec),
+        scheduler_inputs.tenant(live.tenants[job.tenant]).ceiling,
+    )
     if job.wanted != "run" or ceiling.left(Resources()).fits(request.worker) >= request.min_workers:
         row.barred_since = None
     elif row.barred_since is None:

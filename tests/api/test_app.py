@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from shoal.service import jobs
+from shoal.service.jobs import jobs
 from tests.support.cluster import settle
 
 PROBES = {"/healthz", "/readyz"}

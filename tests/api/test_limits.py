@@ -10,7 +10,8 @@ from shoal.api.app import create_app
 from shoal.api.throttle import Throttle
 from shoal.client import Client
 from shoal.errors import TooMany
-from shoal.service import history, jobs
+from shoal.service.history import history
+from shoal.service.jobs import jobs
 from shoal.service.limits import Limits
 from shoal.spec import JobSpec
 from tests.support.cluster import ADMIN, events, settle, submit

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import SecretStr
 
 from shoal.errors import Unavailable
-from shoal.service import logs
+from shoal.service.telemetry import logs
 from tests.support.cluster import settle, submit
 from tests.support.served import start_job
 
@@ -116,7 +116,7 @@ def test_a_crash_is_answered_with_the_id_of_all_that_it_logged(api, logged):
         logging.getLogger("shoal.test").warning("about to fail")
         raise ZeroDivisionError
 
-    with mock.patch("shoal.service.jobs.get", crash):
+    with mock.patch("shoal.service.jobs.jobs.get", crash):
         reply = api.get("/v1/jobs/any")
     assert [line["request_id"] for line in logged()] == [reply.headers["x-request-id"]] * 2
     assert logged()[-1]["status"] == reply.status_code == 500

@@ -15,7 +15,9 @@ from shoal import archive
 from shoal.api.web.app import create_pages
 from shoal.api.web.assets import PLOTLY_PATH
 from shoal.model_wire import NewModel
-from shoal.service import access, models, sign_ins, tables, tokens
+from shoal.service.artifacts import registry
+from shoal.service.db import tables
+from shoal.service.identity import auth, sign_ins, tokens
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
@@ -172,7 +174,7 @@ def things(service):
     coordinator.report(1, loss=1)
     store_output(service, job_id, "main.js", b"hidden-output")
     store_checkpoint(service, job_id, CHECKPOINT, b"hidden-weights")
-    models.register(service, ADMIN, NewModel(name="hidden-model", job=job_id))
+    registry.register(service, ADMIN, NewModel(name="hidden-model", job=job_id))
     search_id = start_search(service, SPEC)
     report(service, search_id, 1, 1, accuracy=0.5)
     # Each tenant has a job that waits, and whose reason must not give the other's away.
@@ -197,7 +199,7 @@ def signed_in(app, service, who):
         token = issue(service, tenant=tenant, role=role)
     else:
         token = issue(service) if who == "cluster admin" else add_user(service, "caller", **roles)
-    cookie = sign_ins.sign_in(service, access.authenticate(service, token.secret))
+    cookie = sign_ins.sign_in(service, auth.authenticate(service, token.secret))
     if who == "revoked":
         tokens.revoke(service, ADMIN, token.id)
     if who == "expired":

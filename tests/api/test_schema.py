@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.errors import Unsatisfiable
 
 from shoal.model_wire import NewModel
-from shoal.service import models
+from shoal.service.artifacts import registry
 from tests.support.cluster import ADMIN, settle
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
@@ -32,7 +32,7 @@ def known(service):
     coordinator.say("hello\0")
     store_output(service, job_id, "model.pt", b"weights")
     store_checkpoint(service, job_id, CHECKPOINT, b"weights")
-    models.register(service, ADMIN, NewModel(name="net", job=job_id))
+    registry.register(service, ADMIN, NewModel(name="net", job=job_id))
     add_tenants(service, "other")
     search_id = start_search(service)
     report(service, search_id, 1, 1, accuracy=0.5)

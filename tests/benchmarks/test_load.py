@@ -1,7 +1,7 @@
 import time
 
 from benchmarks import past_jobs, traffic
-from shoal.service import jobs
+from shoal.service.jobs import jobs
 from tests.support.cluster import events, settle
 
 

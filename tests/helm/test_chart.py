@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 from shoal import __version__
-from shoal.service import terms
+from shoal.service.db import scheduler_inputs
+from shoal.service.db.tables import Cluster
 from shoal.service.runtime.interface import Node
-from shoal.service.runtime.ray_nodes import _SPOT_LABELS, MARKET_LABEL
+from shoal.service.runtime.on_ray.nodes import _SPOT_LABELS, MARKET_LABEL
 from shoal.service.settings import Settings
-from shoal.service.tables import Cluster
 from tests.support.chart import (
     CHART,
     EXAMPLES,
@@ -94,7 +94,7 @@ def test_the_scheduler_s_pools_are_the_autoscaler_s_node_types():
         arrived = Node(
             "new", offers["CPU"], offers["GPU"], 1, labels["ray.io/accelerator-type"], labels, spot
         )
-        assert terms.node(arrived, cluster).pool == pool.name
+        assert scheduler_inputs.node(arrived, cluster).pool == pool.name
 
 
 @pytest.mark.parametrize("label", [None, *(name for name in _SPOT_LABELS if name != MARKET_LABEL)])

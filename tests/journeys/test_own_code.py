@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from shoal.api.cli import commands
 from shoal.client import Client
 from shoal.model_wire import NewModel
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from shoal.service.settings import Settings
 from shoal.spec import JobSpec
 from shoal.specfile import read_spec_file, revised

@@ -22,7 +22,7 @@ from shoal.access_wire import NewToken, NewUser
 from shoal.api.server import answering, listen, running
 from shoal.client import Client
 from shoal.model_wire import NewModel
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from shoal.service.settings import Settings
 from shoal.specfile import read_spec_file, revised
 from shoal.wire import ClusterPatch

@@ -10,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from shoal.api.app import create_app
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from tests.release import surface
 from tests.support.cluster import settle
 from tests.support.process_runtime import ProcessRuntime

@@ -11,8 +11,8 @@ from shoal.access_wire import TenantsFile
 from shoal.client import Client
 from shoal.errors import Forbidden, Unauthorized
 from shoal.search_wire import SearchPatch
-from shoal.service import retention
-from shoal.service.assembly import Service
+from shoal.service.app import Service
+from shoal.service.artifacts import retention
 from shoal.specfile import read_spec_file, validate
 from tests.release.answers import content_of, without_additions
 from tests.support.cluster import FakeCluster, scripted_service, settle

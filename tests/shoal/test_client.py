@@ -7,7 +7,8 @@ import pytest
 from shoal import home
 from shoal.client import Client
 from shoal.errors import Invalid, NotFound, ShoalError, Unauthorized, Unavailable
-from shoal.service import files, jobs
+from shoal.service.artifacts import files
+from shoal.service.jobs import jobs
 from shoal.spec import JobSpec
 from shoal.wire import Output, Page
 from tests.support.cluster import scripted_service, settle, submit

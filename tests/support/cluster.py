@@ -8,14 +8,15 @@ from unittest import mock
 
 import pytest
 
-from shoal.service import history, jobs
-from shoal.service.access import Caller
-from shoal.service.assembly import Service
+from shoal.service.app import Service
 from shoal.service.coordinator.control import BlockStatus, Event, LogLine, MetricPoint, Pace, Status, Training
 from shoal.service.coordinator.spool import Spool
+from shoal.service.history import history
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import jobs
 from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
-from shoal.service.searches.protocol import Advice
 from shoal.service.settings import Settings
+from shoal.service.tuning.protocol import Advice
 from shoal.spec import JobSpec
 from shoal.wire import JobPatch, JobState
 

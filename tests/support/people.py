@@ -1,7 +1,8 @@
 """Users and services with roles, and their tokens."""
 
 from shoal.access_wire import NewToken, NewUser, Role, TenantsFile
-from shoal.service import members, tenants, tokens, users
+from shoal.service.identity import members, tokens, users
+from shoal.service.tenants import tenants
 from tests.support.cluster import ADMIN
 
 

@@ -18,10 +18,10 @@ import psutil
 
 from shoal.channel import encode
 from shoal.service.coordinator.server import CoordinatorServer
-from shoal.service.runtime.environment import Seat, base_environment, reserve_port
-from shoal.service.runtime.fork_server import READ_AT_START, ForkServer
 from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
-from shoal.service.runtime.notices import Notice
+from shoal.service.runtime.node.environment import Seat, base_environment, reserve_port
+from shoal.service.runtime.node.fork_server import READ_AT_START, ForkServer
+from shoal.service.runtime.node.notices import Notice
 
 HOST = "127.0.0.1"
 

@@ -6,7 +6,7 @@ import subprocess
 
 import psutil
 
-from shoal.service.runtime.local_cluster import RAY_COMMAND, LocalCluster
+from shoal.service.runtime.on_ray.local_cluster import RAY_COMMAND, LocalCluster
 from tests.support.processes import wait_until
 
 

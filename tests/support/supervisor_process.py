@@ -5,10 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal.channel import Decoder
-from shoal.service.runtime.environment import Seat
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.notices import Notice
-from shoal.service.runtime.supervisor import Supervisor
+from shoal.service.runtime.node.environment import Seat
+from shoal.service.runtime.node.notices import Notice
+from shoal.service.runtime.node.supervisor import Supervisor
 
 
 def main():

@@ -4,7 +4,7 @@ import torch
 from shoal import messages as m
 from shoal.ledger import count
 from shoal.service.coordinator.block import Block, Worker
-from shoal.service.coordinator.evaluation import Evaluations
+from shoal.service.coordinator.boundary.evaluation import Evaluations
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from shoal.service.coordinator import judging
 from shoal.service.coordinator.control import Rung
+from shoal.service.coordinator.metrics import judging
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import ThreadedJob

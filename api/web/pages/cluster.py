@@ -9,7 +9,10 @@ from shoal.api.inputs import TheService
 from shoal.api.web import figures
 from shoal.api.web.guards import Viewer
 from shoal.api.web.rendering import render
-from shoal.service import catalog, cluster, jobs, tenants, timelines
+from shoal.service import cluster
+from shoal.service.history import timelines
+from shoal.service.jobs import browse, jobs
+from shoal.service.tenants import tenants
 from shoal.wire import MAX_PAGE, JobState
 
 router = APIRouter(prefix="/cluster")
@@ -39,7 +42,7 @@ def show(
         tenants=teams,
         colours={team.name: index % figures.SERIES_COLOURS for index, team in enumerate(teams)},
         names={job.id: job.name for job in holding.items},
-        queue=catalog.browse(
+        queue=browse.browse(
             service, viewer, state=JobState.QUEUED, sort="start", descending=False, page_size=20
         ),
         resource=resource or ("gpus" if view.capacity.gpus else "cpus"),

@@ -12,7 +12,8 @@ from shoal.api.web.pages.job import Zoom
 from shoal.api.web.rendering import render
 from shoal.comparison import differences
 from shoal.errors import Invalid
-from shoal.service import jobs, thinning
+from shoal.service.history import downsampling
+from shoal.service.jobs import jobs
 from shoal.wire import Job
 
 router = APIRouter(prefix="/compare")
@@ -46,7 +47,9 @@ def show(request: Request, chosen: Chosen) -> Response:
 def curves(service: TheService, viewer: Viewer, chosen: Chosen, metric: str, zoom: Zoom) -> Response:
     lines = [
         figures.Line(
-            job.name, thinning.curve(service, viewer, job.id, metric, **zoom), figures.series_colour(index)
+            job.name,
+            downsampling.curve(service, viewer, job.id, metric, **zoom),
+            figures.series_colour(index),
         )
         for index, job in enumerate(chosen)
     ]

@@ -14,7 +14,9 @@ from shoal.api.web import figures, forms
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import redirect, render
 from shoal.errors import Unavailable
-from shoal.service import files, history, jobs, thinning, timelines
+from shoal.service.artifacts import files
+from shoal.service.history import downsampling, history, timelines
+from shoal.service.jobs import jobs
 from shoal.wire import MAX_PAGE, WARNING_KINDS, JobPatch
 
 router = APIRouter(prefix="/jobs/{job_id}")
@@ -24,10 +26,10 @@ _WARNINGS_SHOWN = 10
 _LINES_SHOWN = 1000
 _BLOCKS_SHOWN = 500
 
-Samples = Annotated[int, Query(ge=0, le=thinning.MOST_SAMPLES)]
+Samples = Annotated[int, Query(ge=0, le=downsampling.MOST_SAMPLES)]
 
 
-async def _zoom(start: Samples = 0, end: Samples = thinning.MOST_SAMPLES) -> dict[str, int]:
+async def _zoom(start: Samples = 0, end: Samples = downsampling.MOST_SAMPLES) -> dict[str, int]:
     return {"start": start, "end": end}
 
 
@@ -59,7 +61,7 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
 
 @router.get("/charts/curve")
 def curve(service: TheService, viewer: Viewer, job_id: str, metric: str, zoom: Zoom) -> Response:
-    line = figures.Line(metric, thinning.curve(service, viewer, job_id, metric, **zoom), "--accent")
+    line = figures.Line(metric, downsampling.curve(service, viewer, job_id, metric, **zoom), "--accent")
     events = timelines.latest_events(service, viewer, job_id, kinds=figures.MARKS)
     return JSONResponse(figures.curves([line], events))
 

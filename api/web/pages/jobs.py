@@ -7,7 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from shoal.api.inputs import TheService
 from shoal.api.web.guards import Viewer
 from shoal.api.web.rendering import render
-from shoal.service import catalog, tenants
+from shoal.service.jobs import browse
+from shoal.service.tenants import tenants
 from shoal.wire import MAX_PAGE, JobState
 
 router = APIRouter()
@@ -21,11 +22,11 @@ def show(
     q: Annotated[str, Query(max_length=200)] = "",
     tenant: str = "",
     state: JobState | None = None,
-    sort: catalog.Sort = "submitted",
+    sort: browse.Sort = "submitted",
     order: Literal["asc", "desc"] = "desc",
     page: int = 1,
 ) -> Response:
-    listing = catalog.browse(
+    listing = browse.browse(
         service,
         viewer,
         text=q,

@@ -6,7 +6,7 @@ from shoal.api.inputs import Cursor, TheService
 from shoal.api.routes.files import attachment
 from shoal.api.web.guards import Viewer
 from shoal.api.web.rendering import render
-from shoal.service import models
+from shoal.service.artifacts import registry
 from shoal.spec import Mode
 
 router = APIRouter(prefix="/models")
@@ -22,7 +22,7 @@ def show(
     mode: Mode = "max",
     cursor: Cursor = None,
 ) -> Response:
-    page = models.list_models(
+    page = registry.list_models(
         service, viewer, name=name or None, metric=metric or None, mode=mode, cursor=cursor, limit=50
     )
     asked = {"name": name, "metric": metric, "mode": mode}
@@ -32,5 +32,5 @@ def show(
 @router.get("/{model}/weights")
 def weights(service: TheService, viewer: Viewer, model: str, tenant: str) -> Response:
     return attachment(
-        models.weights(service, viewer, tenant, model), f"{model.replace(':', '-')}.safetensors"
+        registry.weights(service, viewer, tenant, model), f"{model.replace(':', '-')}.safetensors"
     )

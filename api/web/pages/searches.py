@@ -11,7 +11,7 @@ from shoal.api.web import figures, parallel
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom
 from shoal.api.web.rendering import redirect, render
-from shoal.service import thinning
+from shoal.service.history import downsampling
 from shoal.service.searches import export
 from shoal.service.searches import requests as searches
 
@@ -37,7 +37,7 @@ def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> R
     lines = [
         figures.Line(
             f"trial {trial.number}",
-            thinning.curve(
+            downsampling.curve(
                 service, viewer, trial.id, search.spec.search.metric, stretches=_STRETCHES, **zoom
             ),
             figures.rank_colour(trial.rank),

@@ -8,8 +8,8 @@ from shoal.api.inputs import TheService, admitted
 from shoal.api.web.guards import Form, cookie_name
 from shoal.api.web.rendering import ROOT, redirect, render, url
 from shoal.errors import Unauthorized
-from shoal.service import access, sign_ins
 from shoal.service.context import Context
+from shoal.service.identity import auth, sign_ins
 
 router = APIRouter()
 
@@ -20,7 +20,7 @@ Next = Annotated[str, Query(alias="next", pattern=r"^/([a-z][^\\]*)?$", max_leng
 def link(context: Context, token: str, path: str) -> str:
     """An address that signs a browser in, once, and opens a page."""
     return url(
-        "/sign-in", ticket=sign_ins.issue_ticket(context, access.authenticate(context, token)), next=path
+        "/sign-in", ticket=sign_ins.issue_ticket(context, auth.authenticate(context, token)), next=path
     )
 
 
@@ -39,7 +39,7 @@ def show(request: Request, service: TheService, then: Next = "/jobs", ticket: st
 @router.post("/sign-in")
 def sign_in(request: Request, service: TheService, form: Form, then: Next = "/jobs") -> Response:
     try:
-        caller = admitted(request, access.authenticate(service, form.get("token", "").strip()))
+        caller = admitted(request, auth.authenticate(service, form.get("token", "").strip()))
         return _signed_in(request, sign_ins.sign_in(service, caller), then)
     except Unauthorized as error:
         return render(request, "sign_in.html", status=401, then=then, error=str(error))

@@ -15,9 +15,10 @@ from shoal.api.web.rendering import as_yaml, redirect, render
 from shoal.document import Document, parse
 from shoal.errors import Forbidden, Invalid, NotFound, TooMany
 from shoal.recipes import RECIPES
-from shoal.service import jobs, tenants
-from shoal.service.access import Caller
 from shoal.service.context import Context
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import jobs
+from shoal.service.tenants import tenants
 from shoal.spec import JobSpec
 from shoal.wire import MAX_PAGE
 

@@ -28,7 +28,7 @@ def test_the_demo_stays_up_on_a_terminal_and_its_link_opens_the_job(monkeypatch,
             titles.extend(re.findall(r"<title>(.*) · Shoal", page.text))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("shoal.service.assembly._open_runtime", lambda *_: FakeCluster(nodes=0))
+    monkeypatch.setattr("shoal.service.app._open_runtime", lambda *_: FakeCluster(nodes=0))
     monkeypatch.setattr(demo, "_Tour", short_tour)
     monkeypatch.setattr(demo, "StopSignals", lambda: mock.Mock(received=False))
     monkeypatch.setattr(demo, "time", mock.Mock(monotonic=float, sleep=look_and_interrupt))

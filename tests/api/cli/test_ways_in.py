@@ -3,7 +3,7 @@
 import json
 
 from shoal.client import Client
-from shoal.service import jobs
+from shoal.service.jobs import jobs
 from shoal.spec import JobSpec
 from shoal.specfile import read_spec
 from tests.support.cluster import ADMIN, settle

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from shoal.api.web.pages.sign_in import link
-from shoal.service import jobs
-from shoal.service.assembly import Service
+from shoal.service.app import Service
+from shoal.service.jobs import jobs
 from shoal.service.runtime.interface import Node
 from shoal.service.settings import Settings
 from tests.support.browser import chromium, plotted, sign_in, watched_page

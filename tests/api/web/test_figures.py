@@ -1,5 +1,5 @@
 from shoal.api.web import figures
-from shoal.service.timelines import Stint
+from shoal.service.history.timelines import Stint
 
 
 def test_blocks_are_stacked_to_the_number_of_workers():

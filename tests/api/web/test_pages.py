@@ -7,7 +7,9 @@ import re
 import pytest
 
 from shoal.errors import Unavailable
-from shoal.service import files, jobs, tenants
+from shoal.service.artifacts import files
+from shoal.service.jobs import jobs
+from shoal.service.tenants import tenants
 from shoal.wire import TenantPatch
 from tests.support.cluster import settle, submit
 from tests.support.searches import look, report, start_search

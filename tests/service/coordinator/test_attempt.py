@@ -9,8 +9,8 @@ from shoal import messages as m
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
+from shoal.service.coordinator.boundary.saving import young_daly_s
 from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
-from shoal.service.coordinator.saving import young_daly_s
 from shoal.spec import JobSpec
 from tests.support.polling import Poller
 

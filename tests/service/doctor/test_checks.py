@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import text
 
 from shoal.api.cli.commands import run
-from shoal.service.database import Database
+from shoal.service.db.database import Database
 from shoal.service.doctor.checks import examine
 from shoal.service.settings import Settings
 

@@ -4,7 +4,8 @@ from unittest import mock
 
 import pytest
 
-from shoal.service import cluster, jobs
+from shoal.service import cluster
+from shoal.service.jobs import jobs
 from shoal.service.reconciler import attempts, observing, polling
 from shoal.service.runtime.interface import BlockOrder, WorkerShape
 from tests.support.cluster import (

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.service import jobs
+from shoal.service.jobs import jobs
 from shoal.service.reconciler import observing, polling
 from tests.support.cluster import ADMIN, scale, scripted_service, settle, skip_ahead, submit
 

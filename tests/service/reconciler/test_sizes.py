@@ -5,7 +5,8 @@ import pytest
 from shoal import wire
 from shoal.errors import Invalid
 from shoal.schedulers import POLICY_NAMES
-from shoal.service import cluster, jobs
+from shoal.service import cluster
+from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, FakeCluster, scale, scripted_service, settle, submit
 
 

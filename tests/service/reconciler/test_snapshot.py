@@ -7,10 +7,11 @@ import pytest
 
 from shoal import wire
 from shoal.schedulers import Plan, policy_named
-from shoal.service import cluster, jobs
+from shoal.service import cluster
 from shoal.service.coordinator.control import Pace
+from shoal.service.jobs import jobs
 from shoal.service.reconciler import autoscaling
-from shoal.service.reconciler.curves import Thinned
+from shoal.service.reconciler.curve_cache import Thinned
 from tests.support.cluster import ADMIN, settle, skip_ahead, submit
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from shoal.service import history, jobs
+from shoal.service.history import history
+from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, FakeCluster, events, scripted_service, settle
 from tests.support.served import start_job
 

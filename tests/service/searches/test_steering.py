@@ -6,9 +6,11 @@ import pytest
 
 from shoal.errors import Conflict, Invalid, NotFound
 from shoal.search_wire import SearchPatch
-from shoal.service import cluster, jobs, tenants
-from shoal.service.access import Caller
+from shoal.service import cluster
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import jobs
 from shoal.service.searches import requests, trials
+from shoal.service.tenants import tenants
 from shoal.wire import ClusterPatch, NewTenant, TenantPatch
 from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, skip_ahead, submit
 from tests.support.searches import (

@@ -1,0 +1,145 @@
+"""What is kept in storage: uploaded folders, checkpoints and outputs."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from sqlalchemy.exc import IntegrityError
+
+from shoal import wire
+from shoal.access_wire import Role
+from shoal.checkpoints import CheckpointStore
+from shoal.errors import NotFound, Unavailable
+from shoal.service.artifacts import retention
+from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.identity import audit
+from shoal.service.identity.auth import Caller, find_job, find_tenant
+from shoal.storage import output_prefix, upload_key
+
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Download:
+    """A stored file, which is read as it is sent."""
+
+    size_bytes: int
+    chunks: Iterator[bytes]
+
+
+def upload_tenant(context: Context, caller: Caller, tenant: str | None) -> str:
+    """The tenant that an upload is for, if the caller may upload for it."""
+    with context.database.read() as session:
+        return find_tenant(session, caller, tenant or caller.home_tenant, Role.MEMBER).name
+
+
+def store_upload(
+    context: Context, caller: Caller, archive: BinaryIO, tenant: str | None = None
+) -> wire.Upload:
+    """Keeps an archive that has been checked, under its SHA-256."""
+    tenant = upload_tenant(context, caller, tenant)
+    archive.seek(0)
+    digest = hashlib.sha256()
+    while chunk := archive.read(_CHUNK_BYTES):
+        digest.update(chunk)
+    upload = wire.Upload(digest=digest.hexdigest(), size_bytes=archive.tell())
+    archive.seek(0)
+    with _outage_reported():
+        context.storage.put(upload_key(upload.digest), archive)
+    with suppress(IntegrityError), context.database.write() as session:  # It has been uploaded before.
+        session.add(tables.Upload(**upload.model_dump(), tenant=tenant, created_at=time.time()))
+        audit.record(session, caller, "upload.create", tenant, upload.digest)
+    return upload
+
+
+def checkpoints(
+    context: Context, caller: Caller, job_id: str, *, cursor: str | None = None, limit: int = 100
+) -> wire.Page[wire.Checkpoint]:
+    """A job's checkpoints, newest first."""
+    with context.database.read() as session:
+        job = find_job(session, caller, job_id)
+        kept = retention.listed(session, job_id)
+    found = [row for row in kept if not cursor or row.name < cursor][: paging.with_lookahead(limit)]
+    rows, following = paging.cut(found, limit, lambda row: row.name)
+    champion = retention.best(kept, job.spec.checkpoints.best)
+    return wire.Page[wire.Checkpoint](items=[_describe(row, champion) for row in rows], next=following)
+
+
+def pin(context: Context, caller: Caller, job_id: str, name: str, pinned: bool) -> wire.Checkpoint:
+    """Exempts a checkpoint from clean-up, or ends that."""
+    with context.database.write() as session:
+        job = find_job(session, caller, job_id, to_change=True)
+        kept = retention.listed(session, job_id)
+        row = retention.named(job, kept, name)
+        if row.pinned != pinned:
+            row.pinned, job.tidy_at = pinned, time.time()
+            action = "checkpoint.pin" if pinned else "checkpoint.unpin"
+            audit.record(session, caller, action, job.tenant, job.id, row.name)
+        return _describe(row, retention.best(kept, job.spec.checkpoints.best))
+
+
+def checkpoint_file(context: Context, caller: Caller, job_id: str, name: str, file: str) -> Download:
+    """One of a checkpoint's files. The name may also be `latest` or `best`."""
+    with context.database.read() as session:
+        row = retention.named(find_job(session, caller, job_id), retention.listed(session, job_id), name)
+    return of_checkpoint(context, job_id, row.name, file)
+
+
+def of_checkpoint(context: Context, job_id: str, name: str, file: str) -> Download:
+    """For a caller whose right to it has been checked."""
+    folder = CheckpointStore(context.storage, job_id).key(name, "").rstrip("/")
+    return _download(context, folder, file, f"Checkpoint {name}")
+
+
+def outputs(
+    context: Context, caller: Caller, job_id: str, *, cursor: str | None = None, limit: int = 1000
+) -> wire.Page[wire.Output]:
+    """The files that a job has left, by path."""
+    with context.database.read() as session:
+        find_job(session, caller, job_id)
+    with _outage_reported():
+        sizes = context.storage.sizes(output_prefix(job_id))
+    found = sorted(path for path in sizes if path > (cursor or ""))[: paging.with_lookahead(limit)]
+    paths, following = paging.cut(found, limit, str)
+    items = [wire.Output(path=path, size_bytes=sizes[path]) for path in paths]
+    return wire.Page[wire.Output](items=items, next=following)
+
+
+def output_file(context: Context, caller: Caller, job_id: str, path: str) -> Download:
+    """One of the files that a job has left."""
+    with context.database.read() as session:
+        find_job(session, caller, job_id)
+    return _download(context, output_prefix(job_id), path, f"Job {job_id}")
+
+
+def _describe(row: tables.Checkpoint, champion: tables.Checkpoint | None) -> wire.Checkpoint:
+    described = wire.Checkpoint.model_validate(row, from_attributes=True)
+    described.best, described.held = row is champion, row.holds > 0
+    return described
+
+
+def _download(context: Context, folder: str, path: str, owner: str) -> Download:
+    # Only a path that the folder's listing holds is opened, so none can lead out of it.
+    with _outage_reported():
+        sizes = context.storage.sizes(folder)
+    if path not in sizes:
+        raise NotFound(f"{owner} has no file {path!r}.")
+
+    def chunks() -> Iterator[bytes]:
+        with context.storage.read(f"{folder}/{path}") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+
+    return Download(sizes[path], chunks())
+
+
+@contextmanager
+def _outage_reported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"Storage cannot be used: {error}") from error

@@ -1,0 +1,128 @@
+"""Which of a job's checkpoints are listed and kept, and the deletion of the rest."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
+
+from shoal.checkpoints import (
+    CheckpointStore,
+    DamagedCheckpoint,
+    Manifest,
+    NewerFormat,
+    checkpoint_name,
+    resumable,
+)
+from shoal.errors import NotFound, Unavailable
+from shoal.service.context import Context
+from shoal.service.db import tables
+from shoal.spec import Goal
+
+_RETRY_S = 10
+_log = logging.getLogger(__name__)
+
+
+def listed(session: Session, job_id: str, *, lock: bool = False) -> Sequence[tables.Checkpoint]:
+    """A job's checkpoints, newest first. Whoever holds or discards one must `lock` them."""
+    query = select(tables.Checkpoint).where(tables.Checkpoint.job_id == job_id, ~tables.Checkpoint.discarded)
+    query = query.order_by(tables.Checkpoint.name.desc())
+    return session.scalars(query.with_for_update() if lock else query).all()
+
+
+def named(job: tables.Job, kept: Sequence[tables.Checkpoint], name: str) -> tables.Checkpoint:
+    """The name may also be `latest` or `best`."""
+    aliases = {"latest": latest(kept), "best": best(kept, job.spec.checkpoints.best)}
+    row = aliases.get(name) or next((row for row in kept if row.name == name), None)
+    if row is None:
+        raise NotFound(f"Job {job.id} has no checkpoint {name!r}.")
+    return row
+
+
+def latest(kept: Sequence[tables.Checkpoint]) -> tables.Checkpoint | None:
+    return next((one for one in kept if resumable(one.files)), None)
+
+
+def best(checkpoints: Sequence[tables.Checkpoint], goal: Goal | None) -> tables.Checkpoint | None:
+    """Of equals the earliest wins: a later one may only carry the value along, on weights not yet scored."""
+    if goal is None:
+        return None
+    scored = [one for one in checkpoints if math.isfinite(one.metrics.get(goal.metric, math.nan))]
+    return min(scored, key=lambda one: (-goal.score(one.metrics[goal.metric]), one.name), default=None)
+
+
+def register(session: Session, job_id: str, manifest: Manifest) -> None:
+    """Lists a checkpoint of a locked job, unless it is known."""
+    if session.get(tables.Checkpoint, (job_id, manifest.name)) is None:
+        session.add(
+            tables.Checkpoint(
+                job_id=job_id,
+                name=manifest.name,
+                created_at=manifest.created_at,
+                epoch=manifest.progress.epoch,
+                samples=manifest.progress.samples,
+                metrics=manifest.metrics,
+                size_bytes=manifest.size_bytes,
+                files=sorted(manifest.sha256),
+            )
+        )
+
+
+def tidy(context: Context) -> None:
+    """Cleans up after every job that is due. Storage can be slow, so this runs apart from the reconciler."""
+    with context.database.read() as session:
+        due = session.scalars(select(tables.Job).where(tables.Job.tidy_at <= time.time())).all()
+    for job in due:
+        again_at = None
+        try:
+            _tidy_job(context, job.id)
+        except Unavailable:
+            raise
+        except Exception as error:  # One job's trouble must not hold up the others'.
+            _log.warning("The checkpoints of job %s cannot be cleaned up yet: %s", job.id, error)
+            again_at = time.time() + _RETRY_S
+        with context.lease.write() as session:
+            # If it has come due again meanwhile, it stays due.
+            unchanged = update(tables.Job).filter_by(id=job.id, tidy_at=job.tidy_at)
+            session.execute(unchanged.values(tidy_at=again_at))
+
+
+def _tidy_job(context: Context, job_id: str) -> None:
+    store = CheckpointStore(context.storage, job_id)
+    with context.database.read() as session:
+        known = set(session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job_id)))
+        ended = select(tables.Attempt.number).filter_by(job_id=job_id).where(tables.Attempt.ended_at > 0)
+        first_open = checkpoint_name(max(session.scalars(ended), default=0) + 1, 0)
+    folders, sealed = store.names(unsealed=True), store.names()
+
+    # A coordinator can seal a checkpoint and die before it has told of it.
+    untold = []
+    for name in set(sealed) - known:
+        with suppress(DamagedCheckpoint, NewerFormat):
+            untold.append(store.manifest(name))
+    with context.lease.write() as session:
+        job = session.scalars(select(tables.Job).filter_by(id=job_id).with_for_update()).one()
+        for manifest in untold:
+            register(session, job_id, manifest)
+        discarded = _discard_surplus(session, job)
+
+    # A folder that is newer than every checkpoint, in an attempt that goes on, may still be being written.
+    abandoned = [name for name in set(folders) - set(sealed) - known if name < max([first_open, *sealed])]
+    for name in (*discarded, *abandoned):
+        store.delete(name)
+    with context.lease.write() as session:
+        session.execute(
+            delete(tables.Checkpoint).filter_by(job_id=job_id).where(tables.Checkpoint.name.in_(discarded))
+        )
+
+
+def _discard_surplus(session: Session, job: tables.Job) -> Sequence[str]:
+    checkpoints = listed(session, job.id, lock=True)
+    champion = best(checkpoints, job.spec.checkpoints.best)
+    wanted = [champion, *[one for one in checkpoints if resumable(one.files)][: job.spec.checkpoints.keep]]
+    for checkpoint in checkpoints:
+        checkpoint.discarded = not (checkpoint.pinned or checkpoint.holds or checkpoint in wanted)
+    return session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job.id, discarded=True)).all()

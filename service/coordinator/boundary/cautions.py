@@ -1,0 +1,43 @@
+"""What to tell the owner of a job that cannot do as its spec says."""
+
+from collections.abc import Iterator
+
+from shoal.messages import Budget
+from shoal.service.coordinator.boundary.best import Best
+from shoal.service.coordinator.metrics import stop_rule
+from shoal.service.coordinator.metrics.curves import LOSS
+from shoal.service.coordinator.state import TrainingState
+from shoal.spec import JobSpec
+
+IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Lower workers.max."
+
+
+def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
+    rule, best = spec.stop, spec.checkpoints.best
+    if rule and rule.patience and stop_rule.counts_epochs(budget) and budget.epochs <= rule.patience:
+        yield (
+            f"stop.patience is {rule.patience} epochs and the job has only {budget.epochs}, so it cannot "
+            "end training. With a budget in steps, patience counts reported values."
+        )
+    for field, goal in (
+        ("stop.patience", rule if rule and rule.patience else None),
+        ("checkpoints.best", best),
+    ):
+        if goal and goal.metric == LOSS and budget.epochs == 1:
+            yield (
+                f"{field} judges the loop's own loss only at the end of an epoch, and this job has one. "
+                "It works only if the script reports `loss` itself."
+            )
+
+
+def at_end(spec: JobSpec, state: TrainingState, best: Best) -> Iterator[str]:
+    if loss := best.loss():
+        yield loss
+    if not (reported := state.curves.names) or spec.check:
+        return
+    names = ", ".join(reported[:10])
+    rule, goal = spec.stop, spec.checkpoints.best
+    if rule and rule.metric not in reported and not state.verdicts.judged_at:
+        yield f"The stop rule had nothing to judge: the script reported {names}, but not {rule.metric}."
+    if goal and best.score is None:
+        yield f"There is no best checkpoint: the leader reported {names}, but no finite {goal.metric}."

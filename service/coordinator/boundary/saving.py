@@ -1,0 +1,201 @@
+"""When a job saves, and the life of each checkpoint from the order to the manifest."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shoal.checkpoints import Manifest, checkpoint_name
+from shoal.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
+from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.boundary.best import Best
+from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
+from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.state import TrainingState
+
+_ASSUMED_UPTIME_S = 3600
+_SHORTEST_S, _LONGEST_S = 30, 1800
+_LONGEST_RETRY_S = 30
+
+
+def young_daly_s(cost_s: float, uptime_s: float, failures: int) -> float:
+    """The interval that balances time spent saving against work lost: √(2 · cost · time between failures).
+
+    One failure an hour is assumed at first, and gives way to what is seen.
+    """
+    between_failures_s = (uptime_s + _ASSUMED_UPTIME_S) / (failures + 1)
+    return min(max(math.sqrt(2 * cost_s * between_failures_s), _SHORTEST_S), _LONGEST_S)
+
+
+@dataclass
+class _Underway:
+    name: str
+    writer: Block
+    progress: Progress
+    verdicts: Verdicts
+    metrics: dict[str, float]
+    ordered_at: float
+    weights_only: bool
+    resume_from: str | None = None
+    saved: Saved | None = None
+
+
+class Saving:
+    """One checkpoint is written at a time. `seal` stores a manifest, and must lead to `note_sealed`."""
+
+    def __init__(
+        self, settings: AttemptSettings, spool: Spool, events: Events, seal: Callable[[Manifest], None]
+    ) -> None:
+        self._settings = settings
+        self._clock = spool.clock
+        self._spool = spool
+        self._events = events
+        self._seal = seal
+        self._started_at = self._saved_at = spool.clock()
+        self._number = 0
+        self._cost_s = 0.0
+        self._failures = 0
+        self._underway: _Underway | None = None
+        self._latest: tuple[Progress, Verdicts] | None = None
+        self._retry_at = 0.0
+        self._errors = 0
+        self.best = Best(settings.spec.checkpoints.best, settings.best_value)
+        self.newest = settings.newest_checkpoint
+        self.error: str | None = None
+
+    @property
+    def may_exist(self) -> bool:
+        """Whether storage may hold a checkpoint of this job."""
+        return self._settings.attempt > 1 or self._number > 0
+
+    @property
+    def busy(self) -> bool:
+        return self._underway is not None
+
+    @property
+    def able(self) -> bool:
+        return not self.busy and self._clock() >= self._retry_at
+
+    @property
+    def due(self) -> bool:
+        now = self._clock()
+        every_s = self._settings.spec.checkpoints.every_s
+        every_s = every_s or young_daly_s(self._cost_s, now - self._started_at, self._failures)
+        return self.able and now - self._saved_at >= every_s
+
+    def holds(self, state: TrainingState) -> bool:
+        return self._latest == (state.ledger.progress(), state.verdicts)
+
+    @property
+    def held_due(self) -> bool:
+        return self.best.held is not None and self.able
+
+    def order(self, writer: Block, state: TrainingState, *, provisional: bool = False) -> None:
+        metrics = state.curves.at(state.ledger.samples)
+        underway = self._begin(writer, state.ledger.progress(), state.verdicts, metrics)
+        if provisional:
+            underway.resume_from = self.newest or ""
+        writer.send(Save(underway.name))
+
+    def order_held(self, state: TrainingState) -> None:
+        """Saves the best weights that a leader holds, if there are any and storage is free."""
+        if (held := self.best.held) and self.able:
+            progress = Progress(held.epoch, held.report.samples, state.ledger.budget.dataset_size, [])
+            underway = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
+            held.leader.send(SaveBest(underway.name))
+
+    def _begin(
+        self,
+        writer: Block,
+        progress: Progress,
+        verdicts: Verdicts,
+        metrics: dict[str, float],
+        *,
+        weights_only: bool = False,
+    ) -> _Underway:
+        self._number += 1
+        name = checkpoint_name(self._settings.attempt, self._number)
+        self._underway = _Underway(name, writer, progress, verdicts, metrics, self._clock(), weights_only)
+        self.best.being_written = metrics
+        return self._underway
+
+    def note_saved(self, saved: Saved) -> None:
+        underway = self._underway
+        if not underway or underway.name != saved.name:
+            return
+        if saved.error:
+            self._fail(saved.error)
+            return
+        underway.saved = saved
+        if saved.held:  # The leader may have found better weights since the order was sent.
+            underway.progress = replace(underway.progress, samples=saved.held.samples)
+            underway.metrics = self.best.being_written = saved.held.values
+        manifest = Manifest(
+            name=saved.name,
+            created_at=underway.ordered_at,
+            progress=underway.progress,
+            verdicts=underway.verdicts,
+            resume_from=underway.resume_from,
+            metrics=underway.metrics,
+            size_bytes=saved.size_bytes,
+            sha256=saved.sha256,
+        )
+        self._seal(manifest)
+
+    def note_sealed(self, manifest: Manifest, error: str | None) -> None:
+        underway, now = self._underway, self._clock()
+        assert underway is not None
+        assert underway.saved is not None
+        if error:
+            self._fail(error)
+            return
+        samples = manifest.progress.samples
+        if self.error:
+            self._spool.add(Event(now, "storage", "Storage works again", samples))
+        # The whole write counts as the cost: it competes with training although it does not stop it.
+        cost_s = now - underway.ordered_at
+        if not underway.weights_only:
+            self._cost_s, self._saved_at = cost_s, now
+            self._latest, self.newest = (manifest.progress, manifest.verdicts), manifest.name
+        self._end()
+        self.error, self._errors = None, 0
+        self.best.note_stored(manifest.metrics)
+        self._spool.add(manifest)
+        message = f"Saved checkpoint {manifest.name} in {cost_s:.2f} s"
+        self._spool.add(Event(now, "checkpoint", message, samples, cost_s=underway.saved.pause_s))
+
+    def note_restored(self, restored: Restored, state: TrainingState) -> None:
+        self._latest, self.newest = (state.ledger.progress(), state.verdicts), restored.checkpoint
+        self._saved_at, self.error = self._clock(), None
+        for name in restored.damaged:
+            self._spool.add(Damaged(name))
+        for problem in restored.problems:
+            self._events.add("checkpoint", problem)
+
+    def note_changed(self) -> None:
+        """The script has run code, and perhaps reported, without the ledger moving."""
+        self._latest = None
+
+    def note_failure(self) -> None:
+        """A block has been lost, so it pays to save more often."""
+        self._failures += 1
+
+    def note_trouble(self, message: str) -> None:
+        if self.error is None:
+            self._events.add("storage", message)
+        self.error = message
+
+    def forget(self, writer: Block) -> None:
+        """Gives up on what a departed block has yet to store."""
+        self.best.forget(writer)
+        if self._underway and self._underway.writer is writer and not self._underway.saved:
+            self._end()
+
+    def _fail(self, error: str) -> None:
+        self._end()
+        self._errors += 1
+        self._retry_at = self._clock() + min(2 ** min(self._errors - 1, 10), _LONGEST_RETRY_S)
+        self.note_trouble(f"A checkpoint could not be saved, and will be retried: {error}")
+
+    def _end(self) -> None:
+        self._underway, self.best.being_written = None, {}

@@ -1,0 +1,51 @@
+"""Brings the job's state to blocks: from storage, or from the leader."""
+
+from dataclasses import dataclass, field
+
+from shoal import messages as m
+from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.rounds.transaction import Rounds
+from shoal.text import counted
+
+
+@dataclass
+class Transfer:
+    """State that is on its way. It has arrived when no block is awaited."""
+
+    since: float
+    """When the job stopped training for it."""
+    awaited: set[str] = field(default_factory=set)
+    newcomers: list[Block] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+    """What the members take from the leader, because theirs differs."""
+
+    @classmethod
+    def from_storage(cls, blocks: list[Block], order: m.Restore, since: float) -> "Transfer":
+        for block in blocks:
+            block.send(order)
+        return cls(since, {block.name for block in blocks})
+
+    @classmethod
+    def to_newcomers(cls, rounds: Rounds, newcomers: list[Block], since: float) -> "Transfer":
+        blocks = rounds.members + newcomers
+        rounds.renumber(newcomers)
+        for block in blocks:
+            block.send(m.Regroup(rounds.membership, [newcomer.name for newcomer in newcomers], None))
+        return cls(since, {block.name for block in blocks}, newcomers)
+
+    @classmethod
+    def to_members(cls, rounds: Rounds, parts: list[str], since: float) -> "Transfer":
+        names = [block.name for block in rounds.members]
+        rounds.tell(m.Regroup(rounds.membership, names[1:], parts))
+        return cls(since, set(names), parts=parts)
+
+    def adopt(self, rounds: Rounds, events: Events, now: float) -> None:
+        """Has the receivers use what came from the leader, which makes members of the newcomers."""
+        if self.parts:
+            rounds.tell(m.Adopt(self.parts))
+        for block in self.newcomers:
+            block.send(m.Adopt())
+            rounds.members.append(block)
+            workers = counted(sum(member.size for member in rounds.members), "worker")
+            events.add("joined", f"Block {block.name} joined: now {workers}", now - self.since)

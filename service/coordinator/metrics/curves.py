@@ -1,0 +1,77 @@
+"""Turns what workers report into a job's curves."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+from shoal.messages import Report
+from shoal.service.coordinator.control import MetricPoint
+from shoal.service.coordinator.rounds.transaction import Round
+from shoal.service.coordinator.spool import Spool
+
+LOSS = "loss"
+_LOSS_EVERY_S = 0.5
+
+
+class Curves:
+    """`judge` is told of each point, and whether it is just the loop's own loss within an epoch."""
+
+    def __init__(self, spool: Spool, judge: Callable[[MetricPoint, bool], None]) -> None:
+        self._spool = spool
+        self._judge = judge
+        self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
+        """By position and name: each value, with the block that it came from."""
+        self._latest: dict[str, MetricPoint] = {}
+        self._script_reports_loss = False
+        self._loss_sum = 0.0
+        self._loss_samples = 0
+        self._loss_at = -math.inf
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._latest)
+
+    def note_report(self, block: str, report: Report) -> None:
+        for name, value in report.values.items():
+            self._reports[report.samples, name].append((block, value))
+        self._script_reports_loss |= LOSS in report.values
+
+    def note_commit(self, round: Round, samples: int, epoch_over: bool) -> None:
+        # Each worker's reports from before the round's end were sent ahead of its `Worked`.
+        self.flush(before=samples)
+        for lease in round.leases:
+            if lease.work and lease.work.loss is not None:
+                self._loss_sum += lease.work.loss * lease.work.samples
+                self._loss_samples += lease.work.samples
+        if self._loss_samples and (epoch_over or self._spool.clock() - self._loss_at >= _LOSS_EVERY_S):
+            if not self._script_reports_loss:
+                self._record(LOSS, samples, self._loss_sum / self._loss_samples, in_passing=not epoch_over)
+            self._loss_sum, self._loss_samples, self._loss_at = 0.0, 0, self._spool.clock()
+
+    def forget(self, block: str, after: int) -> None:
+        """Drops what a lost block said of work that will never be committed."""
+        for (samples, _), values in self._reports.items():
+            if samples > after:
+                values[:] = [value for value in values if value[0] != block]
+
+    def flush(self, before: float = math.inf) -> None:
+        """Records the mean of each name and position."""
+        for samples, name in sorted(key for key in self._reports if key[0] < before):
+            if values := [value for _, value in self._reports.pop((samples, name))]:
+                self._record(name, samples, fmean(values) if all(map(math.isfinite, values)) else sum(values))
+
+    def reported_at(self, name: str) -> int:
+        """The position of a metric's latest value."""
+        return self._latest[name].samples if name in self._latest else 0
+
+    def at(self, samples: int) -> dict[str, float]:
+        """The values that were reported for exactly these weights."""
+        return {name: point.value for name, point in self._latest.items() if point.samples == samples}
+
+    def _record(self, name: str, samples: int, value: float, *, in_passing: bool = False) -> None:
+        point = MetricPoint(self._spool.clock(), name, samples, value)
+        self._spool.add(point)
+        if name not in self._latest or self._latest[name].samples <= samples:
+            self._latest[name] = point
+        self._judge(point, in_passing)

@@ -1,0 +1,27 @@
+"""Has a search's trial wait for its verdict, so that it trains no further than the rung that stops it."""
+
+from collections.abc import Callable
+
+from shoal.service.coordinator.control import Rung
+from shoal.service.coordinator.metrics.curves import Curves
+
+_PATIENCE_S = 5.0
+"""After this the trial trains on, since its driver or the server may be away."""
+
+
+class Judging:
+    def __init__(self, dataset_size: int, clock: Callable[[], float]) -> None:
+        self._dataset_size = dataset_size
+        self._clock = clock
+        self._reached: tuple[Rung, float] | None = None
+
+    def awaited(self, rung: Rung | None, curves: Curves) -> bool:
+        """A trial that passes is given its next rung, and one that does not is stopped."""
+        if rung is None:
+            return False
+        position = rung.at * (self._dataset_size if rung.in_epochs else 1)
+        if curves.reported_at(rung.metric) < position - 1e-6:
+            return False
+        if self._reached is None or self._reached[0] != rung:
+            self._reached = rung, self._clock()
+        return self._clock() - self._reached[1] < _PATIENCE_S

@@ -1,0 +1,125 @@
+"""Chooses the shape of each round, and measures how fast rounds go."""
+
+from collections import defaultdict
+
+from shoal.ledger import Ledger
+from shoal.messages import Activity, Membership
+from shoal.service.coordinator.control import Pace
+from shoal.service.coordinator.rounds.periods import Periods
+from shoal.service.coordinator.rounds.stragglers import Stragglers
+from shoal.service.coordinator.rounds.transaction import Round, Shape
+from shoal.service.coordinator.spool import Spool
+from shoal.spec import JobSpec
+
+_PACE_EVERY_S = 2.0
+_NOISE_EVERY_STEPS = 8
+_NOISE_MEMORY = 0.98
+_NOISE_MIN_ESTIMATES = 8
+
+
+class Pacing:
+    def __init__(self, spec: JobSpec, spool: Spool) -> None:
+        self._spec = spec
+        self._spool = spool
+        self.wanted_batch_size: int | None = None
+        self.min_workers = spec.size.min
+        self.samples_per_s: float | None = None
+        self.time_s: defaultdict[str, float] = defaultdict(float)
+        self.sent_bytes = 0
+        self._periods = Periods(spec.sync)
+        self._stragglers = Stragglers()
+        self._setting: tuple[int, int, bool] | None = None
+        self._since = 0.0
+        self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
+        self._variance, self._squared_norm, self._estimates = 0.0, 0.0, 0
+        self._steps_since_noise = 0
+
+    @property
+    def noise_scale(self) -> float | None:
+        """The gradient's variance over its squared norm. Each is smoothed apart, or the ratio is biased."""
+        if self._estimates < _NOISE_MIN_ESTIMATES or self._variance <= 0:
+            return None
+        # A norm that the noise hides altogether means a scale too large to measure.
+        return self._variance / max(self._squared_norm, self._variance * 1e-6)
+
+    def shape(self, ledger: Ledger) -> Shape:
+        sync = self._spec.sync
+        adaptive = self._spec.adaptive_batch is not None
+        warming_up = ledger.position < sync.warmup * ledger.total
+        local_steps, block_rounds = (1, 1) if warming_up else self._periods.current
+        batch_size = (adaptive and self.wanted_batch_size) or ledger.budget.batch_size
+        return Shape(
+            batch_size=batch_size,
+            local_steps=local_steps,
+            block_rounds=block_rounds,
+            noise_scale=self.noise_scale,
+            measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
+            speeds=self._stragglers.speeds if self._balances else {},
+            largest_pass=-(-batch_size // self.min_workers),
+        )
+
+    @property
+    def _balances(self) -> bool:
+        """Balancing follows the clock, so by default it spares a run that would otherwise repeat exactly."""
+        sync, workers = self._spec.sync, self._spec.workers
+        return (sync.auto or workers.min < workers.max) if sync.balance is None else sync.balance
+
+    def note_edge(self) -> None:
+        """Time spent between rounds, as on evaluation, says nothing of their speed."""
+        self._since = self._spool.clock()
+
+    def note_seconds(self, seconds: dict[Activity, float]) -> None:
+        for activity, spent_s in seconds.items():
+            self.time_s["global_averaging" if activity == "waiting" else activity] += spent_s
+
+    def note_commit(self, round: Round, membership: Membership) -> float:
+        """Returns the time in this round for which even the slowest worker was not computing."""
+        self._note_noise(round)
+        self._note_spending(round)
+        self._periods.note_commit(round, membership)
+        self._stragglers.note_commit(round)
+        now, shape = self._spool.clock(), round.shape
+        elapsed_s, self._since = now - self._since, now
+        compute_s = max(lease.work.compute_s for lease in round.leases if lease.work)
+        setting = (membership.number, shape.batch_size, shape.exact)
+        if setting != self._setting:
+            # The first round after a change pays for connecting and for cold caches.
+            self._setting = setting
+            self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
+        else:
+            self._samples += round.samples
+            self._elapsed_s += elapsed_s
+            self._compute_s += compute_s
+        if self._elapsed_s >= _PACE_EVERY_S and self._samples:
+            steps = self._samples / shape.batch_size
+            self.samples_per_s = self._samples / self._elapsed_s
+            pace = Pace(
+                at=now,
+                blocks=list(membership.blocks),
+                batch_size=shape.batch_size,
+                local_steps=shape.local_steps,
+                block_rounds=shape.block_rounds,
+                steps=max(1, int(steps)),
+                step_s=self._elapsed_s / steps,
+                sync_s=max(0.0, self._elapsed_s - self._compute_s) / steps,
+            )
+            self._spool.add(pace)
+            self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
+        return max(0.0, elapsed_s - compute_s)
+
+    def _note_spending(self, round: Round) -> None:
+        self.sent_bytes += sum(exchanged.sent_bytes for exchanged in round.exchanged.values())
+        for lease in round.leases:
+            if lease.work:
+                self.note_seconds(lease.work.seconds)
+
+    def _note_noise(self, round: Round) -> None:
+        self._steps_since_noise = round.shape.steps + (
+            0 if round.shape.measure_noise else self._steps_since_noise
+        )
+        for lease in round.leases:
+            if lease.work and lease.work.noise:
+                variance, squared_norm = lease.work.noise
+                self._variance = _NOISE_MEMORY * self._variance + variance
+                self._squared_norm = _NOISE_MEMORY * self._squared_norm + squared_norm
+                self._estimates += 1

@@ -1,0 +1,33 @@
+"""Finds the blocks that are slower than the rest, so that they can be dealt fewer steps."""
+
+from collections import Counter, defaultdict
+
+from shoal.service.coordinator.rounds.transaction import Round
+
+_EVIDENCE_S = 1.0
+_CLEARLY_SLOWER = 0.8
+
+
+class Stragglers:
+    def __init__(self) -> None:
+        self.speeds: dict[str, float] = {}
+        """Of each slow block, as a share of the fastest's."""
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._steps: Counter[str] = Counter()
+
+    def note_commit(self, round: Round) -> None:
+        slowest: dict[str, tuple[float, int]] = {}
+        for lease in round.leases:
+            if lease.work and lease.steps:
+                own = (lease.work.compute_s, lease.steps)
+                slowest[lease.block] = max(own, slowest.get(lease.block, own))
+        for block, (seconds, steps) in slowest.items():
+            self._seconds[block] += seconds
+            self._steps[block] += steps
+        if max(self._seconds.values(), default=0) < _EVIDENCE_S:
+            return
+        step_s = {block: seconds / self._steps[block] for block, seconds in self._seconds.items()}
+        fastest = min(step_s.values())
+        self.speeds = {block: fastest / s for block, s in step_s.items() if fastest < _CLEARLY_SLOWER * s}
+        self._seconds.clear()
+        self._steps.clear()

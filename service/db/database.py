@@ -1,0 +1,174 @@
+"""Opens and migrates the database, and hands out transactions."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import (
+    ARRAY,
+    Connection,
+    Engine,
+    Insert,
+    bindparam,
+    create_engine,
+    event,
+    exc,
+    func,
+    insert,
+    make_url,
+    select,
+    text,
+)
+from sqlalchemy.engine.interfaces import DBAPIConnection
+from sqlalchemy.orm import Session
+
+from shoal.errors import Invalid, Unavailable
+from shoal.service.db.tables import Base
+
+_CONNECTIONS = 20
+# libpq's settings, unless the URL has its own. A server that has vanished is noticed within 10 s.
+_CONNECTING = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "1",
+    "tcp_user_timeout": "10000",
+}
+_START_UP_LOCK = int.from_bytes(b"shoal")
+
+
+class Database:
+    """SQLite or PostgreSQL. No network call may be made inside a transaction."""
+
+    def __init__(self, url: str) -> None:
+        self.engine = _engine(url)
+        self.is_shared = self.engine.name == "postgresql"
+        """Whether several replicas can use it."""
+        # At its default isolation, PostgreSQL gives reads nothing for the two round trips of a transaction.
+        reading = {"isolation_level": "AUTOCOMMIT"} if self.is_shared else {}
+        self._reader = self.engine.execution_options(**reading)
+        self._writer = self.engine.execution_options(writing=True)
+        # SQLite has one writer at a time, and makes the others poll. Queueing here is quicker and fairer.
+        self._write_lock: AbstractContextManager[object] = (
+            nullcontext() if self.is_shared else threading.Lock()
+        )
+
+    def migrate(self) -> None:
+        """Brings the tables up to this release's."""
+        with self.alone() as session:
+            try:
+                command.upgrade(alembic_config(session.connection()), "head")
+            except CommandError as error:
+                raise Invalid(f"The database was written by a later release of Shoal ({error}).") from error
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with self._outage_reported(), Session(self._reader) as session:
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        """Commits at the end. Read `with_for_update` any row that is changed because of what it holds."""
+        with (
+            self._write_lock,
+            self._outage_reported(),
+            Session(self._writer, expire_on_commit=False) as session,
+            session.begin(),
+        ):
+            yield session
+
+    @contextmanager
+    def alone(self) -> Iterator[Session]:
+        """A write that replicas which start together make one after another."""
+        with self.write() as session:
+            if self.is_shared:
+                session.execute(text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
+                session.execute(text("SET LOCAL lock_timeout = 0"))
+                session.execute(text(f"SELECT pg_advisory_xact_lock({_START_UP_LOCK})"))
+            yield session
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def _outage_reported(self) -> Iterator[None]:
+        try:
+            yield
+        except exc.DBAPIError as error:
+            if not (isinstance(error, exc.OperationalError) or error.connection_invalidated):
+                raise
+            cause = " ".join(str(error.orig).split())
+            raise Unavailable(f"The database cannot be used: {cause}") from error
+        except exc.TimeoutError as error:
+            raise Unavailable("The database is busy.") from error
+
+
+def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
+    """Inserts rows that have the same columns, in order. There must be some."""
+    connection = session.connection()
+    if connection.dialect.name != "postgresql":
+        connection.execute(insert(table), rows)
+        return
+    names = tuple(rows[0])
+    connection.execute(
+        _from_arrays(table, names), {f"{name}_of": [row[name] for row in rows] for name in names}
+    )
+
+
+@cache
+def _from_arrays(table: type[Base], names: tuple[str, ...]) -> Insert:
+    """The driver would send a statement for each row. An array for each column is several times quicker."""
+    types = {name: ARRAY(table.__table__.c[name].type, dimensions=1) for name in names}
+    columns = [func.unnest(bindparam(f"{name}_of", type_=kind)) for name, kind in types.items()]
+    return insert(table).from_select(names, select(*columns))
+
+
+def alembic_config(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "shoal.service.db:migrations")
+    return config
+
+
+def _engine(given: str) -> Engine:
+    try:
+        url = make_url(given)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if url and url.get_backend_name() in ("postgresql", "postgres"):
+        url = url.set(drivername="postgresql+psycopg", query={**_CONNECTING, **url.query})
+        # No ping is needed: the reconciler's thread uses each connection in turn, and finds any that died.
+        engine = create_engine(url, pool_size=_CONNECTIONS, max_overflow=0, hide_parameters=True)
+        event.listen(engine, "connect", _prepare_postgresql)
+        return engine
+    if url and url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        engine = create_engine(url, connect_args={"timeout": 30}, hide_parameters=True)
+        event.listen(engine, "connect", _prepare_sqlite)
+        event.listen(engine, "begin", _begin_sqlite)
+        return engine
+    raise Invalid("The database must be a URL such as postgresql://user@host/name or sqlite:///shoal.db.")
+
+
+def _prepare_postgresql(connection: DBAPIConnection, _record: object) -> None:
+    cursor = connection.cursor()
+    # A replica that freezes in mid-request must not keep a job's row from the leader for long.
+    cursor.execute("SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'")
+    # Nearly all jobs are finished, so a plan that is made for any state would read them all.
+    cursor.execute("SET plan_cache_mode = force_custom_plan")
+    connection.commit()
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    connection.isolation_level = None  # The driver would begin transactions only at their first write.
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    # SQLite has no row locks: a writer takes the whole database before it reads.
+    connection.exec_driver_sql(
+        "BEGIN IMMEDIATE" if connection.get_execution_options().get("writing") else "BEGIN"
+    )

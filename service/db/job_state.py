@@ -1,0 +1,34 @@
+"""The one way in which a job's state changes."""
+
+from sqlalchemy.orm import Session
+
+from shoal.service.db import tables
+from shoal.wire import JobState
+
+UNFINISHED = [state for state in JobState if not state.final]
+AWAITING_PLAN = "Waiting for the scheduler."
+
+
+def set_state(session: Session, job: tables.Job, state: JobState, reason: str, now: float) -> None:
+    """Gives a locked job its state and reason, and records a change of state as an event."""
+    if job.state.final:
+        raise ValueError(f"job {job.id} has {job.state} and cannot become {state}")
+    job.reason = reason
+    if state == job.state:
+        return
+    job.state = state
+    record(session, job, state, reason, now)
+    if state != JobState.RUNNING:
+        job.workers = []
+    elif job.started_at is None:
+        job.started_at = now
+    if state.final or state == JobState.PAUSED:
+        job.allocated = job.planned_workers = 0
+        job.planned_cause = job.planned_reason = job.estimated_start_at = job.estimated_finish_at = None
+    if state.final:
+        job.finished_at = now
+
+
+def record(session: Session, job: tables.Job, kind: str, message: str, now: float) -> None:
+    """Adds an event to a locked job's history."""
+    session.add(tables.Event(job_id=job.id, at=now, kind=kind, message=message, samples=job.samples))

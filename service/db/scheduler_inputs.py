@@ -1,0 +1,96 @@
+"""Rows and specs, put in the scheduler's terms."""
+
+from collections.abc import Collection
+
+from shoal import schedulers, wire
+from shoal.service.db import tables
+from shoal.service.db.stored import Node, WorkerShape
+from shoal.spec import JobSpec
+
+FARTHEST_S = 10 * 365 * 86400
+"""An estimate that lies further off is none."""
+
+
+def resources(of: WorkerShape | Node | wire.Pool) -> schedulers.Resources:
+    return schedulers.Resources(gpus=of.gpus, cpus=of.cpus, memory_gb=of.memory_gb)
+
+
+def worker_shape(spec: JobSpec) -> WorkerShape:
+    return WorkerShape(cpus=spec.workers.cpus, gpus=spec.workers.gpus or 0, memory_gb=spec.workers.memory_gb)
+
+
+def with_default_gpus(spec: JobSpec, cluster: tables.Cluster, nodes: Collection[tables.Node]) -> JobSpec:
+    """Gives each worker one GPU if any node has some. It stays open while no node or pool is known."""
+    if spec.workers.gpus is not None:
+        return spec
+    gpus = [node.offer.gpus for node in nodes if node.offer.cpus] + [pool.gpus for pool in cluster.pools]
+    if not gpus:
+        return spec
+    workers = spec.workers.model_copy(update={"gpus": int(any(gpus) or spec.workers.gpu_type is not None)})
+    return spec.model_copy(update={"workers": workers})
+
+
+def request(job_id: str, spec: JobSpec) -> schedulers.Job:
+    """A job as far as its spec tells."""
+    return schedulers.Job(
+        id=job_id,
+        tenant=spec.tenant,
+        priority=spec.priority,
+        min_workers=spec.size.min,
+        max_workers=spec.size.max,
+        preferred_workers=spec.size.max if spec.check else 0,
+        worker=resources(worker_shape(spec)),
+        per_block=spec.size.per_block,
+        elastic=spec.elastic,
+        gpu_type=spec.workers.gpu_type,
+        labels=spec.workers.node_labels,
+        allow_spot=spec.workers.spot,
+        local_steps=spec.sync.local_steps,
+        block_rounds=spec.sync.block_rounds,
+    )
+
+
+def tenant(row: tables.Tenant) -> schedulers.Tenant:
+    return schedulers.Tenant(
+        id=row.name,
+        guarantee=schedulers.Quota(**row.guarantee.model_dump()),
+        ceiling=schedulers.Quota(**row.ceiling.model_dump()),
+        weight=row.weight,
+        usage=row.recent_share,
+    )
+
+
+def node(offer: Node, cluster: tables.Cluster, *, closed: bool = False) -> schedulers.Node:
+    return schedulers.Node(
+        id=offer.id,
+        capacity=resources(offer),
+        gpu_type=offer.gpu_type,
+        labels=offer.labels,
+        spot=offer.spot,
+        closed=closed,
+        pool=next((pool.name for pool in cluster.pools if _belongs(offer, pool)), None),
+    )
+
+
+def pools(cluster: tables.Cluster) -> tuple[schedulers.Pool, ...]:
+    return tuple(
+        schedulers.Pool(pool.name, resources(pool), pool.max_nodes, pool.gpu_type, pool.labels, pool.spot)
+        for pool in cluster.pools
+    )
+
+
+def closed_nodes(nodes: Collection[tables.Node], now: float) -> dict[str, str]:
+    """Why each node that takes nothing new does not. A doubtful node is better than none at all."""
+    draining = {node.id: "It is draining." for node in nodes if node.offer.draining}
+    shunned = {node.id: node.shunned_for for node in nodes if node.shunned_until > now}
+    closed = shunned | draining
+    return closed if any(node.offer.cpus and node.id not in closed for node in nodes) else draining
+
+
+def _belongs(offer: Node, pool: wire.Pool) -> bool:
+    # Memory is not compared: a node offers a little less than its kind has.
+    return (
+        (offer.cpus, offer.gpus, offer.spot) == (pool.cpus, pool.gpus, pool.spot)
+        and pool.gpu_type in (None, offer.gpu_type)
+        and pool.labels.items() <= offer.labels.items()
+    )

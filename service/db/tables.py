@@ -1,0 +1,485 @@
+"""The tables. Times are seconds since the Unix epoch. A change here needs a migration."""
+
+from typing import Any, ClassVar, Literal
+
+from sqlalchemy import BigInteger, Double, Enum, ForeignKey, Index, MetaData, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from shoal import wire
+from shoal.access_wire import Role
+from shoal.search_spec import SearchSpec, Settings
+from shoal.service.db import stored
+from shoal.service.db.columns import Document, Prose, Reading, Serial, Verbatim, Versioned
+from shoal.spec import JobSpec
+
+# Without this, SQLite gives the id of a deleted row to the next one.
+_NEW_IDS = {"sqlite_autoincrement": True}
+_ROLE = Enum(Role, native_enum=False, length=16)
+
+
+class Base(DeclarativeBase):
+    # Constraints need names that a later migration can alter them by.
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: Prose, int: BigInteger, float: Double}
+
+
+class Cluster(Base):
+    """One row: the admin's choices, and how the cluster last answered."""
+
+    __tablename__ = "cluster"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """Marks all that this service starts, so that it sweeps up nothing of another's."""
+    policy: Mapped[str] = mapped_column(default="shoal")
+    max_nodes: Mapped[int | None]
+    pools: Mapped[list[wire.Pool]] = mapped_column(Document(list[wire.Pool]), default=list)
+    prices: Mapped[wire.Prices] = mapped_column(Document(wire.Prices), default=wire.Prices())
+    reachable: Mapped[bool] = mapped_column(default=False)
+    nodes_wanted: Mapped[dict[str, int]] = mapped_column(Document(dict[str, int]), default=dict)
+
+
+class Node(Base):
+    """A node as last seen, and its record."""
+
+    __tablename__ = "nodes"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    offer: Mapped[stored.Node] = mapped_column(Versioned(stored.Node, version=1))
+    losses: Mapped[list[float]] = mapped_column(Document(list[float]), default=list)
+    """When it recently lost a block."""
+    shunned_until: Mapped[float] = mapped_column(default=0)
+    shunned_for: Mapped[str] = mapped_column(default="")
+
+
+class Tenant(Base):
+    __tablename__ = "tenants"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    guarantee: Mapped[wire.Quota] = mapped_column(Document(wire.Quota), default=wire.Quota())
+    ceiling: Mapped[wire.Quota] = mapped_column(Document(wire.Quota), default=wire.Quota())
+    weight: Mapped[float] = mapped_column(default=1)
+    recent_share: Mapped[float] = mapped_column(default=0)
+    recent_share_at: Mapped[float] = mapped_column(default=0)
+    worker_s: Mapped[float] = mapped_column(default=0)
+    cost: Mapped[float] = mapped_column(default=0)
+
+
+class User(Base):
+    __tablename__ = "users"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    cluster_admin: Mapped[bool]
+
+
+class Member(Base):
+    __tablename__ = "members"
+    user: Mapped[str] = mapped_column(ForeignKey(User.name, ondelete="CASCADE"), primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+    role: Mapped[Role] = mapped_column(_ROLE)
+
+
+class Token(Base):
+    """It acts as its user, or else as a service with one role in one tenant. Revoking it deletes it."""
+
+    __tablename__ = "tokens"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    user: Mapped[str | None] = mapped_column(ForeignKey(User.name, ondelete="CASCADE"))
+    tenant: Mapped[str | None] = mapped_column(ForeignKey(Tenant.name))
+    role: Mapped[Role | None] = mapped_column(_ROLE)
+    created_by: Mapped[str]
+    created_at: Mapped[float]
+    expires_at: Mapped[float | None]
+
+
+class SignIn(Base):
+    """A secret that stands in for a token, in a browser's cookie or in a link."""
+
+    __tablename__ = "sign_ins"
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    token_id: Mapped[str] = mapped_column(ForeignKey(Token.id, ondelete="CASCADE"))
+    is_ticket: Mapped[bool]
+    expires_at: Mapped[float]
+
+
+class AuditEntry(Base):
+    """It refers to no other row, so that it outlives them all."""
+
+    __tablename__ = "audit_entries"
+    __table_args__ = (Index(None, "tenant", "id"), Index(None, "target", "id"), _NEW_IDS)
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    at: Mapped[float]
+    actor: Mapped[str]
+    token: Mapped[str]
+    action: Mapped[str]
+    tenant: Mapped[str | None]
+    target: Mapped[str]
+    detail: Mapped[str]
+
+
+class Secret(Base):
+    __tablename__ = "secrets"
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    sealed: Mapped[str]
+    set_by: Mapped[str]
+    set_at: Mapped[float]
+
+
+class Upload(Base):
+    __tablename__ = "uploads"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+    size_bytes: Mapped[int]
+    created_at: Mapped[float]
+
+
+class Job(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("tenant", "idempotency_key"),
+        Index(None, "state", "number"),
+        Index(None, "tenant", "number"),
+        Index(None, "tenant", "state", "number"),
+        Index(None, "name", "number"),
+        Index(None, "history_expired", "finished_at"),
+        Index(None, "fingerprint", "started_at"),
+        _NEW_IDS,
+    )
+    number: Mapped[int] = mapped_column(Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    name: Mapped[str]
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str]
+    fingerprint: Mapped[str]
+    """Equal for runs of the same program, which will have the same speeds."""
+    submitted_at: Mapped[float]
+
+    # What the user wants.
+    spec: Mapped[JobSpec] = mapped_column(Versioned(JobSpec, version=1, marked=False))
+    wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
+    wanted_at: Mapped[float]
+    stop: Mapped[str | None]
+    """Why its search wants its training ended now."""
+
+    # How it stands.
+    state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
+    reason: Mapped[str]
+    error: Mapped[str | None]
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+    workers: Mapped[list[stored.Worker]] = mapped_column(Document(list[stored.Worker]), default=list)
+    allocated: Mapped[int] = mapped_column(default=0)
+    training: Mapped[stored.Training | None] = mapped_column(Versioned(stored.Training, version=1))
+    metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]), default=dict)
+    rollbacks: Mapped[int] = mapped_column(default=0)
+    worker_s: Mapped[float] = mapped_column(default=0)
+    cost: Mapped[float] = mapped_column(default=0)
+    tidy_at: Mapped[float | None] = mapped_column(index=True)
+    """When its checkpoints are next due to be cleaned up."""
+
+    # How much of its history is stored.
+    log_bytes: Mapped[int] = mapped_column(default=0)
+    log_full: Mapped[bool] = mapped_column(default=False)
+    metric_points: Mapped[int] = mapped_column(default=0)
+    metrics_reach: Mapped[int] = mapped_column(default=-1)
+    """No point stands at more samples, so one that does replaces none."""
+    metrics_full: Mapped[bool] = mapped_column(default=False)
+    history_expired: Mapped[bool] = mapped_column(default=False)
+    """Its logs and metric points have been deleted, because of their age."""
+
+    # What has gone wrong.
+    attempts: Mapped[int] = mapped_column(default=0)
+    failures: Mapped[int] = mapped_column(default=0)
+    """The script's own, which alone count against `retries`."""
+    setbacks: Mapped[int] = mapped_column(default=0)
+    """Failures of the infrastructure in a row, with no progress between them."""
+    last_setback: Mapped[str] = mapped_column(default="")
+    retry_at: Mapped[float] = mapped_column(default=0)
+
+    # What the scheduler decided, and what its moves have cost.
+    planned_workers: Mapped[int] = mapped_column(default=0)
+    planned_batch: Mapped[int | None]
+    planned_cause: Mapped[str | None]
+    planned_reason: Mapped[str | None]
+    estimated_start_at: Mapped[float | None]
+    estimated_finish_at: Mapped[float | None]
+    start_cost_s: Mapped[float | None]
+
+    @property
+    def samples(self) -> int:
+        return self.training.samples if self.training else 0
+
+    @property
+    def stopped_early(self) -> str | None:
+        """A stop that came after the last sample has cut nothing short."""
+        return None if self.training and self.samples >= self.training.total_samples else self.stop
+
+
+class JobLabel(Base):
+    """One of a spec's labels, for lists to filter by."""
+
+    __tablename__ = "job_labels"
+    __table_args__ = (Index(None, "name", "value"),)
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class Attempt(Base):
+    """The life of one coordinator."""
+
+    __tablename__ = "attempts"
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    secret: Mapped[str]
+    address: Mapped[str | None]
+    acknowledged: Mapped[int] = mapped_column(default=0)
+    concluding: Mapped[bool] = mapped_column(default=False)
+    """Its script has finished or failed on some block, so it has no use for more."""
+    storage_error: Mapped[str | None]
+    started_at: Mapped[float]
+    ended_at: Mapped[float | None] = mapped_column(index=True)
+    ending: Mapped[str | None]
+
+    @property
+    def coordinator(self) -> str:
+        return f"coordinator-{self.job_id}-{self.number}"
+
+
+class Block(Base):
+    """A worker group on the cluster, whichever job it serves. Its row goes when it has gone."""
+
+    __tablename__ = "blocks"
+    __table_args__ = _NEW_IDS
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    nodes: Mapped[list[str]] = mapped_column(Document(list[str]))
+    worker: Mapped[stored.WorkerShape] = mapped_column(Versioned(stored.WorkerShape, version=1))
+    seen: Mapped[bool] = mapped_column(default=False)
+    """Tells a block that has vanished from one that is yet to be started."""
+    idle_since: Mapped[float | None]
+    stopping_since: Mapped[float | None]
+
+    @property
+    def name(self) -> str:
+        return f"block-{self.id}"
+
+
+Phase = Literal["wanted", "superseded", "retiring", "dead"]
+"""In the plan; to retire once its replacement works; to leave at a round's edge; to end at once."""
+
+
+class Assignment(Base):
+    """One stretch of a block's work for a job. It is planned first, and given a block when there is room."""
+
+    __tablename__ = "assignments"
+    __table_args__ = _NEW_IDS
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), index=True)
+    attempt: Mapped[int]
+    block_id: Mapped[int | None]
+    nodes: Mapped[list[str]] = mapped_column(Document(list[str]))
+    """By rank."""
+    phase: Mapped[Phase] = mapped_column(Prose, default="wanted")
+    phase_at: Mapped[float]
+    reason: Mapped[str] = mapped_column(default="")
+    standing: Mapped[stored.BlockState | None] = mapped_column(Prose)
+    """As its coordinator sees it; None until it has called in."""
+    pids: Mapped[list[int]] = mapped_column(Document(list[int]), default=list)
+    working: Mapped[bool] = mapped_column(default=False)
+    working_at: Mapped[float | None]
+    samples_at_start: Mapped[int] = mapped_column(default=0)
+    launched_at: Mapped[float | None]
+    """When it was given its block, until that block trains."""
+    charged_at: Mapped[float | None]
+    ended_at: Mapped[float | None] = mapped_column(index=True)
+
+    @property
+    def name(self) -> str:
+        """What users and the coordinator call the block while it does this work."""
+        return f"b{self.id}"
+
+
+class JobRecord(Base):
+    """A row of a job's history. Ids rise within a job, since writers hold the lock on its row."""
+
+    __abstract__ = True
+    id: Mapped[int] = mapped_column(Serial, primary_key=True, sort_order=-1)
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), sort_order=-1)
+    at: Mapped[float] = mapped_column(sort_order=-1)
+
+
+class Event(JobRecord):
+    __tablename__ = "events"
+    __table_args__ = (Index(None, "job_id", "id"), _NEW_IDS)
+    kind: Mapped[str]
+    """Any word: a coordinator may have kinds that this release does not know."""
+    message: Mapped[str]
+    samples: Mapped[int]
+    cost_s: Mapped[float] = mapped_column(default=0)
+    cost_samples: Mapped[int] = mapped_column(default=0)
+
+
+class MetricPoint(JobRecord):
+    __tablename__ = "metric_points"
+    __table_args__ = (
+        Index(None, "job_id", "id"),
+        Index(None, "job_id", "name", "samples", "rolled_back", "value"),  # A chart reads this alone.
+        _NEW_IDS,
+    )
+    attempt: Mapped[int]
+    name: Mapped[str]
+    samples: Mapped[int]
+    value: Mapped[float] = mapped_column(Reading, nullable=True)
+    rolled_back: Mapped[bool] = mapped_column(default=False)
+
+
+class LogLine(JobRecord):
+    __tablename__ = "log_lines"
+    __table_args__ = (Index(None, "job_id", "id"), _NEW_IDS)
+    attempt: Mapped[int]
+    block: Mapped[str]
+    rank: Mapped[int]
+    text: Mapped[str] = mapped_column(Verbatim)
+
+
+class Checkpoint(Base):
+    __tablename__ = "checkpoints"
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    created_at: Mapped[float]
+    epoch: Mapped[int]
+    samples: Mapped[int]
+    metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]))
+    size_bytes: Mapped[int]
+    files: Mapped[list[str]] = mapped_column(Document(list[str]))
+    pinned: Mapped[bool] = mapped_column(default=False)
+    discarded: Mapped[bool] = mapped_column(default=False)
+    """Set before its files are deleted, so that nobody pins what is half gone."""
+    holds: Mapped[int] = mapped_column(default=0)
+    """How many models it is, and how many jobs and searches have been submitted to start from it."""
+
+
+class Model(Base):
+    """A version. Its row outlives its removal, so that its number is never given to other weights."""
+
+    __tablename__ = "models"
+    __table_args__ = (UniqueConstraint("tenant", "name", "version"),)
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    name: Mapped[str]
+    version: Mapped[int]
+    description: Mapped[str]
+    created_at: Mapped[float]
+    created_by: Mapped[str]
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id))
+    checkpoint: Mapped[str]
+    removed: Mapped[bool] = mapped_column(default=False)
+
+    @property
+    def reference(self) -> str:
+        return f"{self.tenant}/{self.name}:{self.version}"
+
+
+class ModelMetric(Base):
+    """One of its checkpoint's finite metrics, for lists to sort by."""
+
+    __tablename__ = "model_metrics"
+    model_id: Mapped[int] = mapped_column(ForeignKey(Model.id), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float]
+
+
+class ModelShare(Base):
+    __tablename__ = "model_shares"
+    model_id: Mapped[int] = mapped_column(ForeignKey(Model.id), primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+
+
+class Pace(Base):
+    """A job's mean speed in one configuration."""
+
+    __tablename__ = "paces"
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    workers: Mapped[int] = mapped_column(primary_key=True)
+    nodes: Mapped[int] = mapped_column(primary_key=True)
+    blocks: Mapped[int] = mapped_column(primary_key=True)
+    batch_size: Mapped[int] = mapped_column(primary_key=True)
+    local_steps: Mapped[int] = mapped_column(primary_key=True)
+    block_rounds: Mapped[int] = mapped_column(primary_key=True)
+    steps: Mapped[int]
+    """How many the mean stands on; none if it was taken over from an earlier run."""
+    step_s: Mapped[float]
+    sync_s: Mapped[float]
+    measured_at: Mapped[float]
+
+
+class Usage(Base):
+    """What a job used in one hour."""
+
+    __tablename__ = "usage"
+    __table_args__ = (Index(None, "tenant", "hour_at"),)
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    hour_at: Mapped[int] = mapped_column(primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    worker_s: Mapped[float]
+    gpu_s: Mapped[float]
+    cost: Mapped[float]
+
+
+class Search(Base):
+    __tablename__ = "searches"
+    __table_args__ = (UniqueConstraint("tenant", "idempotency_key"), Index(None, "state", "number"), _NEW_IDS)
+    number: Mapped[int] = mapped_column(Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    name: Mapped[str]
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str]
+    submitted_at: Mapped[float]
+
+    # What the user wants.
+    spec: Mapped[SearchSpec] = mapped_column(Versioned(SearchSpec, version=1, marked=False))
+    wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
+    wish_passed_on: Mapped[bool] = mapped_column(default=True)
+
+    # How it stands.
+    state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
+    reason: Mapped[str]
+    finished_at: Mapped[float | None]
+    made: Mapped[int] = mapped_column(default=0)
+    ended: Mapped[int] = mapped_column(default=0)
+    peak: Mapped[float | None]
+    """The best value that any trial has ever reported."""
+    worker_s: Mapped[float] = mapped_column(default=0)
+    elapsed_s: Mapped[float] = mapped_column(default=0)
+    """How long it had run before `running_since`."""
+    running_since: Mapped[float | None]
+    ending: Mapped[str | None]
+    """Which budget has run out."""
+
+
+class Trial(Base):
+    """A job's place in a search. These rows are all that a new driver needs."""
+
+    __tablename__ = "trials"
+    search_id: Mapped[str] = mapped_column(ForeignKey(Search.id), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), unique=True)
+    settings: Mapped[Settings] = mapped_column(Document(Settings))
+    results: Mapped[list[stored.TrialResult]] = mapped_column(Document(stored.TrialResults), default=list)
+    read_through: Mapped[int] = mapped_column(default=0)
+    """The id of the last of its job's metric points that has been looked at."""
+    value: Mapped[float | None]
+    predicted: Mapped[float | None]
+    counted_s: Mapped[float] = mapped_column(default=0)
+    """How many of its worker-seconds are in its search's."""
+    barred_since: Mapped[float | None]
+    """When its tenant's ceiling fell below its minimum."""
+    ended: Mapped[bool] = mapped_column(default=False)

@@ -1,0 +1,72 @@
+"""What happened over time: a job's latest events, its blocks, and what a tenant held."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+
+from sqlalchemy import or_, select
+
+from shoal import wire
+from shoal.service.context import Context
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.identity.auth import Caller, find_job, find_tenant
+
+
+@dataclass(frozen=True)
+class Stint:
+    """The time for which one block worked for a job."""
+
+    block: str
+    nodes: list[str]
+    """By rank."""
+    began_at: float | None
+    """None if it never got to work."""
+    ended_at: float | None
+
+
+def latest_events(
+    context: Context, caller: Caller, job_id: str, *, kinds: Collection[str] = (), limit: int = 200
+) -> list[wire.Event]:
+    """Newest first."""
+    query = select(tables.Event).filter_by(job_id=job_id).order_by(tables.Event.id.desc()).limit(limit)
+    if kinds:
+        query = query.where(tables.Event.kind.in_(kinds))
+    with context.database.read() as session:
+        find_job(session, caller, job_id)
+        return [wire.Event.model_validate(row, from_attributes=True) for row in session.scalars(query)]
+
+
+def stints(context: Context, caller: Caller, job_id: str) -> list[Stint]:
+    """Of every block that the job has been given, oldest first."""
+    work = tables.Assignment
+    query = select(work).where(work.job_id == job_id, work.block_id.is_not(None)).order_by(work.id)
+    with context.database.read() as session:
+        find_job(session, caller, job_id)
+        return [Stint(row.name, row.nodes, row.working_at, row.ended_at) for row in session.scalars(query)]
+
+
+def tenant_use(
+    context: Context, caller: Caller, tenant: str, resource: str, *, period_s: float, steps: int = 240
+) -> list[tuple[float, float]]:
+    """How much of a resource a tenant's working blocks held: when each step began, and its mean."""
+    now, step_s = time.time(), period_s / steps
+    since = now - period_s
+    work, job = tables.Assignment, tables.Job
+    query = (
+        select(work.working_at, work.ended_at, work.nodes, job.spec)
+        .join(job, job.id == work.job_id)
+        .where(job.tenant == tenant, work.working_at.is_not(None))
+        .where(or_(work.ended_at.is_(None), work.ended_at > since))
+    )
+    # A change within a step counts there for the part that is left of it, and in full from the next on.
+    changes = [0.0] * (steps + 2)
+    with context.database.read() as session:
+        find_tenant(session, caller, tenant)
+        for began_at, ended_at, nodes, spec in session.execute(query):
+            held = getattr(scheduler_inputs.worker_shape(spec), resource) * len(nodes)
+            for at, change in ((began_at or now, held), (ended_at or now, -held)):
+                step, passed = divmod(min(max((at - since) / step_s, 0), steps), 1)
+                changes[int(step)] += change * (1 - passed)
+                changes[int(step) + 1] += change * passed
+    return [(since + step * step_s, round(mean, 4)) for step, mean in enumerate(accumulate(changes[:steps]))]

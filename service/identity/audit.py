@@ -1,0 +1,66 @@
+"""Who changed what. An entry is written in the transaction of its change, so neither exists alone."""
+
+import time
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from shoal.access_wire import AuditEntry, Change, Role
+from shoal.errors import Forbidden
+from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.db.database import insert_many
+from shoal.service.identity.auth import Caller, find_tenant
+from shoal.wire import Page
+
+
+def record(
+    session: Session, caller: Caller, action: str, tenant: str | None, target: str, detail: str = ""
+) -> None:
+    """Adds an entry. A request that changes nothing should add none."""
+    entry = tables.AuditEntry(**_row(action, caller, tenant, target, detail))
+    session.add(entry)
+    session.info.setdefault(__name__, []).append(entry)
+
+
+def record_many(session: Session, action: str, made: list[tuple[Caller, str, str, str]]) -> None:
+    """Adds an entry for each caller, tenant, target and detail, in one statement. `changes` omits them."""
+    insert_many(session, tables.AuditEntry, [_row(action, *one) for one in made])
+
+
+def changes(session: Session) -> list[Change]:
+    """What this transaction has recorded so far."""
+    return [Change.model_validate(entry, from_attributes=True) for entry in session.info.get(__name__, [])]
+
+
+def list_entries(
+    context: Context,
+    caller: Caller,
+    *,
+    tenant: str | None = None,
+    actor: str | None = None,
+    action: str | None = None,
+    target: str | None = None,
+    cursor: str | None = None,
+    limit: int = 100,
+) -> Page[AuditEntry]:
+    """Newest first. A tenant's admin reads that tenant's entries, and a cluster admin all."""
+    table = tables.AuditEntry
+    filters = {"tenant": tenant, "actor": actor, "action": action, "target": target}
+    query = select(table).filter_by(**{name: value for name, value in filters.items() if value is not None})
+    query = query.where(caller.sees(table.tenant, Role.ADMIN)).order_by(table.id.desc())
+    if cursor:
+        query = query.where(table.id < paging.numeric(cursor))
+    with context.database.read() as session:
+        if tenant is not None:
+            find_tenant(session, caller, tenant, Role.ADMIN)
+        elif not caller.has_anywhere(Role.ADMIN):
+            raise Forbidden("Only admins may read the audit trail.")
+        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
+    rows, following = paging.cut(found, limit, lambda entry: entry.id)
+    return Page[AuditEntry].model_validate({"items": rows, "next": following}, from_attributes=True)
+
+
+def _row(action: str, caller: Caller, tenant: str | None, target: str, detail: str) -> dict[str, object]:
+    who = {"actor": caller.name, "token": caller.token_id}
+    return {"at": time.time(), **who, "action": action, "tenant": tenant, "target": target, "detail": detail}

@@ -1,0 +1,181 @@
+"""Who is calling, and what they may do. Another tenant's things are answered as if they did not exist."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, bindparam, delete, select, true
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from shoal.access_wire import Role
+from shoal.errors import Forbidden, Invalid, NotFound, Unauthorized
+from shoal.service.context import Context
+from shoal.service.db import tables
+
+FIRST_ADMIN = "admin"
+"""The user that every installation has, and the id of the token that it starts with."""
+
+_token, _member = tables.Token.__table__, tables.Member.__table__
+HOLDERS = select(
+    *_token.c["id", "name", "user", "tenant", "role", "expires_at"],
+    tables.User.__table__.c.cluster_admin,
+    _member.c.tenant.label("member_of"),
+    _member.c.role.label("member_role"),
+).select_from(_token.outerjoin(tables.User.__table__).outerjoin(_member, _member.c.user == _token.c.user))
+"""All that `caller_from` needs, a row for each role. Every request runs this, and nothing is cached."""
+_BY_HASH = HOLDERS.add_columns(_token.c.sha256).where(_token.c.sha256.in_(bindparam("hashes")))
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The holder of a token: a user, or a service."""
+
+    name: str
+    roles: Mapping[str, Role] | None = None
+    """By tenant. None for a cluster admin, who may do everything."""
+    is_service: bool = False
+    token_id: str = field(default="", compare=False)
+    expires_at: float | None = field(default=None, compare=False)
+
+    @property
+    def is_cluster_admin(self) -> bool:
+        return self.roles is None
+
+    @property
+    def home_tenant(self) -> str:
+        """Where work that names no tenant goes."""
+        choices = self._tenants(Role.MEMBER) or self._tenants(Role.VIEWER)
+        return choices[0] if len(choices) == 1 else "default"
+
+    def has(self, role: Role, tenant: str) -> bool:
+        return self.is_cluster_admin or tenant in self._tenants(role)
+
+    def has_anywhere(self, role: Role) -> bool:
+        return self.is_cluster_admin or bool(self._tenants(role))
+
+    def sees(self, tenant: InstrumentedAttribute[Any], role: Role = Role.VIEWER) -> ColumnElement[bool]:
+        """The condition on a table's tenant column for the rows where this caller has a role."""
+        return true() if self.is_cluster_admin else tenant.in_(self._tenants(role))
+
+    def require(self, role: Role, tenant: str) -> None:
+        """For a tenant that the caller is known to see, since the refusal names it."""
+        if not self.has(role, tenant):
+            raise Forbidden(f"This needs the role {role} in tenant {tenant}.")
+
+    def require_admin(self) -> None:
+        if not self.is_cluster_admin:
+            raise Forbidden("Only a cluster admin may do this.")
+
+    def _tenants(self, role: Role) -> list[str]:
+        return [tenant for tenant, held in (self.roles or {}).items() if held.covers(role)]
+
+
+def authenticate(context: Context, token: str) -> Caller:
+    """The caller who holds a token."""
+    return begin_authenticate(context, token).result()
+
+
+def begin_authenticate(context: Context, token: str) -> Future[Caller]:
+    """`authenticate`, for a caller that cannot block. The lookup begins after this call."""
+    return context.tokens_to_check.add(sha256(token), partial(_holders, context))
+
+
+def _holders(context: Context, hashes: list[str]) -> list[Caller | Exception]:
+    with context.database.read() as session:
+        rows = session.execute(_BY_HASH, {"hashes": list(set(hashes))}).all()
+    holders: list[Caller | Exception] = []
+    for wanted in hashes:
+        try:
+            holders.append(caller_from([row for row in rows if row.sha256 == wanted]))
+        except Unauthorized as refusal:
+            holders.append(refusal)
+    return holders
+
+
+def caller_from(rows: Sequence[Row[*tuple[Any, ...]]]) -> Caller:
+    """From the rows that `HOLDERS` has for one token."""
+    if not rows:
+        raise Unauthorized("The token is not valid.")
+    token = rows[0]
+    if token.expires_at is not None and token.expires_at <= time.time():
+        raise Unauthorized("The token has expired.")
+    if token.user is None:
+        name, roles = f"{token.tenant}/{token.name}", {token.tenant: token.role}
+    else:
+        name, roles = token.user, {row.member_of: row.member_role for row in rows if row.member_of}
+    return Caller(
+        name, None if token.cluster_admin else roles, token.user is None, token.id, token.expires_at
+    )
+
+
+def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:
+    """`to_change` locks it, and takes a member."""
+    query = select(tables.Job).where(tables.Job.id == job_id, caller.sees(tables.Job.tenant))
+    job = session.scalar(query.with_for_update() if to_change else query)
+    if job is None:
+        raise NotFound(f"There is no job {job_id!r}.")
+    if to_change:
+        caller.require(Role.MEMBER, job.tenant)
+    return job
+
+
+def find_tenant(
+    session: Session, caller: Caller, name: str, role: Role = Role.VIEWER, *, lock: bool = False
+) -> tables.Tenant:
+    """A tenant in which the caller has a role."""
+    query = select(tables.Tenant).where(tables.Tenant.name == name, caller.sees(tables.Tenant.name))
+    # The weaker lock lets jobs that refer to the tenant be inserted meanwhile.
+    tenant = session.scalar(query.with_for_update(key_share=True) if lock else query)
+    if tenant is None:
+        own = f" Yours are: {', '.join(sorted(caller.roles))}." if caller.roles else ""
+        raise NotFound(f"There is no tenant {name!r}.{own}")
+    caller.require(role, name)
+    return tenant
+
+
+def sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def new_secret() -> str:
+    """Too random to be guessed, which is why a quick hash protects it."""
+    return f"shoal_{secrets.token_urlsafe(32)}"
+
+
+def kept_token(path: Path) -> str:
+    """The token in a file, which is made on first use and is readable by its owner alone."""
+    if path.exists() and (token := path.read_text(encoding="utf-8-sig").strip()):
+        return token
+    token = new_secret()
+    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(f"{token}\n")
+    return token
+
+
+def install_admin_token(session: Session, token: str) -> None:
+    """Makes this the token that the first admin starts with. Any before it ends, with its sign-ins."""
+    owner = session.scalar(select(tables.Token.id).filter_by(sha256=sha256(token)))
+    if owner not in (None, FIRST_ADMIN):
+        raise Invalid(f"SHOAL_ADMIN_TOKEN was issued as token {owner}. Choose a new random one.")
+    session.merge(tables.User(name=FIRST_ADMIN, cluster_admin=True))
+    session.execute(
+        delete(tables.Token).filter_by(id=FIRST_ADMIN).where(tables.Token.sha256 != sha256(token))
+    )
+    if session.get(tables.Token, FIRST_ADMIN) is None:
+        session.add(
+            tables.Token(
+                id=FIRST_ADMIN,
+                sha256=sha256(token),
+                name="first",
+                user=FIRST_ADMIN,
+                created_by=FIRST_ADMIN,
+                created_at=time.time(),
+            )
+        )

@@ -1,0 +1,97 @@
+"""Issuing, listing and revoking tokens. Only a secret's hash is stored."""
+
+import secrets
+import time
+
+from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy.orm import Session
+
+from shoal.access_wire import IssuedToken, NewToken, Role, Token
+from shoal.errors import Conflict, Forbidden, Invalid, NotFound
+from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.identity import audit, users
+from shoal.service.identity.auth import FIRST_ADMIN, Caller, find_tenant, new_secret, sha256
+from shoal.wire import Page
+
+MAX_TOKENS = 100
+"""For one user, or for the services of one tenant. Without it, a limit for each token would be no limit."""
+
+
+def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
+    """Makes a token. This is the one time that its secret is known."""
+    secret, now = new_secret(), time.time()
+    token = tables.Token(
+        id=f"t{secrets.token_hex(5)}",
+        sha256=sha256(secret),
+        name=new.name,
+        user=None if new.tenant else new.user or caller.name,
+        tenant=new.tenant,
+        role=new.role,
+        created_by=caller.name,
+        created_at=now,
+        expires_at=None if new.expires_in_s is None else now + new.expires_in_s,
+    )
+    with context.database.write() as session:
+        _lock_holder(session, caller, token)
+        if not caller.is_cluster_admin and caller.expires_at is not None:
+            # Otherwise a stolen token could be renewed for ever.
+            token.expires_at = min(token.expires_at or caller.expires_at, caller.expires_at)
+        _make_room(session, token, now)
+        session.add(token)
+        audit.record(session, caller, "token.create", token.tenant, token.id, _purpose(token))
+    return IssuedToken(**dict(Token.model_validate(token, from_attributes=True)), secret=secret)
+
+
+def list_tokens(
+    context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
+) -> Page[Token]:
+    """Those that the caller may revoke, by id."""
+    query = select(tables.Token).where(_managed_by(caller), tables.Token.id > (cursor or ""))
+    with context.database.read() as session:
+        found = session.scalars(query.order_by(tables.Token.id).limit(paging.with_lookahead(limit))).all()
+    rows, following = paging.cut(found, limit, lambda token: token.id)
+    return Page[Token].model_validate({"items": rows, "next": following}, from_attributes=True)
+
+
+def revoke(context: Context, caller: Caller, token_id: str) -> None:
+    """Ends a token and its sign-ins, from the next request on."""
+    query = select(tables.Token).filter_by(id=token_id).where(_managed_by(caller))
+    with context.database.write() as session:
+        token = session.scalar(query.with_for_update())
+        if token is None:
+            raise NotFound(f"There is no token {token_id!r}.")
+        if token.id == FIRST_ADMIN:
+            raise Conflict("The service starts with this token. Start it with another SHOAL_ADMIN_TOKEN.")
+        session.delete(token)
+        audit.record(session, caller, "token.revoke", token.tenant, token.id, _purpose(token))
+
+
+def _lock_holder(session: Session, caller: Caller, token: tables.Token) -> None:
+    """Refuses a token that is not the caller's to give."""
+    if token.tenant is not None:
+        find_tenant(session, caller, token.tenant, Role.ADMIN, lock=True)
+    if caller.is_service:
+        raise Forbidden("A service token cannot issue tokens.")
+    if token.user is not None:
+        if token.user != caller.name:
+            caller.require_admin()
+        users.find(session, token.user)
+
+
+def _make_room(session: Session, token: tables.Token, now: float) -> None:
+    table = tables.Token
+    same_holder = (table.user == token.user) & (table.tenant == token.tenant)
+    session.execute(delete(table).where(same_holder, table.expires_at <= now))
+    if session.scalars(select(func.count()).where(same_holder)).one() >= MAX_TOKENS:
+        raise Invalid(f"{token.user or token.tenant} has {MAX_TOKENS} tokens, which is the most. Revoke one.")
+
+
+def _managed_by(caller: Caller) -> ColumnElement[bool]:
+    table = tables.Token
+    own = table.id == caller.token_id if caller.is_service else table.user == caller.name
+    return own | caller.sees(table.tenant, Role.ADMIN)
+
+
+def _purpose(token: tables.Token) -> str:
+    return f"{token.name}, for {token.user}" if token.user else f"{token.name}, as {token.role}"

@@ -1,0 +1,102 @@
+"""People. Only a cluster admin adds or removes one, since a user may belong to several tenants."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from shoal.access_wire import Identity, NewUser, User, UserPatch
+from shoal.errors import Conflict, NotFound
+from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.identity import audit
+from shoal.service.identity.auth import FIRST_ADMIN, Caller
+from shoal.wire import Page
+
+
+def identify(caller: Caller) -> Identity:
+    """Who is calling."""
+    return Identity.model_validate(
+        {
+            "name": caller.name,
+            "cluster_admin": caller.is_cluster_admin,
+            "roles": caller.roles or {},
+            "tenant": caller.home_tenant,
+            "token": caller.token_id,
+            "expires_at": caller.expires_at,
+        }
+    )
+
+
+def create(context: Context, caller: Caller, new: NewUser) -> User:
+    """Adds a user."""
+    caller.require_admin()
+    try:
+        with context.database.write() as session:
+            add(session, caller, new)
+    except IntegrityError:
+        raise Conflict(f"There is a user {new.name!r} already.") from None
+    return User(**dict(new), roles={})
+
+
+def list_users(
+    context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
+) -> Page[User]:
+    """Users, by name."""
+    caller.require_admin()
+    query = select(tables.User).where(tables.User.name > (cursor or "")).order_by(tables.User.name)
+    with context.database.read() as session:
+        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
+        rows, following = paging.cut(found, limit, lambda user: user.name)
+        return Page[User](items=_describe(session, rows), next=following)
+
+
+def patch(context: Context, caller: Caller, name: str, change: UserPatch) -> User:
+    """Makes a user a cluster admin, or ends that. Their tokens follow at once."""
+    caller.require_admin()
+    with context.database.write() as session:
+        user = find(session, name)
+        if user.cluster_admin != change.cluster_admin:
+            _spare_first_admin(user)
+            user.cluster_admin = change.cluster_admin
+            audit.record(session, caller, "user.update", None, name, change.model_dump_json())
+        return _describe(session, [user])[0]
+
+
+def remove(context: Context, caller: Caller, name: str) -> None:
+    """Removes a user with their roles, tokens and sign-ins. Their jobs are their tenants', and go on."""
+    caller.require_admin()
+    with context.database.write() as session:
+        user = find(session, name)
+        _spare_first_admin(user)
+        for member in session.scalars(select(tables.Member).filter_by(user=name)).all():
+            audit.record(session, caller, "member.remove", member.tenant, name)
+        session.delete(user)
+        audit.record(session, caller, "user.remove", None, name)
+
+
+def add(session: Session, caller: Caller, new: NewUser) -> None:
+    session.add(tables.User(**dict(new)))
+    session.flush()
+    audit.record(session, caller, "user.create", None, new.name, "cluster admin" if new.cluster_admin else "")
+
+
+def find(session: Session, name: str) -> tables.User:
+    """A user, locked so that they are not removed while they are given a role or a token."""
+    if user := session.get(tables.User, name, with_for_update=True):
+        return user
+    raise NotFound(f"There is no user {name!r}. A cluster admin adds users.")
+
+
+def _spare_first_admin(user: tables.User) -> None:
+    if user.name == FIRST_ADMIN:
+        raise Conflict(f"The user {FIRST_ADMIN} stays a cluster admin, so that there is always one.")
+
+
+def _describe(session: Session, rows: Sequence[tables.User]) -> list[User]:
+    described = {row.name: User(name=row.name, cluster_admin=row.cluster_admin, roles={}) for row in rows}
+    members = select(tables.Member).where(tables.Member.user.in_(described)).order_by(tables.Member.tenant)
+    for member in session.scalars(members):
+        described[member.user].roles[member.tenant] = member.role
+    return list(described.values())

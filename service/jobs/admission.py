@@ -1,0 +1,128 @@
+"""What is checked and settled before a job is accepted."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from sqlalchemy import bindparam, func, insert, literal, select
+from sqlalchemy.orm import Session
+
+from shoal import schedulers
+from shoal.access_wire import Role
+from shoal.errors import Invalid, NotFound, TooMany
+from shoal.service.db import scheduler_inputs, tables
+from shoal.service.identity.auth import Caller, find_tenant, sha256
+from shoal.service.tenants import tenant_secrets
+from shoal.spec import JobSpec
+from shoal.wire import JobState
+
+Spec = TypeVar("Spec", bound=JobSpec)
+
+Queue = type[tables.Job | tables.Search]
+
+_QUEUE_RETRY_S = 10
+
+# These are built once, since building one takes longer than running it.
+_CLUSTER, _NODES = select(tables.Cluster), select(tables.Node)
+_WAITING = {
+    queue: select(func.count()).where(
+        queue.tenant == bindparam("tenant"), queue.state.in_([JobState.QUEUED, JobState.PAUSED])
+    )
+    for queue in (tables.Job, tables.Search)
+}
+_LAST_RUN = (
+    select(tables.Job.id)
+    .where(tables.Job.fingerprint == bindparam("fingerprint"), tables.Job.started_at.is_not(None))
+    .order_by(tables.Job.started_at.desc())
+    .limit(1)
+)
+_HEIR = tables.Job.__table__.alias()
+_INHERITED = dict(tables.Pace.__table__.c.items()) | {"job_id": _HEIR.c.id, "steps": literal(0)}
+_INHERIT = insert(tables.Pace).from_select(
+    list(_INHERITED),
+    select(*_INHERITED.values())
+    .join_from(tables.Pace, _HEIR, _HEIR.c.id.in_(bindparam("heirs")))
+    .where(tables.Pace.job_id == _LAST_RUN.scalar_subquery()),
+)
+
+
+def with_tenant(caller: Caller, spec: Spec) -> Spec:
+    """A spec that names no tenant is for the caller's own."""
+    return (
+        spec if "tenant" in spec.model_fields_set else spec.model_copy(update={"tenant": caller.home_tenant})
+    )
+
+
+class Gate:
+    """Admits work within one transaction, and reads what it judges by only once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._cluster = session.scalars(_CLUSTER).one()
+        self._nodes = session.scalars(_NODES).all()
+        self._tenants: dict[str, tables.Tenant] = {}
+        self._waiting: dict[tuple[Queue, str], int] = {}
+
+    def admit(self, caller: Caller, spec: JobSpec) -> JobSpec:
+        """The spec with its defaults resolved, unless it can never run."""
+        tenant, cluster = self._tenant(caller, spec.tenant), self._cluster
+        if spec.code and not self._session.get(tables.Upload, {"digest": spec.code, "tenant": tenant.name}):
+            raise NotFound(
+                f"Tenant {tenant.name} has no upload {spec.code!r}. Upload the folder for it first."
+            )
+        tenant_secrets.require(self._session, spec)
+
+        spec = scheduler_inputs.with_default_gpus(spec, cluster, self._nodes)
+        job = scheduler_inputs.request("", spec.model_copy(update={"check": False}) if spec.check else spec)
+        # A head that offers nothing is no sign of what the workers will be.
+        nodes = [scheduler_inputs.node(row.offer, cluster) for row in self._nodes if row.offer.cpus]
+        pools = _within_cap(job, scheduler_inputs.pools(cluster), nodes, cluster.max_nodes)
+        if refusal := schedulers.refusal(job, scheduler_inputs.tenant(tenant), nodes, pools):
+            raise Invalid(refusal)
+        return spec
+
+    def take_place(self, queue: Queue, tenant: str, most: int) -> None:
+        """Refuses to lengthen a full queue. It takes no lock, so transactions together may pass the limit."""
+        if (queue, tenant) not in self._waiting:
+            self._waiting[queue, tenant] = self._session.scalars(_WAITING[queue], {"tenant": tenant}).one()
+        if self._waiting[queue, tenant] >= most:
+            raise TooMany(
+                f"Tenant {tenant} may have {most:,} {queue.__tablename__} that are queued or paused. "
+                "Wait for some to start, or cancel some.",
+                _QUEUE_RETRY_S,
+            )
+        self._waiting[queue, tenant] += 1
+
+    def _tenant(self, caller: Caller, name: str) -> tables.Tenant:
+        if name not in self._tenants or not caller.has(Role.MEMBER, name):
+            self._tenants[name] = find_tenant(self._session, caller, name, Role.MEMBER)
+        return self._tenants[name]
+
+
+def fingerprint(spec: JobSpec) -> str:
+    """Equal for two runs of the same program on the same kind of worker."""
+    worker = {"gpus", "cpus", "gpu_type"}
+    program = dict.fromkeys(("tenant", "command", "recipe", "code", "params"), True)
+    return sha256(json.dumps(spec.model_dump(include={**program, "workers": worker}), sort_keys=True))
+
+
+def inherit_paces(session: Session, fingerprints: Mapping[str, str]) -> None:
+    """Starts the scheduler off with the speeds of the same program's last run, for the jobs of these ids."""
+    for program in set(fingerprints.values()):
+        heirs = [job_id for job_id, own in fingerprints.items() if own == program]
+        session.connection().execute(_INHERIT, {"fingerprint": program, "heirs": heirs})
+
+
+def _within_cap(
+    job: schedulers.Job, pools: tuple[schedulers.Pool, ...], nodes: list[schedulers.Node], cap: int | None
+) -> list[schedulers.Pool]:
+    """The pools, if all the nodes that the cap allows went to those that suit the job best."""
+    if cap is None:
+        return list(pools)
+    spare = max(0, cap - sum(node.pool is None for node in nodes))
+    capped = []
+    for pool in sorted(pools, key=lambda pool: -pool.capacity.fits(job.worker) * job.accepts(pool)):
+        capped.append(replace(pool, max_nodes=min(pool.max_nodes, spare)))
+        spare -= capped[-1].max_nodes
+    return capped

@@ -1,0 +1,79 @@
+"""Jobs as a person looks through them: searched, sorted, counted, and in numbered pages."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import ColumnElement, func, or_, select
+
+from shoal import wire
+from shoal.service.context import Context
+from shoal.service.db import tables
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import jobs
+
+Sort = Literal["submitted", "name", "state", "tenant", "workers", "used", "start"]
+
+_COLUMNS = {
+    "submitted": tables.Job.number,
+    "name": func.lower(tables.Job.name),
+    "state": tables.Job.state,
+    "tenant": tables.Job.tenant,
+    "workers": tables.Job.allocated,
+    "used": tables.Job.worker_s,
+    "start": func.coalesce(tables.Job.estimated_start_at, 1e18),  # With no estimate, after all the others.
+}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One page of jobs. `counts` has the matches in each state, whichever state was asked for."""
+
+    jobs: list[wire.Job]
+    counts: dict[wire.JobState, int]
+    total: int
+    page: int
+    pages: int
+
+
+def browse(
+    context: Context,
+    caller: Caller,
+    *,
+    text: str = "",
+    tenant: str | None = None,
+    state: wire.JobState | None = None,
+    sort: Sort = "submitted",
+    descending: bool = True,
+    page: int = 1,
+    page_size: int = 50,
+) -> Listing:
+    """The jobs with every word of `text` in their name or at the start of their id, or as a label.
+
+    A page past the end gives the last one, since a list can shrink while it is being looked at.
+    """
+    job = tables.Job
+    matches = [caller.sees(job.tenant), *map(_mentions, text.split())]
+    if tenant is not None:
+        matches.append(job.tenant == tenant)
+    order = [column.desc() if descending else column.asc() for column in (_COLUMNS[sort], job.number)]
+    # Only numbers are sorted and skipped. Whole rows are read for the page alone.
+    numbers = select(job.number).where(*matches).order_by(*order).limit(page_size)
+    if state is not None:
+        numbers = numbers.where(job.state == state)
+
+    with context.database.read() as session:
+        by_state = session.execute(select(job.state, func.count()).where(*matches).group_by(job.state))
+        counts = {found: count for found, count in by_state}  # noqa: C416  A result is not a plain iterable.
+        total = counts.get(state, 0) if state else sum(counts.values())
+        pages = max(1, math.ceil(total / page_size))
+        page = min(max(page, 1), pages)
+        shown = session.scalars(numbers.offset((page - 1) * page_size)).all()
+        rows = session.scalars(select(job).where(job.number.in_(shown)).order_by(*order))
+        return Listing([jobs.describe(row) for row in rows], counts, total, page, pages)
+
+
+def _mentions(word: str) -> ColumnElement[bool]:
+    job = tables.Job
+    labelled = [jobs.labelled(word)] if "=" in word else []
+    return or_(job.name.icontains(word, autoescape=True), job.id.startswith(word, autoescape=True), *labelled)

@@ -1,0 +1,219 @@
+"""Submitting, reading and steering jobs. These write what is wanted; the reconciler brings it about."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import ValidationError
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from shoal import wire
+from shoal.errors import Conflict, Invalid
+from shoal.service.context import Context
+from shoal.service.db import paging, tables
+from shoal.service.db.job_state import AWAITING_PLAN, record, set_state
+from shoal.service.identity import audit
+from shoal.service.identity.auth import Caller, find_job, sha256
+from shoal.service.jobs import admission, spec_warnings, submission
+from shoal.spec import JobSpec, Workers
+from shoal.wire import JobState
+
+
+def submit(context: Context, caller: Caller, spec: JobSpec, idempotency_key: str | None = None) -> wire.Job:
+    """Accepts a job. The same key and spec again give the job that they gave at first."""
+    return begin_submit(context, caller, spec, idempotency_key).result()
+
+
+def begin_submit(context: Context, caller: Caller, spec: JobSpec, key: str | None) -> Future[wire.Job]:
+    """`submit`, for a caller that cannot block."""
+
+    def accept(requests: list[submission.Request]) -> list[wire.Job | Exception]:
+        outcomes = submission.accept(context, requests)
+        context.changed.set()
+        return [one if isinstance(one, Exception) else describe(one) for one in outcomes]
+
+    request = submission.Request(caller, admission.with_tenant(caller, spec), sha256(key) if key else None)
+    return context.submissions.add(request, accept)
+
+
+def get(context: Context, caller: Caller, job_id: str) -> wire.Job:
+    """A job as it stands."""
+    with context.database.read() as session:
+        return describe(find_job(session, caller, job_id))
+
+
+def list_jobs(
+    context: Context,
+    caller: Caller,
+    *,
+    tenant: str | None = None,
+    states: Sequence[JobState] = (),
+    name: str | None = None,
+    labels: Sequence[str] = (),
+    cursor: str | None = None,
+    limit: int = 100,
+) -> wire.Page[wire.Job]:
+    """Jobs, newest first."""
+    query = select(tables.Job).where(caller.sees(tables.Job.tenant)).order_by(tables.Job.number.desc())
+    query = query.where(*map(labelled, labels))
+    if tenant is not None:
+        query = query.where(tables.Job.tenant == tenant)
+    if states:
+        query = query.where(tables.Job.state.in_(states))
+    if name is not None:
+        query = query.where(tables.Job.name == name)
+    if cursor:
+        query = query.where(tables.Job.number < paging.numeric(cursor))
+    with context.database.read() as session:
+        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
+    rows, following = paging.cut(found, limit, lambda job: job.number)
+    return wire.Page[wire.Job](items=[describe(job) for job in rows], next=following)
+
+
+def labelled(label: str) -> ColumnElement[bool]:
+    """The condition on jobs for `NAME=VALUE`, or for `NAME` with any value."""
+    name, has_value, value = label.partition("=")
+    query = select(tables.JobLabel.job_id).filter_by(name=name)
+    return tables.Job.id.in_(query.filter_by(value=value) if has_value else query)
+
+
+def cancel(context: Context, caller: Caller, job_id: str) -> wire.Job:
+    """Ends a job. One that holds workers becomes `cancelled` once they have gone."""
+    with _changing(context, caller, job_id) as (session, job):
+        if not job.state.final and job.wanted != "cancel":
+            _halt(session, caller, job, "cancel")
+    return describe(job)
+
+
+def pause(context: Context, caller: Caller, job_id: str) -> wire.Job:
+    """Has a job save a checkpoint and give up its workers."""
+    with _changing(context, caller, job_id) as (session, job):
+        _require_open(job, "paused")
+        if job.wanted != "pause":
+            _halt(session, caller, job, "pause")
+    return describe(job)
+
+
+def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
+    """Puts a paused job back in the queue."""
+    with _changing(context, caller, job_id) as (session, job):
+        _require_open(job, "resumed")
+        if job.wanted == "pause":
+            now = time.time()
+            job.wanted, job.wanted_at = "run", now
+            record(session, job, "requested", f"Resumed by {caller.name}.", now)
+            audit.record(session, caller, "job.resume", job.tenant, job.id)
+            if job.state == JobState.PAUSED:
+                set_state(session, job, JobState.QUEUED, AWAITING_PLAN, now)
+    return describe(job)
+
+
+def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) -> wire.Job:
+    """Changes a job's bounds or priority."""
+    with _changing(context, caller, job_id) as (session, job):
+        _require_open(job, "changed")
+        now = time.time()
+        if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
+            job.spec = admission.Gate(session).admit(caller, _revised(job.spec, workers=workers))
+            size = f"between {workers.min} and {workers.max}" if job.spec.elastic else workers.min
+            message = f"Workers set to {size} by {caller.name}."
+            record(session, job, "requested", message, now)
+            audit.record(session, caller, "job.update", job.tenant, job.id, message)
+        if change.priority not in (None, job.spec.priority):
+            job.spec = _revised(job.spec, priority=change.priority)
+            message = f"Priority set to {change.priority} by {caller.name}."
+            record(session, job, "requested", message, now)
+            audit.record(session, caller, "job.update", job.tenant, job.id, message)
+    return describe(job)
+
+
+@contextmanager
+def _changing(context: Context, caller: Caller, job_id: str) -> Iterator[tuple[Session, tables.Job]]:
+    with context.database.write() as session:
+        yield session, find_job(session, caller, job_id, to_change=True)
+    context.changed.set()
+
+
+def _require_open(job: tables.Job, changed: str) -> None:
+    if job.state.final or job.wanted == "cancel":
+        standing = f"is in state {job.state}" if job.state.final else "is being cancelled"
+        raise Conflict(f"Job {job.id} {standing}, and cannot be {changed}.")
+
+
+def _halt(session: Session, caller: Caller, job: tables.Job, wanted: Literal["pause", "cancel"]) -> None:
+    now = time.time()
+    job.wanted, job.wanted_at = wanted, now
+    state = JobState.PAUSED if wanted == "pause" else JobState.CANCELLED
+    record(session, job, "requested", f"Asked to {wanted} by {caller.name}.", now)
+    audit.record(session, caller, f"job.{wanted}", job.tenant, job.id)
+    attempt = session.get(tables.Attempt, (job.id, job.attempts))
+    if attempt is None or attempt.ended_at is not None:
+        set_state(session, job, state, f"{state.capitalize()} on request.", now)
+    else:
+        set_state(session, job, job.state, "Pausing." if wanted == "pause" else "Cancelling.", now)
+
+
+def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
+    workers = spec.workers
+    least = bounds.min or min(workers.min, bounds.max or workers.min)
+    most = bounds.max or max(workers.max, least)
+    if least > most:
+        raise Invalid(f"workers: min ({least}) is above max ({most}).")
+    if not spec.elastic and least == workers.min and (bounds.max or least) > least:
+        raise Invalid(
+            f"workers: a job with `elastic: false` runs at its min ({least}), so a max of {most} would do "
+            "nothing. Set min, which starts the job again at that size."
+        )
+    return workers.model_copy(update={"min": least, "max": most if spec.elastic else least})
+
+
+def _revised(spec: JobSpec, **fields: object) -> JobSpec:
+    try:
+        return JobSpec.model_validate(spec.model_copy(update=fields).model_dump())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Invalid(f"{'.'.join(map(str, problem['loc'])) or 'spec'}: {problem['msg']}.") from None
+
+
+def describe(job: tables.Job) -> wire.Job:
+    """A row, as the API gives it."""
+    described = wire.Job(
+        id=job.id,
+        name=job.name,
+        tenant=job.tenant,
+        state=job.state,
+        reason=job.reason,
+        error=job.error,
+        metrics=job.metrics,
+        samples=job.samples,
+        workers=[wire.Worker.model_validate(one, from_attributes=True) for one in job.workers],
+        allocated=job.allocated,
+        attempts=job.attempts,
+        worker_hours=job.worker_s / 3600,
+        cost=job.cost,
+        submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
+        started_at=_moment(job.started_at),
+        finished_at=_moment(job.finished_at),
+        estimated_start_at=_moment(job.estimated_start_at),
+        estimated_finish_at=_moment(job.estimated_finish_at),
+        spec=job.spec,
+        warnings=spec_warnings.find(job.spec),
+    )
+    if training := job.training:
+        described.total_samples, described.batch_size = training.total_samples, training.batch_size
+        described.epochs = training.epochs
+        described.epoch = training.epoch if training.samples < training.total_samples else training.epochs
+        described.sync = wire.Periods(local_steps=training.local_steps, block_rounds=training.block_rounds)
+        described.time_s, described.sent_bytes = training.time_s, training.sent_bytes
+        if job.state == JobState.RUNNING and training.samples_per_s:
+            described.samples_per_s = training.samples_per_s
+            described.time_left_s = max(0, training.total_samples - training.samples) / training.samples_per_s
+    return described
+
+
+def _moment(at: float | None) -> datetime | None:
+    return None if at is None else datetime.fromtimestamp(at, UTC)

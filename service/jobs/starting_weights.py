@@ -1,0 +1,50 @@
+"""What a spec's `start_from` stands for."""
+
+from typing import TypeVar
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from shoal.access_wire import Role
+from shoal.service.artifacts import registry, retention
+from shoal.service.db import tables
+from shoal.service.identity.auth import Caller, find_job
+from shoal.spec import JobSpec, StartFrom
+
+Spec = TypeVar("Spec", bound=JobSpec)
+
+
+def settle(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
+    """The spec with an exact checkpoint or version, which `hold` keeps from ever being cleaned up."""
+    if (start := spec.start_from) is None:
+        return spec
+    # It is the job's tenant that must see the weights, whatever else the submitter may.
+    tenant = Caller(spec.tenant, {spec.tenant: Role.VIEWER})
+    if start.model:
+        owner, _, name = start.model.rpartition("/")
+        model = registry.find(session, tenant, owner, name)
+        job_id, wanted = model.job_id, model.checkpoint
+    else:
+        job_id, wanted = find_job(session, tenant, start.job or "").id, start.checkpoint or "latest"
+    job = session.scalars(select(tables.Job).filter_by(id=job_id)).one()
+    checkpoint = retention.named(job, retention.listed(session, job_id, lock=hold), wanted)
+    if hold:
+        checkpoint.holds += 1
+    exact = (
+        StartFrom(model=model.reference) if start.model else StartFrom(job=job_id, checkpoint=checkpoint.name)
+    )
+    return spec.model_copy(update={"start_from": exact})
+
+
+def source(session: Session, spec: JobSpec) -> tuple[str, str] | None:
+    """The job and checkpoint of a settled spec, even if its model has since been removed or withdrawn."""
+    if (start := spec.start_from) is None:
+        return None
+    if start.job and start.checkpoint:
+        return start.job, start.checkpoint
+    tenant, _, model = (start.model or "").partition("/")
+    name, _, version = model.partition(":")
+    row = session.scalars(
+        select(tables.Model).filter_by(tenant=tenant, name=name, version=int(version))
+    ).one()
+    return row.job_id, row.checkpoint

@@ -1,0 +1,163 @@
+"""Puts new jobs in the queue, many at a time."""
+
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sqlalchemy import bindparam, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from shoal.access_wire import Role
+from shoal.errors import Conflict, ShoalError, Unavailable
+from shoal.service.context import Context
+from shoal.service.db import tables
+from shoal.service.db.database import insert_many
+from shoal.service.db.job_state import AWAITING_PLAN
+from shoal.service.identity import audit
+from shoal.service.identity.auth import Caller, sha256
+from shoal.service.jobs import admission, spec_warnings, starting_weights
+from shoal.spec import JobSpec
+from shoal.wire import JobState
+
+_WITH_IDS = select(tables.Job).where(tables.Job.id.in_(bindparam("ids")))
+_WITH_KEYS = select(*tables.Job.__table__.c["tenant", "idempotency_key", "id", "request_sha256"]).where(
+    tables.Job.tenant.in_(bindparam("tenants")), tables.Job.idempotency_key.in_(bindparam("keys"))
+)
+_ByKey = dict[tuple[str, str | None], tuple[str, str]]
+"""The id of a job and the digest of its request, by its tenant and idempotency key."""
+
+
+@dataclass(frozen=True)
+class Request:
+    caller: Caller
+    spec: JobSpec
+    key: str | None
+
+
+@dataclass(frozen=True)
+class _NewJob:
+    spec: JobSpec
+    submitter: str
+    key: str | None = None
+    digest: str = ""
+    id: str = field(default_factory=lambda: f"j{secrets.token_hex(5)}")
+
+    @property
+    def name(self) -> str:
+        return self.spec.name or self.spec.recipe or self.id
+
+
+def accept(context: Context, requests: list[Request]) -> Sequence[tables.Job | Exception]:
+    """Each request's job, or why it is refused. They share a transaction, but no fate."""
+    try:
+        return _accept(context, requests)
+    except Unavailable:
+        raise
+    except Exception:
+        return [_accept_alone(context, request) for request in requests]
+
+
+def add(session: Session, spec: JobSpec, submitter: str, now: float) -> tables.Job:
+    """Queues a job that has been admitted."""
+    job = _NewJob(spec, submitter)
+    _enqueue(session, [job], now)
+    return session.scalars(_WITH_IDS, {"ids": [job.id]}).one()
+
+
+def request_digest(spec: JobSpec) -> str:
+    """Defaults are left out, so that a retry still matches after an upgrade that adds a field."""
+    if spec.sync.balance:  # It was the default when some of the stored digests were made.
+        spec = spec.model_copy(update={"sync": spec.sync.model_copy(update={"balance": None})})
+    return sha256(json.dumps(spec.model_dump(exclude_defaults=True), sort_keys=True))
+
+
+def _accept_alone(context: Context, request: Request) -> tables.Job | Exception:
+    try:
+        with suppress(IntegrityError):
+            return _accept(context, [request])[0]
+        # A retry that went to another replica got there first, and its job can be read now.
+        return _accept(context, [request])[0]
+    except Exception as error:
+        return error
+
+
+def _accept(context: Context, requests: list[Request]) -> list[tables.Job | Exception]:
+    outcomes: list[str | Exception] = []
+    new: list[tuple[_NewJob, Caller]] = []
+    with context.database.write() as session:
+        gate, known = admission.Gate(session), _earlier_jobs(session, requests)
+        for request in requests:
+            try:
+                job_id = _repeated(request, known)
+                if job_id is None:
+                    job = _admitted(session, request, gate, context.limits.max_queued_jobs)
+                    job_id, known[job.spec.tenant, job.key] = job.id, (job.id, job.digest)
+                    new.append((job, request.caller))
+                outcomes.append(job_id)
+            except ShoalError as refusal:
+                outcomes.append(refusal)
+        if new:
+            _enqueue(session, [job for job, _ in new], time.time())
+            audit.record_many(
+                session, "job.submit", [(caller, job.spec.tenant, job.id, job.name) for job, caller in new]
+            )
+        rows = session.scalars(_WITH_IDS, {"ids": [one for one in outcomes if isinstance(one, str)]})
+        jobs = {row.id: row for row in rows}
+    return [jobs[one] if isinstance(one, str) else one for one in outcomes]
+
+
+def _earlier_jobs(session: Session, requests: list[Request]) -> _ByKey:
+    if not (keys := [request.key for request in requests if request.key]):
+        return {}
+    wanted = {"tenants": list({request.spec.tenant for request in requests}), "keys": keys}
+    rows = session.execute(_WITH_KEYS, wanted)
+    return {(tenant, key): (job_id, digest) for tenant, key, job_id, digest in rows}
+
+
+def _repeated(request: Request, known: _ByKey) -> str | None:
+    place = request.spec.tenant, request.key
+    if not (request.key and place in known and request.caller.has(Role.MEMBER, request.spec.tenant)):
+        return None
+    job_id, digest = known[place]
+    if digest != request_digest(request.spec):
+        raise Conflict(f"This idempotency key was used for job {job_id}, with another spec.")
+    return job_id
+
+
+def _admitted(session: Session, request: Request, gate: admission.Gate, most_queued: int) -> _NewJob:
+    spec = gate.admit(request.caller, request.spec)
+    gate.take_place(tables.Job, spec.tenant, most_queued)
+    spec = starting_weights.settle(session, spec)
+    return _NewJob(spec, request.caller.name, request.key, request_digest(request.spec))
+
+
+def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
+    queued = {"state": JobState.QUEUED, "reason": AWAITING_PLAN, "submitted_at": now, "wanted_at": now}
+    programs = {job.id: admission.fingerprint(job.spec) for job in jobs}
+    rows = [
+        queued
+        | {"id": job.id, "tenant": job.spec.tenant, "name": job.name, "spec": job.spec}
+        | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
+        for job in jobs
+    ]
+    insert_many(session, tables.Job, rows)
+    labels = [
+        {"job_id": job.id, "name": name, "value": value}
+        for job in jobs
+        for name, value in job.spec.labels.items()
+    ]
+    if labels:
+        insert_many(session, tables.JobLabel, labels)
+    event = {"at": now, "kind": JobState.QUEUED.value, "samples": 0}
+    events = [event | {"job_id": job.id, "message": f"Submitted by {job.submitter}."} for job in jobs]
+    events += [
+        event | {"job_id": job.id, "kind": "warning", "message": text}
+        for job in jobs
+        for text in spec_warnings.find(job.spec)
+    ]
+    insert_many(session, tables.Event, events)
+    admission.inherit_paces(session, programs)

@@ -1,0 +1,151 @@
+"""A supervisor's connection to its coordinator: heartbeats and output go out, and orders come in."""
+
+import os
+import select
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from shoal.channel import Channel, Decoder
+from shoal.service.coordinator.supervision import (
+    HEARTBEAT_S,
+    Closing,
+    Exited,
+    FromSupervisor,
+    Heartbeat,
+    Output,
+    Supervising,
+    Terminate,
+    Warned,
+)
+from shoal.service.runtime.node.command import Command
+from shoal.service.runtime.node.log_lines import LineSplitter
+from shoal.service.runtime.node.memory import MemoryKills
+
+MAX_BATCH_LINES = 500
+
+_DECODER: Decoder[Terminate] = Decoder(Terminate)
+
+
+class Link:
+    """The connection to a coordinator, with one thread that sends heartbeats and one that takes orders."""
+
+    def __init__(self, address: str, hello: Supervising, command: Command | None) -> None:
+        self.kill_at_s: float | None = None
+        self._command = command
+        self._memory_kills = MemoryKills()
+        self._over = threading.Event()
+        self._hung_up = threading.Event()
+        self._channel = Channel(address, _DECODER)
+        self.send(hello)
+        self._beating = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._beating.start()
+        threading.Thread(target=self._listen, name="orders", daemon=True).start()
+
+    def is_up(self) -> bool:
+        return not self._hung_up.is_set()
+
+    def send(self, message: FromSupervisor) -> None:
+        # It is the listener that deals with a broken connection.
+        with suppress(OSError):
+            self._channel.send(message)
+
+    def warn(self, message: str) -> None:
+        self.send(Warned(message))
+
+    def follow(self, command: Command) -> None:
+        """Takes on the next command. An order that came between the two ends it."""
+        self._command = command
+        if self.kill_at_s is not None or not self.is_up():
+            self.kill_command()
+
+    def exit(self, code: int) -> Exited:
+        """How the command has just ended."""
+        terminated = self.kill_at_s is not None
+        out_of_memory = code == -signal.SIGKILL and not terminated and self._memory_kills.caused_the_end()
+        return Exited(code, terminated, out_of_memory)
+
+    def kill_command(self) -> None:
+        # Forgetting it keeps later signals from a process that has been given its id.
+        command, self._command = self._command, None
+        if command:
+            command.signal(signal.SIGKILL)
+
+    def finish(self, error: str | None) -> None:
+        self._over.set()
+        self._beating.join()
+        self.send(Closing(error))
+
+    def close(self) -> None:
+        self._over.set()
+        self._channel.close()
+
+    def _beat(self) -> None:
+        while not self._over.wait(HEARTBEAT_S):
+            if command := self._command:
+                self._memory_kills.look(command.is_dying)
+            if not (command and command.is_stopped()):
+                self.send(Heartbeat())
+
+    def _listen(self) -> None:
+        with suppress(OSError, ValueError):
+            while True:
+                self._terminate(self._channel.receive().grace_s)
+        self._hung_up.set()
+        self.kill_command()
+
+    def _terminate(self, grace_s: float) -> None:
+        first = self.kill_at_s is None
+        self.kill_at_s = min(self.kill_at_s or float("inf"), time.monotonic() + grace_s)
+        if (command := self._command) is None:
+            return
+        if first and grace_s > 0:
+            command.signal(signal.SIGTERM)
+        timer = threading.Timer(grace_s, self.kill_command)
+        timer.daemon = True
+        timer.start()
+
+
+class Relay:
+    """Passes a command's output on, from a thread of its own."""
+
+    def __init__(self, pipe: int, link: Link, secrets: Iterable[str]) -> None:
+        self._splitter = LineSplitter(secrets)
+        self._pipe = pipe
+        self._link = link
+        self._last_lines: deque[str] = deque(maxlen=500)
+        self._ended = False
+        self._thread = threading.Thread(target=self._run, name="output", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> list[str]:
+        """Sends what the ended command has left in the pipe, and returns its last lines."""
+        self._ended = True
+        self._thread.join()
+        os.close(self._pipe)
+        return list(self._last_lines)
+
+    def _run(self) -> None:
+        readable = select.poll()
+        readable.register(self._pipe, select.POLLIN)
+        # A daemon that got away may hold the pipe open for ever. One read empties a pipe, so the first to
+        # begin after the command's end is the last that is needed.
+        last = False
+        while not last:
+            last = self._ended
+            if readable.poll(0 if last else 200):
+                data = os.read(self._pipe, 1 << 20)
+                if not data:
+                    break
+                self._send(self._splitter.feed(data, time.monotonic()))
+                # Gathers the many small writes of unbuffered output into one message.
+                time.sleep(0.01)
+        self._send(self._splitter.finish())
+
+    def _send(self, lines: list[str]) -> None:
+        self._last_lines.extend(lines)
+        for start in range(0, len(lines), MAX_BATCH_LINES):
+            self._link.send(Output(lines[start : start + MAX_BATCH_LINES]))

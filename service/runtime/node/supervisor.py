@@ -1,0 +1,194 @@
+"""A worker of a block: it runs a job's command, and speaks for it to the coordinator. It needs no Ray."""
+
+import logging
+import os
+import shlex
+import signal
+import time
+from contextlib import ExitStack
+
+from shoal.output_folder.storing import ScriptState
+from shoal.service.coordinator.supervision import (
+    INSTALL_FAILED,
+    Exited,
+    Noticed,
+    Started,
+    Supervising,
+)
+from shoal.service.runtime.interface import Assignment
+from shoal.service.runtime.node import copies
+from shoal.service.runtime.node.command import Command
+from shoal.service.runtime.node.environment import Seat
+from shoal.service.runtime.node.guard import Guard
+from shoal.service.runtime.node.heartbeat import Link, Relay
+from shoal.service.runtime.node.log_lines import error_in
+from shoal.service.runtime.node.notices import Notice
+from shoal.service.runtime.node.output_keeper import stored_periodically
+from shoal.service.runtime.node.workspace import Workspace, worker_folder
+from shoal.spec import JobSpec
+from shoal.worker_settings import EXIT_CUT_OFF
+
+EXIT_CANNOT_START = 127
+
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """Serves one assignment after another. Whatever it has started dies with its process."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._notice: Notice | None = None
+        self._link: Link | None = None
+        self._warning: str | None = None
+        """What the source of the present command gave cause for."""
+        seat.folder.mkdir(mode=0o700, exist_ok=True)
+        worker_folder(seat).mkdir()
+        self._guard = Guard(worker_folder(seat), shared=seat.folder)
+
+    def notice(self, notice: Notice) -> None:
+        """Tells this job's coordinator, and any later one, that the node is going away."""
+        if self._notice is None or notice.deadline < self._notice.deadline - 1:
+            self._notice = notice
+            self._pass_notice_on()
+
+    def serve(self, assignment: Assignment) -> None:
+        """Returns when the command is gone and the coordinator has been told, or is itself gone."""
+        workspace = Workspace(self._seat, assignment)
+        try:
+            try:
+                env = workspace.prepare()
+                installer = workspace.packages.installer() if workspace.packages else None
+                command = self._start(assignment, workspace, env, installer)
+            except Exception as error:
+                self._report_no_start(self._call_in(assignment, None), error)
+            else:
+                self._supervise(assignment, workspace, env, command, installing=bool(installer))
+        except OSError as error:
+            _log.warning("cannot reach the coordinator of job %s: %s", assignment.job_id, error)
+        finally:
+            if self._link:
+                self._link.close()
+            self._link = None
+            workspace.remove()
+
+    def abandon(self) -> None:
+        """Ends the command. The coordinator sees a lost worker, and not a script that failed."""
+        if link := self._link:
+            link.close()
+
+    def _start(
+        self, assignment: Assignment, workspace: Workspace, env: dict[str, str], installer: str | None = None
+    ) -> Command:
+        if not installer:
+            self._warning = copies.examine(assignment.spec, workspace.cwd, workspace.module_path(env))
+        line = installer or _command_line(assignment.spec)
+        command = Command(line, workspace.cwd, env, self._seat.fork_server, workspace.python)
+        self._guard.watch(command.pid)
+        return command
+
+    def _call_in(self, assignment: Assignment, command: Command | None, *, installing: bool = False) -> Link:
+        seat, pid = self._seat, command.pid if command else 0
+        hello = Supervising(assignment.secret, assignment.id, seat.rank, len(seat.nodes), pid, installing)
+        self._link = Link(assignment.coordinator, hello, command)
+        self._pass_notice_on()
+        return self._link
+
+    def _pass_notice_on(self) -> None:
+        if (link := self._link) and (notice := self._notice):
+            link.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
+
+    def _report_no_start(self, link: Link, error: Exception) -> None:
+        # Storage that is away, or a full disk, is not the job's fault.
+        passing = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        link.send(Exited(EXIT_CUT_OFF if passing else EXIT_CANNOT_START, terminated=False))
+        link.finish(f"The command could not be started: {error}")
+
+    def _supervise(
+        self,
+        assignment: Assignment,
+        workspace: Workspace,
+        env: dict[str, str],
+        command: Command,
+        *,
+        installing: bool,
+    ) -> None:
+        try:
+            link = self._call_in(assignment, command, installing=installing)
+        except OSError:
+            command.signal(signal.SIGKILL)
+            command.wait()
+            os.close(command.output)
+            self._guard.watch()
+            raise
+        if installing:
+            if not self._install(assignment, command, link):
+                return
+            try:
+                command = self._start(assignment, workspace, env)
+            except Exception as failure:
+                self._report_no_start(link, failure)
+                return
+            link.follow(command)
+            link.send(Started(command.pid))
+        relay = Relay(command.output, link, assignment.secrets.values())
+        if self._warning:
+            link.warn(self._warning)
+        needs_loop = copies.may_run_copies(assignment.spec) and not self._warning
+        with stored_periodically(workspace.output, link.is_up, link.warn), ExitStack() as watching:
+            if needs_loop:
+                watching.enter_context(copies.warning_if_late(workspace.output.has_loop, link.warn))
+            exit = link.exit(command.wait())
+            if needs_loop and exit == Exited(0, terminated=False) and not workspace.output.has_loop():
+                link.warn(copies.NO_LOOP)
+            link.send(exit)
+            # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
+            while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():
+                time.sleep(0.02)
+            script = _state_after(exit, command, link.kill_at_s)
+            last_lines = self._clear_away(link, relay)
+        error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
+        try:
+            for warning in workspace.store_output(script, link.is_up):
+                link.warn(warning)
+        except OSError as failure:
+            error = error or f"The output folder could not be stored: {failure}"
+        link.finish(error or None)
+
+    def _install(self, assignment: Assignment, installer: Command, link: Link) -> bool:
+        """Whether the job's own command is to follow."""
+        relay = Relay(installer.output, link, assignment.secrets.values())
+        exit = link.exit(installer.wait())
+        last_lines = self._clear_away(link, relay)[-40:]
+        if not exit.code:
+            return True
+        faults = (
+            [line for line in last_lines if line.lower().startswith("error")] or last_lines or ["pip failed"]
+        )
+        link.send(exit)
+        link.finish("\n".join([*last_lines, f"{INSTALL_FAILED}: {faults[-1]}"]))
+        return False
+
+    def _clear_away(self, link: Link, relay: Relay) -> list[str]:
+        """Kills what a command has left running, and returns its last lines."""
+        link.kill_command()
+        self._guard.watch()
+        return relay.finish()
+
+
+def _state_after(exit: Exited, command: Command, kill_at_s: float | None) -> ScriptState:
+    if exit.code >= 0:
+        return "idle" if exit.code or exit.terminated else "succeeded"
+    # The signal is the shell's. The script under it has had the time that it wanted to save its files.
+    only_the_shell = exit.terminated and exit.code == -signal.SIGTERM and command.in_shell
+    return (
+        "idle" if only_the_shell and command.is_gone() and time.monotonic() < (kill_at_s or 0) else "killed"
+    )
+
+
+def _command_line(spec: JobSpec) -> str:
+    if spec.command:
+        return spec.command.replace(
+            "\r\n", "\n"
+        )  # A shell would take the carriage return for part of a word.
+    return shlex.join(["python", "-m", "shoal.trainers.recipes", str(spec.recipe)])

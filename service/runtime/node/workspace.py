@@ -1,0 +1,164 @@
+"""A worker's folders for one assignment: the job's code comes in, and its output goes out."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from shoal import worker_settings
+from shoal.archive import extract
+from shoal.output_folder import OutputFolder
+from shoal.output_folder.storing import ScriptState
+from shoal.service.runtime.interface import Assignment
+from shoal.service.runtime.node.environment import Seat, command_environment
+from shoal.service.runtime.node.output_keeper import Writer
+from shoal.service.runtime.node.packages import Packages
+from shoal.service.runtime.node.scripts import mend_line_ends
+from shoal.storage import Storage, upload_key
+
+FETCH_PATIENCE_S = 30.0
+STORE_PATIENCE_S = 600.0
+"""Long, because the output may be all that there is to show for a job."""
+
+_Result = TypeVar("_Result")
+
+
+def worker_folder(seat: Seat) -> Path:
+    return seat.folder / f"worker-{seat.rank}"
+
+
+class Workspace:
+    def __init__(self, seat: Seat, assignment: Assignment) -> None:
+        self._seat = seat
+        self._assignment = assignment
+        name = hashlib.sha256(f"{assignment.secret} {assignment.id}".encode()).hexdigest()[:12]
+        self._own = worker_folder(seat) / name
+        self._shared = seat.folder / f"shared-{name}"
+        # Under torchrun a node's workers share their folder, and scripts count on it. Elastic workers start
+        # at different times with no barrier between them, so each needs its own.
+        self.cwd = (self._own if assignment.spec.elastic else self._shared) / "work"
+        self.output = self._output_folder()
+        self.packages: Packages | None = None
+        self._writer: Writer | None = None
+
+    @property
+    def python(self) -> str:
+        return str(self.packages.python) if self.packages else sys.executable
+
+    def prepare(self) -> dict[str, str]:
+        """Lays the folders out, and returns the command's environment."""
+        for earlier in set(self._seat.folder.glob("shared-*")) - {self._shared}:
+            shutil.rmtree(earlier, ignore_errors=True)
+        for folder in (self._own / "bin", self._shared / "block"):
+            folder.mkdir(parents=True, exist_ok=True)
+        spec, env = self._assignment.spec, command_environment(self._seat, self._assignment)
+        with (self.cwd.parent / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not self.cwd.exists():
+                _patiently(self._unpack, FETCH_PATIENCE_S)
+            if spec.requirements:  # This may write files for pip, which the node's other workers share.
+                self.packages = Packages(spec, self.cwd, env, self._own)
+                env["PYTHON_EXEC"] = self.python  # What torchrun starts.
+        self.output = self._output_folder()  # Its path depends on what the upload holds.
+        self._writer = Writer(self.cwd.parent / "writers")
+        # The interpreter's own folder may have no `python`, or another one.
+        for name in ("python", "python3"):
+            _write(self._own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(self.python)} "$@"\n', 0o700)
+        _write(self._own / "settings.json", self._settings().model_dump_json(), 0o600)
+        programs = dict.fromkeys(map(os.path.dirname, (self.python, sys.executable)))
+        path = [str(self._own / "bin"), *programs, env.get("PATH", os.defpath)]
+        return env | {
+            "PATH": os.pathsep.join(path),
+            "PWD": str(self.cwd),
+            "SHOAL_OUTPUT_DIR": str(self.output.path),
+            worker_settings.VARIABLE: str(self._own / "settings.json"),
+        }
+
+    def module_path(self, env: dict[str, str]) -> list[str]:
+        """Where the command finds modules before it looks among the node's own."""
+        given = [str(self.cwd / entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        # The upload's own modules are found by their names.
+        outside = [entry for entry in given if not Path(entry).resolve().is_relative_to(self.cwd.resolve())]
+        return [*outside, str(self.packages.site_packages)] if self.packages else outside
+
+    def store_output(self, script: ScriptState, still_wanted: Callable[[], bool]) -> list[str]:
+        """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
+        if not (self._writer and self._writer.leave()):
+            return []
+        return _patiently(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
+
+    def remove(self) -> None:
+        """The shared folder stays until the next assignment, as other workers may still be using it."""
+        if self._writer:
+            self._writer.leave()
+        if self.packages:
+            self.packages.release()
+        shutil.rmtree(self._own, ignore_errors=True)
+
+    def _unpack(self) -> None:
+        unpacking = self.cwd.with_name("unpacking")
+        shutil.rmtree(unpacking, ignore_errors=True)
+        unpacking.mkdir()
+        if digest := self._assignment.spec.code:
+            with Storage(self._assignment.storage).read(upload_key(digest)) as source:
+                extract(source, unpacking)
+            mend_line_ends(self._assignment.spec.command or "", unpacking)
+        self.output.lay_out(_output_path(unpacking), self._assignment.attempt, may_lead=self._seat.rank == 0)
+        unpacking.rename(self.cwd)
+
+    def _output_folder(self) -> OutputFolder:
+        job = self._assignment
+        return OutputFolder(
+            _output_path(self.cwd), self.cwd.parent, job.storage, job.job_id, job.spec.elastic
+        )
+
+    def _settings(self) -> worker_settings.WorkerSettings:
+        assignment = self._assignment
+        return worker_settings.WorkerSettings(
+            job_id=assignment.job_id,
+            coordinator=assignment.coordinator,
+            secret=assignment.secret,
+            block=assignment.id,
+            rank=self._seat.rank,
+            size=len(self._seat.nodes),
+            params=assignment.spec.params,
+            storage=assignment.storage,
+            output_dir=self.output.path,
+            block_dir=self._shared / "block",
+            hang_after_s=assignment.spec.hang_after_s,
+            start_from=assignment.start_from,
+            elastic=assignment.spec.elastic,
+            output_scratch=self.cwd.parent,
+        )
+
+
+def _output_path(code: Path) -> Path:
+    """An upload may have a file of that name, which is left alone."""
+    folder = code / "output"
+    return code.with_name("output") if os.path.lexists(folder) and not folder.is_dir() else folder
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    path.touch(mode)
+    path.write_text(text, encoding="utf-8")
+
+
+def _patiently(
+    action: Callable[[], _Result], patience_s: float, still_wanted: Callable[[], bool] = lambda: True
+) -> _Result:
+    """Tries again while storage is away. A missing file will not come back."""
+    deadline_s, delay_s = time.monotonic() + patience_s, 0.2
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or time.monotonic() > deadline_s or not still_wanted():
+                raise
+        time.sleep(delay_s)
+        delay_s = min(2 * delay_s, 5)

@@ -1,0 +1,207 @@
+"""The runtime's far side: the process that is connected to Ray, and makes the calls that the server sends."""
+
+import logging
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shoal.service import ray_internals
+from shoal.service.coordinator.control import AttemptSettings
+from shoal.service.runtime.interface import Assignment, BlockOrder, BlockView, ClusterView, NodeDemand
+from shoal.service.runtime.node.notices import NoticeSource
+from shoal.service.runtime.on_ray.block import BLOCK_LABEL, Block, block_tag
+from shoal.service.runtime.on_ray.coordinator import Coordinator
+from shoal.service.runtime.on_ray.nodes import Demand, living_nodes
+
+_BLOCK = "block/"
+_COORDINATOR = "coordinator/"
+_STOP_GRACE_S = 4
+_SWEEP_INTERVAL_S = 2
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Actor:
+    """An actor, and its latest answer to `view`. One that is slow or frozen holds nobody up."""
+
+    handle: Any
+    view: Any = None
+    question: Any = None
+    death: str | None = None
+    assignment: str | None = None
+    stopping: bool = False
+
+    def ask(self) -> None:
+        self.question = self.question or self.handle.view.remote()
+
+    def take_answer(self) -> None:
+        question, self.question = self.question, None
+        try:
+            self.view = ray.get(question)
+        except ActorUnavailableError:
+            pass
+        except RayError as error:
+            self.death = str(error).strip().splitlines()[-1][:500]
+
+
+class RayDriver:
+    """A `Runtime`, for a process that is connected to Ray. Its actors are named, and outlive it."""
+
+    def __init__(self, notices: NoticeSource | None) -> None:
+        self._notices = notices
+        self._namespace = ray.get_runtime_context().namespace
+        self._actors: dict[str, _Actor] = {}
+        self._demand = Demand()
+        self._block_class: Any = ray.remote(Block)
+        self._coordinator_class: Any = ray.remote(Coordinator)
+        self._adopt()
+        self._refresh(patience_s=3)
+        threading.Thread(target=self._keep_sweeping, name="sweeper", daemon=True).start()
+
+    def observe(self) -> ClusterView:
+        nodes = living_nodes()
+        self._demand.make_way(nodes)
+        self._adopt()
+        self._refresh(patience_s=0.05)
+        blocks, coordinators = {}, {}
+        for name, actor in list(self._actors.items()):
+            if name.startswith(_BLOCK):
+                blocks[name.removeprefix(_BLOCK)] = _block_view(actor)
+            elif actor.death:
+                _log.warning("%s died: %s", name, actor.death)
+                self._end(name, actor)
+            else:
+                coordinators[name.removeprefix(_COORDINATOR)] = actor.view
+        return ClusterView([node for node in nodes if node.cpus], blocks, coordinators)
+
+    def start_coordinator(self, name: str, settings: AttemptSettings) -> None:
+        # The head is best, since nothing outlives it anyway.
+        node = min(living_nodes(), key=lambda node: (node.draining, node.spot))
+        self._start(_COORDINATOR + name, self._coordinator_class, node.id, settings)
+
+    def stop_coordinator(self, name: str) -> None:
+        if actor := self._actors.get(_COORDINATOR + name):
+            self._end(_COORDINATOR + name, actor)
+
+    def start_block(self, order: BlockOrder) -> None:
+        self._start(_BLOCK + order.name, self._block_class, order.nodes[0], order, self._notices)
+
+    def assign(self, block: str, assignment: Assignment) -> None:
+        actor = self._actors.get(_BLOCK + block)
+        if actor and not actor.stopping:
+            actor.handle.assign.remote(assignment)
+            actor.assignment = assignment.id
+
+    def stop_block(self, name: str) -> None:
+        actor = self._actors.get(_BLOCK + name)
+        if actor and not actor.stopping:
+            actor.stopping = True
+            threading.Thread(target=self._stop_block, args=[_BLOCK + name, actor], daemon=True).start()
+
+    def demand(self, wanted: list[NodeDemand]) -> None:
+        self._demand.replace(wanted, living_nodes())
+
+    def _start(self, name: str, actor_class: Any, node: str, *arguments: object) -> None:
+        if name not in self._actors:
+            options = actor_class.options(
+                name=name,
+                lifetime="detached",
+                get_if_exists=True,
+                num_cpus=0,
+                # Every call is safe to repeat, so a hiccup of the network need not end a block.
+                max_task_retries=5,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+            self._actors[name] = _Actor(options.remote(*arguments))
+
+    def _adopt(self) -> None:
+        for name in set(ray.util.list_named_actors()) - self._actors.keys():
+            if name.startswith((_BLOCK, _COORDINATOR)):
+                # It may have died since it was listed.
+                with suppress(ValueError):
+                    self._actors[name] = _Actor(ray.get_actor(name))
+
+    def _refresh(self, patience_s: float) -> None:
+        actors = [actor for actor in list(self._actors.values()) if not actor.death]
+        for actor in actors:
+            actor.ask()
+        asked = {actor.question: actor for actor in actors}
+        if asked:
+            for answered in ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)[0]:
+                asked[answered].take_answer()
+
+    def _stop_block(self, name: str, actor: _Actor) -> None:
+        try:
+            if actor.view and actor.view.state != "starting":
+                with suppress(RayError):
+                    ray.get(actor.handle.stop.remote(), timeout=_STOP_GRACE_S)
+            self._end(name, actor)
+        except Exception:
+            _log.exception("cannot stop %s", name)
+            actor.death, actor.stopping = "it was stopped", False
+
+    def _end(self, name: str, actor: _Actor) -> None:
+        ray.kill(actor.handle)
+        # Until Ray has dropped the name, the actor would be adopted again.
+        while name in ray.util.list_named_actors():
+            time.sleep(0.02)
+        self._sweep()
+        del self._actors[name]
+
+    def _keep_sweeping(self) -> None:
+        """A run that is being killed may yet make its group, and a node may take a block with it."""
+        while True:
+            try:
+                self._sweep()
+            except Exception:
+                _log.exception("cannot sweep placement groups")
+            time.sleep(_SWEEP_INTERVAL_S)
+
+    def _sweep(self) -> None:
+        # Groups are listed first, since a block is always older than its group.
+        groups = ray_internals.placement_groups(self._namespace, BLOCK_LABEL)
+        living = {f"!{block_tag(name.removeprefix(_BLOCK))}" for name in ray.util.list_named_actors()}
+        for tag, group in groups:
+            if tag not in living:
+                ray.util.remove_placement_group(group)
+
+
+def _block_view(actor: _Actor) -> BlockView:
+    view: BlockView = actor.view or BlockView("starting")
+    if actor.assignment not in (None, view.assignment):
+        view = replace(
+            view, state="busy" if view.state == "idle" else view.state, assignment=actor.assignment
+        )
+    if actor.death or actor.stopping:
+        view = replace(view, state="dead", error=view.error or actor.death or "it was stopped")
+    return view
+
+
+def _serve(server: Connection) -> None:
+    address, namespace, notices = server.recv()
+    ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
+    driver = RayDriver(notices)
+    server.send((None, None))
+    while True:
+        method, arguments = server.recv()
+        try:
+            result, failure = getattr(driver, method)(*arguments), None
+        except Exception as error:
+            _log.exception("%s failed", method)
+            result, failure = None, f"{type(error).__name__}: {error}"
+        server.send((result, failure))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    with suppress(EOFError, BrokenPipeError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,198 @@
+"""The runtime on Ray, as the server sees it.
+
+Ray kills a driver whose head has died. So the connection is held by a child process, which is replaced when
+it dies or hangs, and this module imports no Ray.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from shoal.errors import Invalid
+from shoal.service.coordinator.control import AttemptSettings
+from shoal.service.runtime.interface import (
+    Assignment,
+    BlockOrder,
+    ClusterUnreachable,
+    ClusterView,
+    NodeDemand,
+    Runtime,
+)
+from shoal.service.runtime.node.guard import Guard
+from shoal.service.runtime.node.notices import NoticeSource
+from shoal.service.runtime.on_ray.local_cluster import Access, OwnCluster
+from shoal.service.runtime.on_ray.search_driver import DriverProcess
+
+CALL_TIMEOUT_S = 5
+_HUNG_AFTER_S = 20
+_CONNECT_TIMEOUT_S = 90
+_RECONNECT_DELAY_S = 1
+
+
+def open_runtime(
+    installation: str,
+    home: Path,
+    *,
+    address: str | None,
+    nodes: int = 1,
+    slots: int | None = None,
+    notices: NoticeSource | None = None,
+) -> Runtime:
+    """Connects to the cluster at `address`, or starts one. Until that is done, calls find it unreachable.
+
+    A runtime adopts what an earlier one of the same `installation` left running, and touches nothing else.
+    """
+    if address and "://" in address:
+        raise Invalid(f"Shoal cannot use {address}: give the head's own address, such as 10.0.0.1:6379.")
+    home.mkdir(parents=True, exist_ok=True)
+    log = home / "ray.log"
+    if address:
+        return RayRuntime(installation, lambda: Access(address, {}), log, notices)
+    cluster = OwnCluster(log, nodes, slots)
+    return RayRuntime(installation, lambda: cluster.access, log, notices, nodes, cluster.close)
+
+
+class RayRuntime:
+    def __init__(
+        self,
+        installation: str,
+        locate: Callable[[], Access | None],
+        log: Path,
+        notices: NoticeSource | None = None,
+        nodes_expected: int = 0,
+        end_cluster: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._namespace = f"shoal-{installation}"
+        self._locate = locate
+        self._log = log
+        self._notices = notices
+        self._nodes_expected = nodes_expected
+        self._end_cluster = end_cluster
+        self._driver: _Driver | None = None
+        self._search_drivers: WeakSet[DriverProcess] = WeakSet()
+        self._retry_at_s = 0.0
+        self._lock = threading.Lock()
+
+    def observe(self) -> ClusterView:
+        view: ClusterView = self._call("observe")
+        # Half a cluster would have jobs refused as too large, or started too small.
+        if len(view.nodes) < self._nodes_expected:
+            raise ClusterUnreachable(f"{len(view.nodes)} of Ray's {self._nodes_expected} nodes have started")
+        self._nodes_expected = 0
+        return view
+
+    def start_coordinator(self, name: str, settings: AttemptSettings) -> None:
+        self._call("start_coordinator", name, settings)
+
+    def stop_coordinator(self, name: str) -> None:
+        self._call("stop_coordinator", name)
+
+    def start_block(self, order: BlockOrder) -> None:
+        self._call("start_block", order)
+
+    def assign(self, block: str, assignment: Assignment) -> None:
+        self._call("assign", block, assignment)
+
+    def stop_block(self, name: str) -> None:
+        self._call("stop_block", name)
+
+    def demand(self, wanted: list[NodeDemand]) -> None:
+        self._call("demand", wanted)
+
+    def start_search_driver(self, search_id: str, wake: Callable[[], None]) -> DriverProcess:
+        with self._lock:
+            if self._driver is None:
+                raise ClusterUnreachable("there is no connection to Ray")
+            self._search_drivers.add(driver := DriverProcess(search_id, self._driver.access, self._log, wake))
+            return driver
+
+    def close(self) -> None:
+        with self._lock:
+            self._locate = lambda: None
+            self._disconnect()
+        self._end_cluster()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        with self._lock:
+            access = self._locate()
+            if self._driver and self._driver.access != access:
+                self._disconnect()
+            if access is None:
+                raise ClusterUnreachable("Ray is starting")
+            if self._driver is None:
+                if time.monotonic() < self._retry_at_s:
+                    raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}")
+                self._driver = _Driver(access, self._namespace, self._notices, self._log)
+            try:
+                return self._driver.call(method, arguments)
+            except (OSError, EOFError) as error:
+                self._disconnect()
+                self._retry_at_s = time.monotonic() + _RECONNECT_DELAY_S
+                raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}") from error
+
+    def _disconnect(self) -> None:
+        for driver in list(self._search_drivers):
+            driver.close()  # Its own connection is no better, and Ray would take a minute to end it.
+        if self._driver:
+            self._driver.close()
+        self._driver = None
+
+
+class _Driver:
+    """The child process. `OSError` and `EOFError` mean that it is of no more use."""
+
+    def __init__(self, access: Access, namespace: str, notices: NoticeSource | None, log: Path) -> None:
+        self.access = access
+        self._guard = Guard()
+        self._connection, far_end = Pipe()
+        with far_end, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shoal.service.runtime.on_ray.driver", str(far_end.fileno())],
+                # Ray puts a driver's folder on the path of every actor.
+                cwd="/",
+                env=os.environ | access.env,
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._guard.watch(self._process.pid)
+        self._connection.send((access.address, namespace, notices))
+        self._reply_due_s: float | None = time.monotonic() + _CONNECT_TIMEOUT_S
+
+    def call(self, method: str, arguments: tuple[object, ...]) -> Any:
+        if self._reply_due_s:
+            # Nobody wants the reply that is still owed, but it must come first.
+            self._receive(0)
+        self._connection.send((method, arguments))
+        self._reply_due_s = time.monotonic() + _HUNG_AFTER_S
+        result, error = self._receive(CALL_TIMEOUT_S)
+        # A driver that cannot even look may be talking to a new head, which will never accept it.
+        if error and method == "observe":
+            raise ConnectionError(error)
+        if error:
+            raise ClusterUnreachable(f"Ray refused {method}: {error}")
+        return result
+
+    def close(self) -> None:
+        self._guard.watch()
+        self._guard.close()
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+    def _receive(self, timeout_s: float) -> Any:
+        if self._connection.poll(timeout_s):
+            self._reply_due_s = None
+            return self._connection.recv()
+        if self._reply_due_s and time.monotonic() > self._reply_due_s:
+            raise TimeoutError
+        raise ClusterUnreachable(f"waiting for Ray at {self.access.address}")

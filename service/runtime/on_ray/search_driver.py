@@ -1,0 +1,76 @@
+"""A search's driver, as the server sees it: a child process at the far end of a pipe."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import SimpleQueue
+
+from shoal.service.runtime.node.environment import without_credentials
+from shoal.service.runtime.node.guard import Guard, socket_folder
+from shoal.service.runtime.on_ray.local_cluster import Access
+from shoal.service.tuning.protocol import Advice, Briefing
+
+
+class DriverProcess:
+    """A `Driver`. It ends with the server, and Ray then removes its actors. `wake` is called on news."""
+
+    def __init__(self, search_id: str, access: Access, log: Path, wake: Callable[[], None]) -> None:
+        self._advice: Advice | None = Advice()
+        self._outbox: SimpleQueue[Briefing | None] = SimpleQueue()
+        self._connection, far_end = Pipe()
+        folder = socket_folder()
+        self._guard = Guard(folder)
+        arguments = [search_id, access.address, str(folder), str(far_end.fileno())]
+        # It needs Ray's own settings, which may hold the token of someone else's cluster.
+        for_ray = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        with far_end, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shoal.service.tuning.tuner", *arguments],
+                cwd="/",
+                env=without_credentials() | for_ray | access.env,
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._guard.watch(self._process.pid)
+        threading.Thread(target=self._speak, name=f"brief-{search_id}", daemon=True).start()
+        threading.Thread(target=self._listen, args=[wake], name=f"hear-{search_id}", daemon=True).start()
+
+    def brief(self, briefing: Briefing) -> None:
+        self._outbox.put(briefing)
+
+    def advice(self) -> Advice | None:
+        return self._advice
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._process.kill()
+
+    def _speak(self) -> None:
+        with suppress(OSError):
+            while briefing := self._outbox.get():
+                self._connection.send(briefing)
+
+    def _listen(self, wake: Callable[[], None]) -> None:
+        heard = Advice()
+        with suppress(OSError, EOFError):
+            while True:
+                news: Advice = self._connection.recv()
+                # It is replaced whole, because the reconciler may be reading it.
+                self._advice = heard = Advice(
+                    heard.proposals | news.proposals, heard.stops | news.stops, heard.passed | news.passed
+                )
+                wake()
+        self._advice = None
+        self.close()
+        self._guard.watch()
+        self._guard.close()
+        self._process.wait()
+        wake()

@@ -1,0 +1,148 @@
+"""Tenants: their terms, and what they hold."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from shoal import wire
+from shoal.access_wire import Applied, TenantsFile
+from shoal.errors import Conflict, Invalid
+from shoal.schedulers import Resources
+from shoal.service.context import Context
+from shoal.service.db import paging, scheduler_inputs, tables
+from shoal.service.db.job_state import UNFINISHED
+from shoal.service.identity import audit, members
+from shoal.service.identity.auth import Caller, find_tenant
+
+HOUR_S = 3600
+_TERMS = {"guarantee", "ceiling", "weight"}
+
+
+def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant:
+    """Adds a tenant."""
+    caller.require_admin()
+    try:
+        with context.database.write() as session:
+            _add(session, caller, new)
+    except IntegrityError:
+        raise Conflict(f"There is a tenant {new.name!r} already.") from None
+    return get(context, caller, new.name)
+
+
+def get(context: Context, caller: Caller, name: str) -> wire.Tenant:
+    """A tenant as it stands."""
+    with context.database.read() as session:
+        return _describe(session, [find_tenant(session, caller, name)])[0]
+
+
+def patch(context: Context, caller: Caller, name: str, change: wire.TenantPatch) -> wire.Tenant:
+    """Changes a tenant's terms. Its running jobs are resized to fit them."""
+    with context.database.write() as session:
+        tenant = find_tenant(session, caller, name, lock=True)
+        caller.require_admin()
+        quotas = {"guarantee": tenant.guarantee, "ceiling": tenant.ceiling}
+        for term in change.model_fields_set & quotas.keys():
+            quotas[term] = _merged(quotas[term], getattr(change, term))
+        _set_terms(
+            session, caller, wire.NewTenant(name=name, weight=change.weight or tenant.weight, **quotas)
+        )
+    context.changed.set()
+    return get(context, caller, name)
+
+
+def list_tenants(
+    context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
+) -> wire.Page[wire.Tenant]:
+    """Tenants, by name."""
+    name = tables.Tenant.name
+    query = select(tables.Tenant).where(caller.sees(name), name > (cursor or "")).order_by(name)
+    with context.database.read() as session:
+        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
+        rows, following = paging.cut(found, limit, lambda tenant: tenant.name)
+        return wire.Page[wire.Tenant](items=_describe(session, rows), next=following)
+
+
+def apply(context: Context, caller: Caller, file: TenantsFile, *, dry_run: bool = False) -> Applied:
+    """Makes the listed tenants what a file says: all of them, or none. A second time changes nothing."""
+    caller.require_admin()
+    try:
+        return _apply(context, caller, file, dry_run)
+    except IntegrityError:
+        # Someone else added one of its tenants or users first, which can be read now.
+        return _apply(context, caller, file, dry_run)
+
+
+def _apply(context: Context, caller: Caller, file: TenantsFile, dry_run: bool) -> Applied:
+    with context.database.write() as session:
+        for entry in sorted(file.tenants, key=lambda entry: entry.name):  # So that two lock in one order.
+            if session.get(tables.Tenant, entry.name, with_for_update={"key_share": True}):
+                _set_terms(session, caller, entry)
+            else:
+                _add(session, caller, entry)
+            if entry.members is not None:
+                members.replace_all(session, caller, entry.name, entry.members)
+        applied = Applied(changes=audit.changes(session))
+        if dry_run:
+            session.rollback()
+    context.changed.set()
+    return applied
+
+
+def _add(session: Session, caller: Caller, new: wire.NewTenant) -> None:
+    _check(new)
+    session.add(tables.Tenant(name=new.name, **{term: getattr(new, term) for term in _TERMS}))
+    session.flush()
+    audit.record(session, caller, "tenant.create", new.name, new.name, _spelled(new, _TERMS))
+
+
+def _set_terms(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
+    _check(wanted)
+    tenant = session.get_one(tables.Tenant, wanted.name)
+    if changed := {term for term in _TERMS if getattr(tenant, term) != getattr(wanted, term)}:
+        for term in changed:
+            setattr(tenant, term, getattr(wanted, term))
+        audit.record(session, caller, "tenant.update", tenant.name, tenant.name, _spelled(wanted, changed))
+
+
+def _spelled(tenant: wire.NewTenant, which: set[str]) -> str:
+    return tenant.model_dump_json(include=which, exclude_none=True)
+
+
+def _merged(quota: wire.Quota, change: wire.Quota | None) -> wire.Quota:
+    return quota.model_copy(update=change.model_dump(exclude_unset=True)) if change else wire.Quota()
+
+
+def _check(tenant: wire.NewTenant) -> None:
+    for (resource, promised), (_, most) in zip(tenant.guarantee, tenant.ceiling, strict=True):
+        if promised is not None and most is not None and promised > most:
+            guarantee = f"Tenant {tenant.name}'s guarantee of {resource} ({promised:g})"
+            raise Invalid(f"{guarantee} is above the ceiling ({most:g}).")
+
+
+def _describe(session: Session, rows: Sequence[tables.Tenant]) -> list[wire.Tenant]:
+    job = tables.Job
+    described = {
+        row.name: wire.Tenant(
+            name=row.name,
+            guarantee=row.guarantee,
+            ceiling=row.ceiling,
+            weight=row.weight,
+            in_use=wire.Resources(),
+            recent_share=row.recent_share,
+            jobs={},
+            worker_hours=row.worker_s / HOUR_S,
+            cost=row.cost,
+        )
+        for row in rows
+    }
+    unfinished = select(job.tenant, job.state, job.allocated, job.spec).where(job.state.in_(UNFINISHED))
+    for name, state, allocated, spec in session.execute(unfinished):
+        if tenant := described.get(name):
+            tenant.jobs[state] = tenant.jobs.get(state, 0) + 1
+            held = Resources(**dict(tenant.in_use)).plus(
+                scheduler_inputs.resources(scheduler_inputs.worker_shape(spec)), allocated
+            )
+            tenant.in_use = wire.Resources(**held._asdict())
+    return list(described.values())

@@ -1,0 +1,31 @@
+import time
+
+import pytest
+
+from shoal.service.db import tables
+from shoal.service.history import timelines
+from tests.support.cluster import scale, settle, submit
+from tests.support.served import start_job
+
+
+def test_a_block_that_has_left_keeps_its_stint(service, admin):
+    job_id, _ = start_job(service, workers={"min": 1, "max": 4})
+    scale(service, job_id, max=2)
+    settle(service)
+    stints = timelines.stints(service, admin, job_id)
+    assert sorted((len(stint.nodes), stint.ended_at is None) for stint in stints) == [(2, False), (2, True)]
+    [latest] = timelines.latest_events(service, admin, job_id, kinds=["scheduled"], limit=1)
+    assert latest.message.startswith("Workers: 4 → 2.")
+
+
+def test_a_tenants_use_is_the_mean_over_each_step(service, admin):
+    job_id, now = submit(service, workers={"cpus": 2}), time.time()
+    hours_ago = [(9, 8, 1), (5, 2.5, 1), (1.25, None, 2), (None, None, 1)]
+    with service.database.write() as session:
+        for *times, workers in hours_ago:
+            began_at, ended_at = (hours and now - 3600 * hours for hours in times)
+            fields = {"working_at": began_at, "ended_at": ended_at, "nodes": ["node-0"] * workers}
+            session.add(tables.Assignment(job_id=job_id, attempt=1, phase_at=now, **fields))
+
+    use = timelines.tenant_use(service, admin, "default", "cpus", period_s=4 * 3600, steps=4)
+    assert [mean for _, mean in use] == pytest.approx([2, 1, 1, 4], abs=0.05)

@@ -1,0 +1,117 @@
+import threading
+from pathlib import Path
+
+import pytest
+
+from shoal.service.runtime.node import copies
+from shoal.spec import JobSpec
+
+DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
+LOOP = "from shoal.trainers import Loop\n"
+EXAMPLE = Path(__file__).parents[4] / "examples/ddp"
+
+
+@pytest.fixture
+def examine(tmp_path):
+    def examine(command, files, **spec):
+        for name, text in files.items():
+            (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "code" / name).write_text(text)
+        spec = JobSpec(**{"command": command, "workers": {"min": 1, "max": 2}} | spec)
+        return copies.examine(spec, tmp_path / "code", [str(tmp_path / "installed")])
+
+    return examine
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "cause"),
+    [
+        ("python t.py", {"t.py": DDP, "other.py": LOOP}, "t.py uses init_process_group"),
+        ("python t.py", {"t.py": f"from shoal.trainers import job_params\n{DDP}"}, "t.py"),
+        ("python t.py", {"t.py": "from lib.setup import x", "lib/setup.py": DDP}, "setup.py"),
+        ("python -m pack", {"pack/__main__.py": "from . import world", "pack/world.py": DDP}, "world.py"),
+        ("bash 'my run.sh'", {"my run.sh": "cd src\r\npython t.py $LR\r\n", "src/t.py": DDP}, "t.py"),
+        ("./train", {"train": f"#!/usr/bin/env python\n{DDP}"}, "train uses"),
+        ("python t.py", {"t.py": "from accelerate import Accelerator"}, "accelerate.Accelerator"),
+        ("python t.py", {"t.py": "import lightning as L"}, "lightning"),
+        ("python t.py", {"t.py": "from transformers import (\n AutoModel,\n Trainer)"}, "Trainer"),
+        ("python t.py", {"t.py": "import transformers\ntransformers.Trainer(model)"}, "Trainer"),
+        ("cd . && torchrun --nproc-per-node 2 t.py", {"t.py": ""}, "torchrun would"),
+        ("python -m torch.distributed.run t.py", {"t.py": ""}, "torch.distributed.run would"),
+        ("A=1 python -u t.py -c a.yaml --data /mnt/d 2>&1 | tee log", {"t.py": DDP}, "t.py uses"),
+        ("A='a b' exec deepspeed \\\n --num_gpus $(nproc) t.py", {"t.py": ""}, "deepspeed would"),
+        ("sh go", {"go": "accelerate launch t.py", "t.py": ""}, "accelerate launch would"),
+    ],
+)
+def test_a_script_that_expects_a_world_is_refused_with_the_line_to_change(examine, command, files, cause):
+    with pytest.raises(copies.NeedsAWorld, match="`elastic: false`") as refusal:
+        examine(command, files)
+    assert cause in str(refusal.value)
+    assert examine(command, files, workers={"max": 1}) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("python t.py", {"t.py": DDP + LOOP}),
+        ("python t.py", {"t.py": f"{DDP}from shoal.trainers import job_params, Loop"}),
+        ("python t.py", {"t.py": f"{DDP}def main():\n import engine.fit", "src/engine/fit.py": LOOP}),
+        ("python t.py", {"t.py": f"{DDP}import hydra", "engine.py": LOOP}),
+        ("python t.py", {"t.py": f"{DDP}import house", "../installed/house/fit.py": LOOP}),
+        ("python t.py && python $NEXT", {"t.py": DDP, "next.py": LOOP}),
+        ("python t.py && python /opt/unseen.py", {"t.py": DDP}),
+        ("python t.py", {"t.py": f"{DDP}sys.path.append('/opt')\nimport unseen"}),
+        ("a-program --fast", {"t.py": DDP}),
+        ("python t.py && house-train fit", {"t.py": DDP}),
+        ("python t.py && python -u -c 'import engine; engine.main()'", {"t.py": DDP}),
+        ("python t.py && python -m papermill train.ipynb out.ipynb", {"t.py": DDP}),
+        ("python t.py", {"t.py": f"{DDP}from pydoc import locate\nlocate(name)()"}),
+        ("python /opt/app/t.py", {"old/t.py": DDP}),
+        ("cd /opt/app && python t.py", {"old/t.py": DDP}),
+    ],
+)
+def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
+    assert examine(command, files) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ("python t.py", "import torch  # no init_process_group() here"),
+        ("python t.py", "from transformers import AutoModel"),
+        ("python t.py", "def ("),
+        ("python t.py", '"""Unlike DistributedDataParallel(model) in unused.py, this is plain."""'),
+        ("python t.py --strategy deepspeed --x 1", ""),
+        ("pip install deepspeed six\npython t.py  # was torchrun t.py", ""),
+    ],
+)
+def test_any_other_script_gets_a_warning(examine, command, script):
+    assert examine(command, {"t.py": script, "unused.py": DDP}) == copies.NO_LOOP
+
+
+def test_a_namesake_in_another_folder_is_no_cause_for_refusal(examine):
+    files = {"t.py": "import utils", "utils.py": "", "vendor/utils.py": DDP, "vendor/t.py": DDP}
+    assert examine("python t.py", files) == copies.NO_LOOP
+
+
+def test_the_ddp_example_is_told_from_its_elastic_neighbour():
+    def examine(script):
+        return copies.examine(JobSpec(command=f"python {script}", workers={"min": 2}), EXAMPLE, [])
+
+    assert examine("train_elastic.py") is None
+    with pytest.raises(copies.NeedsAWorld):
+        examine("train.py")
+
+
+def test_a_launcher_on_each_worker_of_a_job_that_is_not_elastic_gets_a_warning(examine):
+    rigid = {"files": {"t.py": DDP}, "elastic": False, "workers": {"min": 2}}
+    assert "its own torchrun" in examine("cd . && torchrun --nproc-per-node 2 t.py", **rigid)
+    assert examine("cd . && torchrun --nnodes $WORLD_SIZE --node-rank $RANK t.py", **rigid) is None
+    assert examine("python t.py", **rigid) is None
+
+
+def test_a_script_that_runs_long_without_a_loop_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(copies, "LOOP_EXPECTED_S", 0)
+    warned = threading.Event()
+    with copies.warning_if_late(lambda: False, lambda _: warned.set()):
+        assert warned.wait(60)

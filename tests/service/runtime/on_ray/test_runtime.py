@@ -1,0 +1,189 @@
+"""The runtime on a real cluster. A block takes long to start, so each test takes one through a journey."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+
+from shoal.errors import Invalid
+from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
+from shoal.service.coordinator.supervision import Noticed
+from shoal.service.runtime.interface import BlockOrder, ClusterUnreachable, NodeDemand, WorkerShape
+from shoal.service.runtime.node.notices import NoticeSource
+from shoal.service.runtime.on_ray.runtime import open_runtime
+from shoal.spec import JobSpec
+from tests.support.metadata import MetadataService
+from tests.support.processes import is_gone, wait_until
+from tests.support.ray_cluster import RayCluster
+
+REPORT = """
+import os, signal, sys
+print("torch" in sys.modules, len(signal.pthread_sigmask(0, [])), os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+# Ray's own account of its placement groups, from a driver that has nothing to do with the runtime.
+INSPECTOR = """
+import json, ray, sys
+ray.init(sys.argv[1], log_to_driver=False, logging_level="ERROR")
+for _ in sys.stdin:
+    states = [group["state"] for group in ray.util.placement_group_table().values()]
+    print("groups", json.dumps([state for state in states if state != "REMOVED"]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    log = tmp_path_factory.mktemp("ray") / "ray.log"
+    with RayCluster(log, nodes=0) as cluster, pytest.MonkeyPatch.context() as patch:
+        for name, value in cluster.env.items():
+            patch.setenv(name, value)
+        labels = {"ray.io/market-type": "spot", "ray.io/accelerator-type": "T4", "zone": "b"}
+        cluster.add_nodes(gpus=2, labels=labels, env={"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "500"})
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def groups(cluster):
+    program = [sys.executable, "-c", INSPECTOR, cluster.address]
+    with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as inspector:
+
+        def ask():
+            print(file=inspector.stdin, flush=True)
+            line = next(line for line in inspector.stdout if line.startswith("groups "))
+            return json.loads(line.removeprefix("groups "))
+
+        yield ask
+        inspector.kill()
+
+
+def see(runtime, condition=lambda view: True):
+    def look():
+        with suppress(ClusterUnreachable):
+            view = runtime.observe()
+            return condition(view) and view
+
+    return wait_until(look, 240)
+
+
+def connect(cluster, home, **options):
+    return closing(open_runtime("test", home, address=cluster.address, **options))
+
+
+def train_actors(cluster, node):
+    found = []
+    for process in cluster.processes(node):
+        with suppress(psutil.Error):
+            if process.name().startswith(
+                ("ray::Block", "ray::Train", "ray::RayTrain", "ray::Sync", "ray::Data")
+            ):
+                found.append(process.pid)
+    return [pid for pid in found if not is_gone(pid)]
+
+
+@pytest.mark.ray
+def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(cluster, groups, desk, tmp_path):
+    settings = AttemptSettings(
+        job_id="job", attempt=1, secret="s", spec=JobSpec(command="true"), storage=desk.storage.url
+    )
+    with connect(cluster, tmp_path) as runtime:
+        (node,) = see(runtime, lambda view: view.nodes).nodes
+        assert (node.cpus, node.gpus, node.gpu_type, node.spot, node.labels["zone"]) == (
+            2,
+            2,
+            "T4",
+            True,
+            "b",
+        )
+        order = BlockOrder("block 1", [node.id] * 2, WorkerShape(cpus=1, gpus=1, memory_gb=0.1))
+        for _ in range(2):
+            runtime.start_block(order)
+            runtime.start_coordinator("one", settings)
+        view = runtime.observe()
+        assert (view.blocks["block 1"].state, list(view.coordinators)) == ("starting", ["one"])
+
+    with connect(cluster, tmp_path) as runtime:
+        address = see(runtime, lambda view: view.coordinators["one"]).coordinators["one"]
+        assert poll(address, Poll("s", Wish(min_workers=1), 0), timeout_s=60).outcome is None
+        assert not [each for each in cluster.processes(node.id) if each.name().startswith("ray::Coord")]
+        runtime.stop_coordinator("one")
+
+        first = desk.assignment("python report.py", {"report.py": REPORT})
+        for _ in range(2):
+            runtime.assign("block 1", first)
+        assert runtime.observe().blocks["block 1"].assignment == first.id
+        assert [call.finish().lines for call in desk.answer_all(2)] == [["True 0 0"], ["True 0 1"]]
+        see(runtime, lambda view: view.blocks["block 1"].state == "idle")
+        assert groups() == ["CREATED"]
+
+        runtime.assign("block 1", desk.assignment("python report.py; sleep 600", {"report.py": REPORT}))
+        assert runtime.observe().blocks["block 1"].state == "busy"
+        calls = desk.answer_all(2)
+        assert [call.line() for call in calls] == ["False 0 0", "False 0 1"]
+        runtime.stop_block("block 1")
+        assert see(runtime, lambda view: not view.blocks).coordinators == {}
+        assert groups() == []
+        wait_until(
+            lambda: all(is_gone(call.hello.pid) for call in calls) and not train_actors(cluster, node.id)
+        )
+
+
+@pytest.mark.ray
+def test_a_block_stopped_as_it_starts_leaves_no_placement_group(cluster, groups, tmp_path):
+    with connect(cluster, tmp_path) as runtime:
+        node = see(runtime, lambda view: view.nodes).nodes[0].id
+        runtime.start_block(BlockOrder("early", [node], WorkerShape(1, 0, 0)))
+        wait_until(groups, 240)
+        runtime.start_block(BlockOrder("at once", [node], WorkerShape(1, 0, 0)))
+        runtime.start_block(BlockOrder("nowhere", ["f" * 55 + "0"], WorkerShape(1, 0, 0)))
+        see(runtime, lambda view: view.blocks["nowhere"].state == "dead")
+        for name in ("early", "at once", "nowhere"):
+            runtime.stop_block(name)
+        see(runtime, lambda view: not view.blocks)
+        wait_until(lambda: not groups() and not train_actors(cluster, node))
+
+
+@pytest.mark.ray
+def test_a_block_across_nodes_hears_every_kind_of_notice_and_dies_with_a_node(
+    cluster, groups, desk, tmp_path
+):
+    with MetadataService() as cloud:
+        cloud.replies["/computeMetadata/v1/instance/preempted"] = "FALSE"
+        with connect(cluster, tmp_path, notices=NoticeSource("gcp", cloud.url)) as runtime:
+            see(runtime, lambda view: view.nodes)
+            # The present node has room, yet what is asked for is a new one.
+            wanted = [NodeDemand(WorkerShape(1, 0, 0), workers=1, spot=spot) for spot in (True, False)]
+            for demand, pending in ((wanted, 2), (wanted, 2), ([], 0), (wanted[1:], 1)):
+                runtime.demand(demand)
+                assert groups() == ["PENDING"] * pending
+            old, new = cluster.nodes[0], *cluster.add_nodes(slots=1)
+            see(runtime, lambda view: len(view.nodes) == 2)
+            assert groups() == []
+
+            runtime.start_block(BlockOrder("wide", [old, new], WorkerShape(1, 0, 0)))
+            runtime.assign("wide", desk.assignment("echo $RANK $GROUP_RANK; sleep 600", elastic=False))
+            calls = desk.answer_all(2)
+            assert [call.line() for call in calls] == ["0 0", "1 1"]
+            assert calls[1].hello.pid in [process.pid for process in cluster.processes(new)]
+
+        cluster.drain_node(old, seconds_left=1000)
+        assert 800 < calls[0].until(Noticed).seconds_left <= 1000
+        cluster.terminate_node(old)
+        assert 300 < calls[0].until(Noticed).seconds_left <= 500
+        cloud.replies["/computeMetadata/v1/instance/preempted"] = "TRUE"
+        assert "Google Cloud" in calls[0].until(Noticed).reason
+
+        # Each node asks the service by itself, and the other may not have yet.
+        with connect(cluster, tmp_path) as runtime:
+            see(runtime, lambda view: [node.draining for node in view.nodes] == [True, True])
+            cluster.kill_node(new)
+            see(runtime, lambda view: view.blocks["wide"].state == "dead")
+            runtime.stop_block("wide")
+            see(runtime, lambda view: not view.blocks)
+            wait_until(lambda: not groups() and all(is_gone(call.hello.pid) for call in calls))
+
+
+def test_a_ray_client_address_is_refused(tmp_path):
+    with pytest.raises(Invalid, match="head's own address"):
+        open_runtime("test", tmp_path, address="ray://127.0.0.1:10001")

@@ -1,6 +1,0 @@
-from shoal.service.runtime.output_keeper import Writer
-
-
-def test_the_last_worker_to_leave_is_told_so_once(tmp_path):
-    first, second = Writer(tmp_path / "writers"), Writer(tmp_path / "writers")
-    assert [first.leave(), second.leave(), second.leave()] == [False, True, False]
