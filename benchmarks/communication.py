@@ -62,8 +62,8 @@ def prepare(dataset: Path, target: Path) -> None:
     import torch
 
     from shoal.recipes import ImageClassification
+    from shoal.trainers.data.shuffle import Shuffle
     from shoal.trainers.recipes.datasets import load_dataset
-    from shoal.trainers.shuffle import Shuffle
 
     data = load_dataset(ImageClassification(dataset="fashion-mnist", path=str(dataset)))
     parts = {

@@ -1,6 +1,6 @@
 """What runs inside a job: the loop, averaging, optimisers, checkpoints and recipes."""
 
-from shoal.trainers.cache import cached
+from shoal.trainers.data.cache import cached
 from shoal.trainers.loop import Loop, job_params
 from shoal.trainers.optim import LAMB, LARS
 from shoal.trainers.seeds import seed_what_is_unseeded

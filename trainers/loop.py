@@ -18,14 +18,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import messages as m
-from shoal.trainers import arguments, evaluation
-from shoal.trainers.assembly import assemble
-from shoal.trainers.connection import Remote
-from shoal.trainers.feed import Feed
-from shoal.trainers.optimizer_state import move_optimizer
+from shoal.trainers import arguments
+from shoal.trainers.coordinator_client import Remote
+from shoal.trainers.data.feed import Feed
+from shoal.trainers.engine import evaluation
+from shoal.trainers.engine.assembly import assemble
+from shoal.trainers.engine.turns import Batch, Turn
 from shoal.trainers.seeds import Purpose, Seeds, aside
-from shoal.trainers.state import Stateful
-from shoal.trainers.turns import Batch, Turn
+from shoal.trainers.state.worker_state import Stateful
+from shoal.trainers.step.optimizer_state import move_optimizer
 from shoal.worker_settings import read_worker_settings
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])

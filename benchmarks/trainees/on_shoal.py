@@ -9,8 +9,8 @@ from timed_checks import time_checks
 from torch import Tensor
 
 from shoal.trainers import Loop, job_params
-from shoal.trainers.layout import Layout
-from shoal.trainers.link import Link
+from shoal.trainers.sync.layout import Layout
+from shoal.trainers.sync.transport import Link
 
 params = job_params()
 if params.pop("served", False):  # Each block's ranks start from 0, so the workers number themselves.

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.trainers import averaging, trainer
-from shoal.trainers.exchange import Exchanger
-from shoal.trainers.leadership import Leadership
-from shoal.trainers.nonfinite import Skips
-from shoal.trainers.rates import HandSetRates
+from shoal.trainers.engine import trainer
+from shoal.trainers.engine.leadership import Leadership
 from shoal.trainers.seeds import Seeds
-from shoal.trainers.state import State
-from shoal.trainers.stepper import Stepper
+from shoal.trainers.state.worker_state import State
+from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.rates import HandSetRates
+from shoal.trainers.step.stepper import Stepper
+from shoal.trainers.sync import averaging
+from shoal.trainers.sync.exchange import Exchanger
 
 CHECKS: dict[object, list[str]] = {
     averaging: ["norm_of"],

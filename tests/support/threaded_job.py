@@ -22,7 +22,7 @@ class ThreadedJob(Poller):
         self._patches = [
             patch("shoal.trainers.loop.read_worker_settings", lambda: getattr(self._local, "settings", None)),
             # These two act on the whole process.
-            patch("shoal.trainers.connection._cut_off"),
+            patch("shoal.trainers.coordinator_client._cut_off"),
             patch("shoal.trainers.loop.atexit"),
         ]
         self._before = set(threading.enumerate())

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from shoal.trainers import Loop
-from shoal.trainers.shuffle import Shuffle
+from shoal.trainers.data.shuffle import Shuffle
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01),

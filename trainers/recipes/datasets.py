@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from shoal.recipes import ImageClassification
-from shoal.trainers import cache
+from shoal.trainers.data import cache
 from shoal.trainers.recipes import RecipeError
 from shoal.trainers.recipes.formats import Parts, read_cifar, read_idx
 from shoal.trainers.recipes.image_folder import read_image_folder

@@ -1,0 +1,94 @@
+"""From positions in an epoch's order to a collated batch on the worker's device."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from copy import copy
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from shoal.messages import Span
+from shoal.trainers.data.prefetch import Prefetcher
+from shoal.trainers.data.shuffle import Shuffle
+from shoal.trainers.seeds import Purpose, Seeds, seed_all
+
+_shuffle = lru_cache(1)(Shuffle)
+
+
+class _Load(NamedTuple):
+    """All that decides a batch, since the loader processes know nothing of the job."""
+
+    order_seed: int
+    epoch: int
+    positions: tuple[int, ...]
+    seed: int
+
+
+class Feed:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any] | None,
+        seeds: Seeds,
+        device: torch.device,
+        processes: int,
+    ) -> None:
+        self._dataset = dataset
+        self._size = len(dataset)
+        self._collate = collate or default_collate
+        self._seeds = seeds
+        self._device = device
+        self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if processes else None
+
+    def fetch(self, epoch: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
+        """`guesses` starts with these positions, and goes on with those of the batches likely to follow."""
+
+        def load_of(positions: list[int]) -> _Load:
+            seed = self._seeds.of(Purpose.LOADING, epoch * self._size + positions[0])
+            return _Load(self._seeds.order, epoch, tuple(positions), seed)
+
+        if self._prefetcher:
+            return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
+        self._seeds.use(Purpose.LOADING, epoch * self._size + positions[0])  # A data set may draw on the GPU.
+        return self._on_device(self._samples(load_of(positions)))
+
+    def in_order(self, dataset: Any, spans: list[Span], size: int) -> Iterator[tuple[Any, int]]:
+        """Batches of another data set, each with its number of samples."""
+        for start, end in spans:
+            for first in range(start, end, size):
+                self._seeds.use(Purpose.EVALUATION, first)
+                indices = list(range(first, min(first + size, end)))
+                yield self._on_device(self._collated(dataset, indices)), len(indices)
+
+    def _on_device(self, batch: Any) -> Any:
+        return batch if self._device.type == "cpu" else to_device(batch, self._device)
+
+    def _load(self, load: _Load) -> Any:
+        """In a loader process."""
+        seed_all(load.seed)
+        return self._samples(load)
+
+    def _samples(self, load: _Load) -> Any:
+        order = _shuffle(self._size, load.order_seed, load.epoch)
+        return self._collated(self._dataset, order[load.positions].tolist())
+
+    def _collated(self, dataset: Any, indices: list[int]) -> Any:
+        fetch_many = getattr(dataset, "__getitems__", None)
+        return self._collate(fetch_many(indices) if fetch_many else [dataset[index] for index in indices])
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    match batch:
+        case Tensor():
+            return batch.to(device, non_blocking=True)
+        case Mapping():
+            moved = copy(batch) if isinstance(batch, MutableMapping) else {}
+            moved.update({key: to_device(value, device) for key, value in batch.items()})
+            return moved
+        case tuple() if hasattr(batch, "_fields"):
+            return type(batch)(*(to_device(item, device) for item in batch))
+        case list() | tuple():
+            return type(batch)(to_device(item, device) for item in batch)
+    return batch.to(device) if hasattr(batch, "to") else batch

@@ -1,0 +1,49 @@
+"""Whether this worker leads, and so has the job's output files."""
+
+import time
+from contextlib import suppress
+
+from shoal import messages as m
+from shoal.output_folder import OutputFolder
+from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.sync.block_group import BlockGroup
+from shoal.worker_settings import WorkerSettings
+
+_RETRY_S = 2.0
+
+
+class Leadership:
+    def __init__(self, connection: Connection, block: BlockGroup, settings: WorkerSettings | None) -> None:
+        self._connection = connection
+        self._block = block
+        self._folder = OutputFolder.of_worker(settings) if settings else None
+        self.leads = connection.welcome.leads and block.rank == 0
+        self._files_due = self._has_files = False
+        if self._folder:
+            self._folder.follow()
+            if self.leads:  # The script may look for its files before its loop.
+                with suppress(OSError):  # They are fetched again, more patiently, when it does lead.
+                    self._folder.fetch()
+
+    def note(self, first_block: str | None) -> None:
+        """The first worker of the oldest block leads."""
+        self.leads = first_block == self._block.name and self._block.rank == 0
+        self._files_due = self.leads and not self._has_files
+
+    def await_files(self) -> None:
+        """On a new leader, waits for what the last one wrote. To be called when the script may need it."""
+        while self._folder and self._files_due:
+            self._connection.may_lead.wait()
+            try:
+                self._folder.lead()
+                self._files_due, self._has_files = False, True
+            except OSError as error:
+                self._connection.send(m.StorageTrouble(f"Waiting to read the job's output files: {error}"))
+                time.sleep(_RETRY_S)
+
+    def store_files(self) -> None:
+        """A checkpoint's registered state may speak of files, such as the best weights so far."""
+        if self._folder and self._has_files:
+            with suppress(OSError):  # The supervisor stores them later, and the checkpoint must not wait.
+                for warning in self._folder.store_now():
+                    self._connection.send(m.Warned(warning))

@@ -1,0 +1,69 @@
+"""Stands in for the coordinator when a script runs without Shoal: one worker, one step a round."""
+
+import threading
+from collections import deque
+
+from shoal import divergence
+from shoal import messages as m
+from shoal.ledger import Ledger, count, cut
+from shoal.spec import Sync
+from shoal.trainers.coordinator_client import Board
+
+_MEMBERSHIP = m.Membership(1, {"": 1})
+
+
+class Alone:
+    def __init__(self, budget: m.Budget) -> None:
+        self.welcome = m.Welcome(Sync(), leads=True)
+        self.board = Board()
+        self.host = "127.0.0.1"
+        self.hurried = 0
+        self.may_lead = threading.Event()
+        self._ledger = Ledger(budget)
+        self._orders: deque[m.Order] = deque()
+        self._round = self._skipped_samples = 0
+        self._batch: list[m.Span] = []
+        self._skipping = self._stopped = False
+
+    def send(self, message: object) -> None:
+        ledger = self._ledger
+        match message:
+            case m.Worked(samples):
+                ledger.give_back(cut(self._batch, samples)[1])
+                ledger.commit(samples)
+                self._orders.append(m.Commit(ledger.samples))
+                if self._skipping or not ledger.pending:
+                    self._orders.append(m.CloseEpoch(_MEMBERSHIP))
+            case m.Skipped(position, samples, in_a_row):
+                self._skipped_samples += samples
+                print(f"[{position} samples] A step was skipped: its gradient is not finite")
+                _raise_if(divergence.after_run(in_a_row, position))
+            case m.Settled():
+                ledger.next_epoch()
+                self._skipping = False
+            case m.SkipEpoch():
+                self._skipping = True
+            case m.Stop():
+                self._stopped = True
+            case m.Report(samples, values):
+                print(f"[{samples} samples]", *(f"{name}={value:.6g}" for name, value in values.items()))
+
+    def next_order(self) -> m.Order:
+        if self._orders:
+            return self._orders.popleft()
+        ledger = self._ledger
+        if ledger.done or self._stopped:
+            _raise_if(divergence.at_end(self._skipped_samples, ledger.samples))
+            return m.Finish(_MEMBERSHIP, ledger.samples)
+        self._round += 1
+        self._batch = ledger.lease(ledger.budget.batch_size)
+        self._orders.append(m.Exchange(_MEMBERSHIP, self._round))
+        positions = [ledger.samples, ledger.samples + count(self._batch)]
+        return m.Train(
+            _MEMBERSHIP, self._round, ledger.epoch, [self._batch], positions, ledger.budget.batch_size
+        )
+
+
+def _raise_if(failure: str | None) -> None:
+    if failure:
+        raise FloatingPointError(failure)

@@ -1,0 +1,95 @@
+"""Tells the coordinator what the training thread cannot: that it is stuck, or that SIGTERM has come."""
+
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from shoal.messages import Preempted, Stuck
+from shoal.trainers.coordinator_client import Connection
+from shoal.worker_settings import EXIT_CUT_OFF
+
+_WAITING_ROOMS = {"shoal.trainers.coordinator_client", "shoal.trainers.sync.block_group"}
+_LOOKING = threading.Lock()
+
+
+class Watchdog:
+    """A worker is stuck when it stays on one line and gets no further. A long evaluation keeps moving."""
+
+    def __init__(self, connection: Connection, hang_after_s: float, position: Callable[[], int]) -> None:
+        self._connection = connection
+        self._hang_after_s = hang_after_s
+        self._position = position
+        self._watched = threading.get_ident()
+        self._scripts_own: Any = None
+        self._terminated = self.loop_over = False
+        # A signal handler may interrupt a send, so it only puts on this queue, which is reentrant.
+        self._signals: queue.SimpleQueue[Preempted] = queue.SimpleQueue()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def catch_sigterm(self) -> None:
+        """From now on SIGTERM is a notice: the block commits its work and then leaves.
+
+        A handler of the script's own is put off until then. It would end the whole job's training.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if (scripts_own := signal.getsignal(signal.SIGTERM)) == self._on_sigterm:
+            return
+        self._scripts_own = scripts_own
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        # The script's own children, such as a pool's, must still die when it terminates them.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, scripts_own))
+
+    def pass_sigterm_on(self) -> bool:
+        """Calls the script's handler, if SIGTERM has come. Returns whether that tried to exit."""
+        if self._terminated and callable(scripts_own := self._scripts_own):
+            self._scripts_own = None  # It may call the handler that it replaced, which is this one.
+            try:
+                scripts_own(signal.SIGTERM, None)
+            except SystemExit:
+                return True
+        return False
+
+    def _on_sigterm(self, _number: int, _frame: FrameType | None) -> None:
+        self._signals.put(Preempted())
+        self._terminated = True
+        if self.loop_over and self.pass_sigterm_on():
+            raise SystemExit(EXIT_CUT_OFF)  # The code after the loop is unfinished, and must run again.
+
+    def _watch(self) -> None:
+        seen: object = None
+        since, flagged = time.monotonic(), False
+        while True:
+            try:
+                self._connection.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
+            except queue.Empty:
+                frame = _frame_of(self._watched)
+                if frame is None:
+                    continue
+                now = (self._position(), [(id(f.f_code), line) for f, line in traceback.walk_stack(frame)])
+                if now != seen or frame.f_globals.get("__name__") in _WAITING_ROOMS:
+                    seen, since, flagged = now, time.monotonic(), False
+                elif not flagged and time.monotonic() - since >= self._hang_after_s:
+                    flagged = True
+                    self._connection.send(Stuck("".join(traceback.format_stack(frame))))
+                del frame  # Or the script's tensors would be kept alive until the next look.
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    # Python 3.11 may collect garbage here while it holds its lock on threads, and then deadlocks.
+    with _LOOKING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread)
+        finally:
+            if collecting:
+                gc.enable()

@@ -1,0 +1,181 @@
+"""The worker's half of the round: it carries out the coordinator's orders, one after another."""
+
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from shoal import messages as m
+from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.engine.leadership import Leadership
+from shoal.trainers.engine.place import Place
+from shoal.trainers.engine.trainer import Trainer
+from shoal.trainers.engine.turns import Batch, Turn
+from shoal.trainers.engine.watchdog import Watchdog
+from shoal.trainers.state.checkpointing import Checkpointer
+from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
+from shoal.trainers.state.restoring import OutOfSight
+from shoal.trainers.state.worker_state import State
+from shoal.trainers.step import rates
+from shoal.trainers.stopwatch import Stopwatch
+from shoal.trainers.sync.block_group import BlockGroup
+
+_ACTIVITIES: dict[type, m.Activity] = {
+    m.Train: "compute",
+    m.Exchange: "global_averaging",
+    m.Commit: "global_averaging",
+    m.Settle: "global_averaging",
+    m.CloseEpoch: "evaluation",
+    m.Save: "checkpoint",
+    m.SaveBest: "checkpoint",
+}
+
+
+@dataclass
+class Worker:
+    connection: Connection
+    block: BlockGroup
+    trainer: Trainer
+    state: State
+    leadership: Leadership
+    checkpointer: Checkpointer | None
+    watchdog: Watchdog | None
+    budget: m.Budget
+    place: Place
+    watch: Stopwatch
+    closing_epoch: bool = False
+    """The coordinator is waiting for the code that follows an epoch's batches."""
+    _may_restart_rightly: bool = True
+    """Whether a hand-set schedule that begins again on this worker could be one that is meant to."""
+
+    def run(self) -> Generator[Batch | Turn, None, None]:
+        """Ends when training is over, and raises `SystemExit` when the block retires."""
+        # A newcomer pays for first-time imports now, and not while the job waits for it.
+        from_bytes(to_bytes({"warm": torch.zeros(1)}))
+        if self.checkpointer:
+            self.state.register_schedules()
+            self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
+        self.block.connect(self.connection.host)
+        self.connection.send(m.Ready())
+        while True:
+            order = self.connection.next_order()
+            if isinstance(order, m.Regroup):
+                self.watch.rename("resize")  # It may have been waiting for workers for hours.
+            if isinstance(order, m.Settle | m.Leave | m.Finish):
+                yield Turn.EDGE
+            if isinstance(order, m.Train | m.Settle | m.CloseEpoch | m.Regroup | m.Finish):
+                self.leadership.note(order.membership.first)
+            self.watch.switch(_ACTIVITIES.get(type(order), "resize"))
+            if isinstance(order, m.Finish):
+                self.place.position = order.samples
+                self.leadership.await_files()
+                return
+            yield from self._obey(order)
+            if not isinstance(order, m.Restore | m.Regroup | m.Adopt):
+                self.watch.switch("waiting")
+
+    def _obey(self, order: m.Order) -> Iterator[Batch | Turn]:
+        match order:
+            case m.Train():
+                yield from self._train(order)
+            case m.Exchange():
+                self.trainer.exchanger.exchange(order)
+            case m.Commit():
+                self.trainer.commit(order)
+            case m.Settle(membership, compare):
+                self._settle(membership, compare)
+            case m.CloseEpoch(membership):
+                self.leadership.await_files()
+                self.closing_epoch = True
+                yield Turn.EPOCH_END
+                self.closing_epoch = self.place.in_epoch = False
+                self._settle(membership, "everything")
+            case m.Restore():
+                yield from self._restore(order)
+            case m.Regroup():
+                self.trainer.exchanger.regroup(order, self.state)
+            case m.Adopt(None):
+                yield from self._take_over(self._from_first_worker(self.trainer.exchanger.take_state()))
+            case m.Adopt(parts):
+                self._take_leaders(parts)
+            case m.Save(name) if self.checkpointer and self.block.rank == 0:
+                started = time.monotonic()
+                self.leadership.store_files()
+                self.checkpointer.save(name, started)
+            case m.SaveBest(name) if self.checkpointer and self.block.rank == 0:
+                self.checkpointer.save_held(name)
+            case m.Leave():
+                if not self.connection.may_lead.is_set():  # It never got the files, and now never will.
+                    self.leadership.note(None)
+                if self.watchdog:
+                    self.watchdog.pass_sigterm_on()
+                self.leadership.note(None)
+                raise SystemExit(0)
+
+    def _train(self, order: m.Train) -> Iterator[Batch | Turn]:
+        if self.checkpointer:
+            self.checkpointer.best_score = order.best_score
+        if not self.place.in_epoch:
+            self.place.epoch, self.place.position = order.epoch, order.positions[0]
+            self.trainer.hand_set.begin_epoch()
+            yield from self._start_epoch()
+        yield from self.trainer.train(order)
+        if beginning := self.trainer.hand_set.restarted:
+            # A worker that knows the schedule gives its rates to the rest. None does if this one leads.
+            if self.leadership.leads and beginning == "job" and not self._may_restart_rightly:
+                raise RuntimeError(rates.ADVICE)
+            self.connection.send(m.Warned(f"{rates.ADVICE}."))
+
+    def _start_epoch(self) -> Iterator[Turn]:
+        self.place.in_epoch = True
+        with self.watch.during("evaluation"):
+            self.leadership.await_files()
+            yield Turn.EPOCH_START
+
+    def _settle(self, membership: m.Membership, compare: m.Comparison) -> None:
+        if self.checkpointer:
+            self.state.check()
+        digests = self.state.digests(compare) if membership.workers > 1 else {}
+        self.connection.send(m.Settled(digests, self.watch.take()))
+
+    # Taking the job's state.
+
+    def _restore(self, order: m.Restore) -> Iterator[Turn]:
+        assert self.checkpointer is not None
+        if self.block.rank:
+            yield from self._take_over(self._from_first_worker(None))
+            return
+        try:
+            restored, tree = self.checkpointer.restore(order, self.budget)
+        except OutOfSight as error:
+            self.connection.send(m.Unfit(str(error)))
+            return
+        if self.block.size > 1:
+            self.block.broadcast_bytes(to_bytes(tree or self.state.capture()))
+        if self.place.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
+            self.leadership.note(self.block.name)
+        self.connection.send(restored)
+        if tree:
+            yield from self._take_over(tree)
+
+    def _take_over(self, tree: Tree) -> Iterator[Turn]:
+        """Within an epoch, the script's code before the batches runs again, and must not count twice."""
+        stepper = self.trainer.stepper
+        late = tree.get("place", {}).get("in_epoch", False) and not self.place.in_epoch
+        self._may_restart_rightly = not late or bool(self.state.registered)
+        stepper.awaits_groups = late
+        self.state.load(tree)
+        if late:
+            yield from self._start_epoch()
+            stepper.awaits_groups = False
+            self.state.load(tree)
+
+    def _take_leaders(self, parts: list[str] | None) -> None:
+        if not self.leadership.leads:
+            self.state.load(self._from_first_worker(self.trainer.exchanger.take_state()), whole=False)
+        elif self.block.size > 1:
+            self.block.broadcast_bytes(to_bytes(self.state.capture(only=parts)))
+
+    def _from_first_worker(self, content: torch.Tensor | None) -> Tree:
+        return from_bytes(self.block.broadcast_bytes(content))

@@ -1,0 +1,62 @@
+"""Finds the state that a job resumes from."""
+
+from dataclasses import replace
+
+import safetensors.torch
+from torch import Tensor
+
+from shoal import messages as m
+from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint, MissingFile, resumable
+from shoal.trainers.state.encoding import Tree, from_bytes
+
+_NOT_SHARED = "Does it share the job's storage?"
+
+
+class OutOfSight(Exception):
+    """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
+
+
+def newest_sound(
+    store: CheckpointStore, order: m.Restore, budget: m.Budget
+) -> tuple[m.Restored, Tree | None]:
+    """Raises `OSError` while storage is away."""
+    names, restored = store.names(), m.Restored()
+    if order.newest and not any(name >= order.newest for name in names):
+        raise OutOfSight(f"its node cannot see checkpoint {order.newest}. {_NOT_SHARED}")
+    # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
+    try:
+        store.claim(order.attempt)
+    except OSError as error:
+        restored.problems.append(f"Earlier attempts could not be barred from saving: {error}")
+    missing = None
+    for name in store.names():  # Listed again, now that no earlier attempt can add one.
+        try:
+            manifest = store.manifest(name)
+            if not resumable(manifest.sha256) or manifest.resume_from in ("", *names):
+                continue
+            weights, rest = store.get(manifest, WEIGHTS), store.get(manifest, STATE)
+        except MissingFile as error:
+            missing = f"its node cannot read checkpoint {name}: {error}. {_NOT_SHARED}"
+            restored.problems.append(f"Checkpoint {name} was passed over: {error}")
+            continue
+        except DamagedCheckpoint as error:
+            restored.problems.append(f"Checkpoint {name} is damaged and was passed over: {error}")
+            restored.damaged.append(name)
+            continue
+        if manifest.progress.dataset_size != budget.dataset_size:
+            raise RuntimeError(
+                f"The data set has {budget.dataset_size} samples, "
+                f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
+            )
+        tree = from_bytes(rest)
+        tree["model"] |= safetensors.torch.load(weights)
+        return replace(
+            restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts
+        ), tree
+    if missing:
+        raise OutOfSight(missing)
+    return restored, None
+
+
+def weights_of(store: CheckpointStore, name: str) -> dict[str, Tensor]:
+    return safetensors.torch.load(store.get(store.manifest(name), WEIGHTS))

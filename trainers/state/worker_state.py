@@ -1,0 +1,151 @@
+"""All that a worker must have to carry on a job, in parts that can be saved, sent and compared."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.messages import Comparison
+from shoal.trainers.state.digests import digests
+from shoal.trainers.state.encoding import Keep, Tree, as_it_is, decode, encode, noting_devices
+from shoal.trainers.state.in_place import InPlace
+from shoal.trainers.step.model_state import Settings, Weights
+from shoal.trainers.step.optimizer_state import load_optimizer
+from shoal.trainers.step.stepper import Stepper
+
+_COMPARED = {"the model": "model", "the optimiser's settings": "stepper"}
+"""The loop's own parts that workers compare, by the names that a job's events give them."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class State:
+    """The loop's own parts, and whatever the script has registered."""
+
+    def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device, **parts: Stateful) -> None:
+        self._model = model
+        self._stepper = stepper
+        self._device = device
+        self.weights = Weights(model)
+        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": Settings(model)}
+        self._parts |= {"stepper": stepper, **parts}
+        self.registered: dict[str, Stateful | dict[Any, Any]] = {}
+        self._optional: set[str] = set()
+
+    def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
+        if name in self.registered:
+            raise ValueError(f"{name!r} is already registered")
+        if not isinstance(target, dict | Stateful):
+            raise TypeError(f"{name!r} must be a dict, or have state_dict() and load_state_dict()")
+        encode(_contents(target), name)
+        self.registered[name] = target
+
+    def register_schedules(self) -> None:
+        """Scripts forget to register a scheduler that they step. On a new worker it would count afresh."""
+        known, found = set(map(id, self.registered.values())), []
+        for schedule in self._stepper.hand_stepped_schedules():
+            with suppress(TypeError):
+                if id(schedule) not in known:
+                    found.append((type(schedule).__name__, repr(encode(schedule.state_dict(), "")), schedule))
+        numbers: Counter[str] = Counter()
+        for kind, _, schedule in sorted(found, key=lambda one: one[:2]):  # Every worker must name them alike.
+            numbers[kind] += 1
+            self.registered[name := f"{kind} {numbers[kind]}"] = schedule
+            self._optional.add(name)
+
+    def check(self) -> None:
+        """Raises `TypeError` if the script has put something in its state that cannot be saved."""
+        for name, target in self.registered.items():
+            encode(_contents(target), name)
+
+    def capture(self, keep: Keep = as_it_is, only: Collection[str] | None = None) -> Tree:
+        """`only` names some of the parts that `digests` does."""
+        parts = (
+            self._parts.keys() if only is None else [_COMPARED[name] for name in only if name in _COMPARED]
+        )
+        tree = {name: encode(self._parts[name].state_dict(), name, keep) for name in parts}
+        tree["registered"] = {
+            name: encode(_contents(target), f"registered[{name!r}]", noting_devices(keep))
+            for name, target in self.registered.items()
+            if only is None or _label(name) in only
+        }
+        return tree
+
+    def undo_point(self) -> Callable[[], None]:
+        """Returns a way to bring the registered state, and the optimiser's settings, back to the present."""
+        names = [_label(name) for name in self.registered]
+        tree = self.capture(lambda _, tensor: tensor.to("cpu", copy=True), only=names)
+        groups = [(group, dict(group)) for group in self._stepper.groups]
+
+        def undo() -> None:
+            self.load(tree, whole=False)
+            for group, settings in groups:
+                group.update(settings)
+
+        return undo
+
+    def digests(self, compare: Comparison) -> dict[str, str]:
+        if compare == "nothing":
+            return {}
+        parts = dict(zip(_COMPARED, [self.weights.state_dict(), self._stepper.settings()], strict=True))
+        for name, target in self.registered.items():
+            if compare == "everything" or self._is_network(target):
+                parts[_label(name)] = _contents(target)
+        return digests(parts, self._device)
+
+    def _is_network(self, target: Stateful | dict[Any, Any]) -> bool:
+        """Such as a critic, an average of the weights or a schedule, and unlike a meter."""
+        if isinstance(target, LRScheduler):
+            return True
+        if isinstance(target, nn.Module):
+            return any(True for _ in target.parameters())
+        largest = max(self._model.parameters(), key=Tensor.numel, default=torch.empty(0))
+        return any(tensor.shape == largest.shape for tensor in _tensors_in(target))
+
+    def load(self, tree: Tree, *, whole: bool = True) -> None:
+        """A part that the tree lacks stays as it is: an earlier release saved fewer."""
+        if whole and (missing := self.registered.keys() - self._optional - tree["registered"].keys()):
+            raise RuntimeError(
+                f"{min(missing)!r} is registered on this worker, but is not part of the job's state"
+            )
+        for name, part in self._parts.items():
+            if name in tree:
+                part.load_state_dict(decode(tree[name]))
+        owners = [self._model, *(one for one in self.registered.values() if not isinstance(one, dict))]
+        in_place = InPlace(tensor for owner in owners for tensor in _tensors_in(owner))
+        for name, target in self.registered.items():
+            if name not in tree["registered"]:
+                continue
+            contents = decode(tree["registered"][name], self._device)
+            if isinstance(target, dict):
+                in_place.fill(target, contents)
+            elif isinstance(target, Optimizer):
+                load_optimizer(target, contents)
+            elif isinstance(target, nn.Module):
+                Weights(target).load_state_dict(contents)
+            else:
+                target.load_state_dict(contents)
+
+
+def _contents(target: Stateful | dict[Any, Any]) -> Any:
+    return target if isinstance(target, dict) else target.state_dict()
+
+
+def _tensors_in(target: Stateful | dict[Any, Any]) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    encode(_contents(target), "", lambda _, tensor: tensors.append(tensor))
+    return tensors
+
+
+def _label(name: str) -> str:
+    return f"the registered {name!r}"

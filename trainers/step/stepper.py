@@ -1,0 +1,276 @@
+"""A worker's own optimiser steps: accumulation, clipping, and the learning rate's schedule."""
+
+import math
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.trainers.step.model_state import plain_name
+from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.optimizer_state import load_optimizer, schedulers_of
+
+
+def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
+    """The factor on the learning rate at a batch other than the script's.
+
+    For SGD it is AdaScale's gain, which is linear while noise dominates the gradient and then levels off.
+    Optimisers that normalise their steps, such as Adam, follow the square root.
+    """
+    if isinstance(optimizer, torch.optim.SGD) and noise_scale is not None:
+        return (noise_scale / base_batch + 1) / (noise_scale / batch + 1)
+    return math.sqrt(batch / base_batch)
+
+
+def estimate_noise(small: int, small_norm: float, large: int, large_norm: float) -> tuple[float, float]:
+    """The gradient's variance per sample and its true squared norm, from squared norms at two batch sizes.
+
+    The expected squared norm of a mean over b samples is the true one plus the variance over b.
+    """
+    variance = (small_norm - large_norm) / (1 / small - 1 / large)
+    return variance, large_norm - variance / large
+
+
+class Gradient(Enum):
+    """What a step has to go on."""
+
+    NONE = auto()
+    FINITE = auto()
+    NOT_FINITE = auto()
+
+
+def norm_of(tensors: list[Tensor]) -> Tensor:
+    """It is not finite if any element is not, or is too large for an optimiser to square."""
+    if not all(one.is_cpu and one.is_contiguous() and one.element_size() >= 4 for one in tensors):
+        return nn.utils.get_total_norm(tensors)
+    # On a CPU the dot product is several times quicker than torch's norm.
+    return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)))
+
+
+class Stepper:
+    """Until a step, each gradient is the sum over `samples` samples, divided by `unit`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        schedule: LRScheduler | None,
+        batch_size: int,
+        max_grad_norm: float | None,
+        skips: Skips,
+    ) -> None:
+        self._optimizer = optimizer
+        self._schedule = schedule
+        self._batch_size = batch_size
+        self._max_grad_norm = max_grad_norm
+        self._skips = skips
+        self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
+        self._known = set(map(id, self._named.values()))
+        self._schedule_steps = 0
+        self._gain = 1.0
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._norm_read: float | None = None
+        self.samples = 0
+        self.unit = 1
+        self.awaits_groups = False
+        """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
+
+    def _loose_parameters(self) -> list[Tensor]:
+        """Those that the optimiser has and the model does not, such as a loss's temperature."""
+        return [p for group in self.groups for p in group["params"] if id(p) not in self._known]
+
+    def trained(self) -> list[Tensor]:
+        return [p for p in (*self._named.values(), *self._loose_parameters()) if p.requires_grad]
+
+    def _gradients(self) -> list[Tensor]:
+        """Of a sparse one, the values."""
+        parameters = self.trained()
+        for parameter in parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        return [one.values() if one.is_sparse else one for one in gradients]
+
+    # Learning rates.
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @property
+    def rate(self) -> float:
+        """The highest of the groups' learning rates."""
+        return max(float(group.get("lr") or 0) for group in self.groups) * self._gain
+
+    @property
+    def rates(self) -> list[float] | None:
+        """Each group's, where they are the script's to set and can be read without waiting for a device."""
+        rates = [group.get("lr") for group in self.groups]
+        plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
+        return [float(rate or 0) for rate in rates] if plain else None
+
+    def hand_stepped_schedules(self) -> list[LRScheduler]:
+        return [one for one in schedulers_of(self._optimizer) if one is not self._schedule]
+
+    def use_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.groups, rates, strict=False):
+            group["lr"] = rate
+
+    def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
+        self._gain = rate_gain(self._optimizer, self._batch_size, batch_size, noise_scale)
+
+    # Accumulating.
+
+    def expect(self, samples: int) -> None:
+        """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
+        self._norm_read = None
+        if not self.samples:
+            self.unit = max(samples, 1)
+
+    def hide_gradients(self) -> None:
+        """From the script's own `zero_grad()`, which would throw away the step's earlier passes."""
+        if self.samples:
+            self._hidden = [(p, p.grad) for p in self.trained() if p.grad is not None]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
+
+    def show_gradients(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+    def backward(self, loss: Tensor, samples: int) -> None:
+        self.show_gradients()
+        torch.autograd.backward(loss if samples == self.unit else loss * (samples / self.unit))
+
+    def squared_norm(self) -> float:
+        """Of the mean gradient so far."""
+        return (float(norm_of(self._gradients())) * self.unit / self.samples) ** 2
+
+    def read_back(self, losses: list[Tensor], *, steps_alone: bool) -> list[float]:
+        """Reads the losses, and all else that a round needs from the device, with one wait for it."""
+        flags = self._skips.unread
+        norms = [norm_of(self._gradients())] if steps_alone and self.samples else []
+        values = _read([*losses, *flags, *norms])
+        self._norm_read = values.pop() if norms else None
+        self._skips.note_read(values[len(losses) :])
+        return values[: len(losses)]
+
+    # Stepping.
+
+    def step_alone(self, *, may_wait: bool) -> None:
+        """Steps on this worker's own gradients. Within a round, a GPU must not be waited for."""
+        if not self.samples:
+            self.step(Gradient.NONE)
+            return
+        gradients = self._gradients()
+        if self.samples != self.unit and gradients:
+            torch._foreach_mul_(gradients, self.unit / self.samples)
+        norm = norm_of(gradients) if self._norm_read is None else self._norm_read
+        if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
+            self._skips.mask(norm.isfinite(), gradients, self.samples)
+            self._update()
+        else:
+            self.step(Gradient.FINITE if math.isfinite(norm) else Gradient.NOT_FINITE)
+
+    def step(self, gradient: Gradient) -> None:
+        """Steps on gradients that are already a mean."""
+        if gradient is not Gradient.NONE:
+            self._skips.note(gradient is Gradient.FINITE, self.samples)
+        if gradient is Gradient.FINITE:
+            self._update()
+            return
+        for parameter in self.trained():  # Also those that are another optimiser's to step on.
+            parameter.grad = None
+        self.samples, self._norm_read = 0, None
+
+    def _update(self) -> None:
+        if self._max_grad_norm is not None:
+            norm = nn.utils.get_total_norm(self._gradients())
+            nn.utils.clip_grads_with_norm_(self.trained(), self._max_grad_norm, norm)
+        if self._gain == 1:
+            self._optimizer.step()
+        else:
+            self._step_with_gain()
+        self._optimizer.zero_grad()
+        self.samples, self._norm_read = 0, None
+
+    def _step_with_gain(self) -> None:
+        # Schedules compute each rate from the last, so they must never see the scaled one.
+        groups = self.groups
+        rates = [group["lr"] for group in groups]
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * self._gain
+        self._optimizer.step()
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+
+    def move_to(self, position: int) -> None:
+        """Brings the schedule up to this many samples. When work is dealt again it waits for the job."""
+        while self._schedule and self._schedule_steps < position // self._batch_size:
+            self._schedule.step()
+            self._schedule_steps += 1
+
+    # State.
+
+    def settings(self) -> dict[str, Any]:
+        """What must be the same on every worker. Under local SGD the optimiser's running averages are not."""
+        return {
+            "groups": [{**group, "params": len(group["params"])} for group in self.groups],
+            "loose_parameters": self._loose_parameters(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self._optimizer.state_dict(),
+            "groups": self._group_members(),
+            "schedule": self._schedule.state_dict() if self._schedule else None,
+            "schedule_steps": self._schedule_steps,
+            "loose_parameters": [parameter.detach() for parameter in self._loose_parameters()],
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "groups" in state and state["groups"] != self._group_members():
+            if self.awaits_groups:
+                return
+            self._regroup(state["groups"])
+        load_optimizer(self._optimizer, state["optimizer"])
+        if self._schedule:
+            self._schedule.load_state_dict(state["schedule"])
+        self._schedule_steps = state["schedule_steps"]
+        for parameter, value in zip(self._loose_parameters(), state["loose_parameters"], strict=True):
+            parameter.copy_(value)
+
+    def _by_name(self) -> dict[str, Tensor]:
+        loose = enumerate(self._loose_parameters())
+        return self._named | {f"parameter {index} outside the model": one for index, one in loose}
+
+    def _group_members(self) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self._by_name().items()}
+        return [[names[id(p)] for p in group["params"]] for group in self.groups]
+
+    def _regroup(self, members: list[list[str]]) -> None:
+        """Gives the optimiser the job's groups, such as one that was added in an earlier epoch."""
+        parameters, groups = self._by_name(), self.groups
+        if unknown := [name for names in members for name in names if name not in parameters]:
+            raise RuntimeError(
+                f"The job's optimiser trains {unknown[0]}, which this worker's script has not made. "
+                "Make every parameter before the Loop, and freeze those that are for later"
+            )
+        groups[len(members) :] = []
+        groups += [{} for _ in members[len(groups) :]]
+        for group, names in zip(groups, members, strict=True):
+            group["params"] = [parameters[name] for name in names]
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    device = next((one.device for one in scalars if not one.is_cpu), None)
+    if device is None:
+        return [float(one) for one in scalars]
+    return torch.stack(
+        [one.reshape(()).to(device, torch.float64, non_blocking=True) for one in scalars]
+    ).tolist()

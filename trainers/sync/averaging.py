@@ -1,0 +1,186 @@
+"""The arithmetic of hierarchical local SGD, on flat vectors. Every mean is weighted by samples."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.trainers.step.stepper import Gradient, norm_of
+from shoal.trainers.sync.block_group import BlockGroup
+from shoal.trainers.sync.buckets import GradientSum
+from shoal.trainers.sync.layout import Layout, Parts, gather, scatter, views
+from shoal.trainers.sync.outer import Outer
+
+_IDLE = 2.0**-60
+"""The weight of a worker with no samples: nothing beside any other, yet idle workers alone have a mean."""
+_DRIFT_KEPT = 0.5
+"""With overlap, the share of a block's distance from the mean that a commit leaves.
+
+The distance is a round old. Where the loss is steep the block has made it up by itself, and taking all of it
+off again would only swing the block to the other side, round after round.
+"""
+
+
+class Averager:
+    """Holds the anchor, and turns a worker's work into its block's contribution to a round.
+
+    Weights travel as deltas from the anchor. Only a commit moves the anchor.
+    """
+
+    def __init__(
+        self, model: nn.Module, trained: Callable[[], list[Tensor]], block: BlockGroup, outer: Outer
+    ) -> None:
+        self._model = model
+        self._trained = trained
+        self._block = block
+        self.outer = outer
+        self.layout = Layout(model, trained(), block.device)
+        self._anchor: Tensor | None = None
+        self._start: Tensor | None = None
+        self._buffer_anchor: Tensor | None = None
+        self._vectors: dict[str, Tensor] = {}
+
+    @property
+    def _origin(self) -> Tensor:
+        """What this block's delta is counted from: the anchor, except in a round that overlapped the last."""
+        origin = self._anchor if self._start is None else self._start
+        assert origin is not None
+        return origin
+
+    def begin(self, *, exact: bool) -> None:
+        """Readies a round that starts from the anchor."""
+        trained = self._trained()
+        frozen_or_thawed = list(map(id, trained)) != list(map(id, self.layout.parameters))
+        if frozen_or_thawed:
+            self.layout = Layout(self._model, trained, self._block.device)
+            self._anchor = None
+            self._vectors.clear()
+        layout = self.layout
+        if exact:
+            self._anchor = None
+        elif self._anchor is None:
+            self._anchor = layout.flatten(layout.parameters)
+        if self._buffer_anchor is None:
+            self._buffer_anchor = _finite(layout.flatten(layout.floats))
+
+    def forget(self, *, buffers: bool) -> None:
+        """The next round takes the model as it stands for its anchor."""
+        self._anchor = self._start = None
+        if buffers:
+            self._buffer_anchor = None
+
+    def vector(self, role: str) -> Tensor:
+        """Scratch space, allocated when first needed: each vector costs a copy of the weights."""
+        if role not in self._vectors:
+            self._vectors[role] = self.layout.empty()
+        return self._vectors[role]
+
+    # Inside the block.
+
+    def sum_gradients(self, summing: GradientSum, samples: int) -> Tensor:
+        """Completes the block's sum, and returns it."""
+        parts = self.layout.split(summing.vector)
+        self.layout.gather_used(parts)
+        self._gather_buffers(parts, samples)
+        summing.finish()
+        return summing.vector
+
+    def sum_weights(self, vector: Tensor, samples: int) -> None:
+        """Fills the vector with the block's sum, and gives this worker the block's mean."""
+        parts, weight = self.layout.split(vector), samples or _IDLE
+        gather(parts.parameters, self.layout.parameters).sub_(self._origin).mul_(weight)
+        parts.used.zero_()
+        self._gather_buffers(parts, weight)
+        self._block.wait(self._block.start_sum(vector))
+        if self._block.size > 1:
+            total = parts.samples.item()
+            pieces = zip(
+                views(self._origin, self.layout.parameters),
+                views(parts.parameters, self.layout.parameters),
+                strict=True,
+            )
+            with torch.no_grad():
+                for parameter, (origin, delta) in zip(self.layout.parameters, pieces, strict=True):
+                    torch.add(origin, delta, alpha=1 / total, out=parameter)
+            self._set_buffers(parts, total)
+
+    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> Gradient:
+        """Gives this worker the mean of a sum of gradients. All who have the sum come to the same verdict."""
+        parts = self.layout.split(vector)
+        # They are read together, so that a GPU is waited for once.
+        *users, total, norm = torch.cat(
+            [parts.used, parts.samples, norm_of([parts.parameters]).view(1)]
+        ).tolist()
+        if not total:
+            return Gradient.NONE
+        if not math.isfinite(norm):
+            return Gradient.NOT_FINITE
+        self.layout.scatter_gradients(parts, users, 1 / total)
+        self._set_buffers(parts, total)
+        if commit:
+            self._buffer_anchor = _finite(self._mean_buffers(parts, total))
+        return Gradient.FINITE
+
+    def _gather_buffers(self, parts: Parts, samples: float) -> None:
+        assert self._buffer_anchor is not None
+        if samples:
+            gather(parts.floats, self.layout.floats).sub_(self._buffer_anchor).mul_(samples)
+        else:
+            parts.floats.zero_()
+        if self._block.rank == 0:
+            self.layout.gather_integers(parts.integers)
+        else:
+            parts.integers.zero_()
+        parts.samples.fill_(samples)
+
+    def _set_buffers(self, parts: Parts, total: float) -> None:
+        scatter(self._mean_buffers(parts, total), self.layout.floats)
+        self.layout.scatter_integers(parts.integers)
+
+    def _mean_buffers(self, parts: Parts, total: float) -> Tensor:
+        assert self._buffer_anchor is not None
+        return self._buffer_anchor + parts.floats / total
+
+    # Between blocks, given the sum over all of them.
+
+    @torch.no_grad()
+    def commit_weights(self, summed: Tensor, blocks: int, sent: Tensor | None) -> None:
+        """Moves the anchor. If training has gone on since, `sent` is the block's part of the sum.
+
+        That later progress is kept, on top of a new starting point near the anchor. Buffers get neither this
+        correction nor the outer step, as either could make a variance negative.
+        """
+        assert self._anchor is not None
+        layout = self.layout
+        parts = layout.split(summed)
+        total = parts.samples.item()
+        mean = parts.parameters.div_(total)
+        if sent is None:
+            self.outer.step(self._anchor, mean, blocks)
+            scatter(self._anchor, layout.parameters)
+            self._set_buffers(parts, total)
+            self._start = None
+        else:
+            own = layout.split(sent)
+            weights_sent = own.parameters.div_(own.samples.item()).add_(self._origin)
+            start = torch.sub(weights_sent, self._anchor, out=self._start).sub_(mean).mul_(_DRIFT_KEPT)
+            self.outer.step(self._anchor, mean, blocks)
+            self._start = start.add_(self._anchor)
+            torch._foreach_sub_(layout.parameters, views(weights_sent.sub_(start), layout.parameters))
+        self._buffer_anchor = _finite(self._mean_buffers(parts, total))
+
+    def state_dict(self) -> dict[str, Any]:
+        # Buffers can drift from their anchor between rounds, as when one worker evaluates in training mode.
+        return {"buffer_anchor": self._buffer_anchor, "outer": self.outer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        anchor = state["buffer_anchor"]
+        self._anchor, self._buffer_anchor = None, None if anchor is None else anchor.to(self._block.device)
+        self.outer.load_state_dict(state["outer"])
+
+
+def _finite(anchor: Tensor) -> Tensor:
+    """Masks hold infinities, and a delta from one of those would be NaN."""
+    return anchor.nan_to_num_(0, 0, 0)

@@ -1,0 +1,66 @@
+"""Sums a step's gradients over the block in buckets, which leave while the backward pass goes on."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from shoal.trainers.sync.block_group import BlockGroup, Pending
+from shoal.trainers.sync.layout import Layout
+
+Relay = Callable[[slice, Pending], None]
+"""Is told of each part of the vector, and of the sum that will fill it."""
+
+
+class GradientSum:
+    """Every worker sends every bucket, in one order. Only when it does so is its own affair."""
+
+    def __init__(
+        self, layout: Layout, block: BlockGroup, vector: Tensor, unit: int, relay: Relay | None
+    ) -> None:
+        self.vector = vector
+        self.repeated = False
+        """Whether a gradient came in twice in one backward pass, as under reentrant checkpointing."""
+        self._layout = layout
+        self._block = block
+        self._unit = unit
+        self._relay = relay
+        self._unsent = deque(layout.buckets)
+        self._ready: set[int] = set()
+        self._pending: list[Pending] = []
+
+    @contextmanager
+    def watching(self, *, send: bool) -> Iterator[None]:
+        """For the step's last backward pass. The last bucket always waits, as it also carries the buffers."""
+        with ExitStack() as hooks:
+            for index in range(self._layout.buckets[-1].indices.stop, len(self._layout.parameters)):
+                hook = partial(self._note_ready, index, send)
+                hooks.enter_context(self._layout.parameters[index].register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+            yield
+
+    def finish(self) -> None:
+        """Call it once the vector holds all but the gradients."""
+        while self._unsent:
+            self._send_next()
+        for pending in self._pending:
+            self._block.wait(pending)
+
+    def _note_ready(self, index: int, send: bool, _: Tensor) -> None:
+        self.repeated |= index in self._ready
+        if send and index >= self._unsent[0].indices.stop:
+            raise RuntimeError(
+                "A parameter got a second gradient in one backward pass, after its first had been sent. "
+                "Pass use_reentrant=False to torch.utils.checkpoint"
+            )
+        self._ready.add(index)
+        while send and len(self._unsent) > 1 and self._ready.issuperset(self._unsent[0].indices):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._unsent.popleft()
+        self._layout.gather_gradients(self.vector, bucket, self._unit)
+        self._pending.append(self._block.start_sum(self.vector[bucket.span]))
+        if self._relay:
+            self._relay(bucket.span, self._pending[-1])
