@@ -1,11 +1,11 @@
 """Pure decisions: a snapshot of the cluster goes in, a plan comes out."""
 
-from shoal.schedulers.admission import refusal
+from shoal.schedulers.allocation.feasibility import refusal
+from shoal.schedulers.allocation.tenancy import decayed_usage
 from shoal.schedulers.plan import Cause, JobPlan, Plan, Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.resources import Quota, Resources
 from shoal.schedulers.snapshot import Block, Job, MoveCosts, Node, Pace, Pool, Snapshot, StopRule, Tenant
-from shoal.schedulers.tenancy import decayed_usage
 
 __all__ = [
     "POLICY_NAMES",

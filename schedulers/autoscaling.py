@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from shoal.schedulers.forecast import Forecast
+from shoal.schedulers.allocation.tenancy import Shares
+from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import UNLIMITED, Resources
 from shoal.schedulers.snapshot import Job, Pool, Snapshot
-from shoal.schedulers.tenancy import Shares
 
 MIN_EFFICIENCY = 0.4  # A new worker must add this much of what the job's average worker gives at its minimum.
 

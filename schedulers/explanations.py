@@ -4,11 +4,11 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
+from shoal.schedulers.allocation.room import Suitability
+from shoal.schedulers.allocation.tenancy import Award, Sharing
 from shoal.schedulers.plan import Cause, JobPlan
 from shoal.schedulers.resources import Resources, describe
-from shoal.schedulers.room import Suitability
 from shoal.schedulers.snapshot import Job, Snapshot
-from shoal.schedulers.tenancy import Award, Sharing
 from shoal.text import counted
 
 

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 
+from shoal.schedulers.allocation.placement import Placed, place
+from shoal.schedulers.allocation.room import Suitability
+from shoal.schedulers.allocation.tenancy import Bid, Shares, Sharing, Stage, share_out
 from shoal.schedulers.autoscaling import nodes_wanted
+from shoal.schedulers.estimates.forecast import Forecast
+from shoal.schedulers.estimates.work import Work
 from shoal.schedulers.explanations import Explainer, duration, turns
-from shoal.schedulers.forecast import Forecast
-from shoal.schedulers.placement import Placed, place
 from shoal.schedulers.plan import Cause, JobPlan, Plan
 from shoal.schedulers.resources import Resources
-from shoal.schedulers.room import Suitability
 from shoal.schedulers.snapshot import Job, Snapshot
-from shoal.schedulers.tenancy import Bid, Shares, Sharing, Stage, share_out
-from shoal.schedulers.work import Work
 
 # Optimus and SLAQ move workers for any gain at all. Blocks take many seconds to start, so here a worker
 # that a job already holds bids this much higher, or noise in the estimates would keep them all starting.

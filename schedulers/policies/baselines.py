@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from shoal.schedulers.allocation.tenancy import Bid, Shares, Sharing, Stage
 from shoal.schedulers.policies.base import Decision, minimum_in_turn
 from shoal.schedulers.snapshot import Job
-from shoal.schedulers.tenancy import Bid, Shares, Sharing, Stage
 
 TIRESIAS_THRESHOLD_S = 16 * 3600  # Worker-seconds.
 

@@ -5,13 +5,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from shoal.schedulers.forecast import PRIOR_WORK_S
+from shoal.schedulers.allocation.tenancy import Bid, Shares, Stage
+from shoal.schedulers.estimates.forecast import PRIOR_WORK_S
+from shoal.schedulers.estimates.speed import believable
+from shoal.schedulers.estimates.work import work_left
 from shoal.schedulers.plan import Cause, Plan
 from shoal.schedulers.policies.base import HELD_WORKER_BONUS, Decision, minimum_in_turn, outlook_from
 from shoal.schedulers.snapshot import Job, Pace, Snapshot
-from shoal.schedulers.speed import believable
-from shoal.schedulers.tenancy import Bid, Shares, Stage
-from shoal.schedulers.work import work_left
 
 TimeLeft = Callable[[Job, int], float]
 

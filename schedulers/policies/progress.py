@@ -13,12 +13,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property
 
-from shoal.schedulers.forecast import Forecast
+from shoal.schedulers.allocation.tenancy import Bid, Stage
+from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.policies.base import Decision
 from shoal.schedulers.policies.queueing import Queue
 from shoal.schedulers.snapshot import Job, Snapshot
-from shoal.schedulers.tenancy import Bid, Stage
 
 # Tuned on workloads 1 to 4 of the Pollux benchmark.
 PRICE = 4.5  # Of the whole cluster, for each job on it, to a job that is about to end.

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
+from shoal.schedulers.allocation.room import Suitability
+from shoal.schedulers.allocation.tenancy import Bid, Stage
 from shoal.schedulers.resources import Resources
-from shoal.schedulers.room import Suitability
 from shoal.schedulers.snapshot import Job, Snapshot
-from shoal.schedulers.tenancy import Bid, Stage
 
 PATIENCE_S = 600.0
 

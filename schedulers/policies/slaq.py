@@ -2,12 +2,12 @@
 
 from itertools import pairwise
 
-from shoal.schedulers.curves import MIN_POINTS, finite, fit_slaq
+from shoal.schedulers.allocation.tenancy import Bid, Stage
+from shoal.schedulers.estimates.curve_fit import MIN_POINTS, finite, fit_slaq
+from shoal.schedulers.estimates.speed import believable
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.policies.base import HELD_WORKER_BONUS, Decision, minimum_in_turn
 from shoal.schedulers.snapshot import Job, Snapshot
-from shoal.schedulers.speed import believable
-from shoal.schedulers.tenancy import Bid, Stage
 
 HORIZON_S = 10.0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.schedulers.speed import Floats
+from shoal.schedulers.estimates.speed import Floats
 
 Placement = tuple[int, ...]
 """GPUs on each node, in the order they were allocated."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from shoal.errors import Invalid
-from shoal.schedulers.admission import refusal
+from shoal.schedulers.allocation.feasibility import refusal
+from shoal.schedulers.allocation.tenancy import decayed_usage
 from shoal.schedulers.plan import Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.policies.optimus import OptimusOracle
@@ -15,7 +16,6 @@ from shoal.schedulers.simulator.applications import packed
 from shoal.schedulers.simulator.jobs import SimulatedJob
 from shoal.schedulers.simulator.workloads import NodeChange, Submission, tenants_by_demand
 from shoal.schedulers.snapshot import Job, MoveCosts, Node, Snapshot, Tenant
-from shoal.schedulers.tenancy import decayed_usage
 
 TICK_S = 60
 BENCHMARK_COSTS = MoveCosts(start_s=30, retire_s=30, restart_s=30, always_restarts=True)

@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
+from shoal.schedulers.estimates.speed import Floats
 from shoal.schedulers.simulator.applications import Application, packed
 from shoal.schedulers.simulator.engine import TICK_S, Replay
 from shoal.schedulers.simulator.jobs import SimulatedJob
-from shoal.schedulers.speed import Floats
 
 
 @dataclass(frozen=True)

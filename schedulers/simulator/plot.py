@@ -7,7 +7,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from shoal.errors import Invalid
-from shoal.schedulers.speed import Floats
+from shoal.schedulers.estimates.speed import Floats
 
 
 def check_destination(path: Path) -> None:

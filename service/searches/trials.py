@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from shoal.errors import Invalid
 from shoal.schedulers import Resources
-from shoal.schedulers.curves import finite, fit_slaq
+from shoal.schedulers.estimates.curve_fit import finite, fit_slaq
 from shoal.search_spec import Search, Settings
 from shoal.service.artifacts import retention
 from shoal.service.coordinator.control import Rung

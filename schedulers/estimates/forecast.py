@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.schedulers.placement import largest_block
+from shoal.schedulers.allocation.placement import largest_block
+from shoal.schedulers.estimates.speed import Floats, SpeedModel, believable, efficiency
+from shoal.schedulers.estimates.work import work_left
 from shoal.schedulers.snapshot import Job, Pace
-from shoal.schedulers.speed import Floats, SpeedModel, believable, efficiency
-from shoal.schedulers.work import work_left
 
 PRIOR_WORK_S = 3600.0  # A job that has reported nothing is taken to need one worker for this long,
 PRIOR_SERIAL = 0.1  # and to scale by Amdahl's law with this serial part.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shoal.schedulers.allocation.room import Suitability
+from shoal.schedulers.allocation.tenancy import Shares
 from shoal.schedulers.resources import ROUNDING
-from shoal.schedulers.room import Suitability
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
-from shoal.schedulers.tenancy import Shares
 
 
 @dataclass

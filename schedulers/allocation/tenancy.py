@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
+from shoal.schedulers.allocation.room import Room, Suitability
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import Resources
-from shoal.schedulers.room import Room, Suitability
 from shoal.schedulers.snapshot import Job, Snapshot, Tenant
 
 USAGE_HALF_LIFE_S = 24 * 3600.0

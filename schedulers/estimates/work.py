@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from shoal.schedulers.curves import MIN_POINTS, finite, fit_optimus
+from shoal.schedulers.estimates.curve_fit import MIN_POINTS, finite, fit_optimus
 from shoal.schedulers.snapshot import Job, StopRule
 
 # Curves mislead, above all before a step in the learning rate, so one can only cut the budget so far.

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from shoal.schedulers import Job, Pace
-from shoal.schedulers.forecast import NOISE_AHEAD, Forecast
+from shoal.schedulers.estimates.forecast import NOISE_AHEAD, Forecast
 
 
 def forecast(*paces, **fields):

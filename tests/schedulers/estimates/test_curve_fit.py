@@ -3,8 +3,8 @@ import pytest
 from scipy.optimize import curve_fit
 
 from shoal.schedulers import Job, StopRule
-from shoal.schedulers.curves import fit_optimus, fit_slaq
-from shoal.schedulers.work import work_left
+from shoal.schedulers.estimates.curve_fit import fit_optimus, fit_slaq
+from shoal.schedulers.estimates.work import work_left
 
 K = np.arange(1.0, 31)
 

@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from shoal.schedulers.estimates.speed import Floats
 from shoal.schedulers.snapshot import Curve
-from shoal.schedulers.speed import Floats
 
 MIN_POINTS = 4
 SLAQ_MEMORY = 0.02  # The weight of the oldest point against the newest.
