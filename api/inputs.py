@@ -11,12 +11,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 
-from shoal import archive, document, specfile
+from shoal import document, specfile
 from shoal.errors import Invalid, TooLarge, Unauthorized
 from shoal.service.app import Service
 from shoal.service.identity import auth
 from shoal.spec import JobSpec
 from shoal.text import format_bytes
+from shoal.upload import archive
 from shoal.wire import MAX_PAGE
 
 _CURL_DEFAULT = "application/x-www-form-urlencoded"

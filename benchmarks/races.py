@@ -13,10 +13,10 @@ from typing import Any
 
 from benchmarks import links
 from benchmarks.harness import free_port, running, serve
+from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
 from shoal.service.coordinator.server import CoordinatorServer
 from shoal.spec import JobSpec
-from shoal.worker_settings import VARIABLE, WorkerSettings
 
 TRAINEES = Path(__file__).with_name("trainees")
 _LONGEST_S = 600

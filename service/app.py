@@ -28,7 +28,7 @@ from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
 from shoal.service.settings import Settings
 from shoal.service.telemetry import prometheus
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 
 _TURN_S = 0.5
 _TIDY_S = 1.0

@@ -9,7 +9,7 @@ from shoal.service.db.database import Database
 from shoal.service.db.leader import Lease
 from shoal.service.db.vault import Vault
 from shoal.service.limits import Limits
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 
 if TYPE_CHECKING:
     from shoal.service.identity.auth import Caller

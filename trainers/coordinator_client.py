@@ -7,9 +7,9 @@ import threading
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
-from shoal import messages as m
-from shoal.channel import Channel, Decoder
-from shoal.worker_settings import EXIT_CUT_OFF, WorkerSettings
+from shoal.protocol import messages as m
+from shoal.protocol.channel import Channel, Decoder
+from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
 
 class Board:

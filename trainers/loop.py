@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal import messages as m
+from shoal.protocol import messages as m
+from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import arguments
 from shoal.trainers.coordinator_client import Remote
 from shoal.trainers.data.feed import Feed
@@ -27,7 +28,6 @@ from shoal.trainers.engine.turns import Batch, Turn
 from shoal.trainers.seeds import Purpose, Seeds, aside
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
-from shoal.worker_settings import read_worker_settings
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoal.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import read_worker_settings
 
 _CPU = torch.device("cpu")
 _STRIDE = 0x9E3779B1

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shoal.messages import Activity
+from shoal.protocol.messages import Activity
 
 
 class Stopwatch:

@@ -6,9 +6,9 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
 
-from shoal import archive
 from shoal.api.inputs import ArchiveBody, Body, Caller, Cursor, Limit, TheService, takes
 from shoal.service.artifacts import files
+from shoal.upload import archive
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload
 
 router = APIRouter(tags=["files"])

@@ -7,10 +7,10 @@ from fastapi.responses import StreamingResponse
 
 from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
 from shoal.api.routes.files import GIVES_FILE, attachment
-from shoal.checkpoints import WEIGHTS
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import registry
 from shoal.spec import Mode
+from shoal.storage.checkpoints import WEIGHTS
 from shoal.wire import Page
 
 router = APIRouter(prefix="/models", tags=["models"])

@@ -11,14 +11,14 @@ from sqlalchemy.exc import IntegrityError
 
 from shoal import wire
 from shoal.access_wire import Role
-from shoal.checkpoints import CheckpointStore
 from shoal.errors import NotFound, Unavailable
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.db import paging, tables
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
-from shoal.storage import output_prefix, upload_key
+from shoal.storage.checkpoints import CheckpointStore
+from shoal.storage.stores import output_prefix, upload_key
 
 _CHUNK_BYTES = 1 << 20
 

@@ -9,7 +9,6 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
-from shoal.checkpoints import WEIGHTS
 from shoal.errors import Invalid, NotFound
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import files, retention
@@ -18,6 +17,7 @@ from shoal.service.db import paging, tables
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.spec import Mode
+from shoal.storage.checkpoints import WEIGHTS
 from shoal.wire import Page
 
 _model, _share, _metric = tables.Model, tables.ModelShare, tables.ModelMetric

@@ -9,7 +9,11 @@ from contextlib import suppress
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from shoal.checkpoints import (
+from shoal.errors import NotFound, Unavailable
+from shoal.service.context import Context
+from shoal.service.db import tables
+from shoal.spec import Goal
+from shoal.storage.checkpoints import (
     CheckpointStore,
     DamagedCheckpoint,
     Manifest,
@@ -17,10 +21,6 @@ from shoal.checkpoints import (
     checkpoint_name,
     resumable,
 )
-from shoal.errors import NotFound, Unavailable
-from shoal.service.context import Context
-from shoal.service.db import tables
-from shoal.spec import Goal
 
 _RETRY_S = 10
 _log = logging.getLogger(__name__)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
-from shoal import messages as m
-from shoal.checkpoints import Manifest
+from shoal.protocol import messages as m
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import KILL_GRACE_S, Block, Supervisor, Worker, describe_exit
 from shoal.service.coordinator.control import AttemptSettings, Event, Poll, Status, Wish
 from shoal.service.coordinator.spool import Clock, Spool
 from shoal.service.coordinator.training import Training
+from shoal.storage.checkpoints import Manifest
 
 TICK_S = 0.1
 _GRACE_S = 20.0

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.messages import Leave, Stop, ToWorker
+from shoal.protocol.messages import Leave, Stop, ToWorker
+from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator.control import BlockState, BlockStatus, Ending
 from shoal.service.coordinator.supervision import Exited, Terminate
-from shoal.worker_settings import EXIT_CUT_OFF
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
 _LAST_WORDS_S = 5.0

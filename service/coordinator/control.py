@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from shoal.channel import Channel, Decoder
-from shoal.checkpoints import Manifest
+from shoal.protocol.channel import Channel, Decoder
 from shoal.spec import JobSpec
+from shoal.storage.checkpoints import Manifest
 
 
 class AttemptSettings(BaseModel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from shoal.messages import Skipped
+from shoal.protocol.messages import Skipped
 from shoal.service.coordinator.control import Event
 from shoal.service.coordinator.spool import Spool
 

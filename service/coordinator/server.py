@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import TypeVar
 
-from shoal.channel import MAX_LINE_BYTES, Decoder, encode
-from shoal.checkpoints import CheckpointStore, Manifest
-from shoal.messages import FromWorker, Hello
+from shoal.protocol.channel import MAX_LINE_BYTES, Decoder, encode
+from shoal.protocol.messages import FromWorker, Hello
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
 from shoal.service.coordinator.control import AttemptSettings, Poll
 from shoal.service.coordinator.supervision import FromSupervisor, Supervising
-from shoal.storage import Storage
+from shoal.storage.checkpoints import CheckpointStore, Manifest
+from shoal.storage.stores import Storage
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 
-from shoal.checkpoints import Manifest
 from shoal.service.coordinator.control import Damaged, Event, LogLine, MetricPoint, Pace, Records
+from shoal.storage.checkpoints import Manifest
 
 Clock = Callable[[], float]
 Record = LogLine | MetricPoint | Event | Pace | Manifest | Damaged

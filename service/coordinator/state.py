@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import get_args
 
-from shoal import messages as m
-from shoal.ledger import Ledger
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import Ledger
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import Curves

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from shoal import divergence
-from shoal import messages as m
-from shoal.checkpoints import Manifest
+from shoal.protocol import divergence
+from shoal.protocol import messages as m
 from shoal.service.coordinator import control
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.boundary import cautions
@@ -24,6 +23,7 @@ from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds, Shape
 from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
+from shoal.storage.checkpoints import Manifest
 from shoal.text import counted
 
 _LAST_SAVE_S = 60.0

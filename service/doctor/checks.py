@@ -23,7 +23,7 @@ from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
 from shoal.service.runtime.on_ray.local_cluster import visible_gpus
 from shoal.service.settings import Settings
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 
 _SAMPLE_BYTES = 1 << 16
 _RAY_PATIENCE_S = 180

@@ -36,7 +36,7 @@ def _look_around(node: NodeReport, storage: str, sample: str | None) -> NodeRepo
     """Runs on the node, as a task that takes no CPU or GPU from jobs."""
     try:
         from shoal import __version__
-        from shoal.storage import Storage
+        from shoal.storage.stores import Storage
     except ImportError as error:
         return replace(node, error=f"cannot import Shoal: {error}.")
     try:

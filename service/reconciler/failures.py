@@ -2,7 +2,7 @@
 
 import re
 
-from shoal.divergence import DIVERGED
+from shoal.protocol.divergence import DIVERGED
 from shoal.service.coordinator.supervision import INSTALL_FAILED
 
 _OUT_OF_MEMORY = re.compile(

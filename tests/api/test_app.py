@@ -60,7 +60,7 @@ def test_every_error_is_a_problem_document(api, monkeypatch):
 
 def test_a_body_past_its_limit_is_refused_whether_or_not_it_says_its_length(api, monkeypatch):
     assert "256 kB" in detail(api.post("/v1/jobs", content=b" " * 256_001), 413)
-    monkeypatch.setattr("shoal.archive.MAX_BYTES", 1000)
+    monkeypatch.setattr("shoal.upload.archive.MAX_BYTES", 1000)
     assert "1 kB" in detail(api.post("/v1/uploads", content=iter([b"x" * 600] * 2)), 413)
     assert "1 kB" in detail(api.post("/v1/uploads", headers={"Content-Length": "1001"}), 413)
 

@@ -11,13 +11,13 @@ from fastapi.routing import iter_route_contexts
 from fastapi.testclient import TestClient
 from sqlalchemy import select, update
 
-from shoal import archive
 from shoal.api.web.app import create_pages
 from shoal.api.web.assets import PLOTLY_PATH
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
 from shoal.service.db import tables
 from shoal.service.identity import auth, sign_ins, tokens
+from shoal.upload import archive
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search

@@ -1,7 +1,7 @@
 import hashlib
 import io
 
-from shoal import archive
+from shoal.upload import archive
 from tests.support.cluster import settle, submit
 from tests.support.served import start_job, store_checkpoint, store_output
 

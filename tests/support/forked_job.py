@@ -18,12 +18,12 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from shoal.channel import Channel, Decoder
-from shoal.output_folder import OutputFolder
+from shoal.protocol.channel import Channel, Decoder
+from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator import supervision as s
-from shoal.storage import Storage, output_prefix
+from shoal.storage.output_folder import OutputFolder
+from shoal.storage.stores import Storage, output_prefix
 from shoal.trainers.seeds import seed_what_is_unseeded
-from shoal.worker_settings import VARIABLE, WorkerSettings
 from tests.support.polling import JOB_ID, SECRET, Poller
 
 forking = multiprocessing.get_context("forkserver")

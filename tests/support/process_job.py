@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from shoal.service.runtime.interface import Assignment, BlockOrder, WorkerShape
-from shoal.storage import Storage, output_prefix
+from shoal.storage.stores import Storage, output_prefix
 from tests.support.polling import JOB_ID, SECRET, Poller
 from tests.support.process_runtime import ProcessBlock, shared_fork_server
 
@@ -17,7 +17,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 PRELUDE = """\
 import os, signal, sys, time, torch
 from shoal.trainers import Loop
-from shoal.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import read_worker_settings
 me = read_worker_settings()
 model = torch.nn.Linear(1, 1)
 loop = Loop(model, torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(60, 1), batch_size=6, epochs=3)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from shoal.channel import encode
+from shoal.protocol.channel import encode
 from shoal.service.coordinator.server import CoordinatorServer
 from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
 from shoal.service.runtime.node.environment import Seat, base_environment, reserve_port

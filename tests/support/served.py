@@ -5,9 +5,9 @@ import time
 from contextlib import contextmanager
 
 from shoal.api.server import answering, listen
-from shoal.checkpoints import CheckpointStore, Manifest
-from shoal.messages import Progress
-from shoal.storage import output_prefix
+from shoal.protocol.messages import Progress
+from shoal.storage.checkpoints import CheckpointStore, Manifest
+from shoal.storage.stores import output_prefix
 from tests.support.cluster import settle, submit
 
 

@@ -10,14 +10,14 @@ import random
 from collections import Counter, deque, namedtuple
 from functools import partial
 
-from shoal import messages as m
-from shoal.ledger import count
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import count
+from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
 from shoal.service.coordinator.control import AttemptSettings, Poll, Wish
 from shoal.spec import JobSpec
-from shoal.worker_settings import EXIT_CUT_OFF
 
 Final = namedtuple("Final", "membership anchor notes")
 """What a block held when it went on to the code after the loop."""

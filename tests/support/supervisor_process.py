@@ -4,7 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal.channel import Decoder
+from shoal.protocol.channel import Decoder
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node.environment import Seat
 from shoal.service.runtime.node.notices import Notice

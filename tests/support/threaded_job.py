@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future, as_completed
 from unittest.mock import patch
 
-from shoal.worker_settings import WorkerSettings
+from shoal.protocol.worker_settings import WorkerSettings
 from tests.support.polling import JOB_ID, SECRET, Poller
 
 

@@ -13,8 +13,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from shoal.checkpoints import WEIGHTS, CheckpointStore
-from shoal.storage import Storage
+from shoal.storage.checkpoints import WEIGHTS, CheckpointStore
+from shoal.storage.stores import Storage
 from tests.support.forked_job import ForkedJob, run_alone, run_forked
 from tests.support.gate import Gate
 from tests.support.generated_script import BY_SIZE, Script, train

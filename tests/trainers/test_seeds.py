@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import Loop
-from shoal.worker_settings import read_worker_settings
 from tests.support.forked_job import keep, run_forked
 from tests.support.scenes import linear_loop
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shoal.home import cache_folder
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 
 _DEFAULT_GB = 100
 _PARALLEL = 16

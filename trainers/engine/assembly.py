@@ -5,7 +5,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.messages import Budget
+from shoal.protocol.messages import Budget
+from shoal.protocol.worker_settings import WorkerSettings
 from shoal.trainers.coordinator_client import Connection, Remote
 from shoal.trainers.data.fingerprint import Fingerprint
 from shoal.trainers.engine.leadership import Leadership
@@ -26,7 +27,6 @@ from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
 from shoal.trainers.sync.outer import Outer
-from shoal.worker_settings import WorkerSettings
 
 
 def assemble(

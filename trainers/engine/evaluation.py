@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import nn
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
 
 

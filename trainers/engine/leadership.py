@@ -3,11 +3,11 @@
 import time
 from contextlib import suppress
 
-from shoal import messages as m
-from shoal.output_folder import OutputFolder
+from shoal.protocol import messages as m
+from shoal.protocol.worker_settings import WorkerSettings
+from shoal.storage.output_folder import OutputFolder
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.sync.block_group import BlockGroup
-from shoal.worker_settings import WorkerSettings
 
 _RETRY_S = 2.0
 

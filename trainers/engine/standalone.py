@@ -3,9 +3,9 @@
 import threading
 from collections import deque
 
-from shoal import divergence
-from shoal import messages as m
-from shoal.ledger import Ledger, count, cut
+from shoal.protocol import divergence
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import Ledger, count, cut
 from shoal.spec import Sync
 from shoal.trainers.coordinator_client import Board
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.engine.place import Place
 from shoal.trainers.engine.turns import Batch, Turn

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from shoal.messages import Train
+from shoal.protocol.messages import Train
 
 
 @dataclass

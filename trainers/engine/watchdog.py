@@ -12,9 +12,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from shoal.messages import Preempted, Stuck
+from shoal.protocol.messages import Preempted, Stuck
+from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import Connection
-from shoal.worker_settings import EXIT_CUT_OFF
 
 _WAITING_ROOMS = {"shoal.trainers.coordinator_client", "shoal.trainers.sync.block_group"}
 _LOOKING = threading.Lock()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.engine.leadership import Leadership
 from shoal.trainers.engine.place import Place

@@ -14,15 +14,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shoal import divergence
-from shoal import messages as m
-from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint
-from shoal.storage import Storage
+from shoal.protocol import divergence
+from shoal.protocol import messages as m
+from shoal.protocol.worker_settings import WorkerSettings
+from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint
+from shoal.storage.stores import Storage
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.state import restoring
 from shoal.trainers.state.encoding import Tree, encode
 from shoal.trainers.state.worker_state import State
-from shoal.worker_settings import WorkerSettings
 
 _RETRY_S = 2.0
 

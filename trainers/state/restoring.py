@@ -5,8 +5,15 @@ from dataclasses import replace
 import safetensors.torch
 from torch import Tensor
 
-from shoal import messages as m
-from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint, MissingFile, resumable
+from shoal.protocol import messages as m
+from shoal.storage.checkpoints import (
+    STATE,
+    WEIGHTS,
+    CheckpointStore,
+    DamagedCheckpoint,
+    MissingFile,
+    resumable,
+)
 from shoal.trainers.state.encoding import Tree, from_bytes
 
 _NOT_SHARED = "Does it share the job's storage?"

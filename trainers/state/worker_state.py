@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.messages import Comparison
+from shoal.protocol.messages import Comparison
 from shoal.trainers.state.digests import digests
 from shoal.trainers.state.encoding import Keep, Tree, as_it_is, decode, encode, noting_devices
 from shoal.trainers.state.in_place import InPlace

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.messages import Skipped
+from shoal.protocol.messages import Skipped
 
 
 class Skips:

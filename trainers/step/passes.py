@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 
 
 def positions_in(spans: list[m.Span]) -> list[int]:

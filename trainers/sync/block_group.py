@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.worker_settings import EXIT_CUT_OFF, WorkerSettings
+from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
 # torch's type stubs leave out most of its stores and process groups.
 dist: Any = torch.distributed

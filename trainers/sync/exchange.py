@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.encoding import to_bytes

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.messages import Exchanged, LinkFailed, Membership, Publish
+from shoal.protocol.messages import Exchanged, LinkFailed, Membership, Publish
 from shoal.trainers.coordinator_client import Connection
 from shoal.trainers.sync.block_group import Pending, dist, gloo_group
 from shoal.trainers.sync.compression import Compressor, Packed, compressor_for

@@ -1,6 +1,6 @@
 """A wait for every worker to settle, which also shows where their states differ."""
 
-from shoal.messages import Comparison
+from shoal.protocol.messages import Comparison
 from shoal.service.coordinator.block import Block, Who
 
 

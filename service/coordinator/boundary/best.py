@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from shoal.messages import Report
+from shoal.protocol.messages import Report
 from shoal.service.coordinator.block import Block
 from shoal.spec import Goal
 

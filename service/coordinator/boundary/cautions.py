@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal.messages import Budget
+from shoal.protocol.messages import Budget
 from shoal.service.coordinator.boundary.best import Best
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS

@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from shoal import messages as m
-from shoal.ledger import share
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import share
 from shoal.service.coordinator.block import Block, Who
 
 

@@ -1,6 +1,6 @@
 """Lets the members out of their loops when training is over, and says why it is."""
 
-from shoal.messages import Finish
+from shoal.protocol.messages import Finish
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.state import TrainingState
 

@@ -1,6 +1,6 @@
 """Tells a new leader when it may take over the job's output files."""
 
-from shoal.messages import Lead
+from shoal.protocol.messages import Lead
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.spool import Clock
 

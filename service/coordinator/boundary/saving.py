@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shoal.checkpoints import Manifest, checkpoint_name
-from shoal.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
+from shoal.protocol.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.boundary.best import Best
 from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
 from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
+from shoal.storage.checkpoints import Manifest, checkpoint_name
 
 _ASSUMED_UPTIME_S = 3600
 _SHORTEST_S, _LONGEST_S = 30, 1800

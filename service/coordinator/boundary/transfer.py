@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.rounds.transaction import Rounds

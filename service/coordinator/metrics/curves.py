@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
-from shoal.messages import Report
+from shoal.protocol.messages import Report
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.rounds.transaction import Round
 from shoal.service.coordinator.spool import Spool

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.messages import Budget
+from shoal.protocol.messages import Budget
 from shoal.service.coordinator.rounds.transaction import Shape
 from shoal.spec import JobSpec
 

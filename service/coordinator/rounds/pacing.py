@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from shoal.ledger import Ledger
-from shoal.messages import Activity, Membership
+from shoal.protocol.ledger import Ledger
+from shoal.protocol.messages import Activity, Membership
 from shoal.service.coordinator.control import Pace
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stragglers import Stragglers

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from statistics import median
 from typing import NamedTuple
 
-from shoal.messages import Activity, Membership
+from shoal.protocol.messages import Activity, Membership
 from shoal.service.coordinator.rounds.transaction import Round
 from shoal.spec import Sync
 

@@ -3,8 +3,18 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from shoal.ledger import Ledger, count, cut, share
-from shoal.messages import Commit, Exchange, Exchanged, Hurry, Membership, Span, ToWorker, Train, Worked
+from shoal.protocol.ledger import Ledger, count, cut, share
+from shoal.protocol.messages import (
+    Commit,
+    Exchange,
+    Exchanged,
+    Hurry,
+    Membership,
+    Span,
+    ToWorker,
+    Train,
+    Worked,
+)
 from shoal.service.coordinator.block import Block
 
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from shoal.channel import Channel, Decoder
+from shoal.protocol.channel import Channel, Decoder
 from shoal.service.coordinator.supervision import (
     HEARTBEAT_S,
     Closing,

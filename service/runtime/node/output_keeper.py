@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shoal.output_folder import OutputFolder
+from shoal.storage.output_folder import OutputFolder
 
 STORE_EVERY_S = 30.0
 

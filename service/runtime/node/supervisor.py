@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import ExitStack
 
-from shoal.output_folder.storing import ScriptState
+from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator.supervision import (
     INSTALL_FAILED,
     Exited,
@@ -26,7 +26,7 @@ from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.output_keeper import stored_periodically
 from shoal.service.runtime.node.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
-from shoal.worker_settings import EXIT_CUT_OFF
+from shoal.storage.output_folder.storing import ScriptState
 
 EXIT_CANNOT_START = 127
 

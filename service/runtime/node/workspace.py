@@ -11,16 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from shoal import worker_settings
-from shoal.archive import extract
-from shoal.output_folder import OutputFolder
-from shoal.output_folder.storing import ScriptState
+from shoal.protocol import worker_settings
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node.environment import Seat, command_environment
 from shoal.service.runtime.node.output_keeper import Writer
 from shoal.service.runtime.node.packages import Packages
 from shoal.service.runtime.node.scripts import mend_line_ends
-from shoal.storage import Storage, upload_key
+from shoal.storage.output_folder import OutputFolder
+from shoal.storage.output_folder.storing import ScriptState
+from shoal.storage.stores import Storage, upload_key
+from shoal.upload.archive import extract
 
 FETCH_PATIENCE_S = 30.0
 STORE_PATIENCE_S = 600.0

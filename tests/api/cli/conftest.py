@@ -23,7 +23,7 @@ class Outcome:
 
 @pytest.fixture
 def service(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.client._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.client._POLL_S", 0.01)
     with scripted_service(tmp_path) as service, served(service) as url:
         monkeypatch.setenv("SHOAL_URL", url)
         monkeypatch.setenv("SHOAL_TOKEN", service.admin_token)

@@ -12,9 +12,9 @@ from contextlib import suppress
 
 import pytest
 
-from shoal import archive
 from shoal.client import Client
-from shoal.storage import upload_key
+from shoal.storage.stores import upload_key
+from shoal.upload import archive
 from tests.support.cluster import settle, skip_ahead
 from tests.support.served import start_job, store_checkpoint, store_output
 

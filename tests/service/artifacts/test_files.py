@@ -5,12 +5,12 @@ from unittest import mock
 
 import pytest
 
-from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore, Manifest, checkpoint_name
 from shoal.errors import NotFound, Unavailable
-from shoal.messages import Progress
+from shoal.protocol.messages import Progress
 from shoal.service.artifacts import files, retention
 from shoal.service.coordinator.control import Damaged
-from shoal.storage import output_prefix, upload_key
+from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, Manifest, checkpoint_name
+from shoal.storage.stores import output_prefix, upload_key
 from tests.support.cluster import ADMIN, settle, submit
 
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from shoal import messages as m
+from shoal.protocol import messages as m
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker

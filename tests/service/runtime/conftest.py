@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from shoal import archive
-from shoal.channel import Decoder, encode
+from shoal.protocol.channel import Decoder, encode
 from shoal.service.coordinator.supervision import Closing, Exited, FromSupervisor, Output
 from shoal.service.runtime.interface import Assignment
 from shoal.spec import JobSpec
-from shoal.storage import Storage, upload_key
+from shoal.storage.stores import Storage, upload_key
+from shoal.upload import archive
 
 DECODE = Decoder(FromSupervisor)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import Loop, job_params
-from shoal.worker_settings import read_worker_settings
 
 params = {"samples": 243, "batch_size": 6, "epochs": 2} | job_params()
 settings = read_worker_settings()

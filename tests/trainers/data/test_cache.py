@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shoal.recipes import ImageClassification
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 from shoal.trainers import cached
 from shoal.trainers.data import cache
 from shoal.trainers.recipes import RecipeError

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from shoal.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import read_worker_settings
 from tests.support.forked_job import ForkedJob, keep, run_forked
 from tests.support.gate import Gate
 from tests.support.scenes import epochs_of, linear_loop, pause_at

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shoal import messages as m
-from shoal.ledger import count
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import count
 from shoal.service.coordinator.block import Block, Worker
 from shoal.service.coordinator.boundary.evaluation import Evaluations
 from shoal.trainers import Loop

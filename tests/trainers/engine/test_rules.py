@@ -6,8 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from shoal.checkpoints import WEIGHTS, CheckpointStore
-from shoal.storage import Storage
+from shoal.storage.checkpoints import WEIGHTS, CheckpointStore
+from shoal.storage.stores import Storage
 from tests.support.forked_job import ForkedJob, keep, run_forked
 from tests.support.gate import Gate
 from tests.support.polling import JOB_ID

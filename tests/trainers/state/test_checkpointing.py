@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import safetensors.torch
 
-from shoal.checkpoints import STATE, WEIGHTS, CheckpointStore
-from shoal.storage import Storage
+from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore
+from shoal.storage.stores import Storage
 from tests.support.polling import JOB_ID
 from tests.support.process_job import SCRIPTS, ProcessJob, assert_each_sample_once
 from tests.support.s3 import s3  # noqa: F401
@@ -26,7 +26,7 @@ def test_a_half_written_and_a_truncated_checkpoint_are_passed_over(tmp_path):
     script = tmp_path / "dies_saving.py"
     script.write_text(f"""
 import os, runpy, signal
-from shoal.checkpoints import CheckpointStore
+from shoal.storage.checkpoints import CheckpointStore
 put = CheckpointStore.put
 def put_or_die(store, name, path):
     if (name, path.name) == ("00001-000003", "state.pt"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 
-from shoal.checkpoints import STATE
+from shoal.storage.checkpoints import STATE
 from tests.support.forked_job import ForkedJob, keep, run_forked
 from tests.support.gate import Gate
 from tests.support.scenes import epochs_of, linear_loop, pause_at, resume

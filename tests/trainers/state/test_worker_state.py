@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from shoal.checkpoints import WEIGHTS, CheckpointStore
-from shoal.storage import Storage
+from shoal.storage.checkpoints import WEIGHTS, CheckpointStore
+from shoal.storage.stores import Storage
 from shoal.trainers.state.encoding import from_bytes, to_bytes
 from shoal.trainers.step.optimizer_state import move_optimizer
 from tests.support.forked_job import keep, run_alone, run_forked

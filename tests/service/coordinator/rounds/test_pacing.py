@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from shoal import messages as m
-from shoal.ledger import Ledger, count
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import Ledger, count
 from shoal.service.coordinator.block import Block, Worker
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds

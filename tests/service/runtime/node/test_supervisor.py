@@ -21,7 +21,7 @@ from shoal.service.runtime.interface import BlockOrder, WorkerShape
 from shoal.service.runtime.node.copies import NO_LOOP
 from shoal.service.runtime.node.heartbeat import MAX_BATCH_LINES
 from shoal.service.runtime.node.notices import Notice
-from shoal.storage import output_prefix
+from shoal.storage.stores import output_prefix
 from tests.support.process_runtime import ProcessBlock, shared_fork_server
 from tests.support.processes import is_gone, wait_until
 
@@ -129,8 +129,8 @@ def test_workers_do_not_run_as_copies_without_a_word(run):
 
     script = """
 import sys
-from shoal.output_folder import OutputFolder
-from shoal.worker_settings import read_worker_settings
+from shoal.storage.output_folder import OutputFolder
+from shoal.protocol.worker_settings import read_worker_settings
 if sys.argv[1:]:
     OutputFolder.of_worker(read_worker_settings()).follow()  # As a Loop does.
 """

@@ -1,5 +1,5 @@
 """A job's output folder on a node, and its copy in storage."""
 
-from shoal.output_folder.folder import OutputFolder
+from shoal.storage.output_folder.folder import OutputFolder
 
 __all__ = ["OutputFolder"]

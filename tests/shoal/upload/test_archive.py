@@ -7,8 +7,8 @@ import tarfile
 
 import pytest
 
-from shoal import archive
 from shoal.errors import Invalid, TooLarge
+from shoal.upload import archive
 
 
 def write(folder, files):

@@ -12,7 +12,7 @@ from typing import IO, BinaryIO
 
 from shoal.errors import Invalid, TooLarge
 from shoal.text import format_bytes
-from shoal.upload_selection import Selection
+from shoal.upload.selection import Selection
 
 MAX_BYTES = 100_000_000
 MAX_UNPACKED_BYTES = 500_000_000

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 from tests.support.metadata import MetadataService
 from tests.support.s3 import BUCKET, KEY, SECRET, s3  # noqa: F401
 
@@ -79,7 +79,7 @@ def test_a_put_that_fails_halfway_changes_nothing(storage, size, error):
 def test_a_process_that_exits_in_the_middle_of_a_put_changes_nothing(storage):
     script = """
 import sys, types
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 chunks = [bytes(11 << 20)]
 Storage(sys.argv[1]).put("old", types.SimpleNamespace(read=lambda _: chunks.pop() if chunks else sys.exit(3)))
 """
@@ -136,9 +136,7 @@ def test_a_bad_url_is_refused_without_showing_its_secret(url, cause):
 
 @pytest.mark.slow
 def test_the_usual_environment_is_enough_and_no_metadata_service_is_asked(s3):  # noqa: F811
-    script = (
-        "import io, sys; from shoal.storage import Storage; Storage(sys.argv[1]).put('a/x', io.BytesIO(b'.'))"
-    )
+    script = "import io, sys; from shoal.storage.stores import Storage; Storage(sys.argv[1]).put('a/x', io.BytesIO(b'.'))"
     with MetadataService() as metadata:
         env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
             "AWS_ENDPOINT_URL": s3.endpoint,

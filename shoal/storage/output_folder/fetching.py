@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from shoal.output_folder import open_files
-from shoal.output_folder.record import Record, local_files, mark_of
-from shoal.output_folder.stored_files import StoredFiles
-from shoal.storage import Stored
+from shoal.storage.output_folder import open_files
+from shoal.storage.output_folder.record import Record, local_files, mark_of
+from shoal.storage.output_folder.stored_files import StoredFiles
+from shoal.storage.stores import Stored
 
 _NOT_IN_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
 _Choice = Literal["stored", "local", "both"]

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from shoal import access_wire, wire
-from shoal.connection import Connection, Unreachable, with_query
+from shoal.client.connection import Connection, Unreachable, with_query
 from shoal.errors import Invalid, NotFound, ShoalError, Unavailable
 from shoal.model_wire import Model, NewModel
 from shoal.search_spec import SearchSpec
@@ -144,7 +144,7 @@ class Client:
 
     def export_tensorboard(self, job_id: str, folder: str | Path, name: str | None = None) -> Path:
         """Writes the same points as a run in a TensorBoard folder, by samples. Returns its file."""
-        from shoal.tensorboard import write_run
+        from shoal.client.tensorboard import write_run
 
         return write_run(Path(folder) / self.job(job_id).id, self.metrics(job_id, name))
 
@@ -497,7 +497,7 @@ class Client:
 
 
 def _pack(folder: str | Path, target: IO[bytes]) -> None:
-    from shoal import archive  # Few commands need it, and all would wait for its import.
+    from shoal.upload import archive
 
     for omission in archive.pack(Path(folder), target):
         _log.warning("%s", omission)

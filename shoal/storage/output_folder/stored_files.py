@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from shoal.storage import Storage, Stored, output_prefix
+from shoal.storage.stores import Storage, Stored, output_prefix
 
 
 class Claim(BaseModel):

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from shoal.output_folder.record import Mark, Record, local_files, mark_of
-from shoal.output_folder.stored_files import StoredFiles
-from shoal.storage import Stored
+from shoal.storage.output_folder.record import Mark, Record, local_files, mark_of
+from shoal.storage.output_folder.stored_files import StoredFiles
+from shoal.storage.stores import Stored
 
 SETTLED_S = 5.0
 """A file that has changed more lately than this may be half written, unless the script is idle."""

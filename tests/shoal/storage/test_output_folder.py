@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from shoal.output_folder import OutputFolder
-from shoal.storage import Storage, output_prefix
+from shoal.storage.output_folder import OutputFolder
+from shoal.storage.stores import Storage, output_prefix
 from tests.support.processes import wait_until
 
 

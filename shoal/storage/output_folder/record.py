@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from shoal.storage import Stored
+from shoal.storage.stores import Stored
 
 
 class Mark(NamedTuple):

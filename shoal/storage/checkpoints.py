@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from shoal.messages import Progress, Verdicts
-from shoal.storage import Storage
+from shoal.protocol.messages import Progress, Verdicts
+from shoal.storage.stores import Storage
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"

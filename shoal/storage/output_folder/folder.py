@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from shoal.output_folder import open_files
-from shoal.output_folder.fetching import fetch_files
-from shoal.output_folder.record import Record, local_files, locked_record, read_record
-from shoal.output_folder.stored_files import Claim, StoredFiles
-from shoal.output_folder.storing import ScriptState, StoringPass
-from shoal.worker_settings import WorkerSettings
+from shoal.protocol.worker_settings import WorkerSettings
+from shoal.storage.output_folder import open_files
+from shoal.storage.output_folder.fetching import fetch_files
+from shoal.storage.output_folder.record import Record, local_files, locked_record, read_record
+from shoal.storage.output_folder.stored_files import Claim, StoredFiles
+from shoal.storage.output_folder.storing import ScriptState, StoringPass
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@ import io
 
 import pytest
 
-from shoal.checkpoints import (
+from shoal.protocol.messages import Progress
+from shoal.storage.checkpoints import (
     CheckpointStore,
     DamagedCheckpoint,
     Fenced,
@@ -10,8 +11,7 @@ from shoal.checkpoints import (
     NewerFormat,
     checkpoint_name,
 )
-from shoal.messages import Progress
-from shoal.storage import Storage
+from shoal.storage.stores import Storage
 
 FORMAT_1 = b"""{"format": 1, "name": "00001-000001", "created_at": 1.5,
 "metrics": {"loss": NaN}, "size_bytes": 3, "sha256": {"a": "0"},
