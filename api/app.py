@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from shoal import __version__, access_wire, wire
-from shoal.api import observability, problems
-from shoal.api.inputs import authenticate, refuse_nul
-from shoal.api.routes import access, cluster, files, jobs, models, probes, searches, tenants, usage
-from shoal.api.throttle import Throttle
+from shoal.api.rest import observability, problems
+from shoal.api.rest.inputs import authenticate, refuse_nul
+from shoal.api.rest.routes import access, cluster, files, jobs, models, probes, searches, tenants, usage
+from shoal.api.rest.throttle import Throttle
 from shoal.api.web import app as web
 from shoal.model_wire import NewModel
 from shoal.search_spec import SearchSpec

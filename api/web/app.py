@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
-from shoal.api.inputs import refuse_nul
-from shoal.api.problems import headers_for
+from shoal.api.rest.inputs import refuse_nul
+from shoal.api.rest.problems import headers_for
 from shoal.api.web import assets, guards
 from shoal.api.web.pages import cluster, compare, job, jobs, models, searches, sign_in, submit
 from shoal.api.web.rendering import ROOT, redirect, render

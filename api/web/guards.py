@@ -7,7 +7,7 @@ from fastapi import Depends, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal.api.inputs import Body, TheService, admitted
+from shoal.api.rest.inputs import Body, TheService, admitted
 from shoal.errors import Forbidden
 from shoal.service.identity import auth, sign_ins
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from shoal.api.inputs import TheService
+from shoal.api.rest.inputs import TheService
 from shoal.api.web import figures
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom

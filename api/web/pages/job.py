@@ -8,8 +8,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from shoal import specfile
 from shoal.api.cli.views import format_log
-from shoal.api.inputs import Cursor, TheService
-from shoal.api.routes.files import attachment
+from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.rest.routes.files import attachment
 from shoal.api.web import figures, forms
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import redirect, render

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from shoal.api.inputs import TheService
+from shoal.api.rest.inputs import TheService
 from shoal.api.web.guards import Viewer
 from shoal.api.web.rendering import render
 from shoal.service.jobs import browse

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from shoal.api.inputs import Cursor, TheService
-from shoal.api.routes.files import attachment
+from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.rest.routes.files import attachment
 from shoal.api.web.guards import Viewer
 from shoal.api.web.rendering import render
 from shoal.service.artifacts import registry

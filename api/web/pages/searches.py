@@ -5,8 +5,8 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from shoal.api.inputs import Cursor, TheService
-from shoal.api.routes.files import csv_attachment
+from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.rest.routes.files import csv_attachment
 from shoal.api.web import figures, parallel
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from shoal.api.inputs import TheService, admitted
+from shoal.api.rest.inputs import TheService, admitted
 from shoal.api.web.guards import Form, cookie_name
 from shoal.api.web.rendering import ROOT, redirect, render, url
 from shoal.errors import Unauthorized

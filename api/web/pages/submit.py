@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from shoal import specfile
 from shoal.access_wire import Role
-from shoal.api.inputs import TheService
+from shoal.api.rest.inputs import TheService
 from shoal.api.web import forms
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import as_yaml, redirect, render

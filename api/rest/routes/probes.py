@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from shoal.api.inputs import TheService
+from shoal.api.rest.inputs import TheService
 from shoal.errors import Unavailable
 
 router = APIRouter(tags=["service"])

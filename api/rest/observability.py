@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal.api.inputs import TheService
+from shoal.api.rest.inputs import TheService
 from shoal.errors import Unauthorized
 from shoal.service.identity import auth
 from shoal.service.telemetry import logs, prometheus

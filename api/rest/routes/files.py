@@ -6,7 +6,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
 
-from shoal.api.inputs import ArchiveBody, Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.inputs import ArchiveBody, Body, Caller, Cursor, Limit, TheService, takes
 from shoal.service.artifacts import files
 from shoal.upload import archive
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload

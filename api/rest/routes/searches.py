@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 
-from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
-from shoal.api.routes.files import CsvResponse, csv_attachment
+from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial

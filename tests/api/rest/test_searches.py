@@ -13,7 +13,7 @@ from tests.support.cluster import scripted_service, settle
 from tests.support.searches import finish, look, report, start_search, stop_early, trial
 from tests.support.served import served, store_checkpoint
 
-EXAMPLE = Path(__file__).parents[2] / "examples/search/search.yaml"
+EXAMPLE = Path(__file__).parents[3] / "examples/search/search.yaml"
 LR = "space: {params.lr: {loguniform: [1e-4, 1]}}"
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from shoal.access_wire import AuditEntry, Identity, IssuedToken, NewToken, NewUser, Token, User, UserPatch
-from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
 from shoal.service.identity import audit, tokens, users
 from shoal.wire import Page
 

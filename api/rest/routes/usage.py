@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from shoal.api.inputs import Caller, Cursor, Limit, TheService
-from shoal.api.routes.files import CsvResponse, csv_attachment
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.service.tenants import usage
 from shoal.wire import Usage
 

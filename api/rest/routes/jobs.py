@@ -6,8 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
-from shoal.api.routes.files import CsvResponse
+from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.routes.files import CsvResponse
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
 from shoal.service import dry_run

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from fastapi.responses import StreamingResponse
 
-from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
-from shoal.api.routes.files import GIVES_FILE, attachment
+from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.routes.files import GIVES_FILE, attachment
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import registry
 from shoal.spec import Mode

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from shoal.api.inputs import Body, Caller, TheService, takes
+from shoal.api.rest.inputs import Body, Caller, TheService, takes
 from shoal.service import cluster
 from shoal.wire import Cluster, ClusterPatch
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from shoal.access_wire import Applied, Grant, Member, Secret, SecretValue, TenantsFile
-from shoal.api.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
 from shoal.service.identity import members
 from shoal.service.tenants import tenant_secrets, tenants
 from shoal.wire import NewTenant, Page, Tenant, TenantPatch

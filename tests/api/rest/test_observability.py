@@ -14,7 +14,7 @@ from shoal.service.telemetry import logs
 from tests.support.cluster import settle, submit
 from tests.support.served import start_job
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SCRAPER = {"Authorization": "Bearer scraper"}
 
 
