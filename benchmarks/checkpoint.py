@@ -7,9 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import Shoal
+from benchmarks.elasticity.contenders import Shoal
+from benchmarks.elasticity.steps import nodes_with, pause_s
 from benchmarks.harness import print_table, wait_for
-from benchmarks.steps import nodes_with, pause_s
 
 WORKLOAD = {"step_s": 0.025, "ballast_mb": 100}
 EVERY_S = 4

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import Contender, RayTrain, Shoal, Torchft
+from benchmarks.elasticity.contenders import Contender, RayTrain, Shoal, Torchft
+from benchmarks.elasticity.steps import ROUND, Step, nodes_with, pause_s, repeated_samples
 from benchmarks.harness import note, print_table, running, wait_for
-from benchmarks.steps import ROUND, Step, nodes_with, pause_s, repeated_samples
 
 WORKERS = 3
 MODELS = {"small": {"step_s": 0.025}, "100 MB": {"step_s": 0.1, "ballast_mb": 100}}

@@ -5,10 +5,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.contenders import Contender, RayTrain, Shoal
+from benchmarks.elasticity.contenders import Contender, RayTrain, Shoal
+from benchmarks.elasticity.spot_trace import Stretch, first_stretch, read_changes
+from benchmarks.elasticity.steps import distinct_samples, nodes_with, repeated_samples
 from benchmarks.harness import note, print_table, wait_for
-from benchmarks.spot_trace import Stretch, first_stretch, read_changes
-from benchmarks.steps import distinct_samples, nodes_with, repeated_samples
 
 SAMPLE_S = 0.003
 """A worker sleeps this long for each sample, so it can never do more than one in that time."""

@@ -1,6 +1,6 @@
 import time
 
-from benchmarks import past_jobs, traffic
+from benchmarks.load import past_jobs, traffic
 from shoal.service.jobs import jobs
 from tests.support.cluster import events, settle
 

@@ -136,7 +136,10 @@ def test_a_bad_url_is_refused_without_showing_its_secret(url, cause):
 
 @pytest.mark.slow
 def test_the_usual_environment_is_enough_and_no_metadata_service_is_asked(s3):  # noqa: F811
-    script = "import io, sys; from shoal.storage.stores import Storage; Storage(sys.argv[1]).put('a/x', io.BytesIO(b'.'))"
+    script = (
+        "import io, sys; from shoal.storage.stores import Storage; "
+        "Storage(sys.argv[1]).put('a/x', io.BytesIO(b'.'))"
+    )
     with MetadataService() as metadata:
         env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
             "AWS_ENDPOINT_URL": s3.endpoint,

@@ -27,7 +27,7 @@ from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search
 from tests.support.ray_cluster import RayCluster
 
-TRIAL = Path(__file__).with_name("search_trial")
+TRIAL = Path(__file__).with_name("trial")
 SEEDS = (0, 1, 2)
 SLOTS = 2
 SPACE = {

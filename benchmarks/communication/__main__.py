@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from benchmarks.communication.races import Result, on_service, on_shoal, on_torch, on_torchft
 from benchmarks.harness import note, print_table
-from benchmarks.races import Result, on_service, on_shoal, on_torch, on_torchft
 
 SEEDS = (0, 1, 2)
 SLOW_MBIT = 200

@@ -22,9 +22,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import func, insert, select
 
-from benchmarks import past_jobs
 from benchmarks.harness import Service, free_port, note, print_table, running, serve, wait_for
-from benchmarks.traffic import Api, flat_out, paced
+from benchmarks.load import past_jobs
+from benchmarks.load.traffic import Api, flat_out, paced
 from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.spec import JobSpec
@@ -137,7 +137,9 @@ def bare_api(database_url: str, folder: Path) -> Iterator[Api]:
             return bool(api.get("/v1/jobs"))
         return False
 
-    with running([sys.executable, "-m", "benchmarks.bare_api", database_url, str(port)], folder / "bare.log"):
+    with running(
+        [sys.executable, "-m", "benchmarks.load.bare_api", database_url, str(port)], folder / "bare.log"
+    ):
         wait_for(answers, "the peer to answer")
         yield api
 

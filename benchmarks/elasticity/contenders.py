@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.elasticity.steps import StepLog
 from benchmarks.harness import free_port, running, serve, wait_for
-from benchmarks.steps import StepLog
 from shoal import wire
 from shoal.spec import JobSpec
 from tests.support.ray_cluster import RayCluster

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.spot_trace import Change, first_stretch, read_changes
+from benchmarks.elasticity.spot_trace import Change, first_stretch, read_changes
 
 TRACE = """0,add,a
 100000,add,b

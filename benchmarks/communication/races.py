@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import links
+from benchmarks.communication import links
 from benchmarks.harness import free_port, running, serve
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll

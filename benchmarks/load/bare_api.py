@@ -1,6 +1,6 @@
 """The peer of the load benchmark: FastAPI routes that make one statement each, on Shoal's own database.
 
-python -m benchmarks.bare_api DATABASE PORT
+python -m benchmarks.load.bare_api DATABASE PORT
 """
 
 import sys

@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 
-from benchmarks.steps import ROUND, Step, StepLog, distinct_samples, pause_s, repeated_samples
+from benchmarks.elasticity.steps import ROUND, Step, StepLog, distinct_samples, pause_s, repeated_samples
 
 
 def timeline(node, stalls):
