@@ -1,1 +1,4 @@
-"""The ways in: REST routes and the command line."""
+"""The ways in: the REST API (`rest`), the web pages (`web`) and the command line (`cli`).
+
+They may use `shoal.service` and `shoal.schedulers`, and never torch or `shoal.trainers`.
+"""

@@ -1,4 +1,7 @@
-"""Pure decisions: a snapshot of the cluster goes in, a plan comes out."""
+"""Pure decisions: a snapshot of the cluster goes in, a plan comes out.
+
+It uses no Ray, torch, SQL or clock, and nothing else of Shoal that does.
+"""
 
 from shoal.schedulers.allocation.feasibility import refusal
 from shoal.schedulers.allocation.tenancy import decayed_usage

@@ -1,19 +1,13 @@
 """What the functions behind the API work on."""
 
 import threading
-from typing import TYPE_CHECKING
 
-from shoal import wire
 from shoal.service.db.batching import Batcher
 from shoal.service.db.database import Database
 from shoal.service.db.leader import Lease
 from shoal.service.db.vault import Vault
 from shoal.service.limits import Limits
 from shoal.storage.stores import Storage
-
-if TYPE_CHECKING:
-    from shoal.service.identity.auth import Caller
-    from shoal.service.jobs.submission import Request
 
 
 class Context:
@@ -27,6 +21,6 @@ class Context:
         self.lease = lease
         self.limits = limits
         self.vault = vault
-        self.submissions: Batcher[Request, wire.Job] = Batcher("submissions")
-        self.tokens_to_check: Batcher[str, Caller] = Batcher("tokens")
+        self.submissions = Batcher("submissions")
+        self.tokens_to_check = Batcher("tokens")
         self.changed = threading.Event()

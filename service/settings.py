@@ -8,7 +8,8 @@ from pydantic_settings import SettingsConfigDict
 
 from shoal import wire
 from shoal.service.limits import Limits
-from shoal.service.telemetry import logs
+
+LogFormat = Literal["text", "json"]
 
 
 class Settings(Limits):
@@ -27,7 +28,7 @@ class Settings(Limits):
     admin_token: SecretStr | None = None
     metrics_token: SecretStr | None = Field(None, description="Good for `/metrics` alone.")
     secrets_key: SecretStr | None = Field(None, description="Encrypts secrets. Defaults to one in the home.")
-    log_format: logs.Format = "text"
+    log_format: LogFormat = "text"
     history_days: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="How long a finished job's logs and metrics are kept."
     )

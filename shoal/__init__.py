@@ -1,3 +1,7 @@
-"""Shoal: elastic training for teams that share a GPU cluster."""
+"""Shoal: elastic training for teams that share a GPU cluster.
+
+This folder holds what all parts share, and uses none of them: the specs, the API's models, the client,
+the messages between processes, and storage.
+"""
 
 __version__ = "0.1.0"

@@ -1,4 +1,8 @@
-"""What runs inside a job: the loop, averaging, optimisers, checkpoints and recipes."""
+"""What runs inside a job: the loop, averaging, optimisers, checkpoints and recipes.
+
+It may use `shoal.protocol` and `shoal.storage`, and never Ray, SQL or `shoal.service`.
+Its folders are layers, listed in `pyproject.toml`: each imports only from those below it.
+"""
 
 from shoal.trainers.data.cache import cached
 from shoal.trainers.loop import Loop, job_params

@@ -1,4 +1,7 @@
-"""The `shoal` command."""
+"""The `shoal` command.
+
+It works through `shoal.client`. Only the commands that run a server or the simulator use more.
+"""
 
 import gc
 import sys

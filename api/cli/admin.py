@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from shoal import wire
 from shoal.access_wire import TenantsFile
-from shoal.api.cli.output import AsJson, print_fields, print_json, print_table, say, short_id
+from shoal.api.cli.output import AsJson, print_fields, print_json, print_table, say
+from shoal.api.formats import short_id
 from shoal.client import Client
 from shoal.errors import Invalid
 

@@ -9,6 +9,7 @@ import typer
 
 from shoal.api.cli import views
 from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, AsJson, note, print_json, print_table, say
+from shoal.api.formats import format_log
 from shoal.client import Client
 from shoal.errors import Invalid, NotFound
 from shoal.spec import MAX_WORKERS
@@ -81,7 +82,7 @@ def logs(
         if as_json:
             print_json(line, one_line=True)
         else:
-            say(views.format_log(line))
+            say(format_log(line))
 
 
 def metrics(

@@ -76,8 +76,3 @@ def print_fields(fields: Mapping[str, object]) -> None:
 def format_metrics(metrics: Mapping[str, float]) -> str:
     """For example `loss 0.031, accuracy 0.9861`."""
     return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
-
-
-def short_id(node: str) -> str:
-    """Ray's ids have 56 digits, of which the first tell nodes apart. JSON has them whole."""
-    return node[:12]

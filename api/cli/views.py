@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from shoal.api.cli.output import format_metrics, print_fields, print_table, say, short_id
+from shoal.api.cli.output import format_metrics, print_fields, print_table, say
+from shoal.api.formats import format_log, short_id
 from shoal.text import counted, format_bytes, format_duration, time_shares
 from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
 
@@ -54,10 +55,6 @@ def format_warnings(events: list[Event]) -> str:
 def format_cost(events: list[Event]) -> str:
     pause_s, samples = sum(event.cost_s for event in events), sum(event.cost_samples for event in events)
     return f"training paused {pause_s:.3f} s, {samples:,} samples done again"
-
-
-def format_log(line: LogLine) -> str:
-    return f"[{line.block}/{line.rank}] {line.text}"
 
 
 def interleaved(events: list[Event], logs: list[LogLine]) -> list[str]:

@@ -14,7 +14,7 @@ from itertools import pairwise
 from textwrap import wrap
 from typing import Any
 
-from shoal.api.cli.output import short_id
+from shoal.api.formats import short_id
 from shoal.service.history.downsampling import Curve
 from shoal.service.history.timelines import Stint
 from shoal.wire import Event

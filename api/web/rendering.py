@@ -13,7 +13,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from shoal.access_wire import Role
-from shoal.api.cli.output import short_id
+from shoal.api.formats import short_id
 from shoal.api.web.assets import PLOTLY_PATH
 from shoal.api.web.figures import rank_colour
 from shoal.text import format_bytes, format_duration, time_shares

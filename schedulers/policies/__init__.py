@@ -1,4 +1,7 @@
-"""The policies, by name."""
+"""The policies, by name.
+
+A new one subclasses the class in `base.py` and is listed here. It may use `estimates` and `allocation`.
+"""
 
 from shoal.schedulers.plan import Policy
 from shoal.schedulers.policies.baselines import Drf, Fifo, Tiresias

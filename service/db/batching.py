@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -11,11 +11,11 @@ Work = Callable[[list[Item]], Sequence[Result | Exception]]
 """Gives each item's outcome. If it raises, that is the outcome of all."""
 
 
-class Batcher(Generic[Item, Result]):
+class Batcher:
     """Nothing waits for company: a batch is whatever came while the one before was at work."""
 
     def __init__(self, name: str) -> None:
-        self._waiting: deque[tuple[Item, Future[Result]]] = deque()
+        self._waiting: deque[tuple[Any, Future[Any]]] = deque()
         self._thread = ThreadPoolExecutor(1, name)
 
     def add(self, item: Item, work: Work[Item, Result]) -> Future[Result]:

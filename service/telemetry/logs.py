@@ -4,9 +4,8 @@ import json
 import logging
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Literal
 
-Format = Literal["text", "json"]
+from shoal.service.settings import LogFormat
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 """The request that is being answered. Whatever is logged meanwhile carries it."""
@@ -14,7 +13,7 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 requests = logging.getLogger("shoal.requests")
 
 
-def configure(form: Format) -> None:
+def configure(form: LogFormat) -> None:
     """Sends the log to stderr. Text is for a terminal, so of the requests it shows only those that fail."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())

@@ -1,0 +1,4 @@
+"""Tenants: their quotas, usage and secrets.
+
+It may use `identity` and `db`.
+"""

@@ -1,4 +1,7 @@
-"""The built-in recipes: ordinary `Loop` scripts, run as `python -m shoal.trainers.recipes NAME`."""
+"""The built-in recipes: ordinary `Loop` scripts, run as `python -m shoal.trainers.recipes NAME`.
+
+They may use what a user's script may: the names of `shoal.trainers`.
+"""
 
 
 class RecipeError(Exception):

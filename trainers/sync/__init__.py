@@ -1,0 +1,4 @@
+"""Averaging: within a block, between blocks, and compressed on the way.
+
+It may use `state` and `step`.
+"""

@@ -1,1 +1,4 @@
-"""Thin routers over the plain functions of `shoal.service`."""
+"""The routes, a module for each resource.
+
+Each is a thin call to a function of `shoal.service`, with the inputs of `shoal.api.rest.inputs`.
+"""

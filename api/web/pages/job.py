@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from shoal import specfile
-from shoal.api.cli.views import format_log
+from shoal.api.formats import format_log
 from shoal.api.rest.inputs import Cursor, TheService
 from shoal.api.rest.routes.files import attachment
 from shoal.api.web import figures, forms

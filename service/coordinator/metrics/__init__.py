@@ -1,0 +1,4 @@
+"""What workers report, as curves, and the rules that stop a job by them.
+
+It may use `rounds` and what that uses.
+"""

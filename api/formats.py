@@ -1,0 +1,12 @@
+"""How the command line and the web pages both write a node's id and a line of a log."""
+
+from shoal.wire import LogLine
+
+
+def short_id(node: str) -> str:
+    """Ray's ids have 56 digits, of which the first tell nodes apart. JSON has them whole."""
+    return node[:12]
+
+
+def format_log(line: LogLine) -> str:
+    return f"[{line.block}/{line.rank}] {line.text}"
