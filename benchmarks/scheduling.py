@@ -20,10 +20,10 @@ from shoal.schedulers import (
     Job,
     MoveCosts,
     Node,
-    Pace,
     Quota,
     Resources,
     Snapshot,
+    StepTiming,
     Tenant,
     policy_named,
 )
@@ -134,17 +134,18 @@ def spot(data: Path) -> Rows:
 
 
 def crowded_cluster(gpus: int, jobs: int, seed: int) -> Snapshot:
-    """Ten tenants' jobs, each with an adaptive batch and paces at three sizes that no other job shares."""
+    """Ten tenants' jobs, each with an adaptive batch and timings at three sizes that no other job shares."""
     rng = random.Random(seed)
 
     def job(index: int) -> Job:
         compute_s, sync_s = rng.uniform(0.1, 2), rng.uniform(0.01, 0.5)
-        paces = tuple(
-            Pace(k, -(-k // 4), 256, compute_s / k + sync_s * (k > 4), sync_s * (k > 4)) for k in (1, 4, 8)
+        timings = tuple(
+            StepTiming(k, -(-k // 4), 256, compute_s / k + sync_s * (k > 4), sync_s * (k > 4))
+            for k in (1, 4, 8)
         )
         return Job(
-            f"job-{index}", f"tenant-{index % 10}", max_workers=64, worker=Resources(1, 4, 16), paces=paces,
-            budget_samples=10 ** rng.uniform(5, 8), base_batch=256, batch_bounds=(256, 8192),
+            f"job-{index}", f"tenant-{index % 10}", max_workers=64, worker=Resources(1, 4, 16),
+            timings=timings, budget_samples=10 ** rng.uniform(5, 8), base_batch=256, batch_bounds=(256, 8192),
             noise_scale=rng.uniform(100, 10_000),
         )  # fmt: skip
 
@@ -167,7 +168,7 @@ def speed(_: Path) -> Rows:
                 replace(job, blocks=tuple(Block(str(i), at) for i, at in enumerate(plan.jobs[job.id].start)))
                 for job in snapshot.jobs
             ]
-            jobs[::100] = [replace(job, blocks=(), paces=()) for job in jobs[::100]]
+            jobs[::100] = [replace(job, blocks=(), timings=()) for job in jobs[::100]]
             started = time.process_time()
             policy_named("shoal").plan(replace(snapshot, jobs=tuple(jobs)))
             next_s.append(time.process_time() - started)

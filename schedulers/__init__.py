@@ -8,7 +8,17 @@ from shoal.schedulers.allocation.tenancy import decayed_usage
 from shoal.schedulers.plan import Cause, JobPlan, Plan, Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.resources import Quota, Resources
-from shoal.schedulers.snapshot import Block, Job, MoveCosts, Node, Pace, Pool, Snapshot, StopRule, Tenant
+from shoal.schedulers.snapshot import (
+    Block,
+    Job,
+    MoveCosts,
+    Node,
+    Pool,
+    Snapshot,
+    StepTiming,
+    StopRule,
+    Tenant,
+)
 
 __all__ = [
     "POLICY_NAMES",
@@ -18,13 +28,13 @@ __all__ = [
     "JobPlan",
     "MoveCosts",
     "Node",
-    "Pace",
     "Plan",
     "Policy",
     "Pool",
     "Quota",
     "Resources",
     "Snapshot",
+    "StepTiming",
     "StopRule",
     "Tenant",
     "decayed_usage",

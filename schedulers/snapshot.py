@@ -64,7 +64,7 @@ class Block:
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class StepTiming:
     """The mean time of one step of the global batch, as measured in one configuration."""
 
     workers: int
@@ -136,7 +136,7 @@ class Job:
     discounts_samples: bool = False  # Its budget counts a large batch only for what it teaches.
     local_steps: int = 1
     block_rounds: int = 1
-    paces: tuple[Pace, ...] = ()
+    timings: tuple[StepTiming, ...] = ()
     losses: Curve = ()
     stop: StopRule | None = None
 

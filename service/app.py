@@ -23,7 +23,7 @@ from shoal.service.db.leader import RENEW_S, Lease
 from shoal.service.db.vault import Vault
 from shoal.service.history import expiry
 from shoal.service.identity import auth
-from shoal.service.periodic import Chore
+from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
 from shoal.service.settings import Settings
@@ -80,12 +80,12 @@ class Service(Context):
                     )
             self._opened = opened.pop_all()
 
-        self._turning = Chore("reconciler", self._turn, _TURN_S, self.changed)
-        self._renewing = Chore("lease", self._renew, RENEW_S)
+        self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
+        self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
         self._more_expires = threading.Event()
         self._cleaning = [
-            Chore("clean-up", self._tidy, _TIDY_S),
-            Chore("expiry", self._expire, _EXPIRE_S, self._more_expires),
+            PeriodicTask("clean-up", self._tidy, _TIDY_S),
+            PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_expires),
         ]
 
     def start(self) -> None:

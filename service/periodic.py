@@ -15,7 +15,7 @@ _GLANCE_S = 0.1
 _log = logging.getLogger(__name__)
 
 
-class Chore:
+class PeriodicTask:
     """Runs `every_s`, and sooner when `wake` is set."""
 
     def __init__(

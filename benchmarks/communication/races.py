@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.communication import links
 from benchmarks.harness import free_port, running, serve
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
-from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.server import CoordinatorServer
 from shoal.spec import JobSpec
 
@@ -129,7 +129,9 @@ def on_shoal(task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Seque
 
         def ask() -> None:
             through = statuses[-1].records.through if statuses else 0
-            statuses.append(poll(server.address, Poll("secret", Wish(sum(blocks)), through), timeout_s=30))
+            statuses.append(
+                poll(server.address, Poll("secret", DesiredState(sum(blocks)), through), timeout_s=30)
+            )
 
         result = race.result(ask)
     training = statuses[-1].training

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from shoal.service.db import tables
 from shoal.service.db.database import Database, insert_many
-from shoal.service.db.stored import Training
+from shoal.service.db.stored import TrainingStatus
 from shoal.service.jobs import admission
 from shoal.spec import JobSpec
 from shoal.wire import JobState
@@ -31,7 +31,7 @@ def add(database: Database, numbers: range) -> None:
         "request_sha256": "0" * 64,
         "reason": "The script finished.",
         "metrics": {"loss": 0.1, "accuracy": 0.9},
-        "training": Training(1000, 1000, 100, 10, 10, 10, 10, 2, 4, 50.0, None, None, True),
+        "training": TrainingStatus(1000, 1000, 100, 10, 10, 10, 10, 2, 4, 50.0, None, None, True),
         "attempts": 1,
     } | dict.fromkeys(("submitted_at", "wanted_at", "started_at", "finished_at"), now)
     with database.write() as session:
@@ -64,4 +64,4 @@ def _add_histories(session: Session, before: int, now: float) -> None:
     each(tables.Assignment, attempt=1, nodes=["gone"], pids=[], phase_at=now, ended_at=now)
     each(tables.MetricPoint, at=now, attempt=1, name="loss", samples=1000, value=0.1)
     shape = dict.fromkeys(("workers", "nodes", "blocks", "batch_size", "local_steps", "block_rounds"), 1)
-    each(tables.Pace, **shape, steps=100, step_s=0.1, sync_s=0.01, measured_at=now)
+    each(tables.StepTiming, **shape, steps=100, step_s=0.1, sync_s=0.01, measured_at=now)

@@ -9,7 +9,7 @@ import numpy as np
 from shoal.schedulers.allocation.placement import largest_block
 from shoal.schedulers.estimates.speed import Floats, SpeedModel, believable, efficiency
 from shoal.schedulers.estimates.work import work_left
-from shoal.schedulers.snapshot import Job, Pace
+from shoal.schedulers.snapshot import Job, StepTiming
 
 PRIOR_WORK_S = 3600.0  # A job that has reported nothing is taken to need one worker for this long,
 PRIOR_SERIAL = 0.1  # and to scale by Amdahl's law with this serial part.
@@ -26,7 +26,7 @@ _WORKER_BATCHES = np.array(
 class _Shape(NamedTuple):
     """All that step times depend on, as a key for the cache."""
 
-    paces: tuple[Pace, ...]
+    timings: tuple[StepTiming, ...]
     batches: tuple[int, int]
     min_worker_batch: int
     periods: tuple[int, int]
@@ -42,19 +42,19 @@ class Forecast:
 
     def __init__(self, job: Job, per_node: int, most: int) -> None:
         self.job, self.per_node, self.work = job, per_node, work_left(job)
-        self.paces, held = believable(job.paces), job.workers
+        self.timings, held = believable(job.timings), job.workers
         most = max(job.min_workers, min(job.most_workers, max(most, held)))
         self.sizes = _sizes(job.min_workers, most, per_node, held)
-        if self.paces:
+        if self.timings:
             self._goodputs = self._tabulate(held)
         else:
             self._goodputs = [size / (1 + PRIOR_SERIAL * (size - 1)) for size in self.sizes]
         guessed = max(PRIOR_WORK_S, job.service_s) * self._goodputs[0] / job.min_workers
-        self._work = self.work.samples if self.work and self.paces else guessed
+        self._work = self.work.samples if self.work and self.timings else guessed
         self.nominal_times_s = [self._work / goodput for goodput in self._goodputs]
 
     def goodput(self, workers: int) -> float:
-        """Base-batch samples a second at the best batch; on an arbitrary scale until a pace is known."""
+        """Base-batch samples a second at the best batch; on an arbitrary scale until a timing is known."""
         i = bisect_left(self.sizes, workers)
         if i == len(self.sizes):
             return self._goodputs[-1]
@@ -68,7 +68,7 @@ class Forecast:
 
     def time_left_s(self, workers: int) -> float | None:
         """The time left for telling a user: None rather than a guess."""
-        if not (self.work and self.paces and workers):
+        if not (self.work and self.timings and workers):
             return None
         if self.job.discounts_samples:
             return self.nominal_time_s(workers)
@@ -77,10 +77,10 @@ class Forecast:
 
     def batch(self, workers: int) -> int | None:
         """The batch to run at, if that is the scheduler's to choose."""
-        return self.best_step(workers)[0] if workers and self.paces and self._adapts else None
+        return self.best_step(workers)[0] if workers and self.timings and self._adapts else None
 
     def best_step(self, workers: int) -> tuple[int, float]:
-        """The batch with the best goodput at this size, and its step time. Needs a pace."""
+        """The batch with the best goodput at this size, and its step time. Needs a timing."""
         if workers not in self._best_steps:
             if workers in self.sizes:
                 batches, steps_s = (table[self.sizes.index(workers)] for table in self._table)
@@ -95,13 +95,13 @@ class Forecast:
     def _tabulate(self, held: int) -> list[float]:
         """The best goodput at each size."""
         job = self.job
-        self._base = job.base_batch if job.base_batch and job.base_batch > 0 else self.paces[-1].batch
+        self._base = job.base_batch if job.base_batch and job.base_batch > 0 else self.timings[-1].batch
         self._batch = job.batch if job.batch and job.batch > 0 else self._base
         self._noise = job.noise_scale if job.noise_scale is not None and 0 <= job.noise_scale < 1e30 else None
         bounds = None if self._noise is None else job.batch_bounds
         self._adapts = bounds is not None
         self._shape = _Shape(
-            self.paces,
+            self.timings,
             bounds or (self._batch, self._batch),
             job.min_worker_batch,
             (max(job.local_steps, 1), max(job.block_rounds, 1)),
@@ -135,7 +135,7 @@ def _step_table(shape: _Shape, sizes: tuple[int, ...]) -> tuple[Floats, Floats]:
     """Batches and their step times, a row for each size."""
     workers, batches = _grid(sizes, *shape.batches, shape.min_worker_batch)
     spread = (workers > shape.one_block) | (workers == shape.spread_at)
-    return batches, _model(shape.paces).step_s(workers, batches, spread, *shape.periods)
+    return batches, _model(shape.timings).step_s(workers, batches, spread, *shape.periods)
 
 
 @lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.schedulers.snapshot import Pace
+from shoal.schedulers.snapshot import StepTiming
 
 Floats = NDArray[np.float64]
 
@@ -28,32 +28,32 @@ UNSEEN_LINK = 0.7  # Until measured, averaging between blocks costs this many ti
 _FAR = 1e6  # Interpolating towards a point this far out continues a line.
 
 
-def believable(paces: Iterable[Pace]) -> tuple[Pace, ...]:
+def believable(timings: Iterable[StepTiming]) -> tuple[StepTiming, ...]:
     """Drops nonsense, and what earlier runs measured at sizes that this run has measured itself."""
     sane = [
-        pace
-        for pace in paces
-        if 1e-9 < pace.step_s < 1e9
-        and math.isfinite(pace.sync_s)
-        and min(pace.workers, pace.batch, pace.local_steps, pace.block_rounds) >= 1
+        timing
+        for timing in timings
+        if 1e-9 < timing.step_s < 1e9
+        and math.isfinite(timing.sync_s)
+        and min(timing.workers, timing.batch, timing.local_steps, timing.block_rounds) >= 1
     ]
-    fresh = {pace.workers for pace in sane if not pace.earlier_run}
-    return tuple(pace for pace in sane if not (pace.earlier_run and pace.workers in fresh))
+    fresh = {timing.workers for timing in sane if not timing.earlier_run}
+    return tuple(timing for timing in sane if not (timing.earlier_run and timing.workers in fresh))
 
 
 class SpeedModel:
-    """Step times from one or more believable paces."""
+    """Step times from one or more believable timings."""
 
-    def __init__(self, paces: Sequence[Pace]) -> None:
+    def __init__(self, timings: Sequence[StepTiming]) -> None:
         compute, inside, between = [], [], []
-        for pace in paces:
-            compute_s = pace.step_s - min(max(pace.sync_s, 0.0), 0.99 * pace.step_s)
-            compute.append((pace.batch / pace.workers, compute_s))
-            averaging_s = max(pace.step_s**OVERLAP - compute_s**OVERLAP, 0.0) ** (1 / OVERLAP)
-            if pace.nodes > 1 or pace.blocks > 1:
-                between.append((pace, averaging_s))
-            elif pace.workers > 1:
-                inside.append((pace.workers, averaging_s * pace.local_steps))
+        for timing in timings:
+            compute_s = timing.step_s - min(max(timing.sync_s, 0.0), 0.99 * timing.step_s)
+            compute.append((timing.batch / timing.workers, compute_s))
+            averaging_s = max(timing.step_s**OVERLAP - compute_s**OVERLAP, 0.0) ** (1 / OVERLAP)
+            if timing.nodes > 1 or timing.blocks > 1:
+                between.append((timing, averaging_s))
+            elif timing.workers > 1:
+                inside.append((timing.workers, averaging_s * timing.local_steps))
 
         samples, seconds = _means(compute)
         self._samples = [0.0, *samples, samples[-1] * _FAR]

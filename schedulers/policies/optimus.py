@@ -11,7 +11,7 @@ from shoal.schedulers.estimates.speed import believable
 from shoal.schedulers.estimates.work import work_left
 from shoal.schedulers.plan import Cause, Plan
 from shoal.schedulers.policies.base import HELD_WORKER_BONUS, Decision, minimum_in_turn, outlook_from
-from shoal.schedulers.snapshot import Job, Pace, Snapshot
+from shoal.schedulers.snapshot import Job, Snapshot, StepTiming
 
 TimeLeft = Callable[[Job, int], float]
 
@@ -65,7 +65,7 @@ class _Informed(Optimus):
 
 
 def _fitted_time_left_s(job: Job, workers: int) -> float | None:
-    work, model = work_left(job, deepest_cut=0.0), fit_step_time(job.paces)
+    work, model = work_left(job, deepest_cut=0.0), fit_step_time(job.timings)
     if not (work and model):
         return None
     per_sample_s, fixed_s, per_worker_s, batch = model
@@ -73,18 +73,18 @@ def _fitted_time_left_s(job: Job, workers: int) -> float | None:
 
 
 @lru_cache(maxsize=16384)
-def fit_step_time(paces: tuple[Pace, ...]) -> tuple[float, float, float, int] | None:
+def fit_step_time(timings: tuple[StepTiming, ...]) -> tuple[float, float, float, int] | None:
     """θ0, θ1, θ2 by non-negative least squares, and the latest batch."""
-    if not (paces := believable(paces)):
+    if not (timings := believable(timings)):
         return None
-    last = paces[-1]
-    if len({pace.workers for pace in paces}) == 1:
+    last = timings[-1]
+    if len({timing.workers for timing in timings}) == 1:
         # The paper profiles several sizes before a job starts. With one, the split of its step must do.
         sync_s = min(max(last.sync_s, 0.0), last.step_s)
         return (last.step_s - sync_s) * last.workers / last.batch, sync_s, 0.0, last.batch
 
     from scipy.optimize import nnls  # Slow to import, and no other live policy needs it.
 
-    terms = np.array([(pace.batch / pace.workers, 1, pace.workers) for pace in paces], dtype=float)
-    theta, _ = nnls(terms, np.array([pace.step_s for pace in paces]))
+    terms = np.array([(timing.batch / timing.workers, 1, timing.workers) for timing in timings], dtype=float)
+    theta, _ = nnls(terms, np.array([timing.step_s for timing in timings]))
     return float(theta[0]), float(theta[1]), float(theta[2]), last.batch

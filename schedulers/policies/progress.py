@@ -106,7 +106,7 @@ class _Options:
         for size in reversed(self._sizes(has, most)):
             if self._held and not self._kept(size):
                 continue
-            if not forecast.paces:
+            if not forecast.timings:
                 return size
             step_s = forecast.best_step(size)[1]
             # Giving up what it holds takes twice the evidence, so that noise cannot make it come and go.

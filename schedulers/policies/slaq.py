@@ -16,12 +16,12 @@ class _Prospect:
     """A job's loss over the horizon. As in the paper, its speed is taken as proportional to its workers."""
 
     def __init__(self, job: Job) -> None:
-        curve, paces = finite(job.losses), believable(job.paces)
-        self.known = len(curve) >= MIN_POINTS and bool(paces)
+        curve, timings = finite(job.losses), believable(job.timings)
+        self.known = len(curve) >= MIN_POINTS and bool(timings)
         self._fit = fit_slaq(curve) if self.known else None
         if self._fit:
             (_, self._first), (self._now, _) = curve[0], curve[-1]
-            pace = paces[-1]
+            pace = timings[-1]
             self._samples_per_worker = HORIZON_S * pace.batch / (pace.step_s * pace.workers)
             self._steepest = max((a[1] - b[1]) / (b[0] - a[0]) for a, b in pairwise(curve))
             self._largest_step = self._steepest * pace.batch

@@ -32,7 +32,7 @@ class Setup:
     gpus_per_node: int = 4
     adaptive_batch: bool = False
     costs: MoveCosts = BENCHMARK_COSTS
-    history: bool = False  # A job starts with the paces of the last finished job of its application.
+    history: bool = False  # A job starts with the timings of the last finished job of its application.
     spot_trace: Sequence[NodeChange] = ()
 
     @property
@@ -135,8 +135,8 @@ class _Simulation:
             submission = self._arrivals.popleft()
             asked = self._as_asked(submission)
             if self._setup.history and (earlier := self._last_finished.get(submission.application.name)):
-                paces = tuple(replace(pace, earlier_run=True) for pace in earlier.paces.values())
-                asked = replace(asked, paces=paces)
+                timings = tuple(replace(pace, earlier_run=True) for pace in earlier.timings.values())
+                asked = replace(asked, timings=timings)
             self._active[submission.name] = job = SimulatedJob(submission, asked)
             self._result.jobs.append(job)
         return len(self._active) > before

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shoal.schedulers.plan import JobPlan
 from shoal.schedulers.simulator.applications import Placement, Update
 from shoal.schedulers.simulator.workloads import Submission
-from shoal.schedulers.snapshot import Block, Job, Pace
+from shoal.schedulers.snapshot import Block, Job, StepTiming
 
 MAX_NOISE_SCALE = 1e6  # In base batches; some epochs of the profiles have no measurable gradient.
 
@@ -19,7 +19,7 @@ class SimulatedJob:
         self.epoch, self.progress, self.service_s, self.moves = 0, 0.0, 0.0, 0
         self.epoch_ended_at_s: list[float] = []
         self.finished_at_s: float | None = None
-        self.paces: dict[tuple[int, int, int, int], Pace] = {}
+        self.timings: dict[tuple[int, int, int, int], StepTiming] = {}
         self._app = submission.application
         self._batch = self._app.base_batch if asked.batch_bounds else submission.batch
         self._blocks: list[tuple[Block, float]] = []  # Each with the time from which it trains.
@@ -36,7 +36,7 @@ class SimulatedJob:
 
     def report(self, now_s: float) -> Job:
         blocks = tuple(Block(block.id, block.layout, at_s > now_s) for block, at_s in self._blocks)
-        if not self.paces or self.submission.rigid:
+        if not self.timings or self.submission.rigid:
             return replace(self.asked, blocks=blocks, service_s=self.service_s)
         base = self._app.base_batch
         return replace(
@@ -48,7 +48,7 @@ class SimulatedJob:
             base_batch=base,
             batch=self._batch,
             noise_scale=self._noise_scale,
-            paces=self.asked.paces + tuple(self.paces.values()),
+            timings=self.asked.timings + tuple(self.timings.values()),
             losses=self._losses[: self.epoch],
         )
 
@@ -100,8 +100,8 @@ class SimulatedJob:
         if self.submission.rigid:
             return
         workers, nodes = sum(placement), len(placement)
-        pace = Pace(workers, nodes, update.batch, update.step_s, update.sync_s, blocks)
-        self.paces[workers, nodes, blocks, update.batch] = pace
+        timing = StepTiming(workers, nodes, update.batch, update.step_s, update.sync_s, blocks)
+        self.timings[workers, nodes, blocks, update.batch] = timing
         run = self._app.run_at(update.batch)
         variance, square = float(run.grad_var[self.epoch]), float(run.grad_sqr[self.epoch])
         self._noise_scale = self._app.base_batch * variance / max(square, variance / MAX_NOISE_SCALE)

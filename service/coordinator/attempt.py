@@ -6,7 +6,7 @@ from typing import Literal
 from shoal.protocol import messages as m
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import KILL_GRACE_S, Block, Supervisor, Worker, describe_exit
-from shoal.service.coordinator.control import AttemptSettings, Event, Poll, Status, Wish
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Event, Poll, Status
 from shoal.service.coordinator.spool import Clock, Spool
 from shoal.service.coordinator.training import Training
 from shoal.storage.checkpoints import Manifest
@@ -33,7 +33,7 @@ class Attempt:
         """Those that have not ended."""
         self._unannounced: list[Block] = []
         self._training: Training | None = None
-        self._wish = Wish(settings.spec.size.min)
+        self._desired = DesiredState(settings.spec.size.min)
         self._verdict: Literal["succeeded", "failed"] | None = None
         self._error: str | None = None
         self._warnings: set[str] = set()
@@ -51,7 +51,7 @@ class Attempt:
             return
         if self._training is None:
             self._training = Training(self._settings, hello.budget, self._blocks, self._spool, self._seal)
-            self._training.grant(self._wish)
+            self._training.grant(self._desired)
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
@@ -195,9 +195,9 @@ class Attempt:
     # The control plane, storage and the clock.
 
     def polled(self, poll: Poll) -> Status:
-        self._wish = poll.wish
+        self._desired = poll.desired
         if self._training:
-            self._training.grant(poll.wish)
+            self._training.grant(poll.desired)
         for block in self._live:
             self._grant_wish(block)
         self._advance()
@@ -266,10 +266,10 @@ class Attempt:
         return self._blocks[name]
 
     def _grant_wish(self, block: Block) -> None:
-        if block.name in self._wish.dead and not block.struck:
-            self._lose(block, self._wish.dead[block.name], struck=True)
-        elif block.name in self._wish.retire and not block.retiring:
-            self._retire(block, self._wish.retire[block.name], _GRACE_S)
+        if block.name in self._desired.dead and not block.struck:
+            self._lose(block, self._desired.dead[block.name], struck=True)
+        elif block.name in self._desired.retire and not block.retiring:
+            self._retire(block, self._desired.retire[block.name], _GRACE_S)
 
     def _retire(self, block: Block, reason: str, grace_s: float) -> None:
         """A member leaves at the next edge. Any other block has nothing to hand over."""

@@ -37,7 +37,7 @@ class Rung:
 
 
 @dataclass(frozen=True)
-class Wish:
+class DesiredState:
     """What the control plane wants. It is sent whole each time, so repeating it is harmless."""
 
     min_workers: int
@@ -57,7 +57,7 @@ class Wish:
 @dataclass(frozen=True)
 class Poll:
     secret: str
-    wish: Wish
+    desired: DesiredState
     acknowledged: int
     """The `Records.through` of the last records that are safely stored."""
 
@@ -118,7 +118,7 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepTiming:
     """The speed measured over the last few seconds, in one membership."""
 
     at: float
@@ -148,13 +148,13 @@ class Records:
     logs: list[LogLine]
     metrics: list[MetricPoint]
     events: list[Event]
-    paces: list[Pace]
+    timings: list[StepTiming]
     checkpoints: list[Manifest]
     damaged: list[Damaged] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingStatus:
     """Where a job with a `Loop` stands."""
 
     samples: int
@@ -187,7 +187,7 @@ class Status:
     error: str | None
     blocks: list[BlockStatus]
     """Those that have called in. One that is still being started is not listed."""
-    training: Training | None
+    training: TrainingStatus | None
     storage_error: str | None
     records: Records
     conclusion: str | None = None

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 
-from shoal.service.coordinator.control import Damaged, Event, LogLine, MetricPoint, Pace, Records
+from shoal.service.coordinator.control import Damaged, Event, LogLine, MetricPoint, Records, StepTiming
 from shoal.storage.checkpoints import Manifest
 
 Clock = Callable[[], float]
-Record = LogLine | MetricPoint | Event | Pace | Manifest | Damaged
+Record = LogLine | MetricPoint | Event | StepTiming | Manifest | Damaged
 
 _PAGE_RECORDS = 5000
 _PAGE_CHARACTERS = 2 << 20
@@ -62,7 +62,7 @@ class Spool:
             logs=[record for record in page if isinstance(record, LogLine)],
             metrics=[record for record in page if isinstance(record, MetricPoint)],
             events=[record for record in page if isinstance(record, Event)],
-            paces=[record for record in page if isinstance(record, Pace)],
+            timings=[record for record in page if isinstance(record, StepTiming)],
             checkpoints=[record for record in page if isinstance(record, Manifest)],
             damaged=[record for record in page if isinstance(record, Damaged)],
         )

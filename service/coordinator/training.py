@@ -20,7 +20,7 @@ from shoal.service.coordinator.events import Events
 from shoal.service.coordinator.metrics.judging import Judging
 from shoal.service.coordinator.rounds.check import Check
 from shoal.service.coordinator.rounds.pacing import Pacing
-from shoal.service.coordinator.rounds.transaction import Rounds, Shape
+from shoal.service.coordinator.rounds.transaction import RoundPlan, Rounds
 from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
 from shoal.storage.checkpoints import Manifest
@@ -72,7 +72,7 @@ class Training:
         self._judging = Judging(budget.dataset_size, spool.clock)
         self._leadership = Leadership(spool.clock)
         self._check = Check(spec) if spec.check else None
-        self._wish = control.Wish(spec.size.min)
+        self._desired = control.DesiredState(spec.size.min)
         self._departed: list[Block] = []
         self._waiting = Waiting(self.rounds, self.pacing, self.events, spool.clock)
         # What the present phase waits for.
@@ -132,8 +132,8 @@ class Training:
         if report.weights_held and block in self.rounds.members:
             self.saving.best.note_held(Held(block, self.state.ledger.epoch, report))
 
-    def grant(self, wish: control.Wish) -> None:
-        self._wish, self.pacing.wanted_batch_size = wish, wish.batch_size
+    def grant(self, desired: control.DesiredState) -> None:
+        self._desired, self.pacing.wanted_batch_size = desired, desired.batch_size
 
     def remove(self, block: Block) -> None:
         """Goes on without a block."""
@@ -249,7 +249,7 @@ class Training:
         elif self._short_of_workers():
             self._saved()
             self._waiting.wait_for_minimum()
-        elif not (self._gathering() or self._judging.awaited(self._wish.rung, self.state.curves)):
+        elif not (self._gathering() or self._judging.awaited(self._desired.rung, self.state.curves)):
             # A save can fall due at any moment, even since this edge was found to need no settling.
             if saving.due and self.state.is_settled("nothing"):
                 self._saved()
@@ -260,7 +260,7 @@ class Training:
 
     # Rounds.
 
-    def _shape(self) -> Shape:
+    def _shape(self) -> RoundPlan:
         if self._check:
             return self._check.shape(
                 self.state.ledger.budget, self.rounds.dealt, self.rounds.membership.workers
@@ -293,7 +293,7 @@ class Training:
             and not (self._stop_reason or state.skipping_epoch or self._newcomers())
             and not (self.saving.due or self.saving.held_due)
             and not (self._check and self._check.restore_due(rounds.dealt, over=False))
-            and not self._judging.awaited(self._wish.rung, state.curves)
+            and not self._judging.awaited(self._desired.rung, state.curves)
             and not any(block.retiring for block in rounds.members)
             and not self._short_of_workers()
         )
@@ -393,10 +393,10 @@ class Training:
     # Waiting.
 
     def _short_of_workers(self) -> bool:
-        return self._waiting.short_of_workers(self._wish.min_workers)
+        return self._waiting.short_of_workers(self._desired.min_workers)
 
     def _gathering(self) -> bool:
-        return self._waiting.gathering(self._blocks, self._wish.assigned if self._check else None)
+        return self._waiting.gathering(self._blocks, self._desired.assigned if self._check else None)
 
     # Saving.
 
@@ -425,10 +425,10 @@ class Training:
 
     @property
     def _stop_reason(self) -> str | None:
-        """Only the first is saved. The control plane repeats its wish, and an exit may yet prove an error."""
+        """Only the first is saved. The control plane asks again, and an exit may yet prove an error."""
         return (
             self.state.verdicts.stop_reason
-            or self._wish.stop
+            or self._desired.stop
             or ("the check is complete" if self._check and self._check.complete(self.rounds.dealt) else None)
             or ("the script left its loop, by `break` or by exiting" if self._exiting else None)
         )
@@ -461,10 +461,10 @@ class Training:
             self.remove(block)
             block.finish()
 
-    def status(self) -> control.Training:
+    def status(self) -> control.TrainingStatus:
         ledger, holding = self.state.ledger, self._waiting.reason
         shape = self.rounds.open[0].shape if self.rounds.open else self._shape()
-        return control.Training(
+        return control.TrainingStatus(
             samples=ledger.samples,
             total_samples=ledger.total,
             dataset_size=ledger.budget.dataset_size,

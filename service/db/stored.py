@@ -46,7 +46,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingStatus:
     """Where a job with a `Loop` last stood."""
 
     samples: int

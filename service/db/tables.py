@@ -175,7 +175,9 @@ class Job(Base):
     finished_at: Mapped[float | None]
     workers: Mapped[list[stored.Worker]] = mapped_column(Document(list[stored.Worker]), default=list)
     allocated: Mapped[int] = mapped_column(default=0)
-    training: Mapped[stored.Training | None] = mapped_column(Versioned(stored.Training, version=1))
+    training: Mapped[stored.TrainingStatus | None] = mapped_column(
+        Versioned(stored.TrainingStatus, version=1)
+    )
     metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]), default=dict)
     rollbacks: Mapped[int] = mapped_column(default=0)
     worker_s: Mapped[float] = mapped_column(default=0)
@@ -402,7 +404,7 @@ class ModelShare(Base):
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
 
 
-class Pace(Base):
+class StepTiming(Base):
     """A job's mean speed in one configuration."""
 
     __tablename__ = "paces"

@@ -38,12 +38,12 @@ _LAST_RUN = (
     .limit(1)
 )
 _HEIR = tables.Job.__table__.alias()
-_INHERITED = dict(tables.Pace.__table__.c.items()) | {"job_id": _HEIR.c.id, "steps": literal(0)}
-_INHERIT = insert(tables.Pace).from_select(
+_INHERITED = dict(tables.StepTiming.__table__.c.items()) | {"job_id": _HEIR.c.id, "steps": literal(0)}
+_INHERIT = insert(tables.StepTiming).from_select(
     list(_INHERITED),
     select(*_INHERITED.values())
-    .join_from(tables.Pace, _HEIR, _HEIR.c.id.in_(bindparam("heirs")))
-    .where(tables.Pace.job_id == _LAST_RUN.scalar_subquery()),
+    .join_from(tables.StepTiming, _HEIR, _HEIR.c.id.in_(bindparam("heirs")))
+    .where(tables.StepTiming.job_id == _LAST_RUN.scalar_subquery()),
 )
 
 

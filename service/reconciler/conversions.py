@@ -23,11 +23,11 @@ def node(offer: runtime.Node) -> stored.Node:
     )
 
 
-def training(report: control.Training, previous: stored.Training | None) -> stored.Training:
+def training(report: control.TrainingStatus, previous: stored.TrainingStatus | None) -> stored.TrainingStatus:
     """A coordinator counts from the start of its attempt, so a report that is repeated adds nothing."""
     earlier_s = previous.earlier_time_s if previous else {}
     earlier_bytes = previous.earlier_sent_bytes if previous else 0
-    return stored.Training(
+    return stored.TrainingStatus(
         samples=report.samples,
         total_samples=report.total_samples,
         dataset_size=report.dataset_size,
@@ -49,7 +49,7 @@ def training(report: control.Training, previous: stored.Training | None) -> stor
     )
 
 
-def carried_over(ended: stored.Training) -> stored.Training:
+def carried_over(ended: stored.TrainingStatus) -> stored.TrainingStatus:
     """What a new attempt starts with: the position and totals of the one before, but not its activity."""
     return replace(
         ended,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from shoal.service.coordinator.control import Poll, Rung, Status, Wish, poll
+from shoal.service.coordinator.control import DesiredState, Poll, Rung, Status, poll
 from shoal.service.db import tables
 
 SILENCE_S = 3.0
@@ -55,8 +55,10 @@ def calls(session: Session, rungs: Mapping[str, Rung]) -> dict[str, Call]:
     for attempt, spec, batch, stop in session.execute(_ATTEMPTS):
         if attempt.address:
             retire, dead, wanted = (phases[attempt.job_id, phase] for phase in ("retiring", "dead", "wanted"))
-            wish = Wish(spec.size.min, retire, dead, batch, stop, rungs.get(attempt.job_id), list(wanted))
-            request = Poll(attempt.secret, wish, attempt.acknowledged)
+            desired = DesiredState(
+                spec.size.min, retire, dead, batch, stop, rungs.get(attempt.job_id), list(wanted)
+            )
+            request = Poll(attempt.secret, desired, attempt.acknowledged)
             found[attempt.coordinator] = Call(attempt.address, request)
     return found
 

@@ -34,8 +34,8 @@ def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control
         origin = {"job_id": job.id, "attempt": attempt.number}
         rows = [{"at": one.at, "block": one.block, "rank": one.rank, "text": one.text} for one in lines]
         insert_many(session, tables.LogLine, [origin | row for row in rows])
-    for pace in records.paces:
-        _store_pace(session, job, pace)
+    for timing in records.timings:
+        _store_pace(session, job, timing)
 
     # A rollback undoes only what came before it, so the records are taken in order of time.
     points = [
@@ -155,28 +155,28 @@ def _latest_stored(session: Session, job: tables.Job) -> dict[str, float]:
     return latest
 
 
-def _store_pace(session: Session, job: tables.Job, pace: control.Pace) -> None:
+def _store_pace(session: Session, job: tables.Job, timing: control.StepTiming) -> None:
     assignments = session.scalars(select(tables.Assignment).filter_by(job_id=job.id, attempt=job.attempts))
-    members = [assignment for assignment in assignments if assignment.name in pace.blocks]
+    members = [assignment for assignment in assignments if assignment.name in timing.blocks]
     nodes = [node for member in members for node in member.nodes]
     configuration = {
         "job_id": job.id,
         "workers": len(nodes),
         "nodes": len(set(nodes)),
         "blocks": len(members),
-        "batch_size": pace.batch_size,
-        "local_steps": pace.local_steps,
-        "block_rounds": pace.block_rounds,
+        "batch_size": timing.batch_size,
+        "local_steps": timing.local_steps,
+        "block_rounds": timing.block_rounds,
     }
-    mean = session.get(tables.Pace, configuration)
+    mean = session.get(tables.StepTiming, configuration)
     if mean is None:
-        mean = tables.Pace(**configuration, steps=0, step_s=0, sync_s=0)
+        mean = tables.StepTiming(**configuration, steps=0, step_s=0, sync_s=0)
         session.add(mean)
-    mean.steps = min(mean.steps + pace.steps, _PACE_MEMORY * pace.steps)
-    mean.measured_at = pace.at
-    weight = pace.steps / mean.steps
-    mean.step_s += weight * (pace.step_s - mean.step_s)
-    mean.sync_s += weight * (pace.sync_s - mean.sync_s)
+    mean.steps = min(mean.steps + timing.steps, _PACE_MEMORY * timing.steps)
+    mean.measured_at = timing.at
+    weight = timing.steps / mean.steps
+    mean.step_s += weight * (timing.step_s - mean.step_s)
+    mean.sync_s += weight * (timing.sync_s - mean.sync_s)
 
 
 def _chunks(values: list[int]) -> list[list[int]]:

@@ -14,16 +14,16 @@ from shoal.service.reconciler.live import Live
 
 _SAVE_AND_RESTORE_S = 2.0
 _PACES = (
-    select(*tables.Pace.__table__.c)
-    .where(tables.Pace.job_id.in_(select(tables.Job.id).where(tables.Job.state.in_(UNFINISHED))))
-    .order_by(tables.Pace.measured_at)
+    select(*tables.StepTiming.__table__.c)
+    .where(tables.StepTiming.job_id.in_(select(tables.Job.id).where(tables.Job.state.in_(UNFINISHED))))
+    .order_by(tables.StepTiming.measured_at)
 )
 
 
 def take(live: Live, curves: Curves) -> schedulers.Snapshot:
     """Blocks that are on their way out are left out, so their room can be planned at once."""
     curves.refresh(live)
-    paces = _paces(live) if live.jobs else {}
+    timings = _timings(live) if live.jobs else {}
     closed = scheduler_inputs.closed_nodes(live.nodes.values(), live.now)
     return schedulers.Snapshot(
         now_s=live.now,
@@ -33,7 +33,7 @@ def take(live: Live, curves: Curves) -> schedulers.Snapshot:
             if node.offer.cpus
         ),
         jobs=tuple(
-            _job(live, job, curves, tuple(paces.get(job.id, ())))
+            _job(live, job, curves, tuple(timings.get(job.id, ())))
             for job in live.jobs.values()
             if live.may_grow(job) or live.assignments(job, "wanted")
         ),
@@ -43,13 +43,17 @@ def take(live: Live, curves: Curves) -> schedulers.Snapshot:
     )
 
 
-def _job(live: Live, row: tables.Job, curves: Curves, paces: tuple[schedulers.Pace, ...]) -> schedulers.Job:
+def _job(
+    live: Live, row: tables.Job, curves: Curves, timings: tuple[schedulers.StepTiming, ...]
+) -> schedulers.Job:
     blocks = tuple(
         schedulers.Block(one.name, Counter(one.nodes), starting=not one.working)
         for one in live.assignments(row, "wanted")
     )
     job = scheduler_inputs.request(row.id, row.spec)
-    job = replace(job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, paces=paces)
+    job = replace(
+        job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, timings=timings
+    )
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))
@@ -94,11 +98,11 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: Curves) -> sched
     )
 
 
-def _paces(live: Live) -> dict[str, list[schedulers.Pace]]:
-    paces = defaultdict(list)
+def _timings(live: Live) -> dict[str, list[schedulers.StepTiming]]:
+    timings = defaultdict(list)
     for row in live.session.execute(_PACES):
-        paces[row.job_id].append(
-            schedulers.Pace(
+        timings[row.job_id].append(
+            schedulers.StepTiming(
                 workers=row.workers,
                 nodes=row.nodes,
                 batch=row.batch_size,
@@ -110,4 +114,4 @@ def _paces(live: Live) -> dict[str, list[schedulers.Pace]]:
                 earlier_run=row.steps == 0,
             )
         )
-    return paces
+    return timings

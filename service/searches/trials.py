@@ -15,7 +15,7 @@ from shoal.service.artifacts import retention
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import AWAITING_PLAN, set_state
-from shoal.service.db.stored import Training, TrialResult
+from shoal.service.db.stored import TrainingStatus, TrialResult
 from shoal.service.jobs import submission
 from shoal.service.reconciler import attempts
 from shoal.service.reconciler.live import Live
@@ -134,7 +134,7 @@ def verdict(goal: Search, result: Result) -> str:
     return f"{goal.metric} {result.value:.4g} {rule} at {result.samples:,} samples"
 
 
-def _read_on(session: Session, search: tables.Search, trial: Trial, training: Training) -> None:
+def _read_on(session: Session, search: tables.Search, trial: Trial, training: TrainingStatus) -> None:
     row, goal, table = trial.row, search.spec.search, tables.MetricPoint
     period_samples = goal.grace_samples or goal.grace_epochs * training.dataset_size
     points = select(table.id, table.name, table.samples, table.value).where(table.id > row.read_through)

@@ -1,13 +1,13 @@
 from dataclasses import replace
 
-from shoal.schedulers import Job, Pace, Pool, Quota, Resources, Snapshot, Tenant, policy_named
+from shoal.schedulers import Job, Pool, Quota, Resources, Snapshot, StepTiming, Tenant, policy_named
 from tests.support.snapshots import cpu_nodes, decide, measured
 
 POOLS = (
     Pool("firm", Resources(cpus=2), max_nodes=8),
     Pool("spot", Resources(cpus=2), max_nodes=2, spot=True),
 )
-LONG = measured("a", 1e5, max_workers=10, paces=(Pace(1, 1, 100, 1.0), Pace(2, 1, 100, 0.5)))
+LONG = measured("a", 1e5, max_workers=10, timings=(StepTiming(1, 1, 100, 1.0), StepTiming(2, 1, 100, 0.5)))
 
 
 def wanted(*jobs, **fields):
@@ -26,8 +26,8 @@ def test_demand_stops_at_the_caps_and_at_the_tenants_ceiling():
 
 
 def test_no_node_is_wanted_for_a_job_that_would_not_gain_or_is_about_to_end():
-    bound_by_sync = (Pace(1, 1, 100, 1.0), Pace(2, 1, 100, 0.95, 0.45))
-    assert wanted(replace(LONG, paces=bound_by_sync)) == {}
+    bound_by_sync = (StepTiming(1, 1, 100, 1.0), StepTiming(2, 1, 100, 0.95, 0.45))
+    assert wanted(replace(LONG, timings=bound_by_sync)) == {}
     assert wanted(measured("a", 60, max_workers=10)) == {}
     assert wanted() == {}
 

@@ -11,11 +11,11 @@ from shoal.schedulers import (
     Job,
     MoveCosts,
     Node,
-    Pace,
     Pool,
     Quota,
     Resources,
     Snapshot,
+    StepTiming,
     StopRule,
     Tenant,
     policy_named,
@@ -37,7 +37,7 @@ def with_reports(rng, job):
         base_batch=64,
         batch_bounds=rng.choice([None, (64, 1024)]),
         noise_scale=rng.uniform(10, 1000),
-        paces=(Pace(workers, rng.randint(1, workers), 64, 1 / workers + 0.2, rng.uniform(0, 0.2)),),
+        timings=(StepTiming(workers, rng.randint(1, workers), 64, 1 / workers + 0.2, rng.uniform(0, 0.2)),),
         losses=curve,
         stop=rng.choice([None, StopRule(curve, target=0.05), StopRule(curve, patience_samples=3000)]),
     )
@@ -55,7 +55,9 @@ def with_nonsense(rng, job):
         base_batch=rng.choice([0, 1, 10**12]),
         batch_bounds=rng.choice([None, (1, 10**9)]),
         noise_scale=number(),
-        paces=tuple(Pace(rng.randint(0, 4), 1, rng.choice([0, 64]), number(), number()) for _ in range(4)),
+        timings=tuple(
+            StepTiming(rng.randint(0, 4), 1, rng.choice([0, 64]), number(), number()) for _ in range(4)
+        ),
         losses=curve,
         stop=StopRule(curve, target=number(), patience_samples=rng.choice([None, 1000])),
     )

@@ -9,7 +9,15 @@ from unittest import mock
 import pytest
 
 from shoal.service.app import Service
-from shoal.service.coordinator.control import BlockStatus, Event, LogLine, MetricPoint, Pace, Status, Training
+from shoal.service.coordinator.control import (
+    BlockStatus,
+    Event,
+    LogLine,
+    MetricPoint,
+    Status,
+    StepTiming,
+    TrainingStatus,
+)
 from shoal.service.coordinator.spool import Spool
 from shoal.service.history import history
 from shoal.service.identity.auth import Caller
@@ -32,15 +40,15 @@ class FakeCoordinator:
         self.blocks = {}
         self.spool = Spool(time.time)
         self.answers = self.obeys = True
-        self.wish = self.training = self.outcome = self.error = None
+        self.desired = self.training = self.outcome = self.error = None
 
     def poll(self, request):
         if not self.answers:
             raise ConnectionRefusedError
         assert request.secret == self.settings.secret
-        self.wish = request.wish
+        self.desired = request.desired
         if self.obeys:
-            for ending, reasons in {"lost": request.wish.dead, "retired": request.wish.retire}.items():
+            for ending, reasons in {"lost": request.desired.dead, "retired": request.desired.retire}.items():
                 for name in reasons.keys() & self.blocks.keys():
                     self.end(name, ending, reasons[name])
         records = self.spool.after(request.acknowledged)
@@ -64,15 +72,17 @@ class FakeCoordinator:
             self.end(name, "failed" if error else "finished")
 
     def progress(self, samples, **fields):
-        defaults = Training(samples, 1000, 100, samples // 100, 10, 10, 10, 2, 4, 50.0, None, None, False)
+        defaults = TrainingStatus(
+            samples, 1000, 100, samples // 100, 10, 10, 10, 2, 4, 50.0, None, None, False
+        )
         self.training = replace(defaults, **fields)
 
     def report(self, samples, **values):
         for name, value in values.items():
             self.spool.add(MetricPoint(time.time(), name, samples, value))
 
-    def pace(self, step_s):
-        self.spool.add(Pace(time.time(), list(self.blocks), 10, 2, 4, 10, step_s, 0))
+    def timing(self, step_s):
+        self.spool.add(StepTiming(time.time(), list(self.blocks), 10, 2, 4, 10, step_s, 0))
 
     def say(self, text, block="b1", rank=0):
         self.spool.add(LogLine(time.time(), block, rank, text))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.server import CoordinatorServer
 from shoal.spec import JobSpec
 from tests.support.processes import wait_until
@@ -25,13 +25,13 @@ class Poller:
             newest_checkpoint=newest_checkpoint,
         )
         self.server = CoordinatorServer(self.settings, "127.0.0.1")
-        self.wish = Wish(self.spec.workers.min)
-        self.logs, self.metrics, self.events, self.paces, self.checkpoints = [], [], [], [], []
+        self.desired = DesiredState(self.spec.workers.min)
+        self.logs, self.metrics, self.events, self.timings, self.checkpoints = [], [], [], [], []
         self.damaged, self._acknowledged = [], 0
 
     def status(self):
-        status = poll(self.server.address, Poll(SECRET, self.wish, self._acknowledged), timeout_s=60)
-        for kind in ("logs", "metrics", "events", "paces", "checkpoints", "damaged"):
+        status = poll(self.server.address, Poll(SECRET, self.desired, self._acknowledged), timeout_s=60)
+        for kind in ("logs", "metrics", "events", "timings", "checkpoints", "damaged"):
             getattr(self, kind).extend(getattr(status.records, kind))
         self._acknowledged = status.records.through
         return status
@@ -70,5 +70,7 @@ class Poller:
         return [(point.samples, point.value) for point in self.metrics if point.name == name]
 
     def retire(self, *blocks):
-        self.wish = replace(self.wish, retire=self.wish.retire | dict.fromkeys(blocks, "the test wants it"))
+        self.desired = replace(
+            self.desired, retire=self.desired.retire | dict.fromkeys(blocks, "the test wants it")
+        )
         self.status()

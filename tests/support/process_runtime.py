@@ -19,7 +19,7 @@ import psutil
 from shoal.protocol.channel import encode
 from shoal.service.coordinator.server import CoordinatorServer
 from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
-from shoal.service.runtime.node.environment import Seat, base_environment, reserve_port
+from shoal.service.runtime.node.environment import WorkerPlacement, base_environment, reserve_port
 from shoal.service.runtime.node.fork_server import READ_AT_START, ForkServer
 from shoal.service.runtime.node.notices import Notice
 
@@ -60,7 +60,9 @@ class ProcessBlock:
             )
             master = f"{HOST}:{self._port.getsockname()[1]}"
             devices = gpus or [[] for _ in order.nodes]
-            seat = Seat(rank, order.nodes, order.worker.cpus, devices, master, self.folder, fork_server)
+            seat = WorkerPlacement(
+                rank, order.nodes, order.worker.cpus, devices, master, self.folder, fork_server
+            )
             process.stdin.write(encode(seat))
             self.supervisors.append(process)
         for rank in range(len(order.nodes)):

@@ -16,7 +16,7 @@ from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
-from shoal.service.coordinator.control import AttemptSettings, Poll, Wish
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll
 from shoal.spec import JobSpec
 
 Final = namedtuple("Final", "membership anchor notes")
@@ -305,7 +305,7 @@ class SimulatedJob:
             for rank in range(block.size * (block.alive or any(block.outboxes))):
                 self.attempt.supervisor_said(block.name, rank, s.Heartbeat())
         self.attempt.tick()
-        status = self.attempt.polled(Poll("", Wish(self.minimum, dict(self.retire)), 0))
+        status = self.attempt.polled(Poll("", DesiredState(self.minimum, dict(self.retire)), 0))
         workers = 0
         for block, seen in zip(self.blocks, status.blocks, strict=True):
             if seen.state not in ("ending", "ended"):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shoal.schedulers import Block, Job, Node, Pace, Resources, Snapshot, policy_named
+from shoal.schedulers import Block, Job, Node, Resources, Snapshot, StepTiming, policy_named
 
 GPU = Resources(gpus=1, cpus=1)
 
@@ -17,7 +17,7 @@ def holding(*layouts):
 
 def measured(job_id, left_s, **fields):
     """A job that has run on one worker, and would need it for `left_s` more."""
-    fields = {"max_workers": 4, "paces": (Pace(1, 1, 100, step_s=1.0),), "base_batch": 100} | fields
+    fields = {"max_workers": 4, "timings": (StepTiming(1, 1, 100, step_s=1.0),), "base_batch": 100} | fields
     return Job(job_id, budget_samples=fields.get("done_samples", 0) + left_s * 100, **fields)
 
 

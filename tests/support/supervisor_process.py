@@ -1,4 +1,4 @@
-"""A supervisor as a program. It reads a `Seat` and then orders, and prints each finished assignment."""
+"""A supervisor as a program. It reads its placement, then orders, and prints each finished assignment."""
 
 import os
 import sys
@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shoal.protocol.channel import Decoder
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.node.environment import Seat
+from shoal.service.runtime.node.environment import WorkerPlacement
 from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.supervisor import Supervisor
 
 
 def main():
-    orders = map(Decoder(Seat | Assignment | Notice), sys.stdin.buffer)
+    orders = map(Decoder(WorkerPlacement | Assignment | Notice), sys.stdin.buffer)
     supervisor = Supervisor(next(orders))
     turns = ThreadPoolExecutor(1)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.protocol.messages import Budget
-from shoal.service.coordinator.rounds.transaction import Shape
+from shoal.service.coordinator.rounds.transaction import RoundPlan
 from shoal.spec import JobSpec
 
 _ROUNDS_BEFORE_RESTORE, _ROUNDS = 3, 5
@@ -14,13 +14,13 @@ class Check:
     spec: JobSpec
     restored: bool = False
 
-    def shape(self, budget: Budget, dealt: int, workers: int) -> Shape:
+    def shape(self, budget: Budget, dealt: int, workers: int) -> RoundPlan:
         """Each worker gets the share, and so needs the memory, that it will at the job's smallest size."""
         sync, batch_size = self.spec.sync, -(-budget.batch_size // self.spec.workers.min) * max(1, workers)
         lengthens = sync.auto or sync.qsr_alpha
         if dealt == 0 and (sync.warmup or lengthens):
-            return Shape(batch_size)
-        return Shape(batch_size, min(sync.local_steps, 2), 2 if lengthens else min(sync.block_rounds, 2))
+            return RoundPlan(batch_size)
+        return RoundPlan(batch_size, min(sync.local_steps, 2), 2 if lengthens else min(sync.block_rounds, 2))
 
     def restore_due(self, dealt: int, *, over: bool) -> bool:
         return not self.restored and (over or dealt >= _ROUNDS_BEFORE_RESTORE)

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership
-from shoal.service.coordinator.control import Pace
+from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stragglers import Stragglers
-from shoal.service.coordinator.rounds.transaction import Round, Shape
+from shoal.service.coordinator.rounds.transaction import Round, RoundPlan
 from shoal.service.coordinator.spool import Spool
 from shoal.spec import JobSpec
 
@@ -42,13 +42,13 @@ class Pacing:
         # A norm that the noise hides altogether means a scale too large to measure.
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
-    def shape(self, ledger: Ledger) -> Shape:
+    def shape(self, ledger: Ledger) -> RoundPlan:
         sync = self._spec.sync
         adaptive = self._spec.adaptive_batch is not None
         warming_up = ledger.position < sync.warmup * ledger.total
         local_steps, block_rounds = (1, 1) if warming_up else self._periods.current
         batch_size = (adaptive and self.wanted_batch_size) or ledger.budget.batch_size
-        return Shape(
+        return RoundPlan(
             batch_size=batch_size,
             local_steps=local_steps,
             block_rounds=block_rounds,
@@ -93,7 +93,7 @@ class Pacing:
         if self._elapsed_s >= _PACE_EVERY_S and self._samples:
             steps = self._samples / shape.batch_size
             self.samples_per_s = self._samples / self._elapsed_s
-            pace = Pace(
+            timing = StepTiming(
                 at=now,
                 blocks=list(membership.blocks),
                 batch_size=shape.batch_size,
@@ -103,7 +103,7 @@ class Pacing:
                 step_s=self._elapsed_s / steps,
                 sync_s=max(0.0, self._elapsed_s - self._compute_s) / steps,
             )
-            self._spool.add(pace)
+            self._spool.add(timing)
             self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         return max(0.0, elapsed_s - compute_s)
 

@@ -19,7 +19,7 @@ from shoal.service.coordinator.block import Block
 
 
 @dataclass(frozen=True)
-class Shape:
+class RoundPlan:
     """How a round is to be trained."""
 
     batch_size: int
@@ -60,7 +60,7 @@ class Lease:
 @dataclass
 class Round:
     number: int
-    shape: Shape
+    shape: RoundPlan
     position: int
     best_score: float | None = None
     leases: list[Lease] = field(default_factory=list)
@@ -103,7 +103,7 @@ class Rounds:
         blocks = self.members + (newcomers or [])
         self.membership = Membership(self.membership.number + 1, {block.name: block.size for block in blocks})
 
-    def deal(self, ledger: Ledger, shape: Shape, best_score: float | None = None) -> None:
+    def deal(self, ledger: Ledger, shape: RoundPlan, best_score: float | None = None) -> None:
         self.dealt += 1
         round = Round(self.dealt, shape, ledger.position, best_score)
         batches: list[_Batch] = []

@@ -15,7 +15,7 @@ _FOR_COMMANDS = {"SHOAL_DATA_CACHE_GB"}
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerPlacement:
     """A worker's place in its block."""
 
     rank: int
@@ -63,7 +63,7 @@ def base_environment(cpus: int) -> dict[str, str]:
     }
 
 
-def command_environment(seat: Seat, assignment: Assignment) -> dict[str, str]:
+def command_environment(seat: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
     """A job's `env` overrides the defaults, but not what says where the worker sits."""
     defaults = base_environment(seat.cpus)
     if _is_loopback(seat.master.rpartition(":")[0]):
@@ -78,7 +78,7 @@ def command_environment(seat: Seat, assignment: Assignment) -> dict[str, str]:
     return defaults | assignment.spec.env | assignment.secrets | _as_torchrun(seat, assignment)
 
 
-def _as_torchrun(seat: Seat, assignment: Assignment) -> dict[str, str]:
+def _as_torchrun(seat: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
     host, _, port = seat.master.rpartition(":")
     nodes = list(dict.fromkeys(seat.nodes))
     values = {

@@ -18,7 +18,7 @@ from shoal.service.coordinator.supervision import (
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node import copies
 from shoal.service.runtime.node.command import Command
-from shoal.service.runtime.node.environment import Seat
+from shoal.service.runtime.node.environment import WorkerPlacement
 from shoal.service.runtime.node.guard import Guard
 from shoal.service.runtime.node.heartbeat import Link, Relay
 from shoal.service.runtime.node.log_lines import error_in
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """Serves one assignment after another. Whatever it has started dies with its process."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: WorkerPlacement) -> None:
         self._seat = seat
         self._notice: Notice | None = None
         self._link: Link | None = None

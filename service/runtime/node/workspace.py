@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from shoal.protocol import worker_settings
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.node.environment import Seat, command_environment
+from shoal.service.runtime.node.environment import WorkerPlacement, command_environment
 from shoal.service.runtime.node.output_keeper import Writer
 from shoal.service.runtime.node.packages import Packages
 from shoal.service.runtime.node.scripts import mend_line_ends
@@ -29,12 +29,12 @@ STORE_PATIENCE_S = 600.0
 _Result = TypeVar("_Result")
 
 
-def worker_folder(seat: Seat) -> Path:
+def worker_folder(seat: WorkerPlacement) -> Path:
     return seat.folder / f"worker-{seat.rank}"
 
 
 class Workspace:
-    def __init__(self, seat: Seat, assignment: Assignment) -> None:
+    def __init__(self, seat: WorkerPlacement, assignment: Assignment) -> None:
         self._seat = seat
         self._assignment = assignment
         name = hashlib.sha256(f"{assignment.secret} {assignment.id}".encode()).hexdigest()[:12]

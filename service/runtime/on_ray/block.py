@@ -20,7 +20,7 @@ import ray
 
 from shoal.service import ray_internals
 from shoal.service.runtime.interface import Assignment, BlockOrder, BlockView
-from shoal.service.runtime.node.environment import Seat, base_environment, reserve_port
+from shoal.service.runtime.node.environment import WorkerPlacement, base_environment, reserve_port
 from shoal.service.runtime.node.fork_server import ForkServer
 from shoal.service.runtime.node.notices import Notice, NoticeSource, watch
 from shoal.service.runtime.node.supervisor import Supervisor
@@ -92,7 +92,7 @@ class Block:
             await self._announce(None)
             await self._run_over.wait()
 
-    async def seat(self, arrival: _Arrival) -> Seat:
+    async def seat(self, arrival: _Arrival) -> WorkerPlacement:
         async with self._changed:
             if arrival not in self._arrivals:
                 self._arrivals.append(arrival)
@@ -101,7 +101,7 @@ class Block:
         nodes = self._order.nodes
         queues = {node: iter(sorted(each for each in self._arrivals if each.node == node)) for node in nodes}
         ranked = [next(queues[node]) for node in nodes]
-        return Seat(
+        return WorkerPlacement(
             rank=ranked.index(arrival),
             nodes=nodes,
             cpus=self._order.worker.cpus,

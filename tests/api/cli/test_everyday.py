@@ -41,7 +41,7 @@ def test_a_dry_run_says_when_the_job_would_start_and_makes_nothing(shoal, servic
 
     job_id, coordinator = start_job(service, workers={"min": 4})
     coordinator.progress(100)
-    coordinator.pace(step_s=10)
+    coordinator.timing(step_s=10)
     finish = settle(service, job_id).estimated_finish_at
     forecast = Client().dry_run(Client().job(job_id).spec)
     assert forecast.workers == 0

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.schedulers import Cause, Job, MoveCosts, Pace, StopRule
+from shoal.schedulers import Cause, Job, MoveCosts, StepTiming, StopRule
 from tests.support.snapshots import carried_out, cpu_nodes, decide, holding, measured, moves, sizes
 
 FALLING = tuple((1000.0 * k, 1 / (1 + 0.5 * k)) for k in range(1, 11))
@@ -46,7 +46,7 @@ def test_slaq_moves_workers_from_a_flat_loss_to_a_falling_one(policy):
 
 
 def test_slaqs_two_objectives_differ_on_a_job_that_is_far_from_done_but_slow():
-    slow = measured("slow", 1e4, losses=FALLING[:5], paces=(Pace(1, 1, 100, step_s=100.0),))
+    slow = measured("slow", 1e4, losses=FALLING[:5], timings=(StepTiming(1, 1, 100, step_s=100.0),))
     jobs = slow, measured("quick", 1e4, losses=FALLING)
     assert sizes(decide(jobs, policy="slaq")) == {"slow": 1, "quick": 3}
     assert sizes(decide(jobs, policy="slaq-fair")) == {"slow": 3, "quick": 1}
@@ -61,7 +61,8 @@ def test_noisy_step_times_move_nothing(policy, count):
     for _ in range(50):
         noisy = [
             replace(
-                job, paces=(Pace(job.workers, len(job.blocks), 100, 0.1 * rng.uniform(0.85, 1.15), 0.02),)
+                job,
+                timings=(StepTiming(job.workers, len(job.blocks), 100, 0.1 * rng.uniform(0.85, 1.15), 0.02),),
             )
             for job in jobs
         ]
@@ -70,8 +71,11 @@ def test_noisy_step_times_move_nothing(policy, count):
 
 def test_idle_workers_are_lent_unless_they_clearly_slow_the_job():
     def size(step_at_four_s):
-        paces = Pace(4, 2, 100, step_at_four_s, step_at_four_s - 0.5, blocks=2), Pace(2, 1, 100, 0.5)
-        decided = decide([measured("a", 1e4, paces=paces, blocks=holding({"n0": 2}))]).jobs["a"]
+        timings = (
+            StepTiming(4, 2, 100, step_at_four_s, step_at_four_s - 0.5, blocks=2),
+            StepTiming(2, 1, 100, 0.5),
+        )
+        decided = decide([measured("a", 1e4, timings=timings, blocks=holding({"n0": 2}))]).jobs["a"]
         return decided.workers, decided.cause
 
     assert size(0.55) == (4, Cause.FULL)
@@ -94,7 +98,11 @@ def test_weights_divide_a_tenants_workers():
 
 def test_a_waiting_job_is_told_when_it_should_start_and_finish():
     running = measured(
-        "running", 400, min_workers=4, blocks=holding({"n0": 2}, {"n1": 2}), paces=(Pace(4, 2, 100, 0.25),)
+        "running",
+        400,
+        min_workers=4,
+        blocks=holding({"n0": 2}, {"n1": 2}),
+        timings=(StepTiming(4, 2, 100, 0.25),),
     )
     plan = decide(
         [running, measured("next", 50, max_workers=1), Job("last", min_workers=4, max_workers=4)], now_s=7

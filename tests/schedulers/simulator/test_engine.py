@@ -57,9 +57,9 @@ def test_a_policy_sees_nothing_of_a_job_before_it_has_run_and_only_sizes_it_has_
     def watching(snapshot):
         for job in snapshot.jobs:
             held.setdefault(job.id, set()).add(job.workers)
-            assert {pace.workers for pace in job.paces} <= held[job.id]
+            assert {pace.workers for pace in job.timings} <= held[job.id]
             assert job.service_s or (job.budget_samples, job.noise_scale, job.losses) == (None, None, ())
-            reports.extend(job.paces)
+            reports.extend(job.timings)
         return plan(snapshot)
 
     monkeypatch.setattr(Shoal, "plan", watching)

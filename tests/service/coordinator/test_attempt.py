@@ -10,7 +10,7 @@ from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import Worker
 from shoal.service.coordinator.boundary.saving import young_daly_s
-from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.spec import JobSpec
 from tests.support.polling import Poller
 
@@ -38,8 +38,8 @@ class Bench:
                 self.attempt.supervisor_said("b", rank, s.Heartbeat())
             self.attempt.tick()
 
-    def status(self, acknowledged=0, **wish):
-        return self.attempt.polled(Poll("", Wish(1, **wish), acknowledged))
+    def status(self, acknowledged=0, **desired):
+        return self.attempt.polled(Poll("", DesiredState(1, **desired), acknowledged))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_the_interval_minimises_the_time_lost():
 def test_the_server_answers_only_to_its_secret(tmp_path):
     job = Poller(tmp_path)
     with pytest.raises(ConnectionError):
-        poll(job.server.address, Poll("wrong", Wish(1), 0), timeout_s=60)
+        poll(job.server.address, Poll("wrong", DesiredState(1), 0), timeout_s=60)
     with socket.create_connection(job.server.address.split(":")) as stray:
         stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert stray.recv(1) == b""
@@ -126,4 +126,4 @@ def test_a_failed_install_costs_only_its_block_once_a_loop_runs_elsewhere(has_lo
     attempt.supervisor_called(s.Supervising("", "new", 0, 1, 12, installing=True), id, list)
     attempt.supervisor_said("new", 0, s.Exited(1, terminated=False))
     attempt.supervisor_said("new", 0, s.Closing(s.INSTALL_FAILED))
-    assert attempt.polled(Poll("", Wish(1), 0)).blocks[1].ending == ending
+    assert attempt.polled(Poll("", DesiredState(1), 0)).blocks[1].ending == ending

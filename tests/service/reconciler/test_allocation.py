@@ -83,7 +83,7 @@ def test_a_move_that_cannot_overlap_retires_first(service, move, obstacle):
     coordinator = service.runtime.coordinator(job.id)
     coordinator.obeys = False
     settle(service)
-    assert (list(coordinator.wish.retire), len(service.runtime.started)) == (["b1"], 1)
+    assert (list(coordinator.desired.retire), len(service.runtime.started)) == (["b1"], 1)
     coordinator.obeys, service.runtime.slow = True, False
     assert [worker.block for worker in settle(service, job.id).workers] == ["b2"]
 

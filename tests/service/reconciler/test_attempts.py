@@ -71,7 +71,7 @@ def test_a_pause_waits_for_the_blocks_to_retire_and_a_resume_begins_a_new_attemp
     coordinator = service.runtime.coordinator(job)
     coordinator.obeys = False
     jobs.pause(service, ADMIN, job)
-    assert (settle(service, job).state, set(coordinator.wish.retire)) == ("running", {"b1", "b2"})
+    assert (settle(service, job).state, set(coordinator.desired.retire)) == ("running", {"b1", "b2"})
     coordinator.obeys = True
     assert (settle(service, job).state, service.runtime.coordinators) == ("paused", {})
     jobs.resume(service, ADMIN, job)
@@ -198,10 +198,10 @@ def test_a_block_that_will_not_retire_is_ended(service, monkeypatch):
     coordinator.obeys = False
     scale(service, job, max=1)
     settle(service)
-    assert (len(coordinator.wish.retire), coordinator.wish.dead) == (1, {})
+    assert (len(coordinator.desired.retire), coordinator.desired.dead) == (1, {})
     monkeypatch.setattr(observing, "RETIRE_DEADLINE_S", 0)
     settle(service)
-    assert "did not retire" in next(iter(coordinator.wish.dead.values()))
+    assert "did not retire" in next(iter(coordinator.desired.dead.values()))
 
 
 class Killed(BaseException):

@@ -26,7 +26,7 @@ class Retiring:
         settle(self.service)
         skip_ahead(self.service, seconds)
         settle(self.service)
-        return len(self.coordinator.wish.dead)
+        return len(self.coordinator.desired.dead)
 
 
 @pytest.fixture
@@ -60,4 +60,4 @@ def test_a_slow_last_checkpoint_has_longer_and_leaves_time_to_store_outputs(job)
     assert job.killed_after(10) == 0
     assert job.killed_after(LONG_S) == 1
     assert job.killed_after(observing.SAVE_DEADLINE_S) > 0
-    assert "b2" in job.coordinator.wish.dead
+    assert "b2" in job.coordinator.desired.dead

@@ -69,7 +69,7 @@ def test_a_job_whose_minimum_is_raised_keeps_its_blocks_until_there_is_room(serv
     service.runtime.slow = True
     finish(service, older.id)
     finish(service, younger.id)
-    assert service.runtime.coordinator(job.id).wish.retire == {}
+    assert service.runtime.coordinator(job.id).desired.retire == {}
     service.runtime.slow = False
     grown = settle(service, job.id)
     assert (len(grown.workers), grown.workers[:2]) == (4, job.workers)
@@ -79,7 +79,7 @@ def test_nodes_are_asked_for_to_reach_a_raised_minimum(service):
     cluster.patch(service, ADMIN, wire.ClusterPatch(pools=[wire.Pool(name="more", cpus=4, max_nodes=2)]))
     job = settle(service, submit(service, workers={"min": 4}))
     service.runtime.coordinator(job.id).progress(999)
-    service.runtime.coordinator(job.id).pace(step_s=0.01)
+    service.runtime.coordinator(job.id).timing(step_s=0.01)
     scale(service, job.id, min=5)
     assert settle(service, job.id).workers == job.workers
     assert cluster.view(service, ADMIN).nodes_wanted == {"more": 1}

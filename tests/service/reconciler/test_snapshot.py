@@ -8,7 +8,7 @@ import pytest
 from shoal import wire
 from shoal.schedulers import Plan, policy_named
 from shoal.service import cluster
-from shoal.service.coordinator.control import Pace
+from shoal.service.coordinator.control import StepTiming
 from shoal.service.jobs import jobs
 from shoal.service.reconciler import autoscaling
 from shoal.service.reconciler.curve_cache import Thinned
@@ -42,7 +42,9 @@ def test_the_policy_sees_a_jobs_budget_curves_and_speeds_and_a_rerun_inherits_th
     coordinator.report(100, loss=2.0, accuracy=0.5)
     coordinator.report(200, loss=1.0)
     for steps, step_s in [(10, 0.1), (30, 0.2)]:
-        coordinator.spool.add(Pace(time.time(), list(coordinator.blocks), 10, 2, 4, steps, step_s, 0.01))
+        coordinator.spool.add(
+            StepTiming(time.time(), list(coordinator.blocks), 10, 2, 4, steps, step_s, 0.01)
+        )
     settle(service)
     rerun, other = submit(service, **fields), submit(service, params={"depth": 50})
     settle(service)
@@ -50,9 +52,9 @@ def test_the_policy_sees_a_jobs_budget_curves_and_speeds_and_a_rerun_inherits_th
     seen = spy.jobs[job]
     assert (seen.done_samples, seen.budget_samples, seen.losses) == (200, 1000, ((100, 2), (200, 1)))
     assert (seen.stop.curve, seen.stop.patience_samples) == (((100, 0.5),), 300)
-    (pace,) = seen.paces
-    assert (pace.workers, pace.nodes, pace.step_s) == (4, 2, pytest.approx(0.175))
-    assert (spy.jobs[rerun].paces, spy.jobs[other].paces) == ((replace(pace, earlier_run=True),), ())
+    (timing,) = seen.timings
+    assert (timing.workers, timing.nodes, timing.step_s) == (4, 2, pytest.approx(0.175))
+    assert (spy.jobs[rerun].timings, spy.jobs[other].timings) == ((replace(timing, earlier_run=True),), ())
 
     coordinator.tell("restored", 100)
     settle(service)
@@ -68,7 +70,7 @@ def test_the_chosen_batch_and_the_estimates_are_passed_on(service, spy):
     assert settle(service, job).estimated_finish_at.timestamp() == pytest.approx(
         spy.amendments["finishes_at_s"]
     )
-    assert (spy.jobs[job].batch_bounds, coordinator.wish.batch_size) == ((10, 80), 40)
+    assert (spy.jobs[job].batch_bounds, coordinator.desired.batch_size) == ((10, 80), 40)
     spy.amendments = {"finishes_at_s": 1e300}
     assert settle(service, job).estimated_finish_at is None
 

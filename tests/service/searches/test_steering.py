@@ -51,7 +51,7 @@ def test_a_trial_is_told_where_to_wait_for_its_next_verdict(plain, search, rungs
     search_id = start_search(plain, **search)
     for passed, expected in zip([0, 1, 3, 4], rungs, strict=True):
         plain.runtime.drivers[search_id].passed[1] = passed
-        rung = coordinator(plain, search_id, 1).wish.rung
+        rung = coordinator(plain, search_id, 1).desired.rung
         assert (rung and rung.at) == expected
 
 
@@ -101,7 +101,9 @@ def test_a_stopped_trial_succeeds_and_leaves_its_block_to_the_next(plain):
     stop_early(plain, search_id, 1)
 
     first, second = look(plain, search_id).trials
-    assert scripted.wish.stop == first.stopped_early == "accuracy 0.5 was not among the best at 100 samples"
+    assert (
+        scripted.desired.stop == first.stopped_early == "accuracy 0.5 was not among the best at 100 samples"
+    )
     assert (first.state, first.reason) == ("succeeded", f"Stopped early: {first.stopped_early}.")
     assert (second.state, len(plain.runtime.started)) == ("running", 1)
 
@@ -109,7 +111,7 @@ def test_a_stopped_trial_succeeds_and_leaves_its_block_to_the_next(plain):
 def test_a_loss_that_is_not_finite_does_not_stop_a_trial_whose_metric_is(plain):
     search_id = start_search(plain)
     report(plain, search_id, 1, 1, accuracy=0.9, loss=math.nan)
-    assert coordinator(plain, search_id, 1).wish.stop is None
+    assert coordinator(plain, search_id, 1).desired.stop is None
     assert look(plain, search_id).best.value == 0.9
 
 
@@ -174,7 +176,7 @@ def test_values_that_a_return_to_a_checkpoint_has_undone_count_for_nothing(servi
     scripted.report(200, accuracy=0.4)
 
     search = look(service, search_id)
-    assert (search.best.number, search.trials[0].predicted, scripted.wish.stop) == (2, 0.4, None)
+    assert (search.best.number, search.trials[0].predicted, scripted.desired.stop) == (2, 0.4, None)
     assert first_driver.dead
     assert [one.value for one in service.runtime.drivers[search_id].trials[1].results] == [0.3, 0.4]
     requests.extend(service, ADMIN, search_id, SearchPatch(target=0.7))
@@ -260,10 +262,10 @@ def test_pausing_resuming_and_cancelling_reach_the_trials(service):
 def test_a_budget_that_runs_out_stops_the_open_trials(plain, budget, reason):
     search_id = start_search(plain, trials=9, parallel=2, **budget)
     report(plain, search_id, 1, 1, accuracy=0.5)
-    assert coordinator(plain, search_id, 1).wish.stop is None
+    assert coordinator(plain, search_id, 1).desired.stop is None
     report(plain, search_id, 1, 2, accuracy=0.85)
     skip_ahead(plain, 100)
-    assert coordinator(plain, search_id, 1).wish.stop == reason
+    assert coordinator(plain, search_id, 1).desired.stop == reason
     finish(plain, search_id, 1)
 
     search = look(plain, search_id)

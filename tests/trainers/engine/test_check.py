@@ -28,7 +28,7 @@ def checked(fault=None, epochs=30):
 
 def check(folder, blocks, *arguments):
     with ForkedJob(folder, checked, *arguments, check=True, workers={"max": 4}) as job:
-        job.wish = replace(job.wish, assigned=[f"b1.{number}" for number in range(blocks)])
+        job.desired = replace(job.desired, assigned=[f"b1.{number}" for number in range(blocks)])
         job.status()
         job.join(*[1] * (blocks - 1))
         job.add()

@@ -21,14 +21,14 @@ def train(*_):
 def test_it_waits_for_each_verdict_and_stops_at_the_rung(tmp_path, monkeypatch):
     monkeypatch.setattr(judging, "_PATIENCE_S", 3600)
     with ThreadedJob(tmp_path, train) as job:
-        job.wish = replace(job.wish, rung=Rung("score", 1, in_epochs=True))
+        job.desired = replace(job.desired, rung=Rung("score", 1, in_epochs=True))
         job.status()
         job.add()
         job.until(lambda _: job.curve("score"))
         assert job.status().training.samples == 8
-        job.wish = replace(job.wish, rung=Rung("score", 20, in_epochs=False))
+        job.desired = replace(job.desired, rung=Rung("score", 20, in_epochs=False))
         job.until(lambda _: len(job.curve("score")) == 3)
-        job.wish = replace(job.wish, stop="it was not among the best")
+        job.desired = replace(job.desired, stop="it was not among the best")
         job.results()
     assert job.last.training.samples == 24
 
@@ -36,7 +36,7 @@ def test_it_waits_for_each_verdict_and_stops_at_the_rung(tmp_path, monkeypatch):
 def test_it_trains_on_when_no_verdict_comes(tmp_path, monkeypatch):
     monkeypatch.setattr(judging, "_PATIENCE_S", 0.01)
     with ThreadedJob(tmp_path, train) as job:
-        job.wish = replace(job.wish, rung=Rung("score", 1, in_epochs=True))
+        job.desired = replace(job.desired, rung=Rung("score", 1, in_epochs=True))
         job.status()
         job.add()
         job.results()

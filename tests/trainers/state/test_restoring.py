@@ -36,7 +36,7 @@ def test_whoever_takes_over_finds_the_files(tmp_path, killed):
     with ForkedJob(tmp_path, logs_epochs, gate, sync={}, workers={"min": 2}) as job:
         leader, _ = job.join(1)[0], job.add()
         job.until(lambda _: gate.reached)
-        job.wish = replace(job.wish, min_workers=1)
+        job.desired = replace(job.desired, min_workers=1)
         job.processes[leader][0].kill() if killed else job.retire(leader)
         gate.move_to()
         job.finish()

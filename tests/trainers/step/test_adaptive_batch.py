@@ -41,7 +41,7 @@ def test_the_schedulers_batch_is_used_and_the_rate_follows(tmp_path):
     batches = []
     script = constant_gradients(torch.ones(192, 1, dtype=torch.float64), 1, batches)
     with ThreadedJob(tmp_path, script, adaptive_batch={"max": 64}, sync={}) as job:
-        job.wish = replace(job.wish, batch_size=64)
+        job.desired = replace(job.desired, batch_size=64)
         job.status()
         job.add()
         (weight,) = job.results()

@@ -79,7 +79,7 @@ def test_a_job_trains_on_while_a_raised_minimum_is_on_its_way(tmp_path):
     with ForkedJob(tmp_path, notes_its_passes, gate, tmp_path / "sizes", sync={}) as job:
         job.add()
         job.until(lambda _: gate.reached)
-        job.wish = replace(job.wish, min_workers=2)
+        job.desired = replace(job.desired, min_workers=2)
         job.status()
         gate.move_to(48)
         assert job.until_samples(48).training.holding is None
@@ -123,7 +123,7 @@ def test_a_step_counts_though_the_only_block_that_had_its_batch_is_lost(tmp_path
     with ForkedJob(tmp_path, counts_steps, gate, size, sync={}, workers={"min": 2}) as job:
         leader, _ = job.join(1)[0], job.add()
         job.until(lambda _: gate.reached)
-        job.wish = replace(job.wish, min_workers=1)
+        job.desired = replace(job.desired, min_workers=1)
         job.processes[leader][0].kill()
         job.until_event("lost")
         job.add()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from shoal.errors import Invalid
-from shoal.service.coordinator.control import AttemptSettings, Poll, Wish, poll
+from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.supervision import Noticed
 from shoal.service.runtime.interface import BlockOrder, ClusterUnreachable, NodeDemand, WorkerShape
 from shoal.service.runtime.node.notices import NoticeSource
@@ -105,7 +105,7 @@ def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(cluster,
 
     with connect(cluster, tmp_path) as runtime:
         address = see(runtime, lambda view: view.coordinators["one"]).coordinators["one"]
-        assert poll(address, Poll("s", Wish(min_workers=1), 0), timeout_s=60).outcome is None
+        assert poll(address, Poll("s", DesiredState(min_workers=1), 0), timeout_s=60).outcome is None
         assert not [each for each in cluster.processes(node.id) if each.name().startswith("ray::Coord")]
         runtime.stop_coordinator("one")
 
