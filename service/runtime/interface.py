@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from shoal.protocol.version import PROTOCOL
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.tuning.protocol import Driver
 from shoal.spec import JobSpec
@@ -11,6 +12,10 @@ from shoal.spec import JobSpec
 
 class ClusterUnreachable(Exception):
     """The cluster did not answer. What runs on it may well be fine."""
+
+
+class ClusterIncompatible(ClusterUnreachable):
+    """The cluster's head, or a coordinator, speaks another protocol. The message says what to do about it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Node:
     labels: dict[str, str] = field(default_factory=dict)
     spot: bool = False
     draining: bool = False
+    protocol: int = PROTOCOL
+    """That of the Shoal installed there. Until the node has answered, it is taken to be this release's."""
 
 
 @dataclass(frozen=True)
