@@ -1,4 +1,4 @@
-# The defaults are a trial: SQLite, a volume and CPU workers, all on one node. docs/deployment.md is the guide.
+# The defaults are a trial: SQLite, a volume and CPU workers, all on one node. See docs/guides/kubernetes.md.
 
 # Built from the Dockerfile. No image is published.
 image:

@@ -74,6 +74,6 @@ def test_the_openapi_document_defines_all_that_it_refers_to(api):
 
 
 def test_the_manual_lists_exactly_the_routes(api):
-    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/rest.md").read_text()
     listed = set(re.findall(r"^\| `([A-Z]+) (\S+)` \|", manual, re.MULTILINE))
     assert listed | {("GET", "/openapi.json")} == {(method, path) for method, path, _ in operations(api)}

@@ -89,7 +89,7 @@ def test_the_ddp_example_is_elastic_after_ten_changed_lines_which_the_guide_show
         if change[0] != "equal"
     ]
     assert sum(max(end - start, last - first) for _, start, end, first, last in changes) <= 10
-    guide = (EXAMPLES.parent / "docs/own-code.md").read_text()
+    guide = (EXAMPLES.parent / "docs/guides/own-code.md").read_text()
     for line in difflib.ndiff(before, after):
         assert line[0] not in "+-" or f"\n{line[0]}{line[2:]}\n" in guide
 

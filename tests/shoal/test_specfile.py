@@ -161,7 +161,7 @@ def test_a_large_spec_is_refused():
 
 
 def test_the_manual_describes_every_field():
-    manual = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/spec.md").read_text()
     schema = JobSpec.model_json_schema()
     for model in (schema, *schema["$defs"].values()):
         for field in model.get("properties", ()):

@@ -50,7 +50,7 @@ def test_a_token_gets_a_burst_and_then_its_rate_whatever_others_do():
 
 
 def test_the_manual_has_each_limit_with_its_default():
-    manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/rest.md").read_text()
     for name, field in Limits.model_fields.items():
         assert re.search(rf"\| {field.default:,} .*`SHOAL_{name.upper()}`", manual), name
 

@@ -14,7 +14,7 @@ from shoal.trainers.recipes.__main__ import main
 from shoal.trainers.recipes.datasets import load_dataset
 from tests.support.image_files import write_cifar, write_idx, write_pictures
 
-DOCS = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs/guides/recipes.md").read_text()
 PAPERS = sorted((Path(__file__).parents[3] / "examples" / "papers").glob("*.yaml"))
 
 
