@@ -54,7 +54,7 @@ class Bench:
     def trials(self, seed: int) -> list[dict[str, Any]]:
         """The parameters that the search will try, which its seed decides."""
         from shoal.service.searches.space import trial_spec
-        from shoal.service.tuning.algorithms import searcher_for
+        from shoal.service.tuning.searchers import searcher_for
 
         spec = self.spec(seed)
         searcher = searcher_for(spec.search, [])

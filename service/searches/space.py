@@ -9,7 +9,7 @@ from shoal.document import Location, dotted
 from shoal.errors import Invalid, TooLarge
 from shoal.recipes import RECIPE_METRICS
 from shoal.search_spec import DEFAULT_TRIALS, Dimension, Search, SearchSpec, Settings
-from shoal.service.tuning.coverage import distinct, point_count
+from shoal.service.tuning.finite_space import distinct, point_count
 from shoal.spec import JobSpec, Sync
 
 _SHARED = ("name", "tenant", "code", "secrets", "start_from", "check", "search")

@@ -65,7 +65,7 @@ def test_a_search_outlasts_a_halved_quota_and_returns_every_slot(server):
     client = server.client
     set_ceiling(client, 4)
     search_id = start(client, [1 - number / 100 for number in range(4)] + [0.1] * 8, short=4)
-    (driver,) = wait_until(lambda: processes("searches.tuner"))
+    (driver,) = wait_until(lambda: processes("tuning.driver"))
     until_ended(client, search_id, 5)
     assert driver.is_running(), "a new driver gives the same verdicts, but late"
     wait_until(lambda: client.cluster().in_use.cpus == 4, PATIENCE_S)
@@ -82,7 +82,7 @@ def test_a_search_outlasts_a_halved_quota_and_returns_every_slot(server):
     assert (search.best.number, search.best.value) == (1, 0.75)
     assert client.cluster().in_use.cpus == 0
     assert {block.state for node in client.cluster().nodes for block in node.blocks} == {"idle"}
-    wait_until(lambda: not processes("ray::StandIn") and not processes("searches.tuner"))
+    wait_until(lambda: not processes("ray::StandIn") and not processes("tuning.driver"))
 
 
 def test_a_search_outlives_its_driver_and_the_server_and_remembers_its_trials(server):
@@ -93,7 +93,7 @@ def test_a_search_outlives_its_driver_and_the_server_and_remembers_its_trials(se
     search_id = start(client, qualities, short=5)
 
     until_ended(client, search_id, 5)
-    (driver,) = processes("searches.tuner")
+    (driver,) = processes("tuning.driver")
     assert not [name for name in driver.environ() if name.startswith("SHOAL_")]
     driver.kill()
     until_ended(client, search_id, 14)

@@ -30,7 +30,7 @@ class DriverProcess:
         for_ray = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         with far_end, log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shoal.service.tuning.tuner", *arguments],
+                [sys.executable, "-P", "-m", "shoal.service.tuning.driver", *arguments],
                 cwd="/",
                 env=without_credentials() | for_ray | access.env,
                 pass_fds=[far_end.fileno()],

@@ -15,8 +15,8 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from shoal.service.ray_internals import HEAD_RESOURCE
-from shoal.service.tuning.algorithms import Referee, searcher_for
 from shoal.service.tuning.protocol import Advice, Briefing, Result, TrialRecord
+from shoal.service.tuning.searchers import Referee, searcher_for
 from shoal.service.tuning.stand_in import Board, StandIn
 
 _TUNE_SETTINGS = {

@@ -16,7 +16,7 @@ from ray.tune.search.variant_generator import generate_variants
 
 from shoal.search_spec import Dimension, Search, Settings
 from shoal.service.tuning import rungs
-from shoal.service.tuning.coverage import Coverage, identity
+from shoal.service.tuning.finite_space import Coverage, identity
 from shoal.service.tuning.protocol import Result, TrialRecord
 
 VALUE, PERIODS = "value", "periods"
