@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from shoal.protocol.version import PROTOCOL
 from shoal.service.coordinator.control import AttemptSettings
-from shoal.service.tuning.protocol import Driver
+from shoal.service.tuning.protocol import SearchDriver
 from shoal.spec import JobSpec
 
 
@@ -115,7 +115,7 @@ class Runtime(Protocol):
     def demand(self, wanted: list[NodeDemand]) -> None:
         """Replaces what is asked of the autoscaler."""
 
-    def start_search_driver(self, search_id: str, wake: Callable[[], None]) -> Driver:
+    def start_search_driver(self, search_id: str, wake: Callable[[], None]) -> SearchDriver:
         """Starts a new one at each call. It ends with this process, and calls `wake` when it has news."""
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, Runtime
 from shoal.service.searches import rollbacks, sharing, standing, trials
 from shoal.service.searches.trials import Trial
-from shoal.service.tuning.protocol import Advice, Briefing, Driver
+from shoal.service.tuning.protocol import Decisions, SearchDriver, SearchUpdate
 
 _SEARCHES = select(tables.Search).where(tables.Search.state.in_(UNFINISHED)).with_for_update()
 _LONGEST_BACKOFF_S = 60
@@ -26,14 +26,14 @@ _log = logging.getLogger(__name__)
 class _Line:
     """A search's driver, if it has one, and how those before it fared."""
 
-    driver: Driver | None = None
-    told: Briefing | None = None
+    driver: SearchDriver | None = None
+    told: SearchUpdate | None = None
     deaths: int = 0
     retry_at: float = 0
-    advice: Advice = field(default_factory=Advice)
+    advice: Decisions = field(default_factory=Decisions)
 
     def listen(self, search_id: str, now: float) -> None:
-        if self.driver and (advice := self.driver.advice()):
+        if self.driver and (advice := self.driver.decisions()):
             self.deaths = 0 if advice.proposals or advice.stops else self.deaths
             self.advice = advice
         elif self.driver:
@@ -45,7 +45,7 @@ class _Line:
     def hang_up(self) -> None:
         if self.driver:
             self.driver.close()
-        self.driver, self.told, self.advice = None, None, Advice()
+        self.driver, self.told, self.advice = None, None, Decisions()
 
 
 class Steering:
@@ -58,7 +58,7 @@ class Steering:
         self._runtime = runtime
         self._wake = wake
         self._lines: dict[str, _Line] = {}
-        self._briefings: dict[str, Briefing] = {}
+        self._briefings: dict[str, SearchUpdate] = {}
 
     def advance(self, live: Live, take_snapshot: Callable[[], Snapshot]) -> Snapshot:
         """Moves every search on. Returns the snapshot, with the weights of trials in it."""
@@ -93,7 +93,7 @@ class Steering:
                 except (ClusterUnreachable, OSError):
                     line.retry_at = now + 1
             if line.driver and briefing != line.told:
-                line.driver.brief(briefing)
+                line.driver.update(briefing)
                 line.told = briefing
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class Steering:
                 if rung := trials.next_rung(goal, line.advice.passed.get(row.number, 0)):
                     self.rungs[job.id] = rung
             told = current if line.driver else trials.load(live.session, search)
-            self._briefings[search.id] = Briefing(goal, width, [trial.record(goal) for trial in told])
+            self._briefings[search.id] = SearchUpdate(goal, width, [trial.record(goal) for trial in told])
 
 
 def _pass_wishes_on(live: Live, search: tables.Search, going: list[Trial]) -> None:

@@ -15,7 +15,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from shoal.service.ray_internals import HEAD_RESOURCE
-from shoal.service.tuning.protocol import Advice, Briefing, Result, TrialRecord
+from shoal.service.tuning.protocol import Decisions, Result, SearchUpdate, TrialRecord
 from shoal.service.tuning.searchers import Referee, searcher_for
 from shoal.service.tuning.stand_in import Board, StandIn
 
@@ -33,7 +33,7 @@ class Desk:
 
     def __init__(self, server: Connection) -> None:
         self._server = server
-        self.first: Briefing = server.recv()
+        self.first: SearchUpdate = server.recv()
         self.latest = self.first
         self.searcher = searcher_for(self.first.search, self.first.trials)
         self.referee = Referee(self.first.search, self.first.trials)
@@ -41,7 +41,7 @@ class Desk:
         self.board.post(self.first.trials)
         threading.Thread(target=self._listen, name="briefings", daemon=True).start()
 
-    def advise(self, advice: Advice) -> None:
+    def advise(self, advice: Decisions) -> None:
         self._server.send(advice)
 
     def __reduce__(self) -> Any:
@@ -74,10 +74,10 @@ class Proposing(Searcher):
                 self._open[trial_id] = trial.number
                 return {"number": trial.number, "judged": len(trial.results)}
             self._desk.searcher.learn(trial)
-        if len(self._open) >= briefing.width or self._made >= briefing.search.trial_count:
+        if len(self._open) >= briefing.max_open_trials or self._made >= briefing.search.trial_count:
             return None
         self._open[trial_id] = self._made = self._made + 1
-        self._desk.advise(Advice(proposals={self._made: self._desk.searcher.propose(self._made)}))
+        self._desk.advise(Decisions(proposals={self._made: self._desk.searcher.propose(self._made)}))
         return {"number": self._made, "judged": 0}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -92,14 +92,14 @@ class Stopping(FIFOScheduler):
     def __init__(self, desk: Desk) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._desk = desk
-        desk.advise(Advice(stops=desk.referee.stops, passed=desk.referee.passed))
+        desk.advise(Decisions(stops=desk.referee.stops, passed=desk.referee.passed))
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         number, reported = trial.config["number"], Result(*result["result"])
         if self._desk.referee.lets_pass(number, reported):
-            self._desk.advise(Advice(passed={number: reported.periods}))
+            self._desk.advise(Decisions(passed={number: reported.periods}))
             return TrialScheduler.CONTINUE
-        self._desk.advise(Advice(stops={number: reported}))
+        self._desk.advise(Decisions(stops={number: reported}))
         return TrialScheduler.STOP
 
 

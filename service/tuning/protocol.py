@@ -1,6 +1,6 @@
-"""What the reconciler and a search's driver say to each other.
+"""The messages between the reconciler and a search's driver.
 
-The driver keeps nothing that matters: a new one is briefed from the rows, and carries on.
+The database holds all that matters. A driver that dies is replaced by one that is sent the stored trials.
 """
 
 from dataclasses import dataclass, field
@@ -10,54 +10,57 @@ from shoal.search_spec import Search, Settings
 
 
 class Result(NamedTuple):
-    """A trial's value on entering another grace period. Rungs lie at whole numbers of those."""
+    """The value of a trial's metric after a whole number of grace periods."""
 
     order: int
-    """Rises with the time at which it was stored, over all trials."""
+    """Sorts the results of all trials by the time at which they were stored."""
     periods: int
     samples: int
     value: float
-    """It may be NaN or infinite."""
+    """The value may be NaN or infinite."""
 
 
 @dataclass(frozen=True)
 class TrialRecord:
+    """A stored trial, as the driver needs to know it."""
+
     number: int
     settings: Settings
     results: list[Result]
     value: float | None
+    """The value that ranks the trial, which is also what the searcher learns from."""
     over: bool
-    """It has ended or is being stopped, so there is nothing more to judge."""
+    """Whether the trial has ended or is being stopped, so that it will have no more results to judge."""
     diverged: bool = False
-    """It has no value because its training or its metric is not finite, and not because it crashed."""
+    """Whether the trial has no value because its training or its metric is not finite, unlike a crash."""
 
 
 @dataclass(frozen=True)
-class Briefing:
-    """The first to a driver has every trial. A later one has those that may have changed."""
+class SearchUpdate:
+    """A search's present state. A driver's first update has every trial, and later ones the open trials."""
 
     search: Search
-    width: int
-    """How many trials may be open at once."""
+    max_open_trials: int
     trials: list[TrialRecord]
 
 
 @dataclass
-class Advice:
-    """What a driver has said so far, by the number of the trial."""
+class Decisions:
+    """What a driver has decided. Each mapping's keys are the numbers of trials."""
 
     proposals: dict[int, Settings] = field(default_factory=dict)
     stops: dict[int, Result] = field(default_factory=dict)
+    """The result for which each trial is to be stopped."""
     passed: dict[int, int] = field(default_factory=dict)
-    """The periods of the last result that was let pass."""
+    """The `periods` of the latest result that each trial has passed."""
 
 
-class Driver(Protocol):
-    """No call blocks or fails."""
+class SearchDriver(Protocol):
+    """The reconciler's handle on a driver. No call blocks or fails."""
 
-    def brief(self, briefing: Briefing) -> None: ...
+    def update(self, update: SearchUpdate) -> None: ...
 
-    def advice(self) -> Advice | None:
-        """None once it has died."""
+    def decisions(self) -> Decisions | None:
+        """All of the driver's decisions so far, or None once it has died."""
 
     def close(self) -> None: ...

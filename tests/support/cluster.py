@@ -24,7 +24,7 @@ from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs
 from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
 from shoal.service.settings import Settings
-from shoal.service.tuning.protocol import Advice
+from shoal.service.tuning.protocol import Decisions
 from shoal.spec import JobSpec
 from shoal.wire import JobPatch, JobState
 
@@ -98,15 +98,15 @@ class FakeDriver:
         self.trials, self.stops, self.passed, self.dead = {}, {}, {}, False
         self._proposals, self._wake = {}, wake
 
-    def brief(self, briefing):
-        self.trials |= {trial.number: trial for trial in briefing.trials}
-        for number in range(len(self._proposals) + 1, briefing.search.trial_count + 1):
-            options = {name: one.values or one.bounds for name, one in briefing.search.space.items()}
+    def update(self, update):
+        self.trials |= {trial.number: trial for trial in update.trials}
+        for number in range(len(self._proposals) + 1, update.search.trial_count + 1):
+            options = {name: one.values or one.bounds for name, one in update.search.space.items()}
             self._proposals[number] = {name: them[(number - 1) % len(them)] for name, them in options.items()}
             self._wake()
 
-    def advice(self):
-        return None if self.dead else Advice(self._proposals, self.stops, self.passed)
+    def decisions(self):
+        return None if self.dead else Decisions(self._proposals, self.stops, self.passed)
 
     def close(self):
         self.dead = True

@@ -13,15 +13,15 @@ from queue import SimpleQueue
 from shoal.service.runtime.node.environment import without_credentials
 from shoal.service.runtime.node.guard import Guard, socket_folder
 from shoal.service.runtime.on_ray.local_cluster import Access
-from shoal.service.tuning.protocol import Advice, Briefing
+from shoal.service.tuning.protocol import Decisions, SearchUpdate
 
 
 class DriverProcess:
-    """A `Driver`. It ends with the server, and Ray then removes its actors. `wake` is called on news."""
+    """A `SearchDriver`. It ends with the server. `wake` is called when there are new decisions."""
 
     def __init__(self, search_id: str, access: Access, log: Path, wake: Callable[[], None]) -> None:
-        self._advice: Advice | None = Advice()
-        self._outbox: SimpleQueue[Briefing | None] = SimpleQueue()
+        self._advice: Decisions | None = Decisions()
+        self._outbox: SimpleQueue[SearchUpdate | None] = SimpleQueue()
         self._connection, far_end = Pipe()
         folder = socket_folder()
         self._guard = Guard(folder)
@@ -43,10 +43,10 @@ class DriverProcess:
         threading.Thread(target=self._speak, name=f"brief-{search_id}", daemon=True).start()
         threading.Thread(target=self._listen, args=[wake], name=f"hear-{search_id}", daemon=True).start()
 
-    def brief(self, briefing: Briefing) -> None:
-        self._outbox.put(briefing)
+    def update(self, update: SearchUpdate) -> None:
+        self._outbox.put(update)
 
-    def advice(self) -> Advice | None:
+    def decisions(self) -> Decisions | None:
         return self._advice
 
     def close(self) -> None:
@@ -55,16 +55,16 @@ class DriverProcess:
 
     def _speak(self) -> None:
         with suppress(OSError):
-            while briefing := self._outbox.get():
-                self._connection.send(briefing)
+            while update := self._outbox.get():
+                self._connection.send(update)
 
     def _listen(self, wake: Callable[[], None]) -> None:
-        heard = Advice()
+        heard = Decisions()
         with suppress(OSError, EOFError):
             while True:
-                news: Advice = self._connection.recv()
+                news: Decisions = self._connection.recv()
                 # It is replaced whole, because the reconciler may be reading it.
-                self._advice = heard = Advice(
+                self._advice = heard = Decisions(
                     heard.proposals | news.proposals, heard.stops | news.stops, heard.passed | news.passed
                 )
                 wake()
