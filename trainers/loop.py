@@ -21,10 +21,10 @@ from shoal.protocol import messages as m
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import arguments
 from shoal.trainers.coordinator_client import Remote
-from shoal.trainers.data.feed import Feed
+from shoal.trainers.data.loader import Feed
 from shoal.trainers.engine import evaluation
 from shoal.trainers.engine.assembly import assemble
-from shoal.trainers.engine.turns import Batch, Turn
+from shoal.trainers.engine.loop_events import Batch, Turn
 from shoal.trainers.seeds import Purpose, Seeds, aside
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer

@@ -7,7 +7,7 @@ from shoal.protocol import messages as m
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import KILL_GRACE_S, Block, Supervisor, Worker, describe_exit
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Event, Poll, Status
-from shoal.service.coordinator.spool import Clock, Spool
+from shoal.service.coordinator.outbox import Clock, Spool
 from shoal.service.coordinator.training import Training
 from shoal.storage.checkpoints import Manifest
 

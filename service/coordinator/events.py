@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 from shoal.protocol.messages import Skipped
 from shoal.service.coordinator.control import Event
-from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.outbox import Spool
 
 _EVERY_SKIP_UP_TO = 10
 _MOST_ONCE_ONLY = 100

@@ -8,7 +8,7 @@ from shoal.protocol.ledger import Ledger
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import Curves
-from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.outbox import Spool
 from shoal.spec import StopRule
 
 _THOROUGHNESS = (None, *get_args(m.Comparison))

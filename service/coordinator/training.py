@@ -7,21 +7,21 @@ from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.service.coordinator import control
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.boundary import cautions
+from shoal.service.coordinator.boundary import spec_warnings
 from shoal.service.coordinator.boundary.barrier import Barrier
-from shoal.service.coordinator.boundary.best import Held
+from shoal.service.coordinator.boundary.best_weights import Held
 from shoal.service.coordinator.boundary.evaluation import Evaluations
 from shoal.service.coordinator.boundary.finishing import Finishing, conclusion
-from shoal.service.coordinator.boundary.leadership import Leadership
+from shoal.service.coordinator.boundary.handover import Leadership
 from shoal.service.coordinator.boundary.saving import Saving
 from shoal.service.coordinator.boundary.transfer import Transfer
 from shoal.service.coordinator.boundary.waiting import Waiting
 from shoal.service.coordinator.events import Events
-from shoal.service.coordinator.metrics.judging import Judging
+from shoal.service.coordinator.metrics.rungs import Judging
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.coordinator.rounds.check import Check
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import RoundPlan, Rounds
-from shoal.service.coordinator.spool import Spool
 from shoal.service.coordinator.state import TrainingState
 from shoal.storage.checkpoints import Manifest
 from shoal.text import counted
@@ -275,7 +275,7 @@ class Training:
             self.state.ledger.budget.batch_norm_1d
             and shape.batch_size < 2 * self.rounds.membership.workers > 2
         ):
-            self.events.once("warning", cautions.IDLE_WORKERS)
+            self.events.once("warning", spec_warnings.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
         self.rounds.deal(self.state.ledger, shape, self.saving.best.score)
@@ -369,7 +369,7 @@ class Training:
             self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
         else:
             self.events.add("started", f"Block {block.name} is ready with {counted(block.size, 'worker')}")
-            for warning in cautions.at_start(self._spec, before.budget):
+            for warning in spec_warnings.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 
     def _rehearse_restore(self, check: Check) -> None:
@@ -452,7 +452,7 @@ class Training:
             if not self.saving.error or self._clock() - state.over_at < _LAST_SAVE_S:
                 return
             self.events.add("storage", "Finishing without a last checkpoint")
-        for warning in cautions.at_end(self._spec, state, self.saving.best):
+        for warning in spec_warnings.at_end(self._spec, state, self.saving.best):
             self.events.once("warning", warning)
         finish = m.Finish(self.rounds.membership, state.ledger.samples)
         self.finishing = Finishing(members, finish, conclusion(state, self._stop_reason, saved=saved))

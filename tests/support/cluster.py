@@ -18,7 +18,7 @@ from shoal.service.coordinator.control import (
     StepTiming,
     TrainingStatus,
 )
-from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.history import history
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs

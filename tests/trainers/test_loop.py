@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shoal.trainers import Loop
-from shoal.trainers.data.feed import to_device
+from shoal.trainers.data.loader import to_device
 from tests.support import toy
 from tests.support.threaded_job import ThreadedJob, run_in_threads
 

@@ -9,24 +9,24 @@ from shoal.protocol.messages import Budget
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.trainers.coordinator_client import Connection, Remote
 from shoal.trainers.data.fingerprint import Fingerprint
-from shoal.trainers.engine.leadership import Leadership
-from shoal.trainers.engine.place import Place
+from shoal.trainers.engine.cursor import Place
+from shoal.trainers.engine.leader_role import Leadership
+from shoal.trainers.engine.round_trainer import Trainer
 from shoal.trainers.engine.standalone import Alone
-from shoal.trainers.engine.trainer import Trainer
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
 from shoal.trainers.seeds import Seeds
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import State, Stateful
+from shoal.trainers.step.hand_set_rates import HandSetRates
+from shoal.trainers.step.micro_batches import Passes
 from shoal.trainers.step.nonfinite import Skips
-from shoal.trainers.step.passes import Passes
-from shoal.trainers.step.rates import HandSetRates
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
-from shoal.trainers.sync.outer import Outer
+from shoal.trainers.sync.outer_optimizer import Outer
 
 
 def assemble(

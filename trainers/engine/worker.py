@@ -8,16 +8,16 @@ import torch
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
-from shoal.trainers.engine.leadership import Leadership
-from shoal.trainers.engine.place import Place
-from shoal.trainers.engine.trainer import Trainer
-from shoal.trainers.engine.turns import Batch, Turn
+from shoal.trainers.engine.cursor import Place
+from shoal.trainers.engine.leader_role import Leadership
+from shoal.trainers.engine.loop_events import Batch, Turn
+from shoal.trainers.engine.round_trainer import Trainer
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
 from shoal.trainers.state.restoring import OutOfSight
 from shoal.trainers.state.worker_state import State
-from shoal.trainers.step import rates
+from shoal.trainers.step import hand_set_rates
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.block_group import BlockGroup
 
@@ -124,8 +124,8 @@ class Worker:
         if beginning := self.trainer.hand_set.restarted:
             # A worker that knows the schedule gives its rates to the rest. None does if this one leads.
             if self.leadership.leads and beginning == "job" and not self._may_restart_rightly:
-                raise RuntimeError(rates.ADVICE)
-            self.connection.send(m.Warned(f"{rates.ADVICE}."))
+                raise RuntimeError(hand_set_rates.ADVICE)
+            self.connection.send(m.Warned(f"{hand_set_rates.ADVICE}."))
 
     def _start_epoch(self) -> Iterator[Turn]:
         self.place.in_epoch = True

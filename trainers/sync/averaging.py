@@ -11,7 +11,7 @@ from shoal.trainers.step.stepper import Gradient, norm_of
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
 from shoal.trainers.sync.layout import Layout, Parts, gather, scatter, views
-from shoal.trainers.sync.outer import Outer
+from shoal.trainers.sync.outer_optimizer import Outer
 
 _IDLE = 2.0**-60
 """The weight of a worker with no samples: nothing beside any other, yet idle workers alone have a mean."""

@@ -18,7 +18,7 @@ from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
-from shoal.trainers.sync.transport import Link
+from shoal.trainers.sync.transport_thread import Link
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal.trainers import Loop, job_params
 from shoal.trainers.sync.layout import Layout
-from shoal.trainers.sync.transport import Link
+from shoal.trainers.sync.transport_thread import Link
 
 params = job_params()
 if params.pop("served", False):  # Each block's ranks start from 0, so the workers number themselves.

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.trainers.engine import trainer
-from shoal.trainers.engine.leadership import Leadership
+from shoal.trainers.engine import round_trainer
+from shoal.trainers.engine.leader_role import Leadership
 from shoal.trainers.seeds import Seeds
 from shoal.trainers.state.worker_state import State
+from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.nonfinite import Skips
-from shoal.trainers.step.rates import HandSetRates
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync import averaging
 from shoal.trainers.sync.exchange import Exchanger
 
 CHECKS: dict[object, list[str]] = {
     averaging: ["norm_of"],
-    trainer: ["refuse_scaled"],
+    round_trainer: ["refuse_scaled"],
     Exchanger: ["lay_out"],
     HandSetRates: ["before_step", "note_step"],
     Leadership: ["note", "await_files"],

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from shoal.protocol.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.boundary.best import Best
+from shoal.service.coordinator.boundary.best_weights import Best
 from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
 from shoal.service.coordinator.events import Events
-from shoal.service.coordinator.spool import Spool
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.coordinator.state import TrainingState
 from shoal.storage.checkpoints import Manifest, checkpoint_name
 

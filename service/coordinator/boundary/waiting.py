@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from shoal.service.coordinator.block import Block
 from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.outbox import Clock
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds
-from shoal.service.coordinator.spool import Clock
 from shoal.text import counted
 
 _GATHER_S = 5.0

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from shoal.protocol.messages import Report
 from shoal.service.coordinator.control import MetricPoint
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.coordinator.rounds.transaction import Round
-from shoal.service.coordinator.spool import Spool
 
 LOSS = "loss"
 _LOSS_EVERY_S = 0.5

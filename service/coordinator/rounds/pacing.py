@@ -5,10 +5,10 @@ from collections import defaultdict
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership
 from shoal.service.coordinator.control import StepTiming
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stragglers import Stragglers
 from shoal.service.coordinator.rounds.transaction import Round, RoundPlan
-from shoal.service.coordinator.spool import Spool
 from shoal.spec import JobSpec
 
 _PACE_EVERY_S = 2.0

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shoal.service.coordinator.control import Rung
-from shoal.service.coordinator.metrics import judging
+from shoal.service.coordinator.metrics import rungs
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import ThreadedJob
@@ -19,7 +19,7 @@ def train(*_):
 
 
 def test_it_waits_for_each_verdict_and_stops_at_the_rung(tmp_path, monkeypatch):
-    monkeypatch.setattr(judging, "_PATIENCE_S", 3600)
+    monkeypatch.setattr(rungs, "_PATIENCE_S", 3600)
     with ThreadedJob(tmp_path, train) as job:
         job.desired = replace(job.desired, rung=Rung("score", 1, in_epochs=True))
         job.status()
@@ -34,7 +34,7 @@ def test_it_waits_for_each_verdict_and_stops_at_the_rung(tmp_path, monkeypatch):
 
 
 def test_it_trains_on_when_no_verdict_comes(tmp_path, monkeypatch):
-    monkeypatch.setattr(judging, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(rungs, "_PATIENCE_S", 0.01)
     with ThreadedJob(tmp_path, train) as job:
         job.desired = replace(job.desired, rung=Rung("score", 1, in_epochs=True))
         job.status()

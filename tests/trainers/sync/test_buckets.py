@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.trainers import Loop
 from shoal.trainers.sync import layout
-from shoal.trainers.sync.transport import Link
+from shoal.trainers.sync.transport_thread import Link
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 

@@ -7,9 +7,9 @@ import pytest
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger, count
 from shoal.service.coordinator.block import Block, Worker
+from shoal.service.coordinator.outbox import Spool
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds
-from shoal.service.coordinator.spool import Spool
 from shoal.spec import JobSpec
 
 

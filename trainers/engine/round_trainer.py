@@ -9,13 +9,13 @@ from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import Connection
-from shoal.trainers.engine.place import Place
-from shoal.trainers.engine.turns import Batch, Turn
+from shoal.trainers.engine.cursor import Place
+from shoal.trainers.engine.loop_events import Batch, Turn
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.worker_state import State
-from shoal.trainers.step import rates
+from shoal.trainers.step import hand_set_rates
+from shoal.trainers.step.micro_batches import Passes, positions_in
 from shoal.trainers.step.nonfinite import Skips, refuse_scaled
-from shoal.trainers.step.passes import Passes, positions_in
 from shoal.trainers.step.stepper import Stepper, estimate_noise
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.exchange import Exchanger
@@ -29,7 +29,7 @@ class Trainer:
     exchanger: Exchanger
     passes: Passes
     skips: Skips
-    hand_set: rates.HandSetRates
+    hand_set: hand_set_rates.HandSetRates
     seeds: Seeds
     place: Place
     watch: Stopwatch

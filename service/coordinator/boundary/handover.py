@@ -2,7 +2,7 @@
 
 from shoal.protocol.messages import Lead
 from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.spool import Clock
+from shoal.service.coordinator.outbox import Clock
 
 _PATIENCE_S = 60.0
 """How long the last leader may take to exit and have its files stored."""

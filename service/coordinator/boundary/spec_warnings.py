@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shoal.protocol.messages import Budget
-from shoal.service.coordinator.boundary.best import Best
+from shoal.service.coordinator.boundary.best_weights import Best
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.coordinator.state import TrainingState
