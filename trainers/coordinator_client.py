@@ -12,7 +12,7 @@ from shoal.protocol.channel import Channel, Decoder
 from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
 
-class Board:
+class AddressBook:
     """What the blocks of each membership have published."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Board:
         self._current = 0
         self._changed = threading.Condition()
 
-    def post(self, entry: m.Publish) -> None:
+    def post(self, entry: m.PeerAddress) -> None:
         with self._changed:
             self._entries[entry.membership, entry.key] = bytes.fromhex(entry.hex)
             self._changed.notify_all()
@@ -39,26 +39,26 @@ class Board:
             self._changed.notify_all()
 
 
-class Connection(Protocol):
+class CoordinatorClient(Protocol):
     welcome: m.Welcome
-    board: Board
+    addresses: AddressBook
     host: str
-    hurried: int
+    cut_short: int
     """The last round whose remaining samples are to be skipped."""
-    may_lead: threading.Event
+    may_take_files: threading.Event
 
     def send(self, message: object) -> None: ...
 
     def next_order(self) -> m.Order: ...
 
 
-class Remote:
+class RemoteCoordinator:
     """The connection of a worker in a job. When it ends the worker has been written off, and exits."""
 
     def __init__(self, settings: WorkerSettings, budget: m.Budget) -> None:
-        self.board = Board()
-        self.hurried = 0
-        self.may_lead = threading.Event()
+        self.addresses = AddressBook()
+        self.cut_short = 0
+        self.may_take_files = threading.Event()
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         try:
             self._channel: Channel[m.ToWorker] = Channel(settings.coordinator, Decoder(m.ToWorker))
@@ -86,12 +86,12 @@ class Remote:
         try:
             while True:
                 match message := self._channel.receive():
-                    case m.Publish():
-                        self.board.post(message)
-                    case m.Hurry(round):
-                        self.hurried = round
-                    case m.Lead():
-                        self.may_lead.set()
+                    case m.PeerAddress():
+                        self.addresses.post(message)
+                    case m.CutShort(round):
+                        self.cut_short = round
+                    case m.TakeOverFiles():
+                        self.may_take_files.set()
                     case m.Leave():
                         self._orders.put(message)
                         return

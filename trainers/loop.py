@@ -20,12 +20,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from shoal.protocol import messages as m
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import arguments
-from shoal.trainers.coordinator_client import Remote
-from shoal.trainers.data.loader import Feed
+from shoal.trainers.coordinator_client import RemoteCoordinator
+from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.engine import evaluation
 from shoal.trainers.engine.assembly import assemble
-from shoal.trainers.engine.loop_events import Batch, Turn
-from shoal.trainers.seeds import Purpose, Seeds, aside
+from shoal.trainers.engine.loop_events import LoopEvent, MicroBatch
+from shoal.trainers.seeds import Purpose, Seeds, preserving_random_state
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
 
@@ -98,7 +98,7 @@ class Loop:
         self._bf16 = _has_bf16(self.device) if bf16 is None else bf16
         self._seeds = Seeds(seed, self.device, model)
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
-        self._feed = Feed(dataset, collate_fn, self._seeds, self.device, loader_workers)
+        self._feed = BatchLoader(dataset, collate_fn, self._seeds, self.device, loader_workers)
         self._worker = worker = assemble(
             model,
             optimizer,
@@ -111,22 +111,22 @@ class Loop:
             device=self.device,
             settings=settings,
         )
-        self._connection, self._trainer, self._place = worker.connection, worker.trainer, worker.place
-        self._work: Generator[Batch | Turn, None, None] | None = None
-        self._upcoming: Batch | Turn | None = None
-        self._batch: Batch | None = None
+        self._coordinator, self._trainer, self._cursor = worker.coordinator, worker.trainer, worker.cursor
+        self._work: Generator[MicroBatch | LoopEvent, None, None] | None = None
+        self._upcoming: MicroBatch | LoopEvent | None = None
+        self._batch: MicroBatch | None = None
         self._in_epoch = self._stopping = False
 
     @property
     def is_leader(self) -> bool:
         """True on one worker at a time. Another takes over if that one leaves."""
-        self._worker.leadership.await_files()
-        return self._worker.leadership.leads
+        self._worker.role.await_files()
+        return self._worker.role.leads
 
     @property
     def output_dir(self) -> Path:
         """Files written here are kept with the job. Outside Shoal it is `./output`."""
-        self._worker.leadership.await_files()
+        self._worker.role.await_files()
         self._output_dir.mkdir(parents=True, exist_ok=True)
         return self._output_dir
 
@@ -146,10 +146,10 @@ class Loop:
             watchdog.catch_sigterm()
             atexit.register(self._leave_early)
         while (item := self._next()) is not None:
-            if item is Turn.EPOCH_START and not self._stopping:
+            if item is LoopEvent.EPOCH_START and not self._stopping:
                 self._in_epoch, self._trainer.skipping = True, False
-                self._seeds.use(Purpose.BEFORE_EPOCH, self._place.epoch)
-                yield self._place.epoch
+                self._seeds.use(Purpose.BEFORE_EPOCH, self._cursor.epoch)
+                yield self._cursor.epoch
                 self._skip_rest_of_epoch()
         self._seeds.use(Purpose.AFTER_LOOP, 0)
         if watchdog:
@@ -161,10 +161,10 @@ class Loop:
             raise RuntimeError("Go through loop.batches() once in each turn of `for epoch in loop.epochs()`")
         if self._worker.watchdog:
             self._worker.watchdog.catch_sigterm()  # The script may have set a handler since the loop began.
-        while (item := self._next()) is not None and item is not Turn.EPOCH_END:
-            if isinstance(item, Batch) and not self._stopping:
-                with self._worker.watch.during("input"):
-                    guesses = self._trainer.passes.from_on(item.positions, item.order)
+        while (item := self._next()) is not None and item is not LoopEvent.EPOCH_END:
+            if isinstance(item, MicroBatch) and not self._stopping:
+                with self._worker.stopwatch.during("input"):
+                    guesses = self._trainer.batcher.from_on(item.positions, item.order)
                     inputs = self._feed.fetch(item.order.epoch, item.positions, guesses)
                 self._seed_for(Purpose.PASS, item)
                 self._batch, item.taken = item, True
@@ -178,7 +178,7 @@ class Loop:
                 finally:
                     self._batch = None
         self._in_epoch = False
-        self._seeds.use(Purpose.AFTER_EPOCH, self._place.epoch)
+        self._seeds.use(Purpose.AFTER_EPOCH, self._cursor.epoch)
 
     def step(self, loss: Tensor) -> None:
         """Takes the batch's mean loss. Does the backward pass, and whatever steps and averages are due."""
@@ -209,14 +209,18 @@ class Loop:
         arguments.check_count("batch_size", at_once)
 
         def sums(spans: list[m.Span]) -> dict[str, float]:
-            with self._autocast(enabled=True), aside(self.device):
+            with self._autocast(enabled=True), preserving_random_state(self.device):
                 return evaluation.sums(self._model, score, self._feed.in_order(dataset, spans, at_once))
 
         # Workers share an evaluation only if they have come to it by the same lines of the script.
         lines = [line for _, line in islice(traceback.walk_stack(inspect.currentframe()), 3)]
         request = m.Evaluate(str(lines), len(dataset))
-        if isinstance(self._connection, Remote) and self._worker.closing_epoch and not self._in_epoch:
-            return evaluation.share(self._connection, request, sums)
+        if (
+            isinstance(self._coordinator, RemoteCoordinator)
+            and self._worker.closing_epoch
+            and not self._in_epoch
+        ):
+            return evaluation.share(self._coordinator, request, sums)
         return {name: total / request.size for name, total in sums([(0, request.size)]).items()}
 
     def report(self, **metrics: SupportsFloat) -> None:
@@ -231,12 +235,12 @@ class Loop:
                 values[name] = float(value.detach() if isinstance(value, Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
                 raise TypeError(f"The metric {name!r} must be one number, not {value!r:.80}") from None
-        report, worker = m.Report(self._place.position, values), self._worker
+        report, worker = m.Report(self._cursor.position, values), self._worker
         # After an epoch the coordinator judges first, and saves the whole state if it is the best.
-        within_epoch = self._place.in_epoch and not (worker.closing_epoch or self._ended)
-        if within_epoch and worker.checkpointer and worker.leadership.leads:
+        within_epoch = self._cursor.in_epoch and not (worker.closing_epoch or self._ended)
+        if within_epoch and worker.checkpointer and worker.role.leads:
             report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
-        self._connection.send(report)
+        self._coordinator.send(report)
 
     def stop(self) -> None:
         """Ends training on every worker, as soon as what has been trained on is committed."""
@@ -244,27 +248,27 @@ class Loop:
 
     def _stop(self, *, exiting: bool) -> None:
         self._stopping = self._trainer.skipping = True
-        self._connection.send(m.Stop(exiting, self._worker.leadership.leads))
+        self._coordinator.send(m.Stop(exiting, self._worker.role.leads))
 
     @property
     def _ended(self) -> bool:
         return self._work is not None and inspect.getgeneratorstate(self._work) == inspect.GEN_CLOSED
 
-    def _seed_for(self, purpose: Purpose, batch: Batch) -> None:
+    def _seed_for(self, purpose: Purpose, batch: MicroBatch) -> None:
         self._seeds.use(purpose, batch.order.epoch * self._worker.budget.dataset_size + batch.positions[0])
 
-    def _next(self) -> Batch | Turn | None:
+    def _next(self) -> MicroBatch | LoopEvent | None:
         assert self._work is not None
         item, self._upcoming = self._upcoming, None
         return next(self._work, None) if item is None else item
 
     def _skip_rest_of_epoch(self) -> None:
-        if self._in_epoch and self._upcoming is not Turn.EPOCH_END:
+        if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
             self._trainer.skipping = True
             if not self._stopping:
-                self._connection.send(m.SkipEpoch())
+                self._coordinator.send(m.SkipEpoch())
         while self._in_epoch:
-            self._in_epoch = self._next() not in (None, Turn.EPOCH_END)
+            self._in_epoch = self._next() not in (None, LoopEvent.EPOCH_END)
 
     def _leave_early(self) -> None:
         """Breaking out of the epochs stops the job. Only at exit can that be told from an exception."""

@@ -44,15 +44,15 @@ class Seeds:
         self._spares_device = any(isinstance(one, nn.RNNBase) and one.dropout for one in model.modules())
         self._device_has_own_stream = False
 
-    def of(self, purpose: Purpose, place: int) -> int:
-        return (self._base + (place * len(Purpose) + purpose) * _STRIDE) % 2**32
+    def of(self, purpose: Purpose, position: int) -> int:
+        return (self._base + (position * len(Purpose) + purpose) * _STRIDE) % 2**32
 
-    def use(self, purpose: Purpose, place: int) -> None:
+    def use(self, purpose: Purpose, position: int) -> None:
         each_step = purpose <= Purpose.OPTIMIZER
         spared = self._spares_device and each_step and self._device_has_own_stream
         # Optimisers draw from torch alone, so the other two go on with the pass's own numbers.
         seed = _seed_torch if purpose in (Purpose.OPTIMIZER, Purpose.AFTER_STEP) else seed_all
-        seed(self.of(purpose, place), _CPU if spared else self._device)
+        seed(self.of(purpose, position), _CPU if spared else self._device)
         if purpose is not Purpose.EVALUATION and not spared:
             self._device_has_own_stream = purpose < Purpose.OPTIMIZER
 
@@ -80,7 +80,7 @@ def _seed_numpy_and_python(seed: int) -> None:
 
 
 @contextmanager
-def aside(device: torch.device = _CPU) -> Iterator[None]:
+def preserving_random_state(device: torch.device = _CPU) -> Iterator[None]:
     """Whatever is seeded or drawn within, the script's own streams go on where they were."""
     torchs = {generator: generator.get_state() for generator in _torch_generators(device)}
     numpys: Any = np.random.get_state()

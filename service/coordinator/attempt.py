@@ -5,10 +5,16 @@ from typing import Literal
 
 from shoal.protocol import messages as m
 from shoal.service.coordinator import supervision as s
-from shoal.service.coordinator.block import KILL_GRACE_S, Block, Supervisor, Worker, describe_exit
+from shoal.service.coordinator.block import (
+    KILL_GRACE_S,
+    BlockHandle,
+    SupervisorHandle,
+    WorkerHandle,
+    describe_exit,
+)
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Event, Poll, Status
-from shoal.service.coordinator.outbox import Clock, Spool
-from shoal.service.coordinator.training import Training
+from shoal.service.coordinator.outbox import Clock, Outbox
+from shoal.service.coordinator.training import TrainingController
 from shoal.storage.checkpoints import Manifest
 
 TICK_S = 0.1
@@ -27,12 +33,12 @@ class Attempt:
         self._settings = settings
         self._clock = clock
         self._seal = seal
-        self._spool = Spool(clock)
-        self._blocks: dict[str, Block] = {}
-        self._live: list[Block] = []
+        self._outbox = Outbox(clock)
+        self._blocks: dict[str, BlockHandle] = {}
+        self._live: list[BlockHandle] = []
         """Those that have not ended."""
-        self._unannounced: list[Block] = []
-        self._training: Training | None = None
+        self._unannounced: list[BlockHandle] = []
+        self._training: TrainingController | None = None
         self._desired = DesiredState(settings.spec.size.min)
         self._verdict: Literal["succeeded", "failed"] | None = None
         self._error: str | None = None
@@ -44,21 +50,23 @@ class Attempt:
 
     # Workers.
 
-    def worker_called(self, hello: m.Hello, worker: Worker) -> None:
+    def worker_called(self, hello: m.Hello, worker: WorkerHandle) -> None:
         block = self._block(hello.block, hello.size)
         if block.out and hello.rank not in block.workers:
             worker.hang_up()
             return
         if self._training is None:
-            self._training = Training(self._settings, hello.budget, self._blocks, self._spool, self._seal)
-            self._training.grant(self._desired)
+            self._training = TrainingController(
+                self._settings, hello.budget, self._blocks, self._outbox, self._seal
+            )
+            self._training.note_desired_state(self._desired)
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
         worker.send(m.Welcome(spec.sync, leads, refusal, spec.checkpoints.best, spec.check))
         block.workers.setdefault(hello.rank, worker)
 
-    def _refusal(self, hello: m.Hello, block: Block, training: Training) -> str | None:
+    def _refusal(self, hello: m.Hello, block: BlockHandle, training: TrainingController) -> str | None:
         if hello.protocol != m.PROTOCOL:
             return (
                 f"the script's Shoal speaks protocol {hello.protocol}, and the cluster's speaks {m.PROTOCOL}"
@@ -83,15 +91,15 @@ class Attempt:
                 block.workers[rank].ready = True
             case m.Preempted():
                 self._notice(block, f"worker {rank} was sent SIGTERM", _GRACE_S)
-            case m.Unfit(reason):
-                self._lose(block, reason, struck=True)
+            case m.NodeUnfit(reason):
+                self._lose(block, reason, external_fault=True)
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
-            case m.LinkFailed(membership, error) if membership == training.rounds.membership.number:
+            case m.TransportFailed(membership, error) if membership == training.rounds.membership.number:
                 self._link_failed(training, error)
             case _:
-                training.hear(block, rank, message)
+                training.handle(block, rank, message)
         self._advance()
 
     def worker_hung_up(self, name: str, rank: int) -> None:
@@ -100,7 +108,7 @@ class Attempt:
             self._lose(block, f"worker {rank} is gone")
             self._advance()
 
-    def _link_failed(self, training: Training, error: str) -> None:
+    def _link_failed(self, training: TrainingController, error: str) -> None:
         rounds = training.rounds
         # Timing out on a peer that is still computing is no sign of a broken link.
         if all(round.worked for round in rounds.open):
@@ -109,9 +117,9 @@ class Attempt:
         if self._link_failures == (rounds.dealt, _LINK_TRIES):
             self._link_failures = (0, 0)
             youngest = self._blocks[list(rounds.membership.blocks)[-1]]
-            self._lose(youngest, f"the blocks cannot reach each other: {error}", struck=True)
+            self._lose(youngest, f"the blocks cannot reach each other: {error}", external_fault=True)
         else:
-            training.reconnect()
+            training.retry_under_new_membership()
 
     # Supervisors.
 
@@ -120,7 +128,7 @@ class Attempt:
     ) -> None:
         block = self._block(hello.block, hello.size)
         now = self._clock()
-        block.supervisors[hello.rank] = Supervisor(
+        block.supervisors[hello.rank] = SupervisorHandle(
             hello.pid, send, hang_up, now, None if hello.installing else now
         )
         if block.out:
@@ -137,7 +145,7 @@ class Attempt:
                 supervisor.heard_at = self._clock()
                 return
             case s.Output(lines):
-                self._spool.log(name, rank, lines)
+                self._outbox.log(name, rank, lines)
                 return
             case _ if supervisor.over:
                 return
@@ -153,53 +161,53 @@ class Attempt:
             case s.Closing(error):
                 supervisor.over, supervisor.error = True, error
                 if supervisor.exit is None:
-                    self._lose(block, error or f"worker {rank} was not started", struck=True)
+                    self._lose(block, error or f"worker {rank} was not started", external_fault=True)
         self._advance()
 
     def supervisor_hung_up(self, name: str, rank: int) -> None:
         block = self._blocks[name]
         if not block.supervisors[rank].over:
             block.supervisors[rank].over = True
-            self._lose(block, f"the supervisor of worker {rank} is gone", struck=True)
+            self._lose(block, f"the supervisor of worker {rank} is gone", external_fault=True)
             self._advance()
 
-    def _exited(self, block: Block, rank: int, exit: s.Exited) -> None:
+    def _exited(self, block: BlockHandle, rank: int, exit: s.Exited) -> None:
         block.note_exit(rank, exit)
         if self._training and block.supervisors[rank].started_at is None:
             # They have worked on another node, so this one or the package index is at fault.
-            self._lose(block, "the requirements could not be installed on its node", struck=True)
+            self._lose(block, "the requirements could not be installed on its node", external_fault=True)
         if block.out is None and (exit.code != 0 or block.ready):
             self._lose(block, describe_exit(rank, exit))
         elif block.out is None and len(block.exits) == block.size:
             self._finished_without_loop(block)
 
-    def _finished_without_loop(self, block: Block) -> None:
+    def _finished_without_loop(self, block: BlockHandle) -> None:
         """That is a success only for a job that does not train."""
         if not (self._settings.newest_checkpoint or any(one.entered_loop for one in self._blocks.values())):
             block.finish()
             return
         self._early_exits += 1
         reason = "its script exited with status 0 before its loop, while the job had training to do"
-        self._lose(block, reason, struck=True)
+        self._lose(block, reason, external_fault=True)
         if self._early_exits >= _EARLY_EXITS:
             self._fail(f"Block {block.name}: {reason}")
 
-    def _notice(self, block: Block, reason: str, seconds_left: float) -> None:
+    def _notice(self, block: BlockHandle, reason: str, seconds_left: float) -> None:
         if block.out is None and block.notice is None:
             block.notice = reason
             self._event("notice", f"Block {block.name} must leave within {seconds_left:.0f} s: {reason}")
             self._retire(block, reason, max(seconds_left - 2, 0))
             if self._training and block in self._training.rounds.members:
-                self._training.rounds.hurry()
+                self._training.rounds.cut_short()
 
     # The control plane, storage and the clock.
 
     def polled(self, poll: Poll) -> Status:
         self._desired = poll.desired
         if self._training:
-            self._training.grant(poll.desired)
+            self._training.note_desired_state(poll.desired)
         for block in self._live:
-            self._grant_wish(block)
+            self._apply_desired_state(block)
         self._advance()
         training = self._training
         members = training.rounds.members if training else []
@@ -210,9 +218,9 @@ class Attempt:
             blocks=[
                 block.status(member=block in members, training_began=began) for block in self._blocks.values()
             ],
-            training=training.status() if training and training.positioned else None,
-            storage_error=training.saving.error if training else None,
-            records=self._spool.after(poll.acknowledged),
+            training=training.status() if training and training.position_known else None,
+            storage_error=training.saver.error if training else None,
+            records=self._outbox.after(poll.acknowledged),
             conclusion=self._conclusion(),
         )
 
@@ -223,7 +231,7 @@ class Attempt:
 
     def sealed(self, manifest: Manifest, error: str | None) -> None:
         assert self._training is not None
-        self._training.saving.note_sealed(manifest, error)
+        self._training.saver.note_sealed(manifest, error)
         self._advance()
 
     def tick(self) -> None:
@@ -238,7 +246,7 @@ class Attempt:
                 silent_s = now - supervisor.heard_at
                 if not supervisor.over and silent_s > self._settings.silence_s:
                     supervisor.over = True
-                    self._lose(block, f"worker {rank} was silent for {silent_s:.1f} s", struck=True)
+                    self._lose(block, f"worker {rank} was silent for {silent_s:.1f} s", external_fault=True)
                     supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
             if block.terminate_at is not None and now >= block.terminate_at:
                 block.terminate(KILL_GRACE_S)
@@ -247,7 +255,7 @@ class Attempt:
                 self._retire(block, f"a check takes {CHECK_S:g} s", KILL_GRACE_S)
         self._advance()
 
-    def _has_passed_check(self, block: Block) -> bool:
+    def _has_passed_check(self, block: BlockHandle) -> bool:
         spec = self._settings.spec
         if not spec.check or spec.elastic or self._training or block.out:
             return False
@@ -257,21 +265,21 @@ class Attempt:
 
     # Consequences.
 
-    def _block(self, name: str, size: int) -> Block:
+    def _block(self, name: str, size: int) -> BlockHandle:
         if name not in self._blocks:
-            self._blocks[name] = Block(name, size)
+            self._blocks[name] = BlockHandle(name, size)
             self._live.append(self._blocks[name])
             self._unannounced.append(self._blocks[name])
-            self._grant_wish(self._blocks[name])
+            self._apply_desired_state(self._blocks[name])
         return self._blocks[name]
 
-    def _grant_wish(self, block: Block) -> None:
-        if block.name in self._desired.dead and not block.struck:
-            self._lose(block, self._desired.dead[block.name], struck=True)
+    def _apply_desired_state(self, block: BlockHandle) -> None:
+        if block.name in self._desired.dead and not block.external_fault:
+            self._lose(block, self._desired.dead[block.name], external_fault=True)
         elif block.name in self._desired.retire and not block.retiring:
             self._retire(block, self._desired.retire[block.name], _GRACE_S)
 
-    def _retire(self, block: Block, reason: str, grace_s: float) -> None:
+    def _retire(self, block: BlockHandle, reason: str, grace_s: float) -> None:
         """A member leaves at the next edge. Any other block has nothing to hand over."""
         if block.out:
             return
@@ -282,14 +290,16 @@ class Attempt:
             self._training.remove(block)
         block.dismiss(reason, grace_s)
 
-    def _lose(self, block: Block, reason: str, *, struck: bool = False) -> None:
+    def _lose(self, block: BlockHandle, reason: str, *, external_fault: bool = False) -> None:
         if self._training and block.out is None:
             self._training.remove(block)
-        block.break_off(reason, self._clock(), struck=struck)
+        block.break_off(reason, self._clock(), external_fault=external_fault)
         # All would take the next leader's counts and averages. If no block has them whole, a checkpoint does.
         training = self._training
         if training and (members := training.rounds.members) and members[0].name in training.state.behind:
-            self._lose(members[0], "it had no samples in a step, and so could not take the lead", struck=True)
+            self._lose(
+                members[0], "it had no samples in a step, and so could not take the lead", external_fault=True
+            )
 
     def _fail(self, error: str | None) -> None:
         if self._error is None:
@@ -306,8 +316,8 @@ class Attempt:
                 self._fail(training.failure)
         if self._verdict == "failed":
             for block in self._live:
-                if not block.struck and block.out != "broken":
-                    self._lose(block, "the job failed", struck=True)
+                if not block.external_fault and block.out != "broken":
+                    self._lose(block, "the job failed", external_fault=True)
         elif training and (self._verdict or training.finishing):
             for block in self._live:
                 self._retire(block, "training is over", 0)
@@ -325,7 +335,7 @@ class Attempt:
                 self._event("lost", message, block.cost_s or 0, block.cost_samples)
             self._unannounced.remove(block)
 
-    def _judge(self, block: Block) -> None:
+    def _judge(self, block: BlockHandle) -> None:
         ending, training = block.ending(), self._training
         # A script without a loop, or one that never entered it, has no leader to wait for.
         decisive = not (training and block.entered_loop) or (
@@ -340,4 +350,4 @@ class Attempt:
 
     def _event(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
         samples = self._training.state.ledger.samples if self._training else 0
-        self._spool.add(Event(self._clock(), kind, message, samples, cost_s, cost_samples))
+        self._outbox.add(Event(self._clock(), kind, message, samples, cost_s, cost_samples))

@@ -15,12 +15,12 @@ _LAST_WORDS_S = 5.0
 """How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
 KILL_GRACE_S = 3.0
 
-Who = tuple[str, int]
+WorkerId = tuple[str, int]
 """A worker, by its block's name and its rank."""
 
 
 @dataclass
-class Worker:
+class WorkerHandle:
     pid: int
     send: Callable[[ToWorker], None]
     hang_up: Callable[[], None]
@@ -30,7 +30,7 @@ class Worker:
 
 
 @dataclass
-class Supervisor:
+class SupervisorHandle:
     pid: int
     send: Callable[[Terminate], None]
     hang_up: Callable[[], None]
@@ -49,13 +49,13 @@ class Supervisor:
 
 
 @dataclass(eq=False)
-class Block:
+class BlockHandle:
     """It goes out once, by `finish`, `dismiss` or `break_off`, and has ended when its commands have."""
 
     name: str
     size: int
-    workers: dict[int, Worker] = field(default_factory=dict)
-    supervisors: dict[int, Supervisor] = field(default_factory=dict)
+    workers: dict[int, WorkerHandle] = field(default_factory=dict)
+    supervisors: dict[int, SupervisorHandle] = field(default_factory=dict)
     exits: list[int] = field(default_factory=list)
     """Ranks, in the order in which their commands ended."""
     retiring: str | None = None
@@ -63,7 +63,7 @@ class Block:
     out: Literal["finishing", "dismissed", "broken"] | None = None
     """Why it will never train again."""
     reason: str = ""
-    struck: bool = False
+    external_fault: bool = False
     """Something outside hit it, so errors that its other workers then raise are not the script's fault."""
     terminate_at: float | None = None
     cost_s: float | None = 0
@@ -99,15 +99,15 @@ class Block:
             self.terminate(grace_s)
             self.cut_off()
 
-    def break_off(self, reason: str, now: float, *, struck: bool) -> None:
+    def break_off(self, reason: str, now: float, *, external_fault: bool) -> None:
         """Cuts it off at once. Whose fault it was is settled when it has ended."""
-        if struck and not self.struck:
-            self.struck, self.reason = True, reason
+        if external_fault and not self.external_fault:
+            self.external_fault, self.reason = True, reason
         if self.out is None:
             self.out, self.reason = "broken", self.reason or reason
             self.terminate_at = now + _LAST_WORDS_S
             self.cut_off()
-        if self.struck:
+        if self.external_fault:
             self.terminate(KILL_GRACE_S)
 
     def send(self, message: ToWorker) -> None:
@@ -128,13 +128,13 @@ class Block:
     def note_exit(self, rank: int, exit: Exited) -> None:
         self.supervisors[rank].exit = exit
         self.exits.append(rank)
-        if exit.code in _FROM_OUTSIDE and not (exit.terminated or exit.out_of_memory or self.struck):
-            self.struck = True
+        if exit.code in _FROM_OUTSIDE and not (exit.terminated or exit.out_of_memory or self.external_fault):
+            self.external_fault = True
             self.reason = describe_exit(rank, exit)
 
     def script_error(self) -> str | None:
         """The first error that is the script's own."""
-        if self.struck or self.out == "dismissed":
+        if self.external_fault or self.out == "dismissed":
             return None
         for rank in self.exits:
             supervisor = self.supervisors[rank]
@@ -158,7 +158,7 @@ class Block:
             return "retired"
         if self.out == "finishing" and all(s.clean for s in self.supervisors.values()):
             return "finished"
-        return "lost" if self.struck or self.ended else None
+        return "lost" if self.external_fault or self.ended else None
 
     def status(self, *, member: bool, training_began: bool) -> BlockStatus:
         state: BlockState

@@ -4,23 +4,23 @@ from collections.abc import Callable, Hashable
 
 from shoal.protocol.messages import Skipped
 from shoal.service.coordinator.control import Event
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.outbox import Outbox
 
 _EVERY_SKIP_UP_TO = 10
 _MOST_ONCE_ONLY = 100
 
 
-class Events:
+class EventRecorder:
     """Records each at the job's present position, and keeps those that recur from flooding the rest."""
 
-    def __init__(self, spool: Spool, position: Callable[[], int]) -> None:
-        self._spool = spool
+    def __init__(self, outbox: Outbox, position: Callable[[], int]) -> None:
+        self._outbox = outbox
         self._position = position
         self._told: set[Hashable] = set()
         self._skipped_steps: set[int] = set()
 
     def add(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
-        self._spool.add(Event(self._spool.clock(), kind, message, self._position(), cost_s, cost_samples))
+        self._outbox.add(Event(self._outbox.clock(), kind, message, self._position(), cost_s, cost_samples))
 
     def once(self, kind: str, message: str) -> None:
         if (kind, message) not in self._told and len(self._told) < _MOST_ONCE_ONLY:

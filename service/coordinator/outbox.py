@@ -20,7 +20,7 @@ def _weight(record: Record) -> int:
     return len(record.text) + _LINE_OVERHEAD if isinstance(record, LogLine) else 0
 
 
-class Spool:
+class Outbox:
     """Records are numbered from 1. Only log lines are ever dropped, when too many are waiting."""
 
     def __init__(self, clock: Clock) -> None:

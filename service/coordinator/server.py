@@ -13,7 +13,7 @@ from typing import TypeVar
 from shoal.protocol.channel import MAX_LINE_BYTES, Decoder, encode
 from shoal.protocol.messages import FromWorker, Hello
 from shoal.service.coordinator.attempt import TICK_S, Attempt
-from shoal.service.coordinator.block import Worker
+from shoal.service.coordinator.block import WorkerHandle
 from shoal.service.coordinator.control import AttemptSettings, Poll
 from shoal.service.coordinator.supervision import FromSupervisor, Supervising
 from shoal.storage.checkpoints import CheckpointStore, Manifest
@@ -118,7 +118,7 @@ class CoordinatorServer:
             case Poll():
                 peer.send(attempt.polled(opening))
             case Hello(block=block, rank=rank):
-                attempt.worker_called(opening, Worker(opening.pid, peer.send, peer.hang_up))
+                attempt.worker_called(opening, WorkerHandle(opening.pid, peer.send, peer.hang_up))
                 async for message in peer.messages(_FROM_WORKER):
                     attempt.worker_said(block, rank, message)
                 attempt.worker_hung_up(block, rank)

@@ -7,8 +7,8 @@ from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
-from shoal.service.coordinator.metrics.curves import Curves
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.metrics.curves import CurveRecorder
+from shoal.service.coordinator.outbox import Outbox
 from shoal.spec import StopRule
 
 _THOROUGHNESS = (None, *get_args(m.Comparison))
@@ -17,10 +17,10 @@ _THOROUGHNESS = (None, *get_args(m.Comparison))
 class TrainingState:
     """A checkpoint holds `ledger` and `verdicts`. It is taken only when nothing else here is outstanding."""
 
-    def __init__(self, budget: m.Budget, restored: m.Restored, rule: StopRule | None, spool: Spool) -> None:
+    def __init__(self, budget: m.Budget, restored: m.Restored, rule: StopRule | None, outbox: Outbox) -> None:
         self.ledger = Ledger(budget, restored.progress)
         self.verdicts = restored.verdicts
-        self.curves = Curves(spool, self._judge)
+        self.curves = CurveRecorder(outbox, self._judge)
         self.skipping_epoch = False
         self.between_epochs = False
         self.differing: set[str] = set()

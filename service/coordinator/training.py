@@ -6,20 +6,20 @@ from enum import Enum, auto
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.service.coordinator import control
-from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.boundary import spec_warnings
-from shoal.service.coordinator.boundary.barrier import Barrier
-from shoal.service.coordinator.boundary.best_weights import Held
-from shoal.service.coordinator.boundary.evaluation import Evaluations
-from shoal.service.coordinator.boundary.finishing import Finishing, conclusion
-from shoal.service.coordinator.boundary.handover import Leadership
-from shoal.service.coordinator.boundary.saving import Saving
-from shoal.service.coordinator.boundary.transfer import Transfer
-from shoal.service.coordinator.boundary.waiting import Waiting
-from shoal.service.coordinator.events import Events
-from shoal.service.coordinator.metrics.rungs import Judging
-from shoal.service.coordinator.outbox import Spool
-from shoal.service.coordinator.rounds.check import Check
+from shoal.service.coordinator.boundary.barrier import SettleBarrier
+from shoal.service.coordinator.boundary.best_weights import HeldWeights
+from shoal.service.coordinator.boundary.evaluation import SharedEvaluations
+from shoal.service.coordinator.boundary.finishing import LoopExit, conclusion
+from shoal.service.coordinator.boundary.handover import LeaderHandover
+from shoal.service.coordinator.boundary.saving import CheckpointSaver
+from shoal.service.coordinator.boundary.transfer import StateTransfer
+from shoal.service.coordinator.boundary.waiting import WorkerWait
+from shoal.service.coordinator.events import EventRecorder
+from shoal.service.coordinator.metrics.rungs import RungWait
+from shoal.service.coordinator.outbox import Outbox
+from shoal.service.coordinator.rounds.check import CheckPlan
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import RoundPlan, Rounds
 from shoal.service.coordinator.state import TrainingState
@@ -31,9 +31,9 @@ _LAST_SAVE_S = 60.0
 
 
 class Phase(Enum):
-    """Every phase but the last returns to `EDGE`, where the next is chosen."""
+    """Every phase but the last returns to `BOUNDARY`, where the next is chosen."""
 
-    EDGE = auto()
+    BOUNDARY = auto()
     """Nothing is in flight. The members, if there are any, all hold the anchor."""
     RESTORING = auto()
     ROUNDS = auto()
@@ -44,49 +44,49 @@ class Phase(Enum):
     FINISHING = auto()
 
 
-class Training:
+class TrainingController:
     """The state machine of the round protocol. Call `advance` after anything has changed."""
 
     def __init__(
         self,
         settings: control.AttemptSettings,
         budget: m.Budget,
-        blocks: dict[str, Block],
-        spool: Spool,
+        blocks: dict[str, BlockHandle],
+        outbox: Outbox,
         seal: Callable[[Manifest], None],
     ) -> None:
         self._settings = settings
         self._spec = spec = settings.spec
         self._blocks = blocks
-        self._spool = spool
-        self._clock = spool.clock
-        self.phase = Phase.EDGE
-        self.state = TrainingState(budget, m.Restored(), spec.stop, spool)
-        self.positioned = settings.attempt == 1
+        self._outbox = outbox
+        self._clock = outbox.clock
+        self.phase = Phase.BOUNDARY
+        self.state = TrainingState(budget, m.Restored(), spec.stop, outbox)
+        self.position_known = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
         self.rounds = Rounds()
-        self.events = Events(spool, lambda: self.state.ledger.samples)
-        self.saving = Saving(settings, spool, self.events, seal)
-        self.pacing = Pacing(spec, spool)
-        self._judging = Judging(budget.dataset_size, spool.clock)
-        self._leadership = Leadership(spool.clock)
-        self._check = Check(spec) if spec.check else None
+        self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
+        self.saver = CheckpointSaver(settings, outbox, self.events, seal)
+        self.pacing = Pacing(spec, outbox)
+        self._rung_wait = RungWait(budget.dataset_size, outbox.clock)
+        self._handover = LeaderHandover(outbox.clock)
+        self._check = CheckPlan(spec) if spec.check else None
         self._desired = control.DesiredState(spec.size.min)
-        self._departed: list[Block] = []
-        self._waiting = Waiting(self.rounds, self.pacing, self.events, spool.clock)
+        self._departed: list[BlockHandle] = []
+        self._waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
         # What the present phase waits for.
-        self._transfer = Transfer(since=0)
-        self._barrier = Barrier([], "nothing")
-        self._evaluations = Evaluations([])
-        self.finishing: Finishing | None = None
+        self._transfer = StateTransfer(since=0)
+        self._barrier = SettleBarrier([], "nothing")
+        self._evaluations = SharedEvaluations([])
+        self.finishing: LoopExit | None = None
 
     # What happened.
 
-    def hear(self, block: Block, rank: int, message: m.FromWorker) -> None:
+    def handle(self, block: BlockHandle, rank: int, message: m.FromWorker) -> None:
         state, who, membership = self.state, (block.name, rank), self.rounds.membership
         match message:
-            case m.Worked():
+            case m.Trained():
                 self.rounds.note_work(state.ledger, block, rank, message)
             case m.Exchanged():
                 self.rounds.note_exchange(block, message)
@@ -104,14 +104,14 @@ class Training:
                 self._evaluations.note_scores(who, message)
             case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
-            case m.Regrouped(membership.number) if self.phase is Phase.COPYING:
+            case m.StateCopied(membership.number) if self.phase is Phase.COPYING:
                 self._transfer.awaited.discard(block.name)
-            case m.Publish(membership.number):
+            case m.PeerAddress(membership.number):
                 for name in membership.blocks.keys() - {block.name}:
                     self._blocks[name].workers[0].send(message)
             case m.SkipEpoch():
                 state.skipping_epoch = True
-                self.rounds.hurry()
+                self.rounds.cut_short()
             case m.Stop(exiting=True):
                 block.workers[rank].exiting = message
             case m.Stop():
@@ -119,58 +119,58 @@ class Training:
             case m.Saved(diverged=True):
                 self.failure = self.failure or message.error
             case m.Saved():
-                self.saving.note_saved(message)
+                self.saver.note_saved(message)
             case m.StorageTrouble(error):
-                self.saving.note_trouble(error)
+                self.saver.note_trouble(error)
             case m.Warned(text):
                 self.events.once("warning", text)
 
-    def note_report(self, block: Block, report: m.Report) -> None:
+    def note_report(self, block: BlockHandle, report: m.Report) -> None:
         # Before it is a member, a worker has only its script's initial weights to speak of.
         if block in self.rounds.members or block.out == "finishing":
             self.state.curves.note_report(block.name, report)
         if report.weights_held and block in self.rounds.members:
-            self.saving.best.note_held(Held(block, self.state.ledger.epoch, report))
+            self.saver.best.note_held(HeldWeights(block, self.state.ledger.epoch, report))
 
-    def grant(self, desired: control.DesiredState) -> None:
+    def note_desired_state(self, desired: control.DesiredState) -> None:
         self._desired, self.pacing.wanted_batch_size = desired, desired.batch_size
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: BlockHandle) -> None:
         """Goes on without a block."""
         member = block in self.rounds.members
         if self.phase is Phase.COPYING and (member or block in self._transfer.newcomers):
-            self.reconnect()
+            self.retry_under_new_membership()
         self._transfer.awaited.discard(block.name)
         if not member:
             return
-        self.saving.forget(block)
+        self.saver.forget(block)
         self._barrier.remove(block)
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
         self.state.curves.forget(block.name, after=self.state.ledger.samples)
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self._departed.append(block)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
-            self.phase = Phase.EDGE
+            self.phase = Phase.BOUNDARY
             self._waiting.note_no_members()
 
-    def reconnect(self) -> None:
+    def retry_under_new_membership(self) -> None:
         """Repeats whatever the blocks were doing together, under a new membership."""
         if self.phase is Phase.COPYING:
-            self.phase = Phase.EDGE
+            self.phase = Phase.BOUNDARY
         self.rounds.renumber()
         if self.rounds.open:
             self.rounds.exchange()
 
-    def note_ended(self, block: Block) -> None:
+    def note_ended(self, block: BlockHandle) -> None:
         if block.ending() != "retired":
-            self.saving.note_failure()
+            self.saver.note_failure()
         if self.finishing:
             if not any(other.out == "finishing" and not other.ended for other in self._blocks.values()):
                 self.state.curves.flush()
             if block is self.finishing.leader and not self.finishing.completed_by(block):
                 # The code after the loop has to run again, from the last checkpoint.
                 self.finishing.abandon()
-                self.phase, self.finishing = Phase.EDGE, None
+                self.phase, self.finishing = Phase.BOUNDARY, None
                 self._waiting.note_no_members()
 
     # What to do about it.
@@ -186,31 +186,31 @@ class Training:
             case Phase.COPYING if not self._transfer.awaited:
                 self._adopt()
             case Phase.RESTORING if not self._transfer.awaited:
-                self.phase = Phase.EDGE
+                self.phase = Phase.BOUNDARY
         self._announce_stop()
-        if self.phase is Phase.EDGE:
-            self._at_edge()
+        if self.phase is Phase.BOUNDARY:
+            self._at_boundary()
         if self._may_overlap():
             self._deal()
         if not self.rounds.open:
             self._charge_departures(0)
         if self.finishing:
             self.finishing.advance()
-            self._leadership.pass_to(self.finishing.leader)
+            self._handover.pass_to(self.finishing.leader)
         elif self.rounds.members:
-            self._leadership.pass_to(self.rounds.members[0])
+            self._handover.pass_to(self.rounds.members[0])
 
-    def _at_edge(self) -> None:
+    def _at_boundary(self) -> None:
         state, members, newcomers = self.state, self.rounds.members, self._newcomers()
         over = state.ledger.done or self._stop_reason is not None
         # The code after the batches runs for an epoch that is cut short too, and may report a best value.
         cut_short = over and state.ledger.samples > 0 and not (state.between_epochs or state.ledger.done)
         closing = state.epoch_over or (cut_short and not self._exiting)
         if not members:
-            if newcomers and not self.saving.busy:
+            if newcomers and not self.saver.busy:
                 self._restore(newcomers[:1])
         elif state.differing:
-            self._copy(Transfer.to_members(self.rounds, sorted(state.differing), self._clock()))
+            self._copy(StateTransfer.to_members(self.rounds, sorted(state.differing), self._clock()))
         elif closing and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
             self._settle("networks")
         elif closing:
@@ -222,7 +222,7 @@ class Training:
         elif over:
             self._finish()
         elif newcomers:
-            self._copy(Transfer.to_newcomers(self.rounds, newcomers, self._held_up_since()))
+            self._copy(StateTransfer.to_newcomers(self.rounds, newcomers, self._held_up_since()))
         elif self._best_is_safe():
             self._retire_or_train()
 
@@ -232,53 +232,53 @@ class Training:
         if over or members[0].retiring:
             return "everything"
         changing = self._newcomers() or any(block.retiring for block in members) or self._short_of_workers()
-        return "nothing" if changing or self.saving.due or self._check else None
+        return "nothing" if changing or self.saver.due or self._check else None
 
     def _retire_or_train(self) -> None:
-        members, saving = self.rounds.members, self.saving
+        members, saver = self.rounds.members, self.saver
         leaving = [block for block in members if block.retiring]
         if leaving == members and not self._saved():
             self._waiting.reason = "saving a checkpoint before the last block retires"
-        elif members[0].retiring and saving.best.unstored and not saving.error:
-            saving.order_held(self.state)
+        elif members[0].retiring and saver.best.unstored and not saver.error:
+            saver.order_held(self.state)
         elif leaving:
             for block in leaving:
                 self.remove(block)
                 block.dismiss(block.retiring or "")
-            self._at_edge()
+            self._at_boundary()
         elif self._short_of_workers():
             self._saved()
             self._waiting.wait_for_minimum()
-        elif not (self._gathering() or self._judging.awaited(self._desired.rung, self.state.curves)):
+        elif not (self._gathering() or self._rung_wait.awaited(self._desired.rung, self.state.curves)):
             # A save can fall due at any moment, even since this edge was found to need no settling.
-            if saving.due and self.state.is_settled("nothing"):
+            if saver.due and self.state.is_settled("nothing"):
                 self._saved()
-            saving.order_held(self.state)
+            saver.order_held(self.state)
             self._waiting.note_training()
-            self.pacing.note_edge()
+            self.pacing.note_boundary()
             self._deal()
 
     # Rounds.
 
-    def _shape(self) -> RoundPlan:
+    def _next_plan(self) -> RoundPlan:
         if self._check:
-            return self._check.shape(
+            return self._check.plan(
                 self.state.ledger.budget, self.rounds.dealt, self.rounds.membership.workers
             )
-        return self.pacing.shape(self.state.ledger)
+        return self.pacing.plan(self.state.ledger)
 
     def _deal(self) -> None:
-        if loss := self.saving.best.loss():
+        if loss := self.saver.best.loss():
             self.events.once("warning", loss)
-        shape = self._shape()
+        plan = self._next_plan()
         if (
             self.state.ledger.budget.batch_norm_1d
-            and shape.batch_size < 2 * self.rounds.membership.workers > 2
+            and plan.batch_size < 2 * self.rounds.membership.workers > 2
         ):
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
-        self.rounds.deal(self.state.ledger, shape, self.saving.best.score)
+        self.rounds.deal(self.state.ledger, plan, self.saver.best.score)
 
     def _may_overlap(self) -> bool:
         """Whether to deal the next round while this one travels, which puts off the next edge."""
@@ -287,13 +287,13 @@ class Training:
             self._spec.sync.overlap
             and len(rounds.open) == 1
             and len(rounds.members) > 1
-            and not rounds.open[0].shape.exact
+            and not rounds.open[0].plan.exact
             and bool(state.ledger.pending)
-            and not self._shape().exact
+            and not self._next_plan().exact
             and not (self._stop_reason or state.skipping_epoch or self._newcomers())
-            and not (self.saving.due or self.saving.held_due)
+            and not (self.saver.due or self.saver.held_due)
             and not (self._check and self._check.restore_due(rounds.dealt, over=False))
-            and not self._judging.awaited(self._desired.rung, state.curves)
+            and not self._rung_wait.awaited(self._desired.rung, state.curves)
             and not any(block.retiring for block in rounds.members)
             and not self._short_of_workers()
         )
@@ -302,12 +302,12 @@ class Training:
         state = self.state
         round = self.rounds.commit(state.ledger)
         # A step that the leader left out too, as after a `break`, puts nobody behind it.
-        if round.shape.exact and self.rounds.members[0].name not in round.idle_blocks:
+        if round.plan.exact and self.rounds.members[0].name not in round.idle_blocks:
             state.behind |= round.idle_blocks
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:
-            self.phase = Phase.EDGE
+            self.phase = Phase.BOUNDARY
 
     def _charge_departures(self, waited_s: float) -> None:
         while self._departed:
@@ -316,19 +316,19 @@ class Training:
     # Settling.
 
     def _settle(self, compared: m.Comparison) -> None:
-        self.phase, self._barrier = Phase.SETTLING, Barrier(self.rounds.members, compared)
-        self.rounds.tell(m.Settle(self.rounds.membership, compared))
+        self.phase, self._barrier = Phase.SETTLING, SettleBarrier(self.rounds.members, compared)
+        self.rounds.broadcast(m.Settle(self.rounds.membership, compared))
 
     def _close_epoch(self) -> None:
-        self.phase, self._barrier = Phase.CLOSING_EPOCH, Barrier(self.rounds.members, "everything")
-        self._evaluations = Evaluations(self.rounds.members)
-        self.rounds.tell(m.CloseEpoch(self.rounds.membership))
+        self.phase, self._barrier = Phase.CLOSING_EPOCH, SettleBarrier(self.rounds.members, "everything")
+        self._evaluations = SharedEvaluations(self.rounds.members)
+        self.rounds.broadcast(m.CloseEpoch(self.rounds.membership))
 
     def _settled(self) -> None:
         if self.phase is Phase.CLOSING_EPOCH:
             self.state.close_epoch()
-            self.saving.note_changed()
-        self.phase = Phase.EDGE
+            self.saver.note_changed()
+        self.phase = Phase.BOUNDARY
         # A script that is exiting has run its code after the loop, which may have done anything to its state.
         self.state.settle(self._barrier.compared, set() if self._exiting else self._barrier.differing())
         for part in sorted(self.state.differing):
@@ -336,7 +336,7 @@ class Training:
 
     # Bringing state to blocks.
 
-    def _newcomers(self) -> list[Block]:
+    def _newcomers(self) -> list[BlockHandle]:
         blocks, members = self._blocks.values(), self.rounds.members
         return [block for block in blocks if block.ready and not block.retiring and block not in members]
 
@@ -345,21 +345,21 @@ class Training:
         since = self._waiting.since
         return since if since is not None and (restoring or self.rounds.dealt) else self._clock()
 
-    def _restore(self, blocks: list[Block]) -> None:
-        order = m.Restore(self._settings.attempt, self.saving.may_exist, self.saving.newest)
+    def _restore(self, blocks: list[BlockHandle]) -> None:
+        order = m.Restore(self._settings.attempt, self.saver.may_exist, self.saver.newest)
         self.phase = Phase.RESTORING
-        self._transfer = Transfer.from_storage(blocks, order, self._held_up_since(restoring=True))
+        self._transfer = StateTransfer.from_storage(blocks, order, self._held_up_since(restoring=True))
 
-    def _restored(self, block: Block, restored: m.Restored) -> None:
+    def _restored(self, block: BlockHandle, restored: m.Restored) -> None:
         self._transfer.awaited.discard(block.name)
         if block in self.rounds.members:  # In a check.
             if restored.problems:
                 self.failure = restored.problems[0]
             return
         before, waited_s = self.state.ledger, self._clock() - self._transfer.since
-        self.state = TrainingState(before.budget, restored, self._spec.stop, self._spool)
-        self.saving.note_restored(restored, self.state)
-        self.positioned = True
+        self.state = TrainingState(before.budget, restored, self._spec.stop, self._outbox)
+        self.saver.note_restored(restored, self.state)
+        self.position_known = True
         self._waiting.note_restored()
         self.rounds.members.append(block)
         self.rounds.renumber()
@@ -372,18 +372,18 @@ class Training:
             for warning in spec_warnings.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 
-    def _rehearse_restore(self, check: Check) -> None:
-        if self.saving.error:
-            self.failure = self.saving.error
+    def _rehearse_restore(self, check: CheckPlan) -> None:
+        if self.saver.error:
+            self.failure = self.saver.error
         elif self._saved():
             check.restored = True
             self._restore(self.rounds.members)
 
-    def _copy(self, transfer: Transfer) -> None:
+    def _copy(self, transfer: StateTransfer) -> None:
         self.phase, self._transfer = Phase.COPYING, transfer
 
     def _adopt(self) -> None:
-        self.phase = Phase.EDGE
+        self.phase = Phase.BOUNDARY
         self._transfer.adopt(self.rounds, self.events, self._clock())
         if self._transfer.newcomers:
             self.state.unsettle()
@@ -402,19 +402,19 @@ class Training:
 
     def _saved(self) -> bool:
         """Whether storage holds the present state, and the best weights. If not, sees to it that it will."""
-        saving = self.saving
-        if saving.able and not saving.holds(self.state):
-            saving.order(self.rounds.members[0], self.state, provisional=self._exiting)
-        saving.order_held(self.state)
-        return saving.holds(self.state) and not saving.best.unstored
+        saver = self.saver
+        if saver.able and not saver.holds(self.state):
+            saver.order(self.rounds.members[0], self.state, provisional=self._exiting)
+        saver.order_held(self.state)
+        return saver.holds(self.state) and not saver.best.unstored
 
     def _best_is_safe(self) -> bool:
         """Whether training may leave these weights behind. It waits for a save, but not for an outage."""
-        state, saving = self.state, self.saving
-        if state.between_epochs and saving.best.claim(state.curves.at(state.ledger.samples)):
-            if not saving.able:
-                return saving.error is not None
-            saving.order(self.rounds.members[0], state)
+        state, saver = self.state, self.saver
+        if state.between_epochs and saver.best.claim(state.curves.at(state.ledger.samples)):
+            if not saver.able:
+                return saver.error is not None
+            saver.order(self.rounds.members[0], state)
         return True
 
     # The end.
@@ -439,7 +439,7 @@ class Training:
             state.stop_announced = True
             self.events.add("stopping", f"Training ends early: {self._stop_reason}")
             if not self._check:
-                self.rounds.hurry()
+                self.rounds.cut_short()
 
     def _finish(self) -> None:
         state, members = self.state, list(self.rounds.members)
@@ -449,13 +449,13 @@ class Training:
         if state.over_at is None:
             state.over_at = self._clock()
         if not (saved := self._saved()):
-            if not self.saving.error or self._clock() - state.over_at < _LAST_SAVE_S:
+            if not self.saver.error or self._clock() - state.over_at < _LAST_SAVE_S:
                 return
             self.events.add("storage", "Finishing without a last checkpoint")
-        for warning in spec_warnings.at_end(self._spec, state, self.saving.best):
+        for warning in spec_warnings.at_end(self._spec, state, self.saver.best):
             self.events.once("warning", warning)
         finish = m.Finish(self.rounds.membership, state.ledger.samples)
-        self.finishing = Finishing(members, finish, conclusion(state, self._stop_reason, saved=saved))
+        self.finishing = LoopExit(members, finish, conclusion(state, self._stop_reason, saved=saved))
         self.phase, self._waiting.reason = Phase.FINISHING, None
         for block in members:
             self.remove(block)
@@ -463,7 +463,7 @@ class Training:
 
     def status(self) -> control.TrainingStatus:
         ledger, holding = self.state.ledger, self._waiting.reason
-        shape = self.rounds.open[0].shape if self.rounds.open else self._shape()
+        plan = self.rounds.open[0].plan if self.rounds.open else self._next_plan()
         return control.TrainingStatus(
             samples=ledger.samples,
             total_samples=ledger.total,
@@ -471,9 +471,9 @@ class Training:
             epoch=min(ledger.epoch, ledger.budget.epochs - 1),
             epochs=ledger.budget.epochs,
             base_batch_size=ledger.budget.batch_size,
-            batch_size=shape.batch_size,
-            local_steps=shape.local_steps,
-            block_rounds=shape.block_rounds,
+            batch_size=plan.batch_size,
+            local_steps=plan.local_steps,
+            block_rounds=plan.block_rounds,
             samples_per_s=self.pacing.samples_per_s if self.rounds.members and not holding else None,
             noise_scale=self.pacing.noise_scale,
             holding=holding,

@@ -121,21 +121,21 @@ class Restored:
 
 
 @dataclass(frozen=True)
-class Unfit:
+class NodeUnfit:
     """The worker's node cannot serve this job, which is no fault of the script's."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Regrouped:
-    """From a block's first worker: it has sent or received what the `Regroup` asked."""
+class StateCopied:
+    """From a block's first worker: it has sent or received what the `CopyState` asked."""
 
     membership: int
 
 
 @dataclass(frozen=True)
-class Worked:
+class Trained:
     """The answer to a `Train`."""
 
     samples: int
@@ -176,7 +176,7 @@ class Exchanged:
 
 
 @dataclass(frozen=True)
-class LinkFailed:
+class TransportFailed:
     """From a block's first worker: it could not reach another block."""
 
     membership: int
@@ -295,7 +295,7 @@ class Restore:
 
 
 @dataclass(frozen=True)
-class Regroup:
+class CopyState:
     """At a round's edge: the first block sends its state, or these parts of it, to the receivers."""
 
     membership: Membership
@@ -304,7 +304,7 @@ class Regroup:
 
 
 @dataclass(frozen=True)
-class Adopt:
+class LoadState:
     """Load the state received. A newcomer is now a member. Mere parts go to every block, the first too."""
 
     parts: list[str] | None = None
@@ -390,33 +390,33 @@ class Finish:
 
 
 @dataclass(frozen=True)
-class Hurry:
+class CutShort:
     """Skip the samples left in this round and those before. Unlike an order, it is heeded on arrival."""
 
     round: int
 
 
 @dataclass(frozen=True)
-class Lead:
+class TakeOverFiles:
     """To a new leader, heeded on arrival: the last one's files are in storage, or never will be."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """Evaluate these samples. It goes only to a worker that waits in an evaluation, as does `Means`."""
+    """Evaluate these samples. It goes only to a worker that waits in an evaluation, as does `Evaluated`."""
 
     spans: list[Span]
 
 
 @dataclass(frozen=True)
-class Means:
+class Evaluated:
     """The evaluation is over."""
 
     values: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Publish:
+class PeerAddress:
     """How blocks find each other: what one publishes, the coordinator passes on to the rest."""
 
     membership: int
@@ -428,12 +428,12 @@ FromWorker = (
     Hello
     | Ready
     | Restored
-    | Unfit
-    | Regrouped
-    | Worked
+    | NodeUnfit
+    | StateCopied
+    | Trained
     | Skipped
     | Exchanged
-    | LinkFailed
+    | TransportFailed
     | Evaluate
     | Scored
     | Settled
@@ -445,12 +445,12 @@ FromWorker = (
     | Stuck
     | Saved
     | StorageTrouble
-    | Publish
+    | PeerAddress
 )
 Order = (
     Restore
-    | Regroup
-    | Adopt
+    | CopyState
+    | LoadState
     | Train
     | Exchange
     | Commit
@@ -461,6 +461,6 @@ Order = (
     | Leave
     | Finish
     | Score
-    | Means
+    | Evaluated
 )
-ToWorker = Welcome | Order | Hurry | Lead | Publish
+ToWorker = Welcome | Order | CutShort | TakeOverFiles | PeerAddress

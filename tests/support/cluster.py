@@ -18,7 +18,7 @@ from shoal.service.coordinator.control import (
     StepTiming,
     TrainingStatus,
 )
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.outbox import Outbox
 from shoal.service.history import history
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs
@@ -38,7 +38,7 @@ class FakeCoordinator:
     def __init__(self, settings):
         self.settings = settings
         self.blocks = {}
-        self.spool = Spool(time.time)
+        self.spool = Outbox(time.time)
         self.answers = self.obeys = True
         self.desired = self.training = self.outcome = self.error = None
 

@@ -15,7 +15,7 @@ from shoal.protocol.ledger import count
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
-from shoal.service.coordinator.block import Worker
+from shoal.service.coordinator.block import WorkerHandle
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll
 from shoal.spec import JobSpec
 
@@ -51,17 +51,17 @@ class ModelBlock:
         self.cut_off = False
 
     def receive(self, rank, message):
-        if isinstance(message, m.Hurry):
+        if isinstance(message, m.CutShort):
             self.hurried = message.round
         elif isinstance(message, s.Terminate):
             self.terminated = True
         elif isinstance(message, m.Score):
             self.outboxes[rank].append(m.Scored({"one": count(message.spans)}))
-        elif isinstance(message, m.Means):
+        elif isinstance(message, m.Evaluated):
             assert message.values == {"one": 1}, "an evaluation lost or doubled a sample"
             report = m.Report(self.anchor.total(), {"score": self.job.scores[self.epoch]})
             self.outboxes[rank].extend([report, m.Settled({"notes": str(self.notes)})])
-        elif not isinstance(message, m.Welcome | m.Lead):
+        elif not isinstance(message, m.Welcome | m.TakeOverFiles):
             self.inboxes[rank].append(message)
 
     def run_script(self):
@@ -97,7 +97,7 @@ class ModelBlock:
                     samples = [(order.epoch, at) for step in steps for span in step for at in range(*span)]
                     work.update(samples)
                     seconds = {"compute": self.step_s * sum(map(bool, steps))}
-                    outbox.append(m.Worked(len(samples), seconds, loss=1.0, lr=job.random.random()))
+                    outbox.append(m.Trained(len(samples), seconds, loss=1.0, lr=job.random.random()))
                 assert order.positions[-1] <= job.budget.dataset_size * job.budget.epochs
             case m.Exchange(membership, round):
                 assert round == min(self.open)
@@ -122,16 +122,16 @@ class ModelBlock:
                 self.anchor = job.files[sound[-1].name] if sound else Counter()
                 newest = sound[-1] if sound else None
                 say(m.Restored(newest.name, newest.progress, newest.verdicts) if newest else m.Restored())
-            case m.Regroup(membership):
+            case m.CopyState(membership):
                 assert not self.open, "the membership changed inside a round"
                 self.copies[membership.number] += 1
                 posted = job.posted.setdefault((membership.number, -self.copies[membership.number]), {})
                 posted[self.name] = (self.anchor, self.notes)
                 self.link, self.received = order, None
-            case m.Adopt(None):
+            case m.LoadState(None):
                 assert self.received is not None, "a newcomer was admitted without state"
                 (self.anchor, self.notes), self.received = self.received, None
-            case m.Adopt():
+            case m.LoadState():
                 self.notes = self.received[1] if self.received else self.notes
             case m.Save(name):
                 assert not self.open
@@ -164,10 +164,10 @@ class ModelBlock:
             self.outboxes[0].append(m.Exchanged(order.membership.number, order.round))
         else:
             self.received = posted[order.membership.first] if self.name in order.receivers else None
-            self.outboxes[0].append(m.Regrouped(order.membership.number))
+            self.outboxes[0].append(m.StateCopied(order.membership.number))
 
     def break_link(self):
-        self.outboxes[0].append(m.LinkFailed(self.link.membership.number, "reset"))
+        self.outboxes[0].append(m.TransportFailed(self.link.membership.number, "reset"))
         self.link = None
 
     def finish_saving(self):
@@ -263,7 +263,7 @@ class SimulatedJob:
         for rank in range(block.size):
             send = partial(block.receive, rank)
             self.attempt.supervisor_called(s.Supervising("", block.name, rank, block.size, 0), send, _ignore)
-            worker = Worker(0, send, partial(setattr, block, "cut_off", True))
+            worker = WorkerHandle(0, send, partial(setattr, block, "cut_off", True))
             self.attempt.worker_called(m.Hello("", block.name, rank, block.size, 0, self.budget), worker)
 
     def strike(self):

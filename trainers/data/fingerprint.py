@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.trainers.seeds import aside, seed_all
+from shoal.trainers.seeds import preserving_random_state, seed_all
 
 _SAMPLES, _LEAVES, _VALUES = 16, 32, 4096
 _LONGEST_S = 2.0
@@ -22,14 +22,14 @@ _Print = dict[str, tuple[float, float]]
 """For each leaf of a sample, by its path: a weighted sum, and the size against which sums are compared."""
 
 
-class Fingerprint:
+class DatasetFingerprint:
     """Augmentation passes: global generators are pinned, and what still varies is left out."""
 
     def __init__(self, dataset: Any) -> None:
         self._prints: dict[int, _Print] = {}
         unsteady: set[str] = set()
         deadline_s = time.monotonic() + _LONGEST_S
-        with aside():
+        with preserving_random_state():
             for index in np.random.RandomState(0).randint(len(dataset), size=_SAMPLES).tolist():
                 first, second = _read(dataset, index), _read(dataset, index)
                 unsteady |= {path for path in first | second if first.get(path) != second.get(path)}

@@ -26,7 +26,7 @@ class _Load(NamedTuple):
     seed: int
 
 
-class Feed:
+class BatchLoader:
     def __init__(
         self,
         dataset: Any,

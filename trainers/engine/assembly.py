@@ -7,26 +7,26 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.messages import Budget
 from shoal.protocol.worker_settings import WorkerSettings
-from shoal.trainers.coordinator_client import Connection, Remote
-from shoal.trainers.data.fingerprint import Fingerprint
-from shoal.trainers.engine.cursor import Place
-from shoal.trainers.engine.leader_role import Leadership
-from shoal.trainers.engine.round_trainer import Trainer
-from shoal.trainers.engine.standalone import Alone
+from shoal.trainers.coordinator_client import CoordinatorClient, RemoteCoordinator
+from shoal.trainers.data.fingerprint import DatasetFingerprint
+from shoal.trainers.engine.cursor import LoopCursor
+from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.round_trainer import RoundTrainer
+from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
 from shoal.trainers.seeds import Seeds
 from shoal.trainers.state.checkpointing import Checkpointer
-from shoal.trainers.state.worker_state import State, Stateful
+from shoal.trainers.state.worker_state import Stateful, WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
-from shoal.trainers.step.micro_batches import Passes
-from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.micro_batches import MicroBatcher
+from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
-from shoal.trainers.sync.outer_optimizer import Outer
+from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
 
 def assemble(
@@ -43,26 +43,35 @@ def assemble(
     settings: WorkerSettings | None,
 ) -> Worker:
     """Without `settings` the worker is on its own, and needs nothing that is for joining or resuming."""
-    identity: dict[str, Stateful] = {"data": Fingerprint(dataset)} if settings else {}
-    connection: Connection = Remote(settings, budget) if settings else Alone(budget)
-    block, place, watch, hand_set = BlockGroup(device, settings), Place(), Stopwatch(), HandSetRates()
-    skips = Skips(model, connection.send)
-    stepper = Stepper(model, optimizer, schedule, budget.batch_size, max_grad_norm, skips)
-    averager = Averager(model, stepper.trained, block, Outer(connection.welcome.sync.outer))
-    exchanger = Exchanger(connection, block, averager, stepper, seeds, watch)
-    passes = Passes(budget, micro_batch)
-    state = State(
-        model, stepper, device, averager=averager, seeds=seeds, place=place, rates=hand_set, **identity
+    identity: dict[str, Stateful] = {"data": DatasetFingerprint(dataset)} if settings else {}
+    coordinator: CoordinatorClient = (
+        RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
+    )
+    block, cursor, stopwatch, hand_set_rates = (
+        BlockGroup(device, settings),
+        LoopCursor(),
+        Stopwatch(),
+        HandSetRates(),
+    )
+    guard = NonFiniteGuard(model, coordinator.send)
+    stepper = Stepper(model, optimizer, schedule, budget.batch_size, max_grad_norm, guard)
+    averager = Averager(model, stepper.trained, block, OuterOptimizer(coordinator.welcome.sync.outer))
+    exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
+    batcher = MicroBatcher(budget, micro_batch)
+    state = WorkerState(
+        model, stepper, device, averager=averager, seeds=seeds, place=cursor, rates=hand_set_rates, **identity
     )
     return Worker(
-        connection=connection,
+        coordinator=coordinator,
         block=block,
-        trainer=Trainer(connection, state, stepper, exchanger, passes, skips, hand_set, seeds, place, watch),
+        trainer=RoundTrainer(
+            coordinator, state, stepper, exchanger, batcher, guard, hand_set_rates, seeds, cursor, stopwatch
+        ),
         state=state,
-        leadership=Leadership(connection, block, settings),
-        checkpointer=Checkpointer(state, settings, connection) if settings else None,
-        watchdog=Watchdog(connection, settings.hang_after_s, lambda: place.position) if settings else None,
+        role=LeaderRole(coordinator, block, settings),
+        checkpointer=Checkpointer(state, settings, coordinator) if settings else None,
+        watchdog=Watchdog(coordinator, settings.hang_after_s, lambda: cursor.position) if settings else None,
         budget=budget,
-        place=place,
-        watch=watch,
+        cursor=cursor,
+        stopwatch=stopwatch,
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Place:
+class LoopCursor:
     epoch: int = -1
     position: int = 0
     """The samples of the whole job that lie behind the present step."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shoal.protocol import messages as m
-from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.coordinator_client import CoordinatorClient
 
 
 @torch.no_grad()
@@ -32,11 +32,11 @@ def sums(
 
 
 def share(
-    connection: Connection, request: m.Evaluate, score: Callable[[list[m.Span]], dict[str, float]]
+    coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[list[m.Span]], dict[str, float]]
 ) -> dict[str, float]:
     """Scores whatever the coordinator deals this worker, and returns the means over all workers."""
-    connection.send(request)
-    while isinstance(order := connection.next_order(), m.Score):
-        connection.send(m.Scored(score(order.spans)))
-    assert isinstance(order, m.Means)
+    coordinator.send(request)
+    while isinstance(order := coordinator.next_order(), m.Score):
+        coordinator.send(m.Scored(score(order.spans)))
+    assert isinstance(order, m.Evaluated)
     return order.values

@@ -6,18 +6,20 @@ from contextlib import suppress
 from shoal.protocol import messages as m
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.storage.output_folder import OutputFolder
-from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sync.block_group import BlockGroup
 
 _RETRY_S = 2.0
 
 
-class Leadership:
-    def __init__(self, connection: Connection, block: BlockGroup, settings: WorkerSettings | None) -> None:
-        self._connection = connection
+class LeaderRole:
+    def __init__(
+        self, coordinator: CoordinatorClient, block: BlockGroup, settings: WorkerSettings | None
+    ) -> None:
+        self._coordinator = coordinator
         self._block = block
         self._folder = OutputFolder.of_worker(settings) if settings else None
-        self.leads = connection.welcome.leads and block.rank == 0
+        self.leads = coordinator.welcome.leads and block.rank == 0
         self._files_due = self._has_files = False
         if self._folder:
             self._folder.follow()
@@ -33,12 +35,12 @@ class Leadership:
     def await_files(self) -> None:
         """On a new leader, waits for what the last one wrote. To be called when the script may need it."""
         while self._folder and self._files_due:
-            self._connection.may_lead.wait()
+            self._coordinator.may_take_files.wait()
             try:
                 self._folder.lead()
                 self._files_due, self._has_files = False, True
             except OSError as error:
-                self._connection.send(m.StorageTrouble(f"Waiting to read the job's output files: {error}"))
+                self._coordinator.send(m.StorageTrouble(f"Waiting to read the job's output files: {error}"))
                 time.sleep(_RETRY_S)
 
     def store_files(self) -> None:
@@ -46,4 +48,4 @@ class Leadership:
         if self._folder and self._has_files:
             with suppress(OSError):  # The supervisor stores them later, and the checkpoint must not wait.
                 for warning in self._folder.store_now():
-                    self._connection.send(m.Warned(warning))
+                    self._coordinator.send(m.Warned(warning))

@@ -9,7 +9,7 @@ from shoal.protocol.messages import Train
 
 
 @dataclass
-class Batch:
+class MicroBatch:
     """Samples for one forward pass, by their positions in the epoch's order."""
 
     positions: list[int]
@@ -20,10 +20,10 @@ class Batch:
     loss: Tensor | None = None
 
 
-class Turn(Enum):
+class LoopEvent(Enum):
     """Why it does so without a batch."""
 
     EPOCH_START = auto()
     EPOCH_END = auto()
-    EDGE = auto()
+    ROUND_BOUNDARY = auto()
     """What the script does after a step must be done before the worker goes on."""

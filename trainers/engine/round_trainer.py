@@ -8,38 +8,38 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.protocol import messages as m
-from shoal.trainers.coordinator_client import Connection
-from shoal.trainers.engine.cursor import Place
-from shoal.trainers.engine.loop_events import Batch, Turn
+from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.engine.cursor import LoopCursor
+from shoal.trainers.engine.loop_events import LoopEvent, MicroBatch
 from shoal.trainers.seeds import Purpose, Seeds
-from shoal.trainers.state.worker_state import State
-from shoal.trainers.step import hand_set_rates
-from shoal.trainers.step.micro_batches import Passes, positions_in
-from shoal.trainers.step.nonfinite import Skips, refuse_scaled
+from shoal.trainers.state.worker_state import WorkerState
+from shoal.trainers.step.hand_set_rates import HandSetRates
+from shoal.trainers.step.micro_batches import MicroBatcher, positions_in
+from shoal.trainers.step.nonfinite import NonFiniteGuard, refuse_scaled
 from shoal.trainers.step.stepper import Stepper, estimate_noise
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.exchange import Exchanger
 
 
 @dataclass
-class Trainer:
-    connection: Connection
-    state: State
+class RoundTrainer:
+    coordinator: CoordinatorClient
+    state: WorkerState
     stepper: Stepper
     exchanger: Exchanger
-    passes: Passes
-    skips: Skips
-    hand_set: hand_set_rates.HandSetRates
+    batcher: MicroBatcher
+    guard: NonFiniteGuard
+    hand_set_rates: HandSetRates
     seeds: Seeds
-    place: Place
-    watch: Stopwatch
+    cursor: LoopCursor
+    stopwatch: Stopwatch
     skipping: bool = False
     """The script wants no more of this epoch's batches."""
     _round: int = 0
     _noise: tuple[float, float] | None = None
     _has_stepped: bool = False
 
-    def train(self, order: m.Train) -> Iterator[Batch | Turn]:
+    def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         stepper, resumed = self.stepper, order.round == self._round
         if not resumed:
             self._round = order.round
@@ -47,23 +47,23 @@ class Trainer:
             stepper.use_batch(order.batch_size, order.noise_scale)
             self._move_to(order.positions[0])
         self._noise = None
-        batches: list[Batch] = []
+        batches: list[MicroBatch] = []
         for step, spans in enumerate(order.steps):
             if not resumed:
-                self.skips.begin_step(order.positions[step])
-            if not self.skipping and order.round > self.connection.hurried:
+                self.guard.begin_step(order.positions[step])
+            if not self.skipping and order.round > self.coordinator.cut_short:
                 measure = order.measure_noise and step == 0
                 batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
             if not order.exact:
-                self.seeds.use(Purpose.OPTIMIZER, self.place.position)
+                self.seeds.use(Purpose.OPTIMIZER, self.cursor.position)
                 self.exchanger.step(order, step)
                 self._move_to(order.positions[step + 1])
         samples, loss = sum(len(batch.positions) for batch in batches), self._mean_loss(order, batches)
-        self.connection.send(
-            m.Worked(samples, self.watch.take(), loss, self._noise, stepper.rate, stepper.rates)
+        self.coordinator.send(
+            m.Trained(samples, self.stopwatch.take(), loss, self._noise, stepper.rate, stepper.rates)
         )
 
-    def backward(self, batch: Batch, loss: Tensor) -> None:
+    def backward(self, batch: MicroBatch, loss: Tensor) -> None:
         if not self._has_stepped:
             refuse_scaled(loss)
             self._has_stepped = True
@@ -71,31 +71,31 @@ class Trainer:
             if batch.order.exact:
                 self.exchanger.lay_out(batch.order)
             if own := self.stepper.rates:
-                self.hand_set.note_step(own)
+                self.hand_set_rates.note_step(own)
         with self.exchanger.last_backward(batch.order) if batch.last else nullcontext():
             self.stepper.backward(loss, len(batch.positions))
 
     def commit(self, order: m.Commit) -> None:
         if order.rates == self.stepper.rates:
-            self.hand_set.restarted = None
+            self.hand_set_rates.restarted = None
         elif order.rates and self.exchanger.commits_gradients:
             self.stepper.use_rates(order.rates)
-        self.seeds.use(Purpose.OPTIMIZER, self.place.position)
+        self.seeds.use(Purpose.OPTIMIZER, self.cursor.position)
         if self.exchanger.commit():
             self._move_to(order.samples)
 
     def _accumulate(
         self, order: m.Train, positions: list[int], measure: bool, *, extra: bool
-    ) -> Generator[Batch | Turn, None, list[Batch]]:
+    ) -> Generator[MicroBatch | LoopEvent, None, list[MicroBatch]]:
         """Has the script compute one step's gradients, and returns the batches that it took."""
         stepper = self.stepper
-        parts = self.passes.cut(positions, order, halves=measure and not stepper.samples)
+        parts = self.batcher.cut(positions, order, halves=measure and not stepper.samples)
         measure = measure and not stepper.samples and len(parts) > 1
         stepper.expect(len(positions))
-        self.hand_set.before_step(stepper.rates or [])
-        batches: list[Batch] = []
+        self.hand_set_rates.before_step(stepper.rates or [])
+        batches: list[MicroBatch] = []
         for part in parts:
-            batch = Batch(part, order, last=part is parts[-1])
+            batch = MicroBatch(part, order, last=part is parts[-1])
             stepper.hide_gradients()
             if extra and stepper.samples:
                 yield from self._extra_pass(batch)
@@ -113,18 +113,18 @@ class Trainer:
             self._noise = noise if all(map(math.isfinite, noise)) else None
         return batches
 
-    def _extra_pass(self, batch: Batch) -> Iterator[Batch | Turn]:
+    def _extra_pass(self, batch: MicroBatch) -> Iterator[MicroBatch | LoopEvent]:
         """A lost block's samples take the script round its loop once more within one step.
 
         What it does on each turn, such as counting, or stepping a schedule or an average, must count once.
         """
         undo = self.state.undo_point()
-        for turn in (Turn.EDGE, batch):
+        for turn in (LoopEvent.ROUND_BOUNDARY, batch):
             yield turn
             if not self.skipping:
                 undo()
 
-    def _mean_loss(self, order: m.Train, batches: list[Batch]) -> float | None:
+    def _mean_loss(self, order: m.Train, batches: list[MicroBatch]) -> float | None:
         """Losses stay on the device until here. That of a pass that is all padding is NaN, and left out."""
         losses = [(batch.loss, len(batch.positions)) for batch in batches if batch.loss is not None]
         alone = order.exact and self.exchanger.alone(order.membership, exact=True)
@@ -133,5 +133,5 @@ class Trainer:
         return sum(value * n for value, n in finite) / sum(n for _, n in finite) if finite else None
 
     def _move_to(self, position: int) -> None:
-        self.place.position = position
+        self.cursor.position = position
         self.stepper.move_to(position)

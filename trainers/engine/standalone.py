@@ -7,18 +7,18 @@ from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger, count, cut
 from shoal.spec import Sync
-from shoal.trainers.coordinator_client import Board
+from shoal.trainers.coordinator_client import AddressBook
 
 _MEMBERSHIP = m.Membership(1, {"": 1})
 
 
-class Alone:
+class StandaloneCoordinator:
     def __init__(self, budget: m.Budget) -> None:
         self.welcome = m.Welcome(Sync(), leads=True)
-        self.board = Board()
+        self.addresses = AddressBook()
         self.host = "127.0.0.1"
-        self.hurried = 0
-        self.may_lead = threading.Event()
+        self.cut_short = 0
+        self.may_take_files = threading.Event()
         self._ledger = Ledger(budget)
         self._orders: deque[m.Order] = deque()
         self._round = self._skipped_samples = 0
@@ -28,7 +28,7 @@ class Alone:
     def send(self, message: object) -> None:
         ledger = self._ledger
         match message:
-            case m.Worked(samples):
+            case m.Trained(samples):
                 ledger.give_back(cut(self._batch, samples)[1])
                 ledger.commit(samples)
                 self._orders.append(m.Commit(ledger.samples))

@@ -14,7 +14,7 @@ from typing import Any
 
 from shoal.protocol.messages import Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
-from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.coordinator_client import CoordinatorClient
 
 _WAITING_ROOMS = {"shoal.trainers.coordinator_client", "shoal.trainers.sync.block_group"}
 _LOOKING = threading.Lock()
@@ -23,8 +23,10 @@ _LOOKING = threading.Lock()
 class Watchdog:
     """A worker is stuck when it stays on one line and gets no further. A long evaluation keeps moving."""
 
-    def __init__(self, connection: Connection, hang_after_s: float, position: Callable[[], int]) -> None:
-        self._connection = connection
+    def __init__(
+        self, coordinator: CoordinatorClient, hang_after_s: float, position: Callable[[], int]
+    ) -> None:
+        self._coordinator = coordinator
         self._hang_after_s = hang_after_s
         self._position = position
         self._watched = threading.get_ident()
@@ -69,7 +71,7 @@ class Watchdog:
         since, flagged = time.monotonic(), False
         while True:
             try:
-                self._connection.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
+                self._coordinator.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
             except queue.Empty:
                 frame = _frame_of(self._watched)
                 if frame is None:
@@ -79,7 +81,7 @@ class Watchdog:
                     seen, since, flagged = now, time.monotonic(), False
                 elif not flagged and time.monotonic() - since >= self._hang_after_s:
                     flagged = True
-                    self._connection.send(Stuck("".join(traceback.format_stack(frame))))
+                    self._coordinator.send(Stuck("".join(traceback.format_stack(frame))))
                 del frame  # Or the script's tensors would be kept alive until the next look.
 
 

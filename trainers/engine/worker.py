@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from shoal.protocol import messages as m
-from shoal.trainers.coordinator_client import Connection
-from shoal.trainers.engine.cursor import Place
-from shoal.trainers.engine.leader_role import Leadership
-from shoal.trainers.engine.loop_events import Batch, Turn
-from shoal.trainers.engine.round_trainer import Trainer
+from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.engine.cursor import LoopCursor
+from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.loop_events import LoopEvent, MicroBatch
+from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
-from shoal.trainers.state.restoring import OutOfSight
-from shoal.trainers.state.worker_state import State
+from shoal.trainers.state.restoring import CheckpointsUnreachable
+from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step import hand_set_rates
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.block_group import BlockGroup
@@ -34,48 +34,48 @@ _ACTIVITIES: dict[type, m.Activity] = {
 
 @dataclass
 class Worker:
-    connection: Connection
+    coordinator: CoordinatorClient
     block: BlockGroup
-    trainer: Trainer
-    state: State
-    leadership: Leadership
+    trainer: RoundTrainer
+    state: WorkerState
+    role: LeaderRole
     checkpointer: Checkpointer | None
     watchdog: Watchdog | None
     budget: m.Budget
-    place: Place
-    watch: Stopwatch
+    cursor: LoopCursor
+    stopwatch: Stopwatch
     closing_epoch: bool = False
     """The coordinator is waiting for the code that follows an epoch's batches."""
     _may_restart_rightly: bool = True
     """Whether a hand-set schedule that begins again on this worker could be one that is meant to."""
 
-    def run(self) -> Generator[Batch | Turn, None, None]:
+    def run(self) -> Generator[MicroBatch | LoopEvent, None, None]:
         """Ends when training is over, and raises `SystemExit` when the block retires."""
         # A newcomer pays for first-time imports now, and not while the job waits for it.
         from_bytes(to_bytes({"warm": torch.zeros(1)}))
         if self.checkpointer:
             self.state.register_schedules()
             self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
-        self.block.connect(self.connection.host)
-        self.connection.send(m.Ready())
+        self.block.connect(self.coordinator.host)
+        self.coordinator.send(m.Ready())
         while True:
-            order = self.connection.next_order()
-            if isinstance(order, m.Regroup):
-                self.watch.rename("resize")  # It may have been waiting for workers for hours.
+            order = self.coordinator.next_order()
+            if isinstance(order, m.CopyState):
+                self.stopwatch.rename("resize")  # It may have been waiting for workers for hours.
             if isinstance(order, m.Settle | m.Leave | m.Finish):
-                yield Turn.EDGE
-            if isinstance(order, m.Train | m.Settle | m.CloseEpoch | m.Regroup | m.Finish):
-                self.leadership.note(order.membership.first)
-            self.watch.switch(_ACTIVITIES.get(type(order), "resize"))
+                yield LoopEvent.ROUND_BOUNDARY
+            if isinstance(order, m.Train | m.Settle | m.CloseEpoch | m.CopyState | m.Finish):
+                self.role.note(order.membership.first)
+            self.stopwatch.switch(_ACTIVITIES.get(type(order), "resize"))
             if isinstance(order, m.Finish):
-                self.place.position = order.samples
-                self.leadership.await_files()
+                self.cursor.position = order.samples
+                self.role.await_files()
                 return
             yield from self._obey(order)
-            if not isinstance(order, m.Restore | m.Regroup | m.Adopt):
-                self.watch.switch("waiting")
+            if not isinstance(order, m.Restore | m.CopyState | m.LoadState):
+                self.stopwatch.switch("waiting")
 
-    def _obey(self, order: m.Order) -> Iterator[Batch | Turn]:
+    def _obey(self, order: m.Order) -> Iterator[MicroBatch | LoopEvent]:
         match order:
             case m.Train():
                 yield from self._train(order)
@@ -86,83 +86,85 @@ class Worker:
             case m.Settle(membership, compare):
                 self._settle(membership, compare)
             case m.CloseEpoch(membership):
-                self.leadership.await_files()
+                self.role.await_files()
                 self.closing_epoch = True
-                yield Turn.EPOCH_END
-                self.closing_epoch = self.place.in_epoch = False
+                yield LoopEvent.EPOCH_END
+                self.closing_epoch = self.cursor.in_epoch = False
                 self._settle(membership, "everything")
             case m.Restore():
                 yield from self._restore(order)
-            case m.Regroup():
+            case m.CopyState():
                 self.trainer.exchanger.regroup(order, self.state)
-            case m.Adopt(None):
+            case m.LoadState(None):
                 yield from self._take_over(self._from_first_worker(self.trainer.exchanger.take_state()))
-            case m.Adopt(parts):
+            case m.LoadState(parts):
                 self._take_leaders(parts)
             case m.Save(name) if self.checkpointer and self.block.rank == 0:
                 started = time.monotonic()
-                self.leadership.store_files()
+                self.role.store_files()
                 self.checkpointer.save(name, started)
             case m.SaveBest(name) if self.checkpointer and self.block.rank == 0:
                 self.checkpointer.save_held(name)
             case m.Leave():
-                if not self.connection.may_lead.is_set():  # It never got the files, and now never will.
-                    self.leadership.note(None)
+                if (
+                    not self.coordinator.may_take_files.is_set()
+                ):  # It never got the files, and now never will.
+                    self.role.note(None)
                 if self.watchdog:
                     self.watchdog.pass_sigterm_on()
-                self.leadership.note(None)
+                self.role.note(None)
                 raise SystemExit(0)
 
-    def _train(self, order: m.Train) -> Iterator[Batch | Turn]:
+    def _train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         if self.checkpointer:
             self.checkpointer.best_score = order.best_score
-        if not self.place.in_epoch:
-            self.place.epoch, self.place.position = order.epoch, order.positions[0]
-            self.trainer.hand_set.begin_epoch()
+        if not self.cursor.in_epoch:
+            self.cursor.epoch, self.cursor.position = order.epoch, order.positions[0]
+            self.trainer.hand_set_rates.begin_epoch()
             yield from self._start_epoch()
         yield from self.trainer.train(order)
-        if beginning := self.trainer.hand_set.restarted:
+        if beginning := self.trainer.hand_set_rates.restarted:
             # A worker that knows the schedule gives its rates to the rest. None does if this one leads.
-            if self.leadership.leads and beginning == "job" and not self._may_restart_rightly:
+            if self.role.leads and beginning == "job" and not self._may_restart_rightly:
                 raise RuntimeError(hand_set_rates.ADVICE)
-            self.connection.send(m.Warned(f"{hand_set_rates.ADVICE}."))
+            self.coordinator.send(m.Warned(f"{hand_set_rates.ADVICE}."))
 
-    def _start_epoch(self) -> Iterator[Turn]:
-        self.place.in_epoch = True
-        with self.watch.during("evaluation"):
-            self.leadership.await_files()
-            yield Turn.EPOCH_START
+    def _start_epoch(self) -> Iterator[LoopEvent]:
+        self.cursor.in_epoch = True
+        with self.stopwatch.during("evaluation"):
+            self.role.await_files()
+            yield LoopEvent.EPOCH_START
 
     def _settle(self, membership: m.Membership, compare: m.Comparison) -> None:
         if self.checkpointer:
             self.state.check()
         digests = self.state.digests(compare) if membership.workers > 1 else {}
-        self.connection.send(m.Settled(digests, self.watch.take()))
+        self.coordinator.send(m.Settled(digests, self.stopwatch.take()))
 
     # Taking the job's state.
 
-    def _restore(self, order: m.Restore) -> Iterator[Turn]:
+    def _restore(self, order: m.Restore) -> Iterator[LoopEvent]:
         assert self.checkpointer is not None
         if self.block.rank:
             yield from self._take_over(self._from_first_worker(None))
             return
         try:
             restored, tree = self.checkpointer.restore(order, self.budget)
-        except OutOfSight as error:
-            self.connection.send(m.Unfit(str(error)))
+        except CheckpointsUnreachable as error:
+            self.coordinator.send(m.NodeUnfit(str(error)))
             return
         if self.block.size > 1:
             self.block.broadcast_bytes(to_bytes(tree or self.state.capture()))
-        if self.place.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
-            self.leadership.note(self.block.name)
-        self.connection.send(restored)
+        if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
+            self.role.note(self.block.name)
+        self.coordinator.send(restored)
         if tree:
             yield from self._take_over(tree)
 
-    def _take_over(self, tree: Tree) -> Iterator[Turn]:
+    def _take_over(self, tree: Tree) -> Iterator[LoopEvent]:
         """Within an epoch, the script's code before the batches runs again, and must not count twice."""
         stepper = self.trainer.stepper
-        late = tree.get("place", {}).get("in_epoch", False) and not self.place.in_epoch
+        late = tree.get("place", {}).get("in_epoch", False) and not self.cursor.in_epoch
         self._may_restart_rightly = not late or bool(self.state.registered)
         stepper.awaits_groups = late
         self.state.load(tree)
@@ -172,7 +174,7 @@ class Worker:
             self.state.load(tree)
 
     def _take_leaders(self, parts: list[str] | None) -> None:
-        if not self.leadership.leads:
+        if not self.role.leads:
             self.state.load(self._from_first_worker(self.trainer.exchanger.take_state()), whole=False)
         elif self.block.size > 1:
             self.block.broadcast_bytes(to_bytes(self.state.capture(only=parts)))

@@ -19,19 +19,19 @@ from shoal.protocol import messages as m
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint
 from shoal.storage.stores import Storage
-from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.state import restoring
 from shoal.trainers.state.encoding import Tree, encode
-from shoal.trainers.state.worker_state import State
+from shoal.trainers.state.worker_state import WorkerState
 
 _RETRY_S = 2.0
 
 
 class Checkpointer:
-    def __init__(self, state: State, settings: WorkerSettings, connection: Connection) -> None:
+    def __init__(self, state: WorkerState, settings: WorkerSettings, coordinator: CoordinatorClient) -> None:
         self._state = state
         self._settings = settings
-        self._connection = connection
+        self._coordinator = coordinator
         self._copies: dict[str, Tensor] = {}
         self._snapshots: queue.SimpleQueue[tuple[m.Saved, Tree]] = queue.SimpleQueue()
         self._parameters = state.weights.parameter_names()
@@ -51,7 +51,7 @@ class Checkpointer:
 
     def hold_if_best(self, report: m.Report) -> bool:
         """Within an epoch the weights will have moved on before the coordinator can ask for them."""
-        goal = self._connection.welcome.best
+        goal = self._coordinator.welcome.best
         if goal is None or not math.isfinite(value := report.values.get(goal.metric, math.nan)):
             return False
         rivals = [self.best_score, self._held and goal.score(self._held[0].values[goal.metric])]
@@ -77,7 +77,7 @@ class Checkpointer:
                     self._start_from(*self._settings.start_from)
                 return restored, tree
             except OSError as error:
-                self._connection.send(m.StorageTrouble(f"Waiting to read checkpoints: {error}"))
+                self._coordinator.send(m.StorageTrouble(f"Waiting to read checkpoints: {error}"))
                 time.sleep(_RETRY_S)
 
     def _start_from(self, job_id: str, name: str) -> None:
@@ -108,7 +108,7 @@ class Checkpointer:
                 saved = self._write(saved, tree)
             except Exception as error:  # Unanswered, the job would wait for this checkpoint for ever.
                 saved = replace(saved, error=str(error) or repr(error))
-            self._connection.send(saved)
+            self._coordinator.send(saved)
 
     def _write(self, saved: m.Saved, tree: Tree) -> m.Saved:
         if spoilt := [name for name in self._not_finite(tree["model"]) if name not in self._masks]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 Tree = dict[str, Any]
-Keep = Callable[[str, Tensor], Any]
+TensorMapper = Callable[[str, Tensor], Any]
 """Is given each tensor with its path, and returns what to put in its place, such as a copy."""
 
 _TAG = "shoal.value"
@@ -27,12 +27,12 @@ def as_it_is(_path: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def noting_devices(keep: Keep) -> Keep:
+def noting_devices(keep: TensorMapper) -> TensorMapper:
     """For tensors that no module or optimiser will move back to the worker's device."""
     return lambda path, tensor: keep(path, tensor) if tensor.is_cpu else (_TAG, "device", keep(path, tensor))
 
 
-def encode(value: Any, path: str, keep: Keep = as_it_is, depth: int = 0) -> Any:
+def encode(value: Any, path: str, keep: TensorMapper = as_it_is, depth: int = 0) -> Any:
     if type(value) in _ATOMS:
         return value
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class InPlace:
+class InPlaceLoader:
     """Each of the old objects takes one new value at most, since the script may have had it in two places.
 
     Tensors that are `owned`, as by the model, take none: `{"best": model.state_dict()}` holds those at first.

@@ -19,7 +19,7 @@ from shoal.trainers.state.encoding import Tree, from_bytes
 _NOT_SHARED = "Does it share the job's storage?"
 
 
-class OutOfSight(Exception):
+class CheckpointsUnreachable(Exception):
     """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
 
 
@@ -29,7 +29,7 @@ def newest_sound(
     """Raises `OSError` while storage is away."""
     names, restored = store.names(), m.Restored()
     if order.newest and not any(name >= order.newest for name in names):
-        raise OutOfSight(f"its node cannot see checkpoint {order.newest}. {_NOT_SHARED}")
+        raise CheckpointsUnreachable(f"its node cannot see checkpoint {order.newest}. {_NOT_SHARED}")
     # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
     try:
         store.claim(order.attempt)
@@ -61,7 +61,7 @@ def newest_sound(
             restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts
         ), tree
     if missing:
-        raise OutOfSight(missing)
+        raise CheckpointsUnreachable(missing)
     return restored, None
 
 

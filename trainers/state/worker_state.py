@@ -12,9 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.messages import Comparison
 from shoal.trainers.state.digests import digests
-from shoal.trainers.state.encoding import Keep, Tree, as_it_is, decode, encode, noting_devices
-from shoal.trainers.state.in_place import InPlace
-from shoal.trainers.step.model_state import Settings, Weights
+from shoal.trainers.state.encoding import TensorMapper, Tree, as_it_is, decode, encode, noting_devices
+from shoal.trainers.state.in_place import InPlaceLoader
+from shoal.trainers.step.model_state import ModelAttributes, ModelWeights
 from shoal.trainers.step.optimizer_state import load_optimizer
 from shoal.trainers.step.stepper import Stepper
 
@@ -29,15 +29,15 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-class State:
+class WorkerState:
     """The loop's own parts, and whatever the script has registered."""
 
     def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device, **parts: Stateful) -> None:
         self._model = model
         self._stepper = stepper
         self._device = device
-        self.weights = Weights(model)
-        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": Settings(model)}
+        self.weights = ModelWeights(model)
+        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": ModelAttributes(model)}
         self._parts |= {"stepper": stepper, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}
         self._optional: set[str] = set()
@@ -68,7 +68,7 @@ class State:
         for name, target in self.registered.items():
             encode(_contents(target), name)
 
-    def capture(self, keep: Keep = as_it_is, only: Collection[str] | None = None) -> Tree:
+    def capture(self, keep: TensorMapper = as_it_is, only: Collection[str] | None = None) -> Tree:
         """`only` names some of the parts that `digests` does."""
         parts = (
             self._parts.keys() if only is None else [_COMPARED[name] for name in only if name in _COMPARED]
@@ -122,7 +122,7 @@ class State:
             if name in tree:
                 part.load_state_dict(decode(tree[name]))
         owners = [self._model, *(one for one in self.registered.values() if not isinstance(one, dict))]
-        in_place = InPlace(tensor for owner in owners for tensor in _tensors_in(owner))
+        in_place = InPlaceLoader(tensor for owner in owners for tensor in _tensors_in(owner))
         for name, target in self.registered.items():
             if name not in tree["registered"]:
                 continue
@@ -132,7 +132,7 @@ class State:
             elif isinstance(target, Optimizer):
                 load_optimizer(target, contents)
             elif isinstance(target, nn.Module):
-                Weights(target).load_state_dict(contents)
+                ModelWeights(target).load_state_dict(contents)
             else:
                 target.load_state_dict(contents)
 

@@ -10,7 +10,7 @@ def positions_in(spans: list[m.Span]) -> list[int]:
     return [position for start, end in spans for position in range(start, end)]
 
 
-class Passes:
+class MicroBatcher:
     def __init__(self, budget: m.Budget, micro_batch: int | None) -> None:
         self._budget = budget
         self._micro_batch = micro_batch

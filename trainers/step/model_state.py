@@ -12,7 +12,7 @@ def plain_name(name: str) -> str:
     return name.replace(_COMPILED, "")
 
 
-class Weights:
+class ModelWeights:
     """The model's state dict under plain names. It also loads one that was saved with the wrapper's."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -34,7 +34,7 @@ class Weights:
         self.load_state_dict(extra | tensors)
 
 
-class Settings:
+class ModelAttributes:
     """What a state dict leaves out: what is frozen, each module's mode, and numbers such as dropout's `p`.
 
     Whole numbers are not carried, because modules use them to describe caches that are not carried either.

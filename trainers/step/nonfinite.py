@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shoal.protocol.messages import Skipped
 
 
-class Skips:
+class NonFiniteGuard:
     """A forward pass has already moved BatchNorm's statistics when its gradient turns out to be of no use."""
 
     def __init__(self, model: nn.Module, send: Callable[[Skipped], None]) -> None:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.trainers.step.model_state import plain_name
-from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizer_state import load_optimizer, schedulers_of
 
 
@@ -34,7 +34,7 @@ def estimate_noise(small: int, small_norm: float, large: int, large_norm: float)
     return variance, large_norm - variance / large
 
 
-class Gradient(Enum):
+class GradientStatus(Enum):
     """What a step has to go on."""
 
     NONE = auto()
@@ -60,13 +60,13 @@ class Stepper:
         schedule: LRScheduler | None,
         batch_size: int,
         max_grad_norm: float | None,
-        skips: Skips,
+        guard: NonFiniteGuard,
     ) -> None:
         self._optimizer = optimizer
         self._schedule = schedule
         self._batch_size = batch_size
         self._max_grad_norm = max_grad_norm
-        self._skips = skips
+        self._guard = guard
         self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
         self._known = set(map(id, self._named.values()))
         self._schedule_steps = 0
@@ -152,11 +152,11 @@ class Stepper:
 
     def read_back(self, losses: list[Tensor], *, steps_alone: bool) -> list[float]:
         """Reads the losses, and all else that a round needs from the device, with one wait for it."""
-        flags = self._skips.unread
+        flags = self._guard.unread
         norms = [norm_of(self._gradients())] if steps_alone and self.samples else []
         values = _read([*losses, *flags, *norms])
         self._norm_read = values.pop() if norms else None
-        self._skips.note_read(values[len(losses) :])
+        self._guard.note_read(values[len(losses) :])
         return values[: len(losses)]
 
     # Stepping.
@@ -164,23 +164,23 @@ class Stepper:
     def step_alone(self, *, may_wait: bool) -> None:
         """Steps on this worker's own gradients. Within a round, a GPU must not be waited for."""
         if not self.samples:
-            self.step(Gradient.NONE)
+            self.step(GradientStatus.NONE)
             return
         gradients = self._gradients()
         if self.samples != self.unit and gradients:
             torch._foreach_mul_(gradients, self.unit / self.samples)
         norm = norm_of(gradients) if self._norm_read is None else self._norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
-            self._skips.mask(norm.isfinite(), gradients, self.samples)
+            self._guard.mask(norm.isfinite(), gradients, self.samples)
             self._update()
         else:
-            self.step(Gradient.FINITE if math.isfinite(norm) else Gradient.NOT_FINITE)
+            self.step(GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE)
 
-    def step(self, gradient: Gradient) -> None:
+    def step(self, gradient: GradientStatus) -> None:
         """Steps on gradients that are already a mean."""
-        if gradient is not Gradient.NONE:
-            self._skips.note(gradient is Gradient.FINITE, self.samples)
-        if gradient is Gradient.FINITE:
+        if gradient is not GradientStatus.NONE:
+            self._guard.note(gradient is GradientStatus.FINITE, self.samples)
+        if gradient is GradientStatus.FINITE:
             self._update()
             return
         for parameter in self.trained():  # Also those that are another optimiser's to step on.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.trainers.step.stepper import Gradient, norm_of
+from shoal.trainers.step.stepper import GradientStatus, norm_of
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
-from shoal.trainers.sync.layout import Layout, Parts, gather, scatter, views
-from shoal.trainers.sync.outer_optimizer import Outer
+from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
+from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
 _IDLE = 2.0**-60
 """The weight of a worker with no samples: nothing beside any other, yet idle workers alone have a mean."""
@@ -30,13 +30,13 @@ class Averager:
     """
 
     def __init__(
-        self, model: nn.Module, trained: Callable[[], list[Tensor]], block: BlockGroup, outer: Outer
+        self, model: nn.Module, trained: Callable[[], list[Tensor]], block: BlockGroup, outer: OuterOptimizer
     ) -> None:
         self._model = model
         self._trained = trained
         self._block = block
         self.outer = outer
-        self.layout = Layout(model, trained(), block.device)
+        self.layout = VectorLayout(model, trained(), block.device)
         self._anchor: Tensor | None = None
         self._start: Tensor | None = None
         self._buffer_anchor: Tensor | None = None
@@ -54,7 +54,7 @@ class Averager:
         trained = self._trained()
         frozen_or_thawed = list(map(id, trained)) != list(map(id, self.layout.parameters))
         if frozen_or_thawed:
-            self.layout = Layout(self._model, trained, self._block.device)
+            self.layout = VectorLayout(self._model, trained, self._block.device)
             self._anchor = None
             self._vectors.clear()
         layout = self.layout
@@ -106,7 +106,7 @@ class Averager:
                     torch.add(origin, delta, alpha=1 / total, out=parameter)
             self._set_buffers(parts, total)
 
-    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> Gradient:
+    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> GradientStatus:
         """Gives this worker the mean of a sum of gradients. All who have the sum come to the same verdict."""
         parts = self.layout.split(vector)
         # They are read together, so that a GPU is waited for once.
@@ -114,16 +114,16 @@ class Averager:
             [parts.used, parts.samples, norm_of([parts.parameters]).view(1)]
         ).tolist()
         if not total:
-            return Gradient.NONE
+            return GradientStatus.NONE
         if not math.isfinite(norm):
-            return Gradient.NOT_FINITE
+            return GradientStatus.NOT_FINITE
         self.layout.scatter_gradients(parts, users, 1 / total)
         self._set_buffers(parts, total)
         if commit:
             self._buffer_anchor = _finite(self._mean_buffers(parts, total))
-        return Gradient.FINITE
+        return GradientStatus.FINITE
 
-    def _gather_buffers(self, parts: Parts, samples: float) -> None:
+    def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
         assert self._buffer_anchor is not None
         if samples:
             gather(parts.floats, self.layout.floats).sub_(self._buffer_anchor).mul_(samples)
@@ -135,11 +135,11 @@ class Averager:
             parts.integers.zero_()
         parts.samples.fill_(samples)
 
-    def _set_buffers(self, parts: Parts, total: float) -> None:
+    def _set_buffers(self, parts: VectorParts, total: float) -> None:
         scatter(self._mean_buffers(parts, total), self.layout.floats)
         self.layout.scatter_integers(parts.integers)
 
-    def _mean_buffers(self, parts: Parts, total: float) -> Tensor:
+    def _mean_buffers(self, parts: VectorParts, total: float) -> Tensor:
         assert self._buffer_anchor is not None
         return self._buffer_anchor + parts.floats / total
 

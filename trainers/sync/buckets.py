@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from shoal.trainers.sync.block_group import BlockGroup, Pending
-from shoal.trainers.sync.layout import Layout
+from shoal.trainers.sync.layout import VectorLayout
 
 Relay = Callable[[slice, Pending], None]
 """Is told of each part of the vector, and of the sum that will fill it."""
@@ -18,7 +18,7 @@ class GradientSum:
     """Every worker sends every bucket, in one order. Only when it does so is its own affair."""
 
     def __init__(
-        self, layout: Layout, block: BlockGroup, vector: Tensor, unit: int, relay: Relay | None
+        self, layout: VectorLayout, block: BlockGroup, vector: Tensor, unit: int, relay: Relay | None
     ) -> None:
         self.vector = vector
         self.repeated = False

@@ -13,7 +13,7 @@ _BUCKET = 512
 """How many values share a scale, so that a layer of small deltas is not drowned by one of large ones."""
 
 
-class Wire(Protocol):
+class Transport(Protocol):
     """The collectives between blocks."""
 
     def add(self, tensor: Tensor) -> None:
@@ -27,7 +27,7 @@ class Compressor(Protocol):
     feedback: bool
     """Whether what it leaves out must be added to the next round's delta. An unbiased one needs none."""
 
-    def sum(self, values: Tensor, wire: Wire) -> tuple[Tensor, Tensor]:
+    def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         """Returns the sum of what all blocks sent, and what this block's `values` were sent as."""
 
 
@@ -54,14 +54,14 @@ def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
 class Bf16:
     feedback = False
 
-    def sum(self, values: Tensor, wire: Wire) -> tuple[Tensor, Tensor]:
+    def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         half = values.to(torch.bfloat16, copy=True)
         own = half.to(values.dtype)
-        wire.add(half)
+        transport.add(half)
         return half.to(values.dtype), own
 
 
-class Packed:
+class PackedCompressor:
     """A code that cannot be summed as it is, so every block unpacks every other's bytes."""
 
     feedback = False
@@ -76,9 +76,9 @@ class Packed:
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         raise NotImplementedError
 
-    def sum(self, values: Tensor, wire: Wire) -> tuple[Tensor, Tensor]:
+    def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         packed, total = self.pack(values.float()), torch.zeros_like(values)
-        for piece in wire.gather(packed):
+        for piece in transport.gather(packed):
             decoded = self.unpack(piece, len(values))
             total += decoded
             if piece is packed:
@@ -91,7 +91,7 @@ class Packed:
         return scaled.nan_to_num_(0).add_(noise).add_(levels).clamp_(0, 2 * levels).to(torch.uint8)
 
 
-class Qsgd(Packed):
+class Qsgd(PackedCompressor):
     """Rounds at random to evenly spaced levels, up to the largest magnitude in the bucket."""
 
     def __init__(self, bits: int) -> None:
@@ -110,7 +110,7 @@ class Qsgd(Packed):
         return levels.mul_(steps[:, None]).flatten()[:size]
 
 
-class TernGrad(Packed):
+class TernGrad(PackedCompressor):
     """Clips each tensor at 2.5 times its root mean square, and rounds at random to ± that or to 0."""
 
     def __init__(self, shapes: list[torch.Size]) -> None:
@@ -132,7 +132,7 @@ class TernGrad(Packed):
         return values
 
 
-class OneBit(Packed):
+class OneBit(PackedCompressor):
     """Sends signs, and for each bucket the mean of its values of each sign."""
 
     feedback = True
@@ -153,7 +153,7 @@ class OneBit(Packed):
         return means.view(-1, 2).gather(1, signs).flatten()[:size]
 
 
-class TopK(Packed):
+class TopK(PackedCompressor):
     """Sends the values of the largest magnitude, and where they are."""
 
     feedback = True
@@ -188,19 +188,21 @@ class PowerSgd:
             if len(shape) > 1 and 2 * rank * (shape[0] + shape[1:].numel()) < shape.numel()
         }
 
-    def sum(self, values: Tensor, wire: Wire) -> tuple[Tensor, Tensor]:
+    def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         total, own = values.clone(), values.clone()
         sizes = [shape.numel() for shape in self._shapes]
         totals, owns = total.split_with_sizes(sizes), own.split_with_sizes(sizes)
         matrices = {index: owns[index].view(self._shapes[index][0], -1) for index in self._right}
         lefts = [matrix @ self._right[index].to(matrix.dtype) for index, matrix in matrices.items()]
-        _add_together(lefts + [piece for index, piece in enumerate(totals) if index not in matrices], wire)
+        _add_together(
+            lefts + [piece for index, piece in enumerate(totals) if index not in matrices], transport
+        )
 
         lefts = [torch.linalg.qr(left).Q for left in lefts]
         rights = [matrix.T @ left for matrix, left in zip(matrices.values(), lefts, strict=True)]
         for matrix, left, right in zip(matrices.values(), lefts, rights, strict=True):
             torch.mm(left, right.T, out=matrix)
-        _add_together(rights, wire)
+        _add_together(rights, transport)
         for index, left, right in zip(matrices, lefts, rights, strict=True):
             torch.mm(left, right.T, out=totals[index].view(len(left), -1))
             # From a column of zeros the iteration would never get away.
@@ -208,10 +210,10 @@ class PowerSgd:
         return total, own
 
 
-def _add_together(tensors: list[Tensor], wire: Wire) -> None:
+def _add_together(tensors: list[Tensor], transport: Transport) -> None:
     if tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        wire.add(flat)
+        transport.add(flat)
         for tensor, piece in zip(
             tensors, flat.split_with_sizes([tensor.numel() for tensor in tensors]), strict=True
         ):

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from shoal.protocol import messages as m
-from shoal.trainers.coordinator_client import Connection
+from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.encoding import to_bytes
-from shoal.trainers.state.worker_state import State
+from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
-from shoal.trainers.sync.transport_thread import Link
+from shoal.trainers.sync.transport_thread import TransportThread
 
 
 @dataclass
@@ -39,21 +39,21 @@ class _Round:
 class Exchanger:
     def __init__(
         self,
-        connection: Connection,
+        coordinator: CoordinatorClient,
         block: BlockGroup,
         averager: Averager,
         stepper: Stepper,
         seeds: Seeds,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> None:
-        self._connection = connection
+        self._coordinator = coordinator
         self._block = block
         self._averager = averager
         self._stepper = stepper
         self._open: list[_Round] = []
         self._seeds = seeds
-        self._watch = watch
-        self._link: Link | None = None
+        self._stopwatch = stopwatch
+        self._link: TransportThread | None = None
         self._summing: GradientSum | None = None
         self._sends_early: bool | None = None
         """Decided by a first backward pass that is only watched."""
@@ -119,12 +119,12 @@ class Exchanger:
         if round.contribution is None or len(order.membership.blocks) == 1:
             self._unlink()
             self._residual = None  # It would be stale by the time that another block came.
-            self._connection.send(m.Exchanged(order.membership.number, order.round))
+            self._coordinator.send(m.Exchanged(order.membership.number, order.round))
             return
         link = self._link_for(order.membership)
         if round.exact:
             pass  # Its buckets have gone to the link one by one.
-        elif self._connection.welcome.sync.compression == "none":
+        elif self._coordinator.welcome.sync.compression == "none":
             link.sum(layout, round.contribution)
         else:
             seed = self._seeds.of(Purpose.COMPRESSION, round.position)
@@ -143,11 +143,11 @@ class Exchanger:
         if round.contribution is None:
             averager.forget(buffers=True)
             if round.exact:
-                with self._watch.during("compute"):
+                with self._stopwatch.during("compute"):
                     self._stepper.step_alone(may_wait=True)
         elif round.exact:
             gradient = averager.take_gradients(self._sum(round, round.contribution), commit=True)
-            with self._watch.during("compute"):
+            with self._stopwatch.during("compute"):
                 self._stepper.step(gradient)
         else:
             if self._link:
@@ -156,14 +156,14 @@ class Exchanger:
             averager.commit_weights(self._sum(round, round.contribution), len(round.membership.blocks), sent)
         return not self._open
 
-    def regroup(self, order: m.Regroup, state: State) -> None:
+    def regroup(self, order: m.CopyState, state: WorkerState) -> None:
         # The script may have changed the weights since the last commit, and newcomers get them as they are.
         self._averager.forget(buffers=False)
         if self._block.rank:
             return
-        done = m.Regrouped(order.membership.number)
+        done = m.StateCopied(order.membership.number)
         if not order.receivers:
-            self._connection.send(done)
+            self._coordinator.send(done)
             return
         link = self._link_for(order.membership)
         if self._block.name == order.membership.first:
@@ -181,14 +181,14 @@ class Exchanger:
         return received
 
     def _averaging(self, activity: m.Activity) -> AbstractContextManager[None]:
-        if self._block.device.type == "cuda" and self._connection.welcome.sync.auto:
+        if self._block.device.type == "cuda" and self._coordinator.welcome.sync.auto:
             torch.cuda.current_stream().synchronize()  # Or the step's own kernels would count as averaging.
-        return self._watch.during(activity)
+        return self._stopwatch.during(activity)
 
     def alone(self, membership: m.Membership, exact: bool) -> bool:
         """A job's only worker has nothing to average. In a check it does so anyway, to try the memory."""
         needless = membership.workers == 1 and (exact or self._averager.outer.plain)
-        return needless and not self._connection.welcome.check
+        return needless and not self._coordinator.welcome.check
 
     def _contribute(self, round: _Round) -> Tensor:
         if round.exact:
@@ -225,10 +225,10 @@ class Exchanger:
     def _scratch(self) -> Tensor:
         return self._averager.vector("spare" if len(self._open) > 1 else "contribution")
 
-    def _link_for(self, membership: m.Membership) -> Link:
+    def _link_for(self, membership: m.Membership) -> TransportThread:
         if self._link is None or self._link.membership != membership:
             self._unlink()
-            self._link = Link(self._connection, membership, self._block.name)
+            self._link = TransportThread(self._coordinator, membership, self._block.name)
         return self._link
 
     def _unlink(self) -> None:

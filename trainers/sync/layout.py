@@ -10,7 +10,7 @@ _SPARSE = 2.0**-20
 """What a sparse gradient adds to `used`, so that the sum stays below 1 unless some worker's is dense."""
 
 
-class Parts(NamedTuple):
+class VectorParts(NamedTuple):
     """Views of a flat vector. Sums of vectors are meaningful, so one all-reduce carries everything."""
 
     floats: Tensor
@@ -49,7 +49,7 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, views(vector, tensors))
 
 
-class Layout:
+class VectorLayout:
     """Covers the parameters that are being trained and the buffers that a state dict holds, each once."""
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], device: torch.device) -> None:
@@ -103,8 +103,8 @@ class Layout:
         size = sum(tensor.numel() for tensor in tensors)
         return gather(torch.empty(size, dtype=self._dtype, device=self._device), tensors)
 
-    def split(self, vector: Tensor) -> Parts:
-        return Parts(*vector.split_with_sizes(self._sizes))
+    def split(self, vector: Tensor) -> VectorParts:
+        return VectorParts(*vector.split_with_sizes(self._sizes))
 
     def gather_integers(self, part: Tensor) -> None:
         if self._integers:
@@ -128,12 +128,12 @@ class Layout:
                 slot.copy_(parameter.grad.to_dense())
         part.mul_(scale)
 
-    def gather_used(self, parts: Parts) -> None:
+    def gather_used(self, parts: VectorParts) -> None:
         gradients = (parameter.grad for parameter in self.parameters)
         used = [0.0 if one is None else _SPARSE if one.is_sparse else 1.0 for one in gradients]
         parts.used.copy_(torch.tensor(used))
 
-    def scatter_gradients(self, parts: Parts, users: list[float], scale: float) -> None:
+    def scatter_gradients(self, parts: VectorParts, users: list[float], scale: float) -> None:
         """A parameter that no worker used keeps no gradient, so the optimiser skips it as it would alone."""
         slots = views(parts.parameters, self.parameters)
         for slot, parameter, used in zip(slots, self.parameters, users, strict=True):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Outer:
+class OuterOptimizer:
     """Nesterov's momentum on the mean delta, of which plain averaging, BMUF and DiLoCo are settings."""
 
     def __init__(self, kind: str) -> None:

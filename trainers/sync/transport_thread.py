@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.protocol.messages import Exchanged, LinkFailed, Membership, Publish
-from shoal.trainers.coordinator_client import Connection
+from shoal.protocol.messages import Exchanged, Membership, PeerAddress, TransportFailed
+from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sync.block_group import Pending, dist, gloo_group
-from shoal.trainers.sync.compression import Compressor, Packed, compressor_for
-from shoal.trainers.sync.layout import Layout
+from shoal.trainers.sync.compression import Compressor, PackedCompressor, compressor_for
+from shoal.trainers.sync.layout import VectorLayout
 
 # Only a link that breaks while both ends still reach the coordinator waits this long. Running out is harmless
 # when a peer is merely slow: the exchange is repeated.
@@ -24,18 +24,18 @@ _TIMEOUT = timedelta(seconds=120)
 class _Rendezvous(dist.Store):  # type: ignore[misc]
     """Lets Gloo swap addresses through the coordinator, which spares an open port without a password."""
 
-    def __init__(self, connection: Connection, membership: int) -> None:
+    def __init__(self, coordinator: CoordinatorClient, membership: int) -> None:
         super().__init__()
-        self._connection = connection
+        self._coordinator = coordinator
         self._membership = membership
 
     def set(self, key: str, value: Any) -> None:
-        publish = Publish(self._membership, key, bytes(value).hex())
-        self._connection.board.post(publish)
-        self._connection.send(publish)
+        publish = PeerAddress(self._membership, key, bytes(value).hex())
+        self._coordinator.addresses.post(publish)
+        self._coordinator.send(publish)
 
     def get(self, key: str) -> bytes:
-        return self._connection.board.read(self._membership, key)
+        return self._coordinator.addresses.read(self._membership, key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -61,62 +61,66 @@ class _Wire:
         return pieces
 
 
-class Link:
+class TransportThread:
     """A block's first worker holds one, and gives it jobs to do on a thread of its own.
 
     Nothing interrupts a Gloo collective whose peer has frozen. So the training thread never waits for one: it
     waits for the coordinator, and on a new membership it leaves this link, and its scratch space, behind.
     """
 
-    def __init__(self, connection: Connection, membership: Membership, block: str) -> None:
+    def __init__(self, coordinator: CoordinatorClient, membership: Membership, block: str) -> None:
         self.membership = membership
         self.received: Tensor | None = None
         """The result of the last jobs."""
         self.residual: Tensor | None = None
         """What compression left out of it."""
-        self._connection = connection
+        self._coordinator = coordinator
         self._ranks = {name: rank for rank, name in enumerate(membership.blocks)}
         self._rank = self._ranks[block]
-        self._layout: Layout | None = None
+        self._layout: VectorLayout | None = None
         self._scratch = torch.empty(0)
         self._compressor: Compressor | None = None
         self._busy_s = 0.0
         self._jobs: queue.SimpleQueue[Callable[[_Wire], object] | None] = queue.SimpleQueue()
-        connection.board.retire_before(membership.number)
+        coordinator.addresses.retire_before(membership.number)
         threading.Thread(target=self._work, name=f"link-{membership.number}", daemon=True).start()
 
-    def sum(self, layout: Layout, vector: Tensor, span: slice = slice(None), pending: Pending = None) -> None:
+    def sum(
+        self, layout: VectorLayout, vector: Tensor, span: slice = slice(None), pending: Pending = None
+    ) -> None:
         """Sums a copy of a span of the vector over all blocks, once `pending` has filled it."""
         scratch = self._scratch_for(layout, vector)
 
-        def job(wire: _Wire) -> None:
+        def job(transport: _Wire) -> None:
             if pending:
                 pending.wait()
             scratch[span].copy_(vector[span])
             if self._rank and not span.start:
                 layout.split(scratch).integers.zero_()  # They are copied from the first block.
-            wire.add(scratch[span])
+            transport.add(scratch[span])
 
         self._jobs.put(job)
 
-    def sum_compressed(self, layout: Layout, vector: Tensor, residual: Tensor | None, seed: int) -> None:
+    def sum_compressed(
+        self, layout: VectorLayout, vector: Tensor, residual: Tensor | None, seed: int
+    ) -> None:
         """As `sum`, for the whole vector. Only the parameters' deltas are compressed."""
         self.sum(layout, vector, layout.head)
         parts = layout.split(self._scratch)
         shapes = [parameter.shape for parameter in layout.parameters]
         compressor = self._compressor = self._compressor or compressor_for(
-            self._connection.welcome.sync, shapes
+            self._coordinator.welcome.sync, shapes
         )
 
-        def job(wire: _Wire) -> None:
+        def job(transport: _Wire) -> None:
             # Taken as a share of the mean, a residual is worth as much in a short round as in a long one.
             samples = parts.samples.item()
             share = parts.parameters.copy_(layout.split(vector).parameters).div_(samples)
             if residual is not None:
                 share += residual
-            if isinstance(compressor, Packed):
+            if isinstance(compressor, PackedCompressor):
                 compressor.random.manual_seed(seed + self._rank)  # Blocks must round differently.
-            mean, sent = compressor.sum(share, wire)
+            mean, sent = compressor.sum(share, transport)
             self.residual = share - sent if compressor.feedback else None
             torch.mul(mean, samples, out=parts.parameters)
 
@@ -125,17 +129,19 @@ class Link:
     def announce(self, round: int) -> None:
         """Tells the coordinator when the sums that were asked for are here."""
 
-        def job(wire: _Wire) -> None:
-            self._connection.send(Exchanged(self.membership.number, round, self._busy_s, wire.sent_bytes))
-            self._busy_s, wire.sent_bytes = 0, 0
+        def job(transport: _Wire) -> None:
+            self._coordinator.send(
+                Exchanged(self.membership.number, round, self._busy_s, transport.sent_bytes)
+            )
+            self._busy_s, transport.sent_bytes = 0, 0
 
         self._jobs.put(job)
 
     def send(self, payload: Callable[[], Tensor], blocks: list[str]) -> None:
-        def job(wire: _Wire) -> None:
+        def job(transport: _Wire) -> None:
             content = payload()
             for tag, tensor in enumerate([torch.tensor([len(content)]), content]):
-                for work in [wire.group.send([tensor], self._ranks[block], tag) for block in blocks]:
+                for work in [transport.group.send([tensor], self._ranks[block], tag) for block in blocks]:
                     work.wait()
 
         self._jobs.put(job)
@@ -143,22 +149,22 @@ class Link:
     def receive(self) -> None:
         """Takes what the first block sends."""
 
-        def job(wire: _Wire) -> None:
+        def job(transport: _Wire) -> None:
             size = torch.tensor([0])
-            wire.group.recv([size], 0, 0).wait()
+            transport.group.recv([size], 0, 0).wait()
             self.received = torch.empty(int(size.item()), dtype=torch.uint8)
-            wire.group.recv([self.received], 0, 1).wait()
+            transport.group.recv([self.received], 0, 1).wait()
 
         self._jobs.put(job)
 
     def confirm(self, done: object) -> None:
         """Sends a message once the group is formed and the jobs before it are done."""
-        self._jobs.put(lambda _: self._connection.send(done))
+        self._jobs.put(lambda _: self._coordinator.send(done))
 
     def abandon(self) -> None:
         self._jobs.put(None)
 
-    def _scratch_for(self, layout: Layout, vector: Tensor) -> Tensor:
+    def _scratch_for(self, layout: VectorLayout, vector: Tensor) -> Tensor:
         if layout is not self._layout:
             self._layout, self._compressor = layout, None
             self._scratch = torch.empty(vector.shape, dtype=vector.dtype, pin_memory=vector.is_cuda)
@@ -169,11 +175,13 @@ class Link:
         """The group lives and dies on this thread, because letting go of one can block."""
         number = self.membership.number
         try:
-            store = _Rendezvous(self._connection, number)
-            wire = _Wire(gloo_group(store, self._rank, len(self._ranks), self._connection.host, _TIMEOUT))
+            store = _Rendezvous(self._coordinator, number)
+            transport = _Wire(
+                gloo_group(store, self._rank, len(self._ranks), self._coordinator.host, _TIMEOUT)
+            )
             while job := self._jobs.get():
                 started = time.monotonic()
-                job(wire)
+                job(transport)
                 self._busy_s += time.monotonic() - started
         except Exception as error:  # Unanswered, the job would wait for this link for ever.
-            self._connection.send(LinkFailed(number, str(error)[:300]))
+            self._coordinator.send(TransportFailed(number, str(error)[:300]))

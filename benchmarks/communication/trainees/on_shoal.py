@@ -9,8 +9,8 @@ from timed_checks import time_checks
 from torch import Tensor
 
 from shoal.trainers import Loop, job_params
-from shoal.trainers.sync.layout import Layout
-from shoal.trainers.sync.transport_thread import Link
+from shoal.trainers.sync.layout import VectorLayout
+from shoal.trainers.sync.transport_thread import TransportThread
 
 params = job_params()
 if params.pop("served", False):  # Each block's ranks start from 0, so the workers number themselves.
@@ -21,16 +21,16 @@ if params.pop("served", False):  # Each block's ranks start from 0, so the worke
     except FileExistsError:
         os.environ["RANK"] = "1"
 if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
-    prompt_sum = Link.sum
+    prompt_sum = TransportThread.sum
 
     def late_sum(
-        link: Link, layout: Layout, vector: Tensor, span: slice = slice(None), *rest: object
+        link: TransportThread, layout: VectorLayout, vector: Tensor, span: slice = slice(None), *rest: object
     ) -> None:
         if not span.start:  # Once in each round.
             link._jobs.put(lambda _: time.sleep(delay_s))
         prompt_sum(link, layout, vector, span, *rest)
 
-    Link.sum = late_sum
+    TransportThread.sum = late_sum
 if params.pop("time_checks", False):
     time_checks(Path(params["results"], f"{os.environ['RANK']}.checks"))
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shoal.trainers.engine import round_trainer
-from shoal.trainers.engine.leader_role import Leadership
+from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.seeds import Seeds
-from shoal.trainers.state.worker_state import State
+from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
-from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync import averaging
 from shoal.trainers.sync.exchange import Exchanger
@@ -22,10 +22,10 @@ CHECKS: dict[object, list[str]] = {
     round_trainer: ["refuse_scaled"],
     Exchanger: ["lay_out"],
     HandSetRates: ["before_step", "note_step"],
-    Leadership: ["note", "await_files"],
+    LeaderRole: ["note", "await_files"],
     Seeds: ["use"],
-    Skips: ["begin_step", "note"],
-    State: ["check", "digests"],
+    NonFiniteGuard: ["begin_step", "note"],
+    WorkerState: ["check", "digests"],
     Stepper: ["hide_gradients", "show_gradients", "read_back"],
 }
 

@@ -1,13 +1,13 @@
 """A wait for every worker to settle, which also shows where their states differ."""
 
 from shoal.protocol.messages import Comparison
-from shoal.service.coordinator.block import Block, Who
+from shoal.service.coordinator.block import BlockHandle, WorkerId
 
 
-class Barrier:
-    def __init__(self, members: list[Block], compared: Comparison) -> None:
+class SettleBarrier:
+    def __init__(self, members: list[BlockHandle], compared: Comparison) -> None:
         self.compared = compared
-        self._digests: dict[Who, dict[str, str] | None] = {
+        self._digests: dict[WorkerId, dict[str, str] | None] = {
             (block.name, rank): None for block in members for rank in range(block.size)
         }
 
@@ -15,10 +15,10 @@ class Barrier:
     def passed(self) -> bool:
         return None not in self._digests.values()
 
-    def arrive(self, who: Who, digests: dict[str, str]) -> None:
+    def arrive(self, who: WorkerId, digests: dict[str, str]) -> None:
         self._digests[who] = digests
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: BlockHandle) -> None:
         self._digests = {who: digests for who, digests in self._digests.items() if who[0] != block.name}
 
     def differing(self) -> set[str]:

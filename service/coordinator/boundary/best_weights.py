@@ -4,27 +4,27 @@ import math
 from dataclasses import dataclass
 
 from shoal.protocol.messages import Report
-from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.block import BlockHandle
 from shoal.spec import Goal
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldWeights:
     """Weights from the middle of an epoch that a leader has a copy of, and the report that earned them."""
 
-    leader: Block
+    leader: BlockHandle
     epoch: int
     report: Report
 
 
-class Best:
+class BestWeights:
     """It outlives a restore, because stored weights have earned their value for good."""
 
     def __init__(self, goal: Goal | None, stored_value: float | None) -> None:
         self._goal = goal
         self._stored = goal.score(stored_value) if goal and stored_value is not None else -math.inf
         self._claimed = -math.inf
-        self.held: Held | None = None
+        self.held: HeldWeights | None = None
         self.being_written: dict[str, float] = {}
         """The metrics of the checkpoint that is under way."""
 
@@ -42,7 +42,7 @@ class Best:
         self._claimed = max(self._claimed, self._score(metrics))
         return self._score(metrics) > self._in_hand
 
-    def note_held(self, held: Held) -> None:
+    def note_held(self, held: HeldWeights) -> None:
         if self.claim(held.report.values):
             self.held = held
 
@@ -51,7 +51,7 @@ class Best:
         if self.held and self._score(self.held.report.values) <= self._stored:
             self.held = None
 
-    def forget(self, block: Block) -> None:
+    def forget(self, block: BlockHandle) -> None:
         if self.held and self.held.leader is block:
             self.held = None
 

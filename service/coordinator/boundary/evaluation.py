@@ -5,36 +5,36 @@ from dataclasses import dataclass, field
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import share
-from shoal.service.coordinator.block import Block, Who
+from shoal.service.coordinator.block import BlockHandle, WorkerId
 
 
 @dataclass
 class _Evaluation:
     size: int
-    owed: dict[Who, deque[list[m.Span]]]
+    owed: dict[WorkerId, deque[list[m.Span]]]
     """For each worker that takes part, the samples that it has been sent and has not scored."""
     sums: Counter[str] = field(default_factory=Counter)
 
 
-class Evaluations:
+class SharedEvaluations:
     """One begins when each worker has asked for one or closed the epoch, so nobody waits for ever."""
 
-    def __init__(self, members: list[Block]) -> None:
+    def __init__(self, members: list[BlockHandle]) -> None:
         self._present = {(block.name, rank): one for block in members for rank, one in block.workers.items()}
-        self._asking: dict[Who, m.Evaluate] = {}
+        self._asking: dict[WorkerId, m.Evaluate] = {}
         self._running: _Evaluation | None = None
 
-    def ask(self, who: Who, request: m.Evaluate) -> None:
+    def ask(self, who: WorkerId, request: m.Evaluate) -> None:
         self._asking[who] = request
         self._advance()
 
-    def note_scores(self, who: Who, scored: m.Scored) -> None:
+    def note_scores(self, who: WorkerId, scored: m.Scored) -> None:
         assert self._running is not None
         self._running.owed[who].popleft()
         self._running.sums.update(scored.sums)
         self._advance()
 
-    def leave(self, *workers: Who) -> None:
+    def leave(self, *workers: WorkerId) -> None:
         """They have closed the epoch, or are lost. The others score what they still owed."""
         orphans: list[m.Span] = []
         for who in workers:
@@ -49,15 +49,15 @@ class Evaluations:
     def _advance(self) -> None:
         if (ended := self._running) and not any(ended.owed.values()):
             self._running = None
-            means = m.Means({name: total / ended.size for name, total in ended.sums.items()})
+            means = m.Evaluated({name: total / ended.size for name, total in ended.sums.items()})
             for who in ended.owed:
                 self._present[who].send(means)
         if self._running is None and self._asking and self._asking.keys() == self._present.keys():
             # One that only some ask for goes first: those may then ask for what the rest are waiting for.
             request, _ = Counter(self._asking.values()).most_common()[-1]
-            takers = sorted(who for who, asked in self._asking.items() if asked == request)
+            participants = sorted(who for who, asked in self._asking.items() if asked == request)
             self._asking = {who: asked for who, asked in self._asking.items() if asked != request}
-            self._running = _Evaluation(request.size, {who: deque() for who in takers})
+            self._running = _Evaluation(request.size, {who: deque() for who in participants})
             self._deal(self._running, [(0, request.size)])
 
     def _deal(self, evaluation: _Evaluation, spans: list[m.Span]) -> None:

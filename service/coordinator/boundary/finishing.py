@@ -1,18 +1,18 @@
 """Lets the members out of their loops when training is over, and says why it is."""
 
 from shoal.protocol.messages import Finish
-from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.state import TrainingState
 
 
-class Finishing:
+class LoopExit:
     """Workers that are already exiting go first.
 
     A script that gives up with an error looks, from inside, like one that broke out of its loop. So the
     others run the code after the loop only once those have exited with status 0.
     """
 
-    def __init__(self, members: list[Block], finish: Finish, conclusion: str) -> None:
+    def __init__(self, members: list[BlockHandle], finish: Finish, conclusion: str) -> None:
         self.leader = members[0]
         self.conclusion = conclusion
         self._finish = finish
@@ -30,7 +30,7 @@ class Finishing:
             while self._withheld:
                 self._withheld.pop().send(self._finish)
 
-    def completed_by(self, block: Block) -> bool:
+    def completed_by(self, block: BlockHandle) -> bool:
         """Whether the code after the loop has run as the leader's, which a late successor's has not."""
         if block is not self.leader or block.ending() != "finished":
             return False

@@ -1,22 +1,22 @@
 """Tells a new leader when it may take over the job's output files."""
 
-from shoal.protocol.messages import Lead
-from shoal.service.coordinator.block import Block
+from shoal.protocol.messages import TakeOverFiles
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.outbox import Clock
 
 _PATIENCE_S = 60.0
 """How long the last leader may take to exit and have its files stored."""
 
 
-class Leadership:
+class LeaderHandover:
     """Training does not wait for this. Only the new leader's own use of the files does."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._leader: Block | None = None
+        self._leader: BlockHandle | None = None
         self._waiting_since: float | None = None
 
-    def pass_to(self, block: Block) -> None:
+    def pass_to(self, block: BlockHandle) -> None:
         """To be called again and again."""
         if block is self._leader:
             return
@@ -24,4 +24,4 @@ class Leadership:
             self._waiting_since = self._clock()
         if self._leader is None or self._leader.ended or self._clock() - self._waiting_since >= _PATIENCE_S:
             self._leader, self._waiting_since = block, None
-            block.workers[0].send(Lead())
+            block.workers[0].send(TakeOverFiles())

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.protocol.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
-from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.boundary.best_weights import Best
+from shoal.service.coordinator.block import BlockHandle
+from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
-from shoal.service.coordinator.events import Events
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.events import EventRecorder
+from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.state import TrainingState
 from shoal.storage.checkpoints import Manifest, checkpoint_name
 
@@ -28,9 +28,9 @@ def young_daly_s(cost_s: float, uptime_s: float, failures: int) -> float:
 
 
 @dataclass
-class _Underway:
+class _PendingCheckpoint:
     name: str
-    writer: Block
+    writer: BlockHandle
     progress: Progress
     verdicts: Verdicts
     metrics: dict[str, float]
@@ -40,26 +40,30 @@ class _Underway:
     saved: Saved | None = None
 
 
-class Saving:
+class CheckpointSaver:
     """One checkpoint is written at a time. `seal` stores a manifest, and must lead to `note_sealed`."""
 
     def __init__(
-        self, settings: AttemptSettings, spool: Spool, events: Events, seal: Callable[[Manifest], None]
+        self,
+        settings: AttemptSettings,
+        outbox: Outbox,
+        events: EventRecorder,
+        seal: Callable[[Manifest], None],
     ) -> None:
         self._settings = settings
-        self._clock = spool.clock
-        self._spool = spool
+        self._clock = outbox.clock
+        self._outbox = outbox
         self._events = events
         self._seal = seal
-        self._started_at = self._saved_at = spool.clock()
+        self._started_at = self._saved_at = outbox.clock()
         self._number = 0
         self._cost_s = 0.0
         self._failures = 0
-        self._underway: _Underway | None = None
+        self._pending: _PendingCheckpoint | None = None
         self._latest: tuple[Progress, Verdicts] | None = None
         self._retry_at = 0.0
         self._errors = 0
-        self.best = Best(settings.spec.checkpoints.best, settings.best_value)
+        self.best = BestWeights(settings.spec.checkpoints.best, settings.best_value)
         self.newest = settings.newest_checkpoint
         self.error: str | None = None
 
@@ -70,7 +74,7 @@ class Saving:
 
     @property
     def busy(self) -> bool:
-        return self._underway is not None
+        return self._pending is not None
 
     @property
     def able(self) -> bool:
@@ -90,85 +94,87 @@ class Saving:
     def held_due(self) -> bool:
         return self.best.held is not None and self.able
 
-    def order(self, writer: Block, state: TrainingState, *, provisional: bool = False) -> None:
+    def order(self, writer: BlockHandle, state: TrainingState, *, provisional: bool = False) -> None:
         metrics = state.curves.at(state.ledger.samples)
-        underway = self._begin(writer, state.ledger.progress(), state.verdicts, metrics)
+        pending = self._begin(writer, state.ledger.progress(), state.verdicts, metrics)
         if provisional:
-            underway.resume_from = self.newest or ""
-        writer.send(Save(underway.name))
+            pending.resume_from = self.newest or ""
+        writer.send(Save(pending.name))
 
     def order_held(self, state: TrainingState) -> None:
         """Saves the best weights that a leader holds, if there are any and storage is free."""
         if (held := self.best.held) and self.able:
             progress = Progress(held.epoch, held.report.samples, state.ledger.budget.dataset_size, [])
-            underway = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
-            held.leader.send(SaveBest(underway.name))
+            pending = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
+            held.leader.send(SaveBest(pending.name))
 
     def _begin(
         self,
-        writer: Block,
+        writer: BlockHandle,
         progress: Progress,
         verdicts: Verdicts,
         metrics: dict[str, float],
         *,
         weights_only: bool = False,
-    ) -> _Underway:
+    ) -> _PendingCheckpoint:
         self._number += 1
         name = checkpoint_name(self._settings.attempt, self._number)
-        self._underway = _Underway(name, writer, progress, verdicts, metrics, self._clock(), weights_only)
+        self._pending = _PendingCheckpoint(
+            name, writer, progress, verdicts, metrics, self._clock(), weights_only
+        )
         self.best.being_written = metrics
-        return self._underway
+        return self._pending
 
     def note_saved(self, saved: Saved) -> None:
-        underway = self._underway
-        if not underway or underway.name != saved.name:
+        pending = self._pending
+        if not pending or pending.name != saved.name:
             return
         if saved.error:
             self._fail(saved.error)
             return
-        underway.saved = saved
+        pending.saved = saved
         if saved.held:  # The leader may have found better weights since the order was sent.
-            underway.progress = replace(underway.progress, samples=saved.held.samples)
-            underway.metrics = self.best.being_written = saved.held.values
+            pending.progress = replace(pending.progress, samples=saved.held.samples)
+            pending.metrics = self.best.being_written = saved.held.values
         manifest = Manifest(
             name=saved.name,
-            created_at=underway.ordered_at,
-            progress=underway.progress,
-            verdicts=underway.verdicts,
-            resume_from=underway.resume_from,
-            metrics=underway.metrics,
+            created_at=pending.ordered_at,
+            progress=pending.progress,
+            verdicts=pending.verdicts,
+            resume_from=pending.resume_from,
+            metrics=pending.metrics,
             size_bytes=saved.size_bytes,
             sha256=saved.sha256,
         )
         self._seal(manifest)
 
     def note_sealed(self, manifest: Manifest, error: str | None) -> None:
-        underway, now = self._underway, self._clock()
-        assert underway is not None
-        assert underway.saved is not None
+        pending, now = self._pending, self._clock()
+        assert pending is not None
+        assert pending.saved is not None
         if error:
             self._fail(error)
             return
         samples = manifest.progress.samples
         if self.error:
-            self._spool.add(Event(now, "storage", "Storage works again", samples))
+            self._outbox.add(Event(now, "storage", "Storage works again", samples))
         # The whole write counts as the cost: it competes with training although it does not stop it.
-        cost_s = now - underway.ordered_at
-        if not underway.weights_only:
+        cost_s = now - pending.ordered_at
+        if not pending.weights_only:
             self._cost_s, self._saved_at = cost_s, now
             self._latest, self.newest = (manifest.progress, manifest.verdicts), manifest.name
         self._end()
         self.error, self._errors = None, 0
         self.best.note_stored(manifest.metrics)
-        self._spool.add(manifest)
+        self._outbox.add(manifest)
         message = f"Saved checkpoint {manifest.name} in {cost_s:.2f} s"
-        self._spool.add(Event(now, "checkpoint", message, samples, cost_s=underway.saved.pause_s))
+        self._outbox.add(Event(now, "checkpoint", message, samples, cost_s=pending.saved.pause_s))
 
     def note_restored(self, restored: Restored, state: TrainingState) -> None:
         self._latest, self.newest = (state.ledger.progress(), state.verdicts), restored.checkpoint
         self._saved_at, self.error = self._clock(), None
         for name in restored.damaged:
-            self._spool.add(Damaged(name))
+            self._outbox.add(Damaged(name))
         for problem in restored.problems:
             self._events.add("checkpoint", problem)
 
@@ -185,10 +191,10 @@ class Saving:
             self._events.add("storage", message)
         self.error = message
 
-    def forget(self, writer: Block) -> None:
+    def forget(self, writer: BlockHandle) -> None:
         """Gives up on what a departed block has yet to store."""
         self.best.forget(writer)
-        if self._underway and self._underway.writer is writer and not self._underway.saved:
+        if self._pending and self._pending.writer is writer and not self._pending.saved:
             self._end()
 
     def _fail(self, error: str) -> None:
@@ -198,4 +204,4 @@ class Saving:
         self.note_trouble(f"A checkpoint could not be saved, and will be retried: {error}")
 
     def _end(self) -> None:
-        self._underway, self.best.being_written = None, {}
+        self._pending, self.best.being_written = None, {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shoal.protocol.messages import Budget
-from shoal.service.coordinator.boundary.best_weights import Best
+from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.coordinator.state import TrainingState
@@ -30,7 +30,7 @@ def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
             )
 
 
-def at_end(spec: JobSpec, state: TrainingState, best: Best) -> Iterator[str]:
+def at_end(spec: JobSpec, state: TrainingState, best: BestWeights) -> Iterator[str]:
     if loss := best.loss():
         yield loss
     if not (reported := state.curves.names) or spec.check:

@@ -3,49 +3,49 @@
 from dataclasses import dataclass, field
 
 from shoal.protocol import messages as m
-from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.block import BlockHandle
+from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.text import counted
 
 
 @dataclass
-class Transfer:
+class StateTransfer:
     """State that is on its way. It has arrived when no block is awaited."""
 
     since: float
     """When the job stopped training for it."""
     awaited: set[str] = field(default_factory=set)
-    newcomers: list[Block] = field(default_factory=list)
+    newcomers: list[BlockHandle] = field(default_factory=list)
     parts: list[str] = field(default_factory=list)
     """What the members take from the leader, because theirs differs."""
 
     @classmethod
-    def from_storage(cls, blocks: list[Block], order: m.Restore, since: float) -> "Transfer":
+    def from_storage(cls, blocks: list[BlockHandle], order: m.Restore, since: float) -> "StateTransfer":
         for block in blocks:
             block.send(order)
         return cls(since, {block.name for block in blocks})
 
     @classmethod
-    def to_newcomers(cls, rounds: Rounds, newcomers: list[Block], since: float) -> "Transfer":
+    def to_newcomers(cls, rounds: Rounds, newcomers: list[BlockHandle], since: float) -> "StateTransfer":
         blocks = rounds.members + newcomers
         rounds.renumber(newcomers)
         for block in blocks:
-            block.send(m.Regroup(rounds.membership, [newcomer.name for newcomer in newcomers], None))
+            block.send(m.CopyState(rounds.membership, [newcomer.name for newcomer in newcomers], None))
         return cls(since, {block.name for block in blocks}, newcomers)
 
     @classmethod
-    def to_members(cls, rounds: Rounds, parts: list[str], since: float) -> "Transfer":
+    def to_members(cls, rounds: Rounds, parts: list[str], since: float) -> "StateTransfer":
         names = [block.name for block in rounds.members]
-        rounds.tell(m.Regroup(rounds.membership, names[1:], parts))
+        rounds.broadcast(m.CopyState(rounds.membership, names[1:], parts))
         return cls(since, set(names), parts=parts)
 
-    def adopt(self, rounds: Rounds, events: Events, now: float) -> None:
+    def adopt(self, rounds: Rounds, events: EventRecorder, now: float) -> None:
         """Has the receivers use what came from the leader, which makes members of the newcomers."""
         if self.parts:
-            rounds.tell(m.Adopt(self.parts))
+            rounds.broadcast(m.LoadState(self.parts))
         for block in self.newcomers:
-            block.send(m.Adopt())
+            block.send(m.LoadState())
             rounds.members.append(block)
             workers = counted(sum(member.size for member in rounds.members), "worker")
             events.add("joined", f"Block {block.name} joined: now {workers}", now - self.since)

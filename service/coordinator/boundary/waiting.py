@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from shoal.service.coordinator.block import Block
-from shoal.service.coordinator.events import Events
+from shoal.service.coordinator.block import BlockHandle
+from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.outbox import Clock
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds
@@ -13,8 +13,8 @@ _GATHER_S = 5.0
 """How long the first round waits for blocks whose scripts have started but are not ready."""
 
 
-class Waiting:
-    def __init__(self, rounds: Rounds, pacing: Pacing, events: Events, clock: Clock) -> None:
+class WorkerWait:
+    def __init__(self, rounds: Rounds, pacing: Pacing, events: EventRecorder, clock: Clock) -> None:
         self._rounds = rounds
         self._pacing = pacing
         self._events = events
@@ -48,7 +48,7 @@ class Waiting:
             self._events.add("waiting", f"Training is {reason}")
         self.reason, self.since = reason, self.since or self._clock()
 
-    def gathering(self, blocks: dict[str, Block], required: Iterable[str] | None) -> bool:
+    def gathering(self, blocks: dict[str, BlockHandle], required: Iterable[str] | None) -> bool:
         """Whether the first round waits for more blocks: briefly, or without limit if some are `required`."""
         if self._rounds.dealt:
             return False

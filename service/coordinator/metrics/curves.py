@@ -7,18 +7,18 @@ from statistics import fmean
 
 from shoal.protocol.messages import Report
 from shoal.service.coordinator.control import MetricPoint
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.transaction import Round
 
 LOSS = "loss"
 _LOSS_EVERY_S = 0.5
 
 
-class Curves:
+class CurveRecorder:
     """`judge` is told of each point, and whether it is just the loop's own loss within an epoch."""
 
-    def __init__(self, spool: Spool, judge: Callable[[MetricPoint, bool], None]) -> None:
-        self._spool = spool
+    def __init__(self, outbox: Outbox, judge: Callable[[MetricPoint, bool], None]) -> None:
+        self._outbox = outbox
         self._judge = judge
         self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
         """By position and name: each value, with the block that it came from."""
@@ -38,16 +38,16 @@ class Curves:
         self._script_reports_loss |= LOSS in report.values
 
     def note_commit(self, round: Round, samples: int, epoch_over: bool) -> None:
-        # Each worker's reports from before the round's end were sent ahead of its `Worked`.
+        # Each worker's reports from before the round's end were sent ahead of its `Trained`.
         self.flush(before=samples)
         for lease in round.leases:
             if lease.work and lease.work.loss is not None:
                 self._loss_sum += lease.work.loss * lease.work.samples
                 self._loss_samples += lease.work.samples
-        if self._loss_samples and (epoch_over or self._spool.clock() - self._loss_at >= _LOSS_EVERY_S):
+        if self._loss_samples and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
                 self._record(LOSS, samples, self._loss_sum / self._loss_samples, in_passing=not epoch_over)
-            self._loss_sum, self._loss_samples, self._loss_at = 0.0, 0, self._spool.clock()
+            self._loss_sum, self._loss_samples, self._loss_at = 0.0, 0, self._outbox.clock()
 
     def forget(self, block: str, after: int) -> None:
         """Drops what a lost block said of work that will never be committed."""
@@ -70,8 +70,8 @@ class Curves:
         return {name: point.value for name, point in self._latest.items() if point.samples == samples}
 
     def _record(self, name: str, samples: int, value: float, *, in_passing: bool = False) -> None:
-        point = MetricPoint(self._spool.clock(), name, samples, value)
-        self._spool.add(point)
+        point = MetricPoint(self._outbox.clock(), name, samples, value)
+        self._outbox.add(point)
         if name not in self._latest or self._latest[name].samples <= samples:
             self._latest[name] = point
         self._judge(point, in_passing)

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 
 from shoal.service.coordinator.control import Rung
-from shoal.service.coordinator.metrics.curves import Curves
+from shoal.service.coordinator.metrics.curves import CurveRecorder
 
 _PATIENCE_S = 5.0
 """After this the trial trains on, since its driver or the server may be away."""
 
 
-class Judging:
+class RungWait:
     def __init__(self, dataset_size: int, clock: Callable[[], float]) -> None:
         self._dataset_size = dataset_size
         self._clock = clock
         self._reached: tuple[Rung, float] | None = None
 
-    def awaited(self, rung: Rung | None, curves: Curves) -> bool:
+    def awaited(self, rung: Rung | None, curves: CurveRecorder) -> bool:
         """A trial that passes is given its next rung, and one that does not is stopped."""
         if rung is None:
             return False

@@ -10,11 +10,11 @@ _ROUNDS_BEFORE_RESTORE, _ROUNDS = 3, 5
 
 
 @dataclass
-class Check:
+class CheckPlan:
     spec: JobSpec
     restored: bool = False
 
-    def shape(self, budget: Budget, dealt: int, workers: int) -> RoundPlan:
+    def plan(self, budget: Budget, dealt: int, workers: int) -> RoundPlan:
         """Each worker gets the share, and so needs the memory, that it will at the job's smallest size."""
         sync, batch_size = self.spec.sync, -(-budget.batch_size // self.spec.workers.min) * max(1, workers)
         lengthens = sync.auto or sync.qsr_alpha

@@ -5,7 +5,7 @@ from collections import defaultdict
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership
 from shoal.service.coordinator.control import StepTiming
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stragglers import Stragglers
 from shoal.service.coordinator.rounds.transaction import Round, RoundPlan
@@ -18,9 +18,9 @@ _NOISE_MIN_ESTIMATES = 8
 
 
 class Pacing:
-    def __init__(self, spec: JobSpec, spool: Spool) -> None:
+    def __init__(self, spec: JobSpec, outbox: Outbox) -> None:
         self._spec = spec
-        self._spool = spool
+        self._outbox = outbox
         self.wanted_batch_size: int | None = None
         self.min_workers = spec.size.min
         self.samples_per_s: float | None = None
@@ -42,7 +42,7 @@ class Pacing:
         # A norm that the noise hides altogether means a scale too large to measure.
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
-    def shape(self, ledger: Ledger) -> RoundPlan:
+    def plan(self, ledger: Ledger) -> RoundPlan:
         sync = self._spec.sync
         adaptive = self._spec.adaptive_batch is not None
         warming_up = ledger.position < sync.warmup * ledger.total
@@ -64,9 +64,9 @@ class Pacing:
         sync, workers = self._spec.sync, self._spec.workers
         return (sync.auto or workers.min < workers.max) if sync.balance is None else sync.balance
 
-    def note_edge(self) -> None:
+    def note_boundary(self) -> None:
         """Time spent between rounds, as on evaluation, says nothing of their speed."""
-        self._since = self._spool.clock()
+        self._since = self._outbox.clock()
 
     def note_seconds(self, seconds: dict[Activity, float]) -> None:
         for activity, spent_s in seconds.items():
@@ -78,10 +78,10 @@ class Pacing:
         self._note_spending(round)
         self._periods.note_commit(round, membership)
         self._stragglers.note_commit(round)
-        now, shape = self._spool.clock(), round.shape
+        now, plan = self._outbox.clock(), round.plan
         elapsed_s, self._since = now - self._since, now
         compute_s = max(lease.work.compute_s for lease in round.leases if lease.work)
-        setting = (membership.number, shape.batch_size, shape.exact)
+        setting = (membership.number, plan.batch_size, plan.exact)
         if setting != self._setting:
             # The first round after a change pays for connecting and for cold caches.
             self._setting = setting
@@ -91,19 +91,19 @@ class Pacing:
             self._elapsed_s += elapsed_s
             self._compute_s += compute_s
         if self._elapsed_s >= _PACE_EVERY_S and self._samples:
-            steps = self._samples / shape.batch_size
+            steps = self._samples / plan.batch_size
             self.samples_per_s = self._samples / self._elapsed_s
             timing = StepTiming(
                 at=now,
                 blocks=list(membership.blocks),
-                batch_size=shape.batch_size,
-                local_steps=shape.local_steps,
-                block_rounds=shape.block_rounds,
+                batch_size=plan.batch_size,
+                local_steps=plan.local_steps,
+                block_rounds=plan.block_rounds,
                 steps=max(1, int(steps)),
                 step_s=self._elapsed_s / steps,
                 sync_s=max(0.0, self._elapsed_s - self._compute_s) / steps,
             )
-            self._spool.add(timing)
+            self._outbox.add(timing)
             self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         return max(0.0, elapsed_s - compute_s)
 
@@ -114,8 +114,8 @@ class Pacing:
                 self.note_seconds(lease.work.seconds)
 
     def _note_noise(self, round: Round) -> None:
-        self._steps_since_noise = round.shape.steps + (
-            0 if round.shape.measure_noise else self._steps_since_noise
+        self._steps_since_noise = round.plan.steps + (
+            0 if round.plan.measure_noise else self._steps_since_noise
         )
         for lease in round.leases:
             if lease.work and lease.work.noise:

@@ -53,7 +53,7 @@ class Periods:
 
     def note_commit(self, round: Round, membership: Membership) -> None:
         works = [lease.work for lease in round.leases if lease.work and lease.work.samples]
-        self._gone_local |= not round.shape.exact
+        self._gone_local |= not round.plan.exact
         if works and works[0].lr is not None:
             self._rate, self._peak_rate = works[0].lr, max(self._peak_rate, works[0].lr)
         if membership.number != self._membership:
@@ -64,7 +64,7 @@ class Periods:
             steps = max(lease.steps for lease in round.leases)
             costs = _Costs(
                 compute_s / steps,
-                _own_s(round, "block_averaging") / math.ceil(steps / round.shape.local_steps),
+                _own_s(round, "block_averaging") / math.ceil(steps / round.plan.local_steps),
                 _own_s(round, "global_averaging") + _ORDERS_S,
                 # The last block to arrive waits for no other, so its time is the link's own.
                 min(exchanged.link_s for exchanged in round.exchanged.values()),

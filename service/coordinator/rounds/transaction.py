@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from shoal.protocol.ledger import Ledger, count, cut, share
 from shoal.protocol.messages import (
     Commit,
+    CutShort,
     Exchange,
     Exchanged,
-    Hurry,
     Membership,
     Span,
     ToWorker,
     Train,
-    Worked,
+    Trained,
 )
-from shoal.service.coordinator.block import Block
+from shoal.service.coordinator.block import BlockHandle
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class RoundPlan:
     def exact(self) -> bool:
         return self.steps == 1
 
-    def takers(self, step: int, blocks: list[Block]) -> list[Block]:
+    def participants(self, step: int, blocks: list[BlockHandle]) -> list[BlockHandle]:
         """The blocks that train in a step. A slow one's steps are spread evenly, from the first on."""
         speeds = [self.speeds.get(block.name, 1) for block in blocks]
         fastest = max(speeds)
@@ -48,22 +48,22 @@ class RoundPlan:
 
 
 @dataclass
-class Lease:
+class SampleLease:
     """One worker's samples in one `Train`."""
 
     block: str
     spans: list[Span]
     steps: int
-    work: Worked | None = None
+    work: Trained | None = None
 
 
 @dataclass
 class Round:
     number: int
-    shape: RoundPlan
+    plan: RoundPlan
     position: int
     best_score: float | None = None
-    leases: list[Lease] = field(default_factory=list)
+    leases: list[SampleLease] = field(default_factory=list)
     exchanged: dict[str, Exchanged] = field(default_factory=dict)
 
     @property
@@ -84,7 +84,7 @@ class Round:
         return next((one.work.rates for one in self.leases if one.work and one.work.samples), None)
 
 
-_Batch = tuple[list[Span], list[Block]]
+_Batch = tuple[list[Span], list[BlockHandle]]
 """One step's samples, and the blocks that share them."""
 
 
@@ -92,25 +92,25 @@ class Rounds:
     """The members, and the rounds they have open: one that is being exchanged, and perhaps the next."""
 
     def __init__(self) -> None:
-        self.members: list[Block] = []
+        self.members: list[BlockHandle] = []
         self.membership = Membership(0, {})
         self.open: list[Round] = []
         self.dealt = 0
-        self._unanswered: dict[tuple[str, int], deque[Lease]] = defaultdict(deque)
+        self._unanswered: dict[tuple[str, int], deque[SampleLease]] = defaultdict(deque)
 
-    def renumber(self, newcomers: list[Block] | None = None) -> None:
+    def renumber(self, newcomers: list[BlockHandle] | None = None) -> None:
         """Starts a new membership, which voids whatever is still said under an earlier one."""
         blocks = self.members + (newcomers or [])
         self.membership = Membership(self.membership.number + 1, {block.name: block.size for block in blocks})
 
-    def deal(self, ledger: Ledger, shape: RoundPlan, best_score: float | None = None) -> None:
+    def deal(self, ledger: Ledger, plan: RoundPlan, best_score: float | None = None) -> None:
         self.dealt += 1
-        round = Round(self.dealt, shape, ledger.position, best_score)
+        round = Round(self.dealt, plan, ledger.position, best_score)
         batches: list[_Batch] = []
-        while ledger.pending and len(batches) < shape.steps:
-            takers = shape.takers(len(batches), self.members)
-            size = shape.batch_size * sum(block.size for block in takers) // self.membership.workers
-            batches.append((ledger.lease(_without_lone_samples(ledger, size)), takers))
+        while ledger.pending and len(batches) < plan.steps:
+            participants = plan.participants(len(batches), self.members)
+            size = plan.batch_size * sum(block.size for block in participants) // self.membership.workers
+            batches.append((ledger.lease(_without_lone_samples(ledger, size)), participants))
         self._train(round, ledger, batches)
         self.open.append(round)
         if len(self.open) == 1:
@@ -118,18 +118,20 @@ class Rounds:
 
     def _train(self, round: Round, ledger: Ledger, batches: list[_Batch]) -> None:
         positions = [round.position + round.samples]
-        shape, shares = round.shape, []
-        for spans, takers in batches:
+        plan, shares = round.plan, []
+        for spans, participants in batches:
             positions.append(positions[-1] + count(spans))
-            workers = [(block.name, rank) for block in takers for rank in range(block.size)]
+            workers = [(block.name, rank) for block in participants for rank in range(block.size)]
             # A script that never meets a lone sample in a full batch, or by itself, may not survive one.
-            if ledger.budget.batch_norm_1d or shape.batch_size >= 2 * self.membership.workers:
+            if ledger.budget.batch_norm_1d or plan.batch_size >= 2 * self.membership.workers:
                 del workers[max(1, count(spans) // 2) :]
             shares.append(dict(zip(workers, share(spans, len(workers)), strict=True)))
         for block in self.members:
             for rank in range(block.size):
                 steps = [step.get((block.name, rank), []) for step in shares]
-                lease = Lease(block.name, [span for step in steps for span in step], sum(map(bool, steps)))
+                lease = SampleLease(
+                    block.name, [span for step in steps for span in step], sum(map(bool, steps))
+                )
                 round.leases.append(lease)
                 self._unanswered[block.name, rank].append(lease)
                 order = Train(
@@ -138,12 +140,12 @@ class Rounds:
                     epoch=ledger.epoch,
                     steps=steps,
                     positions=positions,
-                    batch_size=shape.batch_size,
-                    local_steps=shape.local_steps,
-                    exact=shape.exact,
-                    noise_scale=shape.noise_scale,
-                    measure_noise=shape.measure_noise,
-                    largest_pass=shape.largest_pass,
+                    batch_size=plan.batch_size,
+                    local_steps=plan.local_steps,
+                    exact=plan.exact,
+                    noise_scale=plan.noise_scale,
+                    measure_noise=plan.measure_noise,
+                    largest_pass=plan.largest_pass,
                     best_score=round.best_score,
                 )
                 block.workers[rank].send(order)
@@ -152,16 +154,16 @@ class Rounds:
         """Orders the oldest open round's exchange, for the first time or again."""
         round = self.open[0]
         round.exchanged.clear()
-        self.tell(Exchange(self.membership, round.number))
+        self.broadcast(Exchange(self.membership, round.number))
 
-    def note_work(self, ledger: Ledger, block: Block, rank: int, work: Worked) -> None:
+    def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: Trained) -> None:
         lease = self._unanswered[block.name, rank].popleft()
         lease.work = work
         lease.spans, skipped = cut(lease.spans, work.samples)
         if skipped:
             ledger.give_back(skipped)
 
-    def note_exchange(self, block: Block, done: Exchanged) -> None:
+    def note_exchange(self, block: BlockHandle, done: Exchanged) -> None:
         if self.open and (done.membership, done.round) == (self.membership.number, self.open[0].number):
             self.open[0].exchanged[block.name] = done
 
@@ -172,17 +174,17 @@ class Rounds:
     def commit(self, ledger: Ledger) -> Round:
         round = self.open.pop(0)
         ledger.commit(round.samples)
-        self.tell(Commit(ledger.samples, round.rates))
+        self.broadcast(Commit(ledger.samples, round.rates))
         if self.open:
             self.exchange()
         return round
 
-    def hurry(self) -> None:
+    def cut_short(self) -> None:
         """Cuts the open rounds short. An exact one is a single step, and keeps its whole batch."""
-        if self.open and not self.open[-1].shape.exact:
-            self.tell(Hurry(self.open[-1].number))
+        if self.open and not self.open[-1].plan.exact:
+            self.broadcast(CutShort(self.open[-1].number))
 
-    def remove(self, ledger: Ledger, block: Block) -> int:
+    def remove(self, ledger: Ledger, block: BlockHandle) -> int:
         """Goes on without a member. Returns how many samples that leaves to be done again."""
         self.members.remove(block)
         self.renumber()
@@ -192,7 +194,7 @@ class Rounds:
             round.leases = [lease for lease in round.leases if lease.block != block.name]
         if not self.members:
             self.open.clear()
-        if self.open and self.open[0].shape.exact and orphans:
+        if self.open and self.open[0].plan.exact and orphans:
             # The survivors complete this very batch, so the step is the one that would have been taken.
             self._train(self.open[0], ledger, [(orphans, self.members)])
         else:
@@ -201,7 +203,7 @@ class Rounds:
             self.exchange()
         return count(orphans)
 
-    def tell(self, message: ToWorker) -> None:
+    def broadcast(self, message: ToWorker) -> None:
         for block in self.members:
             block.send(message)
 

@@ -6,7 +6,18 @@ import pytest
 
 from tests.support.simulated_job import SimulatedJob
 
-PHASES = [None, "Restore", "Regroup", "Adopt", "Train", "Exchange", "Commit", "Settle", "CloseEpoch", "Save"]
+PHASES = [
+    None,
+    "Restore",
+    "CopyState",
+    "LoadState",
+    "Train",
+    "Exchange",
+    "Commit",
+    "Settle",
+    "CloseEpoch",
+    "Save",
+]
 
 
 def epochs_by_rule(scores, rule):

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from shoal.service.coordinator.block import Block, Supervisor
+from shoal.service.coordinator.block import BlockHandle, SupervisorHandle
 from shoal.service.coordinator.supervision import Exited
 from shoal.service.reconciler.failures import diagnose
 
@@ -29,7 +29,7 @@ def test_a_failure_is_named(words, reason, retries):
 
 def test_a_kill_is_the_scripts_failure_only_if_it_was_for_want_of_memory():
     def error_after_a_kill(out_of_memory):
-        block = Block("b1", 1, supervisors={0: Supervisor(1, None, None, 0, 0)})
+        block = BlockHandle("b1", 1, supervisors={0: SupervisorHandle(1, None, None, 0, 0)})
         block.note_exit(0, Exited(-signal.SIGKILL, False, out_of_memory))
         return block.script_error()
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from shoal.trainers import Loop
-from shoal.trainers.data.fingerprint import Fingerprint
+from shoal.trainers.data.fingerprint import DatasetFingerprint
 from tests.support import toy
 from tests.support.forked_job import keep, run_alone
 from tests.support.gate import Gate
@@ -52,7 +52,7 @@ def privately_flipped(seed):
 )
 def test_other_data_is_refused_with_a_sample_that_shows_it(one, other, where):
     with pytest.raises(RuntimeError, match=rf"not the job's.*dataset\[\d+\]{where}\. "):
-        Fingerprint(Made(other)).load_state_dict(Fingerprint(Made(one)).state_dict())
+        DatasetFingerprint(Made(other)).load_state_dict(DatasetFingerprint(Made(one)).state_dict())
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def test_other_data_is_refused_with_a_sample_that_shows_it(one, other, where):
     ],
 )
 def test_augmentation_paths_and_rounding_are_not_other_data(make):
-    jobs = Fingerprint(Made(make(0))).state_dict()
+    jobs = DatasetFingerprint(Made(make(0))).state_dict()
     for worker in range(1, 20):
-        own = Fingerprint(Made(make(worker)))
+        own = DatasetFingerprint(Made(make(worker)))
         own.load_state_dict(jobs)
         assert own.state_dict() == jobs
 

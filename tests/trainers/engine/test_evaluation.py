@@ -3,8 +3,8 @@ import torch
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import count
-from shoal.service.coordinator.block import Block, Worker
-from shoal.service.coordinator.boundary.evaluation import Evaluations
+from shoal.service.coordinator.block import BlockHandle, WorkerHandle
+from shoal.service.coordinator.boundary.evaluation import SharedEvaluations
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
@@ -39,8 +39,8 @@ def test_workers_share_the_samples_and_all_get_the_mean_even_if_only_some_ask(tm
 
 def test_a_lost_workers_samples_go_to_the_others():
     sent = {name: [] for name in "abc"}
-    evaluations = Evaluations(
-        [Block(name, 1, {0: Worker(0, own.append, None)}) for name, own in sent.items()]
+    evaluations = SharedEvaluations(
+        [BlockHandle(name, 1, {0: WorkerHandle(0, own.append, None)}) for name, own in sent.items()]
     )
     for name in sent:
         evaluations.ask((name, 0), m.Evaluate("score", 10))
@@ -50,4 +50,4 @@ def test_a_lost_workers_samples_go_to_the_others():
             assert count(order.spans)
             total = sum(sum(range(*span)) for span in order.spans)
             evaluations.note_scores((name, 0), m.Scored({"index": total}))
-    assert sent["a"][-1] == sent["c"][-1] == m.Means({"index": 4.5})
+    assert sent["a"][-1] == sent["c"][-1] == m.Evaluated({"index": 4.5})

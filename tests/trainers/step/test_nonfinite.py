@@ -8,7 +8,7 @@ from torch import nn
 
 from shoal.service.reconciler.failures import diagnose
 from shoal.trainers import Loop
-from shoal.trainers.step.nonfinite import Skips
+from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.stepper import Stepper
 from tests.support import toy
 from tests.support.forked_job import run_forked
@@ -62,7 +62,7 @@ def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later(monk
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     model, sent = toy.network(batch_norm=True), []
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    skips = Skips(model, sent.append)
+    skips = NonFiniteGuard(model, sent.append)
     stepper = Stepper(model, torch.optim.SGD(model.parameters(), lr=1), None, 40, 1.0, skips)
     skips.begin_step(80)
     stepper.expect(40)

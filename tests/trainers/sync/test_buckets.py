@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.trainers import Loop
 from shoal.trainers.sync import layout
-from shoal.trainers.sync.transport_thread import Link
+from shoal.trainers.sync.transport_thread import TransportThread
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 
@@ -55,7 +55,7 @@ def test_the_result_is_that_of_one_process(tmp_path, kind, blocks, block_rounds)
 
 
 def test_the_last_layer_leaves_before_the_first_has_its_gradient(tmp_path, monkeypatch):
-    local, real_sum = threading.local(), Link.sum
+    local, real_sum = threading.local(), TransportThread.sum
 
     def noting_sum(*arguments):
         local.events.append("sent")
@@ -71,6 +71,6 @@ def test_the_last_layer_leaves_before_the_first_has_its_gradient(tmp_path, monke
                 loop.step(toy.loss(model, batch))
         return local.events
 
-    monkeypatch.setattr(Link, "sum", noting_sum)
+    monkeypatch.setattr(TransportThread, "sum", noting_sum)
     for events in run_in_threads(tmp_path, train, [1, 1], sync={}).values:
         assert events == ["sent", "first layer", "sent"]

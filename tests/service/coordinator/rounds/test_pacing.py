@@ -6,8 +6,8 @@ import pytest
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger, count
-from shoal.service.coordinator.block import Block, Worker
-from shoal.service.coordinator.outbox import Spool
+from shoal.service.coordinator.block import BlockHandle, WorkerHandle
+from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.spec import JobSpec
@@ -16,18 +16,18 @@ from shoal.spec import JobSpec
 class Job:
     def __init__(self, sync, blocks=(1, 1), most=8):
         spec = JobSpec(command="train", sync=sync, workers={"max": most})
-        self.pacing = Pacing(spec, Spool(lambda: 0.0))
+        self.pacing = Pacing(spec, Outbox(lambda: 0.0))
         self.ledger, self.rounds, self.orders = Ledger(m.Budget(10**7, 60, 10**7)), Rounds(), []
         for index, size in enumerate(blocks):
-            workers = {rank: Worker(0, self.orders.append, None) for rank in range(size)}
-            self.rounds.members.append(Block(f"b{index}", size, workers))
+            workers = {rank: WorkerHandle(0, self.orders.append, None) for rank in range(size)}
+            self.rounds.members.append(BlockHandle(f"b{index}", size, workers))
         self.rounds.renumber()
 
     def train(self, rounds, step_s=(0.01,) * 3, link_s=0, block_s=0, sibling_s=0, lr=0.1):
         """Returns the periods that follow."""
         for _ in range(rounds):
             self.orders.clear()
-            self.rounds.deal(self.ledger, self.pacing.shape(self.ledger))
+            self.rounds.deal(self.ledger, self.pacing.plan(self.ledger))
             trains = (order for order in list(self.orders) if isinstance(order, m.Train))
             self.steps = Counter()
             for block, own_s in zip(self.rounds.members, step_s, strict=False):
@@ -38,14 +38,14 @@ class Job:
                         "compute": steps * own_s,
                         "block_averaging": block_s * steps / order.local_steps + rank * sibling_s * steps,
                     }
-                    work = m.Worked(sum(map(count, order.steps)), seconds, lr=lr)
+                    work = m.Trained(sum(map(count, order.steps)), seconds, lr=lr)
                     self.rounds.note_work(self.ledger, block, rank, work)
                 done = m.Exchanged(self.rounds.membership.number, order.round, link_s, 100)
                 self.rounds.note_exchange(block, done)
             round = self.rounds.commit(self.ledger)
             self.pacing.note_commit(round, self.rounds.membership)
-        shape = self.pacing.shape(self.ledger)
-        return shape.local_steps, shape.block_rounds
+        plan = self.pacing.plan(self.ledger)
+        return plan.local_steps, plan.block_rounds
 
 
 def test_auto_stays_exact_where_averaging_costs_next_to_nothing():
