@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.protocol.messages import Budget
+from shoal.protocol.progress import Budget
 
 _AT_A_FIXED_SIZE = "Run the script without a Loop, with `elastic: false`"
 

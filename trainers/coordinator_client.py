@@ -9,6 +9,7 @@ from typing import NoReturn, Protocol
 
 from shoal.protocol import messages as m
 from shoal.protocol.channel import Channel, Decoder
+from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
 
@@ -55,7 +56,7 @@ class CoordinatorClient(Protocol):
 class RemoteCoordinator:
     """The connection of a worker in a job. When it ends the worker has been written off, and exits."""
 
-    def __init__(self, settings: WorkerSettings, budget: m.Budget) -> None:
+    def __init__(self, settings: WorkerSettings, budget: Budget) -> None:
         self.addresses = AddressBook()
         self.cut_short = 0
         self.may_take_files = threading.Event()

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Span
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import arguments
 from shoal.trainers.coordinator_client import RemoteCoordinator
@@ -208,7 +209,7 @@ class Loop:
         at_once = self._largest_pass if batch_size is None else batch_size
         arguments.check_count("batch_size", at_once)
 
-        def sums(spans: list[m.Span]) -> dict[str, float]:
+        def sums(spans: list[Span]) -> dict[str, float]:
             with self._autocast(enabled=True), preserving_random_state(self.device):
                 return evaluation.sums(self._model, score, self._feed.in_order(dataset, spans, at_once))
 

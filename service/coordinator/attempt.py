@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from shoal.protocol import messages as m
+from shoal.protocol.version import PROTOCOL
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import (
     KILL_GRACE_S,
@@ -67,10 +68,8 @@ class Attempt:
         block.workers.setdefault(hello.rank, worker)
 
     def _refusal(self, hello: m.Hello, block: BlockHandle, training: TrainingController) -> str | None:
-        if hello.protocol != m.PROTOCOL:
-            return (
-                f"the script's Shoal speaks protocol {hello.protocol}, and the cluster's speaks {m.PROTOCOL}"
-            )
+        if hello.protocol != PROTOCOL:
+            return f"the script's Shoal speaks protocol {hello.protocol}, and the cluster's speaks {PROTOCOL}"
         if hello.rank in block.workers:
             return "a job has one Loop in each worker, and this is a second"
         for name, jobs in vars(training.state.ledger.budget).items():

@@ -5,6 +5,7 @@ from typing import get_args
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import CurveRecorder
@@ -17,7 +18,7 @@ _THOROUGHNESS = (None, *get_args(m.Comparison))
 class TrainingState:
     """A checkpoint holds `ledger` and `verdicts`. It is taken only when nothing else here is outstanding."""
 
-    def __init__(self, budget: m.Budget, restored: m.Restored, rule: StopRule | None, outbox: Outbox) -> None:
+    def __init__(self, budget: Budget, restored: m.Restored, rule: StopRule | None, outbox: Outbox) -> None:
         self.ledger = Ledger(budget, restored.progress)
         self.verdicts = restored.verdicts
         self.curves = CurveRecorder(outbox, self._judge)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator import control
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.boundary import spec_warnings
@@ -50,7 +51,7 @@ class TrainingController:
     def __init__(
         self,
         settings: control.AttemptSettings,
-        budget: m.Budget,
+        budget: Budget,
         blocks: dict[str, BlockHandle],
         outbox: Outbox,
         seal: Callable[[Manifest], None],

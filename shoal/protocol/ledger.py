@@ -1,6 +1,6 @@
 """The ledger of samples: which are committed, which are leased, and which are still to be dealt."""
 
-from shoal.protocol.messages import Budget, Progress, Span
+from shoal.protocol.progress import Budget, Progress, Span
 
 
 def count(spans: list[Span]) -> int:

@@ -8,12 +8,9 @@ out, stale or not. That keeps a block's own collectives matched whatever happens
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shoal.protocol.progress import Budget, Progress, Span, Verdicts
+from shoal.protocol.version import PROTOCOL
 from shoal.spec import Goal, Sync
-
-PROTOCOL = 2
-
-Span = tuple[int, int]
-"""Positions from the first up to the second in an epoch's shuffled order."""
 
 Activity = Literal[
     "compute", "input", "block_averaging", "global_averaging", "waiting", "evaluation", "checkpoint", "resize"
@@ -23,53 +20,6 @@ Activity = Literal[
 Comparison = Literal["nothing", "networks", "everything"]
 """Which parts of their state workers compare. `networks` leaves out what is registered and holds no
 weights, which within an epoch may rightly be each worker's own running sums."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The training that a script declares."""
-
-    dataset_size: int
-    batch_size: int
-    samples: int
-    """Over all epochs. The last epoch may be a part of one."""
-    in_epochs: bool = True
-    """Whether the script gave it in epochs, and not in steps or samples."""
-    batch_norm: bool = False
-    """Whether the model has BatchNorm, which may be unable to train on a lone sample."""
-    batch_norm_1d: bool = False
-    """Whether it has the kind that nearly always is."""
-
-    @property
-    def epochs(self) -> int:
-        return -(-self.samples // self.dataset_size)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The ledger as of a commit."""
-
-    epoch: int
-    samples: int
-    dataset_size: int
-    pending: list[Span]
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    """What has been made of the training so far. Checkpoints hold it, so a restore takes it back too."""
-
-    stop_reason: str | None = None
-    best_score: float | None = None
-    """By the stop rule's metric, signed so that higher is better."""
-    stale: int = 0
-    """Epochs, or values, since the last improvement."""
-    epoch_improved: bool | None = None
-    """None until this epoch has had a value."""
-    judged_at: int = 0
-    """The position of the last value that was judged."""
-    skipped_samples: int = 0
-    """In steps whose gradient was not finite."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +63,7 @@ class Restored:
 
     checkpoint: str | None = None
     progress: Progress | None = None
-    verdicts: Verdicts = Verdicts()
+    verdicts: Verdicts = field(default_factory=Verdicts)
     problems: list[str] = field(default_factory=list)
     """Why each newer checkpoint was passed over."""
     damaged: list[str] = field(default_factory=list)

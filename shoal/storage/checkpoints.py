@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from shoal.protocol.messages import Progress, Verdicts
+from shoal.protocol.progress import Progress, Verdicts
 from shoal.storage.stores import Storage
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import time
 from contextlib import contextmanager
 
 from shoal.api.server import answering, listen
-from shoal.protocol.messages import Progress
+from shoal.protocol.progress import Progress
 from shoal.storage.checkpoints import CheckpointStore, Manifest
 from shoal.storage.stores import output_prefix
 from tests.support.cluster import settle, submit

@@ -12,6 +12,7 @@ from functools import partial
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import count
+from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
@@ -203,7 +204,7 @@ class SimulatedJob:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
         size = rng.randint(1, 40)
-        self.budget = m.Budget(size, rng.randint(1, 9), size * rng.randint(1, 4))
+        self.budget = Budget(size, rng.randint(1, 9), size * rng.randint(1, 4))
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shoal.protocol.messages import Span
+from shoal.protocol.progress import Span
 from shoal.trainers.data.prefetch import Prefetcher
 from shoal.trainers.data.shuffle import Shuffle
 from shoal.trainers.seeds import Purpose, Seeds, seed_all

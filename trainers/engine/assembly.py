@@ -5,7 +5,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.protocol.messages import Budget
+from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.trainers.coordinator_client import CoordinatorClient, RemoteCoordinator
 from shoal.trainers.data.fingerprint import DatasetFingerprint

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Span
 from shoal.trainers.coordinator_client import CoordinatorClient
 
 
@@ -32,7 +33,7 @@ def sums(
 
 
 def share(
-    coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[list[m.Span]], dict[str, float]]
+    coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[list[Span]], dict[str, float]]
 ) -> dict[str, float]:
     """Scores whatever the coordinator deals this worker, and returns the means over all workers."""
     coordinator.send(request)

@@ -6,6 +6,7 @@ from collections import deque
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger, count, cut
+from shoal.protocol.progress import Budget, Span
 from shoal.spec import Sync
 from shoal.trainers.coordinator_client import AddressBook
 
@@ -13,7 +14,7 @@ _MEMBERSHIP = m.Membership(1, {"": 1})
 
 
 class StandaloneCoordinator:
-    def __init__(self, budget: m.Budget) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.welcome = m.Welcome(Sync(), leads=True)
         self.addresses = AddressBook()
         self.host = "127.0.0.1"
@@ -22,7 +23,7 @@ class StandaloneCoordinator:
         self._ledger = Ledger(budget)
         self._orders: deque[m.Order] = deque()
         self._round = self._skipped_samples = 0
-        self._batch: list[m.Span] = []
+        self._batch: list[Span] = []
         self._skipping = self._stopped = False
 
     def send(self, message: object) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.engine.cursor import LoopCursor
 from shoal.trainers.engine.leader_role import LeaderRole
@@ -41,7 +42,7 @@ class Worker:
     role: LeaderRole
     checkpointer: Checkpointer | None
     watchdog: Watchdog | None
-    budget: m.Budget
+    budget: Budget
     cursor: LoopCursor
     stopwatch: Stopwatch
     closing_epoch: bool = False

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, DamagedCheckpoint
 from shoal.storage.stores import Storage
@@ -66,7 +67,7 @@ class Checkpointer:
         report, tree = self._held
         self._snapshots.put((m.Saved(name, held=report), tree))
 
-    def restore(self, order: m.Restore, budget: m.Budget) -> tuple[m.Restored, Tree | None]:
+    def restore(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
         """An outage is waited out: starting afresh would lose the job."""
         while True:
             try:

@@ -6,6 +6,7 @@ import safetensors.torch
 from torch import Tensor
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget
 from shoal.storage.checkpoints import (
     STATE,
     WEIGHTS,
@@ -23,9 +24,7 @@ class CheckpointsUnreachable(Exception):
     """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
 
 
-def newest_sound(
-    store: CheckpointStore, order: m.Restore, budget: m.Budget
-) -> tuple[m.Restored, Tree | None]:
+def newest_sound(store: CheckpointStore, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
     """Raises `OSError` while storage is away."""
     names, restored = store.names(), m.Restored()
     if order.newest and not any(name >= order.newest for name in names):

@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget, Span
 
 
-def positions_in(spans: list[m.Span]) -> list[int]:
+def positions_in(spans: list[Span]) -> list[int]:
     return [position for start, end in spans for position in range(start, end)]
 
 
 class MicroBatcher:
-    def __init__(self, budget: m.Budget, micro_batch: int | None) -> None:
+    def __init__(self, budget: Budget, micro_batch: int | None) -> None:
         self._budget = budget
         self._micro_batch = micro_batch
 

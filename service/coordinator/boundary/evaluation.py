@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import share
+from shoal.protocol.progress import Span
 from shoal.service.coordinator.block import BlockHandle, WorkerId
 
 
 @dataclass
 class _Evaluation:
     size: int
-    owed: dict[WorkerId, deque[list[m.Span]]]
+    owed: dict[WorkerId, deque[list[Span]]]
     """For each worker that takes part, the samples that it has been sent and has not scored."""
     sums: Counter[str] = field(default_factory=Counter)
 
@@ -36,7 +37,7 @@ class SharedEvaluations:
 
     def leave(self, *workers: WorkerId) -> None:
         """They have closed the epoch, or are lost. The others score what they still owed."""
-        orphans: list[m.Span] = []
+        orphans: list[Span] = []
         for who in workers:
             self._present.pop(who, None)
             self._asking.pop(who, None)
@@ -60,7 +61,7 @@ class SharedEvaluations:
             self._running = _Evaluation(request.size, {who: deque() for who in participants})
             self._deal(self._running, [(0, request.size)])
 
-    def _deal(self, evaluation: _Evaluation, spans: list[m.Span]) -> None:
+    def _deal(self, evaluation: _Evaluation, spans: list[Span]) -> None:
         for (who, owed), part in zip(
             evaluation.owed.items(), share(spans, len(evaluation.owed)), strict=True
         ):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shoal.protocol.messages import Progress, Restored, Save, SaveBest, Saved, Verdicts
+from shoal.protocol.messages import Restored, Save, SaveBest, Saved
+from shoal.protocol.progress import Progress, Verdicts
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.control import AttemptSettings, Damaged, Event

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal.protocol.messages import Budget
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS

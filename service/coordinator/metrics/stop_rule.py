@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from shoal.protocol.messages import Budget, Verdicts
+from shoal.protocol.progress import Budget, Verdicts
 from shoal.service.coordinator.control import MetricPoint
 from shoal.spec import StopRule
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.protocol.messages import Budget
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator.rounds.transaction import RoundPlan
 from shoal.spec import JobSpec
 

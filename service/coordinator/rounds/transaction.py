@@ -10,11 +10,11 @@ from shoal.protocol.messages import (
     Exchange,
     Exchanged,
     Membership,
-    Span,
     ToWorker,
     Train,
     Trained,
 )
+from shoal.protocol.progress import Span
 from shoal.service.coordinator.block import BlockHandle
 
 

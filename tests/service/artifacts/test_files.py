@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from shoal.errors import NotFound, Unavailable
-from shoal.protocol.messages import Progress
+from shoal.protocol.progress import Progress
 from shoal.service.artifacts import files, retention
 from shoal.service.coordinator.control import Damaged
 from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, Manifest, checkpoint_name

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import WorkerHandle
@@ -122,7 +123,7 @@ def test_the_server_answers_only_to_its_secret(tmp_path):
 def test_a_failed_install_costs_only_its_block_once_a_loop_runs_elsewhere(has_loop, ending):
     attempt = Bench().attempt
     if has_loop:
-        attempt.worker_called(m.Hello("", "b", 0, 2, 10, m.Budget(8, 2, 8)), WorkerHandle(10, id, list))
+        attempt.worker_called(m.Hello("", "b", 0, 2, 10, Budget(8, 2, 8)), WorkerHandle(10, id, list))
     attempt.supervisor_called(s.Supervising("", "new", 0, 1, 12, installing=True), id, list)
     attempt.supervisor_said("new", 0, s.Exited(1, terminated=False))
     attempt.supervisor_said("new", 0, s.Closing(s.INSTALL_FAILED))

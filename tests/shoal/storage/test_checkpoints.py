@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from shoal.protocol.messages import Progress
+from shoal.protocol.progress import Progress
 from shoal.storage.checkpoints import (
     CheckpointStore,
     DamagedCheckpoint,
