@@ -91,7 +91,7 @@ def test_the_dashboard_and_the_docs_name_only_series_and_labels_that_are_exporte
         labels += re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))
         assert set(labels) <= set().union(*(exported[name] for name in series)), query
 
-    documented = set(re.findall(r"`(shoal_\w+)", (ROOT / "docs/guides/operations.md").read_text()))
+    documented = set(re.findall(r"`(shoal_\w+)", (ROOT / "docs/guides/monitoring.md").read_text()))
     ours = {name for name in exported if name.startswith("shoal_") and not name.endswith("_created")}
     assert documented == {re.sub("_(bucket|count|sum)$", "", name) for name in ours}
 

@@ -14,7 +14,8 @@ from shoal.trainers.recipes.__main__ import main
 from shoal.trainers.recipes.datasets import load_dataset
 from tests.support.image_files import write_cifar, write_idx, write_pictures
 
-DOCS = (Path(__file__).parents[3] / "docs/guides/recipes.md").read_text()
+GUIDE = (Path(__file__).parents[3] / "docs/guides/recipes.md").read_text()
+REFERENCE = (Path(__file__).parents[3] / "docs/reference/recipes.md").read_text()
 PAPERS = sorted((Path(__file__).parents[3] / "examples" / "papers").glob("*.yaml"))
 
 
@@ -50,7 +51,7 @@ def train(tmp_path, monkeypatch):
 def test_the_code_in_the_docs_gets_the_reported_accuracy_without_shoal(train, params, at_least):
     accuracies, folder = train(**params)
 
-    [code] = re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL)
+    [code] = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
     assert "shoal" not in code
     exec(code, documented := {})
     test = load_dataset(ImageClassification()).test
@@ -136,7 +137,7 @@ def test_a_wrong_path_ends_the_command_with_one_line_and_torchvision_is_not_load
 
 
 def test_the_docs_list_every_parameter():
-    assert [name for name in ImageClassification.model_fields if f"\n| `{name}` |" not in DOCS] == []
+    assert [name for name in ImageClassification.model_fields if f"\n| `{name}` |" not in REFERENCE] == []
 
 
 @pytest.mark.slow
