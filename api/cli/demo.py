@@ -59,7 +59,7 @@ def demo(
         )
         with running(settings, "127.0.0.1", 0) as server:
             token = server.service.admin_token
-            client = Client(server.url, token)
+            client = Client(server.url, token, proxy="")
 
             def link_to(job_id: str) -> str:
                 return server.url + link(server.service, token, f"/jobs/{job_id}")

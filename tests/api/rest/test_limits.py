@@ -100,7 +100,7 @@ def test_the_client_waits_as_long_as_it_is_told_and_sends_the_whole_request_agai
 ):
     clock = Clock()
     clock.monotonic = clock
-    monkeypatch.setattr("shoal.client.connection.time", clock)
+    monkeypatch.setattr("shoal.client.retries.time", clock)
     monkeypatch.setattr("shoal.api.app.Throttle", lambda: Throttle(clock))
     service.limits.max_requests_per_s = service.limits.max_queued_jobs = 1
     (tmp_path / "code").mkdir()

@@ -18,6 +18,7 @@ from tests.support.served import served, start_job, store_output
 @pytest.fixture
 def service(tmp_path, monkeypatch):
     monkeypatch.setattr("shoal.client.client._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.retries._PAUSE_S", 0.01)
     with scripted_service(tmp_path) as service:
         yield service
 
@@ -74,9 +75,9 @@ def test_following_outlasts_a_restart_and_repeats_nothing(service, monkeypatch):
 
     was_refused, connect = threading.Event(), socket.create_connection
 
-    def watched_connect(*arguments):
+    def watched_connect(*arguments, **options):
         try:
-            return connect(*arguments)
+            return connect(*arguments, **options)
         except ConnectionRefusedError:
             was_refused.set()
             raise
@@ -97,8 +98,18 @@ def test_following_outlasts_a_restart_and_repeats_nothing(service, monkeypatch):
 def test_a_server_that_was_never_there_is_reported_at_once():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(Unavailable, match="Connection refused"):
+        with pytest.raises(Unavailable, match=r"\d: Connection refused"):
             Client(f"http://127.0.0.1:{unused.getsockname()[1]}", "token").submit(JobSpec(command="x"))
+
+
+def test_a_server_that_says_nothing_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Unavailable, match="timed out"):
+        Client(f"127.0.0.1:{silent.getsockname()[1]}", "token", timeout_s=0.05).whoami()
+
+
+def test_spaces_around_an_idempotency_key_are_no_part_of_it(client):
+    first, second = (client.submit(JobSpec(command="x"), idempotency_key=key) for key in (" once ", "once"))
+    assert first.id == second.id
 
 
 def test_lists_are_read_to_their_end(service, client, monkeypatch):
@@ -111,6 +122,10 @@ def test_lists_are_read_to_their_end(service, client, monkeypatch):
 def test_problems_are_raised_as_their_errors(client, url, tmp_path):
     with pytest.raises(NotFound, match=r"no job 'a\?b #c'"):
         client.job("a?b #c")
+    with pytest.raises(NotFound, match=r"no job '\.\.'"):
+        client.job("..")
+    with pytest.raises(Invalid, match="too long"):
+        client.job("x" * 70_000)
     with pytest.raises(Invalid, match="no recipe"):
         client.submit(JobSpec(recipe="none"))
     (tmp_path / "code").mkdir()
@@ -147,7 +162,9 @@ def test_a_server_in_the_home_is_found_and_its_token_goes_nowhere_else(service, 
         Client(f"{url}/elsewhere")
 
 
-@pytest.mark.parametrize("text", ["ftp://127.0.0.1", "http://127.0.0.1:port", "http://", "http://[::1"])
+@pytest.mark.parametrize(
+    "text", ["ftp://127.0.0.1", "http://127.0.0.1:port", "127.0.0.1:99999", "http://", "http://[::1", "a b"]
+)
 def test_a_malformed_url_is_named(text):
     with pytest.raises(Invalid, match="not a server's URL"):
         Client(text, "token")

@@ -1,0 +1,60 @@
+"""Finds the server to talk to, and the token for it."""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shoal import home
+from shoal.errors import Invalid, Unauthorized, Unavailable
+from shoal.text import decode
+
+
+@dataclass(frozen=True)
+class Credentials:
+    url: str
+    token: str = field(repr=False)
+
+    def save(self) -> None:
+        """Makes this server and token the default, in a file that only its owner can read."""
+        folder = home.default()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            json.dump({"format": 1, "url": self.url, "token": self.token}, file)
+        os.replace(file.name, folder / home.LOGIN_FILE)
+
+
+def find(url: str | None, token: str | None) -> Credentials:
+    """Takes whatever is not given from the environment, or else from the files in Shoal's home."""
+    folder = home.default()
+    saved = _saved_tokens(folder)
+    url = (url or os.environ.get("SHOAL_URL") or next(iter(saved), "")).strip()
+    if not url:
+        raise Unavailable(f"no server runs in {folder}: use `shoal serve` or `shoal login`, or set SHOAL_URL")
+    url = (url if "://" in url else f"http://{url}").removesuffix("/")
+    token = (token or os.environ.get("SHOAL_TOKEN") or saved.get(url, "")).strip()
+    if not token:
+        raise Unauthorized(f"no token for {url}: use `shoal login`, or set SHOAL_TOKEN")
+    if not (token.isascii() and token.isprintable()):
+        raise Unauthorized("the token holds a character that no token has")
+    return Credentials(url, token)
+
+
+def _saved_tokens(folder: Path) -> dict[str, str]:
+    """Tokens by URL, so that none goes to another server: the last login's first, then the local server's."""
+    saved = {}
+    with suppress(ValueError, LookupError, TypeError):  # A damaged file is mended by logging in again.
+        login = json.loads(_read(folder / home.LOGIN_FILE))
+        saved[str(login["url"])] = str(login["token"])
+    if local_url := _read(folder / home.URL_FILE):
+        saved.setdefault(local_url, _read(folder / home.TOKEN_FILE))
+    return saved
+
+
+def _read(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path)).strip()
+    except (OSError, Invalid):
+        return ""
