@@ -1,36 +1,19 @@
 """Text as people save it, and quantities as people read them."""
 
-import codecs
+import json
 import re
 
 from shoal.errors import Invalid
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def decode(raw: bytes, what: str) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and ends each line with `\\n`."""
-    encoding = _encoding_of(raw)
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise Invalid(f"line {line} of {what} is not {encoding.upper()} text: save it as UTF-8") from error
+        line, encoding = error.object.count(b"\n", 0, error.start) + 1, error.encoding.upper()
+        raise Invalid(f"line {line} of {what} is not {encoding} text: save it as UTF-8") from error
     return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw[:2]:  # Without a mark, UTF-16 shows in the empty half of its first character.
-        return "utf-16-le" if raw[0] else "utf-16-be"
-    return "utf-8"
 
 
 def counted(count: float, noun: str) -> str:

@@ -18,6 +18,7 @@ from shoal.access_wire import Role
 from shoal.errors import Forbidden, Invalid, NotFound, Unauthorized
 from shoal.service.context import Context
 from shoal.service.db import tables
+from shoal.text import decode
 
 FIRST_ADMIN = "admin"
 """The user that every installation has, and the id of the token that it starts with."""
@@ -151,7 +152,7 @@ def new_secret() -> str:
 
 def kept_token(path: Path) -> str:
     """The token in a file, which is made on first use and is readable by its owner alone."""
-    if path.exists() and (token := path.read_text(encoding="utf-8-sig").strip()):
+    if path.exists() and (token := decode(path.read_bytes(), str(path)).strip()):
         return token
     token = new_secret()
     with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

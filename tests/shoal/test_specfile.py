@@ -1,3 +1,4 @@
+import codecs
 import json
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def read(text):
 
 
 @pytest.mark.parametrize("text", [YAML, json.dumps(FIELDS, indent="\t", ensure_ascii=False)])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_how_a_file_is_saved_changes_nothing(text, encoding, line_end):
     assert read_spec(text.replace("\n", line_end).encode(encoding)) == JobSpec(**FIELDS)
@@ -124,9 +127,10 @@ def test_a_fault_is_named(text, message):
     assert message in str(caught.value)
 
 
-def test_a_legacy_encoding_is_named_with_its_line():
-    with pytest.raises(Invalid, match="line 2 of the spec is not UTF-8"):
-        read_spec("command: x\nname: größe".encode("cp1252"))
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_legacy_encoding_is_named_with_its_line(mark):
+    with pytest.raises(Invalid, match="line 2 of the spec is not UTF-8 text"):
+        read_spec(mark + "command: x\nñame: größe".encode("cp1252"))
 
 
 def test_json_that_was_promised_must_be_json():
