@@ -1,44 +1,26 @@
-"""The REST API as an ASGI app."""
+"""Puts the REST API and the web pages together as one ASGI app."""
 
 from functools import cache
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from shoal import __version__, access_wire, wire
+from shoal import __version__
 from shoal.api.rest import observability, problems
+from shoal.api.rest.bodies import model_taken_by
 from shoal.api.rest.inputs import authenticate, refuse_nul
 from shoal.api.rest.routes import access, cluster, files, jobs, models, probes, searches, tenants, usage
 from shoal.api.rest.throttle import Throttle
 from shoal.api.web import app as web
-from shoal.model_wire import NewModel
-from shoal.search_spec import SearchSpec
-from shoal.search_wire import SearchPatch
 from shoal.service.app import Service
-from shoal.spec import JobSpec
+from shoal.wire import Problem
 
-# What routes read or write for themselves, so that FastAPI does not find it in their signatures.
-_UNSEEN_MODELS: list[type[BaseModel]] = [
-    JobSpec,
-    NewModel,
-    SearchPatch,
-    SearchSpec,
-    access_wire.Grant,
-    access_wire.NewToken,
-    access_wire.NewUser,
-    access_wire.SecretValue,
-    access_wire.TenantsFile,
-    access_wire.UserPatch,
-    wire.CheckpointPatch,
-    wire.ClusterPatch,
-    wire.JobPatch,
-    wire.NewTenant,
-    wire.Problem,
-    wire.TenantPatch,
-]
-_PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
+_RESOURCES = (jobs, files, searches, models, tenants, usage, cluster, access)
+_SCHEMAS = "#/components/schemas/"
+_PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -59,8 +41,8 @@ def create_app(service: Service) -> FastAPI:
     observability.install(app)
 
     guarded = APIRouter(dependencies=[Depends(authenticate), Depends(refuse_nul)])
-    for routes in (jobs, files, searches, models, tenants, usage, cluster, access):
-        guarded.include_router(routes.router, prefix="/v1")
+    for resource in _RESOURCES:
+        guarded.include_router(resource.router, prefix="/v1")
 
     describe = cache(lambda: _describe(app))
 
@@ -76,9 +58,16 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _describe(app: FastAPI) -> dict[str, Any]:
+    """The OpenAPI document, with what FastAPI does not see: the `Body` parameters and the problems."""
     description = app.openapi()
-    _, unseen = models_json_schema(
-        [(model, "validation") for model in _UNSEEN_MODELS], ref_template="#/components/schemas/{model}"
-    )
-    description["components"]["schemas"] |= unseen["$defs"]
+    operations = {one["operationId"]: one for path in description["paths"].values() for one in path.values()}
+    used: list[type[BaseModel]] = [Problem]
+    for route in (route for resource in _RESOURCES for route in resource.router.routes):
+        if isinstance(route, APIRoute) and (model := model_taken_by(route.endpoint)):
+            schema = {"schema": {"$ref": _SCHEMAS + model.__name__}}
+            content = {"application/json": schema, "application/yaml": schema}
+            operations[route.name]["requestBody"] = {"required": True, "content": content}
+            used.append(model)
+    _, schemas = models_json_schema([(one, "validation") for one in used], ref_template=_SCHEMAS + "{model}")
+    description["components"]["schemas"] |= schemas["$defs"]
     return description

@@ -5,16 +5,13 @@ import logging
 import re
 import secrets
 import time
-from typing import Annotated
 
-from fastapi import Depends, FastAPI, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal.api.rest.inputs import TheService
-from shoal.errors import Unauthorized
+from shoal.api.rest.inputs import BearerToken, TheService
 from shoal.service.identity import auth
 from shoal.service.telemetry import logs, prometheus
 
@@ -29,16 +26,10 @@ def install(app: FastAPI) -> None:
     app.build_middleware_stack = lambda: _observed(build())  # type: ignore[method-assign]
 
 
-def get_metrics(
-    service: TheService,
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> Response:
+def get_metrics(service: TheService, token: BearerToken) -> Response:
     """The metrics token is checked without the database, so that an outage can be seen."""
-    if bearer is None:
-        raise Unauthorized("send a token in the header `Authorization: Bearer TOKEN`")
-    token, scrapers = bearer.credentials, service.settings.metrics_token
-    is_scraper = scrapers and hmac.compare_digest(token.encode(), scrapers.get_secret_value().encode())
-    if not is_scraper:
+    metrics_token = service.settings.metrics_token
+    if not (metrics_token and hmac.compare_digest(token.encode(), metrics_token.get_secret_value().encode())):
         auth.authenticate(service, token).require_admin()
     return Response(prometheus.exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -7,7 +7,8 @@ from fastapi import Depends, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal.api.rest.inputs import Body, TheService, admitted
+from shoal.api.rest.bodies import read_bytes
+from shoal.api.rest.inputs import TheService, admitted
 from shoal.errors import Forbidden
 from shoal.service.identity import auth, sign_ins
 
@@ -42,8 +43,8 @@ Viewer = Annotated[auth.Caller, Depends(_viewer)]
 """The same caller as the API would see with the token that signed in."""
 
 
-async def _form(body: Body) -> dict[str, str]:
-    return dict(parse_qsl(body.content.decode(errors="replace")))
+async def _form(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await read_bytes(request)).decode(errors="replace")))
 
 
 Form = Annotated[dict[str, str], Depends(_form)]

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from shoal.access_wire import AuditEntry, Identity, IssuedToken, NewToken, NewUser, Token, User, UserPatch
-from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.service.identity import audit, tokens, users
 from shoal.wire import Page
 
@@ -18,10 +19,10 @@ async def get_identity(caller: Caller) -> Identity:
     return users.identify(caller)
 
 
-@router.post("/users", status_code=201, openapi_extra=takes(NewUser))
-def create_user(service: TheService, caller: Caller, body: Body) -> User:
+@router.post("/users", status_code=201)
+def create_user(service: TheService, caller: Caller, body: Body[NewUser]) -> User:
     """Adds a user."""
-    return users.create(service, caller, body.read(NewUser))
+    return users.create(service, caller, body)
 
 
 @router.get("/users")
@@ -30,10 +31,10 @@ def list_users(service: TheService, caller: Caller, cursor: Cursor = None, limit
     return users.list_users(service, caller, cursor=cursor, limit=limit)
 
 
-@router.patch("/users/{user}", openapi_extra=takes(UserPatch))
-def patch_user(service: TheService, caller: Caller, user: str, body: Body) -> User:
+@router.patch("/users/{user}")
+def patch_user(service: TheService, caller: Caller, user: str, body: Body[UserPatch]) -> User:
     """Makes a user a cluster admin, or ends that."""
-    return users.patch(service, caller, user, body.read(UserPatch))
+    return users.patch(service, caller, user, body)
 
 
 @router.delete("/users/{user}", status_code=204)
@@ -42,10 +43,10 @@ def remove_user(service: TheService, caller: Caller, user: str) -> None:
     users.remove(service, caller, user)
 
 
-@router.post("/tokens", status_code=201, openapi_extra=takes(NewToken))
-def create_token(service: TheService, caller: Caller, body: Body) -> IssuedToken:
+@router.post("/tokens", status_code=201)
+def create_token(service: TheService, caller: Caller, body: Body[NewToken]) -> IssuedToken:
     """Issues a token. Only this reply holds its secret."""
-    return tokens.issue(service, caller, body.read(NewToken))
+    return tokens.issue(service, caller, body)
 
 
 @router.get("/tokens")

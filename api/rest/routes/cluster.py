@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter
 
-from shoal.api.rest.inputs import Body, Caller, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, TheService
 from shoal.service import cluster
 from shoal.wire import Cluster, ClusterPatch
 
@@ -15,7 +16,7 @@ def get_cluster(service: TheService, caller: Caller) -> Cluster:
     return cluster.view(service, caller)
 
 
-@router.patch("", openapi_extra=takes(ClusterPatch))
-def patch_cluster(service: TheService, caller: Caller, body: Body) -> Cluster:
+@router.patch("")
+def patch_cluster(service: TheService, caller: Caller, body: Body[ClusterPatch]) -> Cluster:
     """Changes the policy, the autoscaler's pools and cap, or the prices."""
-    return cluster.patch(service, caller, body.read(ClusterPatch))
+    return cluster.patch(service, caller, body)

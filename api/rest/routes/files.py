@@ -6,7 +6,8 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
 
-from shoal.api.rest.inputs import ArchiveBody, Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import ArchiveBody, Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.service.artifacts import files
 from shoal.upload import archive
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload
@@ -46,10 +47,12 @@ def list_checkpoints(
     return files.checkpoints(service, caller, job_id, cursor=cursor, limit=limit)
 
 
-@router.patch("/jobs/{job_id}/checkpoints/{name}", openapi_extra=takes(CheckpointPatch))
-def patch_checkpoint(service: TheService, caller: Caller, job_id: str, name: str, body: Body) -> Checkpoint:
+@router.patch("/jobs/{job_id}/checkpoints/{name}")
+def patch_checkpoint(
+    service: TheService, caller: Caller, job_id: str, name: str, body: Body[CheckpointPatch]
+) -> Checkpoint:
     """Pins or unpins a checkpoint."""
-    return files.pin(service, caller, job_id, name, body.read(CheckpointPatch).pinned)
+    return files.pin(service, caller, job_id, name, body.pinned)
 
 
 @router.get(

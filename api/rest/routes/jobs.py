@@ -6,7 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.api.rest.routes.files import CsvResponse
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
@@ -19,26 +20,26 @@ from shoal.wire import MAX_PAGE, Event, Forecast, Job, JobPatch, JobState, LogLi
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 
-@router.post("", status_code=201, openapi_extra=takes(JobSpec))
+@router.post("", status_code=201)
 async def submit_job(
     service: TheService,
     caller: Caller,
-    body: Body,
+    spec: Body[JobSpec],
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
 ) -> Job:
     """Queues a job. The same spec with the same `Idempotency-Key` gives the same job."""
-    if isinstance(spec := await body.read_spec_soon(), SearchSpec):
+    if isinstance(spec, SearchSpec):
         raise Invalid("search: a job has no such section; send a search to /v1/searches")
     job = await asyncio.wrap_future(jobs.begin_submit(service, caller, spec, idempotency_key))
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
 
-@router.post("/dry-run", openapi_extra=takes(JobSpec))
-def dry_run_job(service: TheService, caller: Caller, body: Body) -> Forecast:
+@router.post("/dry-run")
+def dry_run_job(service: TheService, caller: Caller, spec: Body[JobSpec]) -> Forecast:
     """Checks a job's or a search's spec as a submit would, and says when it would start. Nothing is made."""
-    return dry_run.forecast(service, caller, body.read_spec())
+    return dry_run.forecast(service, caller, spec)
 
 
 @router.get("")
@@ -73,10 +74,10 @@ def get_job(service: TheService, caller: Caller, job_id: str) -> Job:
     return jobs.get(service, caller, job_id)
 
 
-@router.patch("/{job_id}", openapi_extra=takes(JobPatch))
-def patch_job(service: TheService, caller: Caller, job_id: str, body: Body) -> Job:
+@router.patch("/{job_id}")
+def patch_job(service: TheService, caller: Caller, job_id: str, body: Body[JobPatch]) -> Job:
     """Changes an unfinished job's size or priority, without stopping it."""
-    return jobs.patch(service, caller, job_id, body.read(JobPatch))
+    return jobs.patch(service, caller, job_id, body)
 
 
 @router.post("/{job_id}/cancel")

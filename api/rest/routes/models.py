@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from fastapi.responses import StreamingResponse
 
-from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.api.rest.routes.files import GIVES_FILE, attachment
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import registry
@@ -20,10 +21,10 @@ Owner = Annotated[str | None, Query(description="Whose it is. By default the cal
 Bound = Annotated[float | None, Query(allow_inf_nan=False, description="Of the metric.")]
 
 
-@router.post("", status_code=201, openapi_extra=takes(NewModel))
-def register_model(service: TheService, caller: Caller, body: Body) -> Model:
+@router.post("", status_code=201)
+def register_model(service: TheService, caller: Caller, body: Body[NewModel]) -> Model:
     """Registers a checkpoint as the next version of a name. Safe to repeat."""
-    return registry.register(service, caller, body.read(NewModel))
+    return registry.register(service, caller, body)
 
 
 @router.get("")

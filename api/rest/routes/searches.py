@@ -4,9 +4,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 
-from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.api.rest.routes.files import CsvResponse, csv_attachment
-from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
 from shoal.service.searches import export
@@ -16,17 +16,15 @@ from shoal.wire import JobState, Page
 router = APIRouter(prefix="/searches", tags=["searches"])
 
 
-@router.post("", status_code=201, openapi_extra=takes(SearchSpec))
+@router.post("", status_code=201)
 def submit_search(
     service: TheService,
     caller: Caller,
-    body: Body,
+    spec: Body[SearchSpec],
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
 ) -> Search:
     """Starts a search. The same spec with the same `Idempotency-Key` gives the same search."""
-    if not isinstance(spec := body.read_spec(), SearchSpec):
-        raise Invalid("search: is required; send a single job to /v1/jobs")
     search = searches.submit(service, caller, spec, idempotency_key)
     response.headers["Location"] = f"/v1/searches/{search.id}"
     return search
@@ -53,10 +51,10 @@ def get_search(service: TheService, caller: Caller, search_id: str) -> Search:
     return searches.get(service, caller, search_id)
 
 
-@router.patch("/{search_id}", openapi_extra=takes(SearchPatch))
-def extend_search(service: TheService, caller: Caller, search_id: str, body: Body) -> Search:
+@router.patch("/{search_id}")
+def extend_search(service: TheService, caller: Caller, search_id: str, body: Body[SearchPatch]) -> Search:
     """Changes the budgets. A search that has succeeded goes on."""
-    return searches.extend(service, caller, search_id, body.read(SearchPatch))
+    return searches.extend(service, caller, search_id, body)
 
 
 @router.post("/{search_id}/cancel")

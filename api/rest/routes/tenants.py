@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from shoal.access_wire import Applied, Grant, Member, Secret, SecretValue, TenantsFile
-from shoal.api.rest.inputs import Body, Caller, Cursor, Limit, TheService, takes
+from shoal.api.rest.bodies import Body
+from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.service.identity import members
 from shoal.service.tenants import tenant_secrets, tenants
 from shoal.wire import NewTenant, Page, Tenant, TenantPatch
@@ -13,10 +14,10 @@ from shoal.wire import NewTenant, Page, Tenant, TenantPatch
 router = APIRouter(prefix="/tenants", tags=["tenants"])
 
 
-@router.post("", status_code=201, openapi_extra=takes(NewTenant))
-def create_tenant(service: TheService, caller: Caller, body: Body) -> Tenant:
+@router.post("", status_code=201)
+def create_tenant(service: TheService, caller: Caller, body: Body[NewTenant]) -> Tenant:
     """Adds a tenant."""
-    return tenants.create(service, caller, body.read(NewTenant))
+    return tenants.create(service, caller, body)
 
 
 @router.get("")
@@ -27,15 +28,15 @@ def list_tenants(
     return tenants.list_tenants(service, caller, cursor=cursor, limit=limit)
 
 
-@router.patch("", openapi_extra=takes(TenantsFile))
+@router.patch("")
 def apply_tenants(
     service: TheService,
     caller: Caller,
-    body: Body,
+    body: Body[TenantsFile],
     dry_run: Annotated[bool, Query(description="Only tell what would change.")] = False,
 ) -> Applied:
     """Makes the listed tenants what the body says, with their terms and members. Safe to repeat."""
-    return tenants.apply(service, caller, body.read(TenantsFile), dry_run=dry_run)
+    return tenants.apply(service, caller, body, dry_run=dry_run)
 
 
 @router.get("/{name}")
@@ -44,10 +45,10 @@ def get_tenant(service: TheService, caller: Caller, name: str) -> Tenant:
     return tenants.get(service, caller, name)
 
 
-@router.patch("/{name}", openapi_extra=takes(TenantPatch))
-def patch_tenant(service: TheService, caller: Caller, name: str, body: Body) -> Tenant:
+@router.patch("/{name}")
+def patch_tenant(service: TheService, caller: Caller, name: str, body: Body[TenantPatch]) -> Tenant:
     """Changes a tenant's terms. Running jobs follow at once."""
-    return tenants.patch(service, caller, name, body.read(TenantPatch))
+    return tenants.patch(service, caller, name, body)
 
 
 @router.get("/{name}/members")
@@ -58,10 +59,10 @@ def list_members(
     return members.list_members(service, caller, name, cursor=cursor, limit=limit)
 
 
-@router.put("/{name}/members/{user}", openapi_extra=takes(Grant))
-def set_member(service: TheService, caller: Caller, name: str, user: str, body: Body) -> Member:
+@router.put("/{name}/members/{user}")
+def set_member(service: TheService, caller: Caller, name: str, user: str, body: Body[Grant]) -> Member:
     """Gives a user a role, in place of any that they had."""
-    return members.grant(service, caller, name, user, body.read(Grant).role)
+    return members.grant(service, caller, name, user, body.role)
 
 
 @router.delete("/{name}/members/{user}", status_code=204)
@@ -78,10 +79,12 @@ def list_secrets(
     return tenant_secrets.list_secrets(service, caller, name, cursor=cursor, limit=limit)
 
 
-@router.put("/{name}/secrets/{secret}", openapi_extra=takes(SecretValue))
-def set_secret(service: TheService, caller: Caller, name: str, secret: str, body: Body) -> Secret:
+@router.put("/{name}/secrets/{secret}")
+def set_secret(
+    service: TheService, caller: Caller, name: str, secret: str, body: Body[SecretValue]
+) -> Secret:
     """Sets a secret, for the tenant's specs to name."""
-    return tenant_secrets.put(service, caller, name, secret, body.read(SecretValue).value)
+    return tenant_secrets.put(service, caller, name, secret, body.value)
 
 
 @router.delete("/{name}/secrets/{secret}", status_code=204)
