@@ -10,21 +10,9 @@ from typing import Annotated
 import typer
 
 from shoal import __version__
-from shoal.api.cli import (
-    access,
-    admin,
-    demo,
-    doctor,
-    jobs,
-    login,
-    models,
-    searches,
-    secrets,
-    serve,
-    simulate,
-    submitting,
-)
+from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
+from shoal.api.cli.remote import access, admin, jobs, login, models, searches, secrets, submitting
 from shoal.errors import ShoalError
 
 app = typer.Typer(

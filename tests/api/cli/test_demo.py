@@ -7,7 +7,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from shoal.api.cli import demo
+from shoal.api.cli.local import demo
 from shoal.spec import JobSpec
 from tests.support.cluster import FakeCluster
 

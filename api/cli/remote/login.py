@@ -6,7 +6,7 @@ import typer
 
 from shoal import home
 from shoal.api.cli.output import say
-from shoal.api.cli.secrets import read_hidden
+from shoal.api.cli.remote.secrets import read_hidden
 from shoal.client import Client
 
 

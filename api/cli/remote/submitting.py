@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.api.cli import jobs, searches, views
+from shoal.api.cli import views
 from shoal.api.cli.output import AsJson, note, print_json, say
+from shoal.api.cli.remote import jobs, searches
 from shoal.client import Client
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from shoal.access_wire import DAY_S, Member, NewToken, NewUser, Role, User, UserPatch
-from shoal.api.cli.admin import checked
 from shoal.api.cli.output import AsJson, note, print_fields, print_json, print_table, say
+from shoal.api.cli.remote.admin import checked
 from shoal.client import Client
 from shoal.errors import Invalid
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.admin import checked
-from shoal.api.cli.jobs import JobId
 from shoal.api.cli.output import AsJson, format_metrics, print_fields, print_json, print_table, say
+from shoal.api.cli.remote.admin import checked
+from shoal.api.cli.remote.jobs import JobId
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
 
