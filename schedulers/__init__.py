@@ -3,8 +3,8 @@
 It uses no Ray, torch, SQL or clock, and nothing else of Shoal that does.
 """
 
+from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
-from shoal.schedulers.allocation.tenancy import decayed_usage
 from shoal.schedulers.plan import Cause, JobPlan, Plan, Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.resources import Quota, Resources

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from shoal.schedulers.allocation.tenancy import Shares
+from shoal.schedulers.allocation.fair_share import Shares
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import UNLIMITED, Resources

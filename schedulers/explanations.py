@@ -4,8 +4,8 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from shoal.schedulers.allocation.room import Suitability
-from shoal.schedulers.allocation.tenancy import Award, Sharing
+from shoal.schedulers.allocation.capacity import Suitability
+from shoal.schedulers.allocation.fair_share import Award, Sharing
 from shoal.schedulers.plan import Cause, JobPlan
 from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.snapshot import Job, Snapshot

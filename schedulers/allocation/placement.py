@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shoal.schedulers.allocation.room import Suitability
-from shoal.schedulers.allocation.tenancy import Shares
+from shoal.schedulers.allocation.capacity import Suitability
+from shoal.schedulers.allocation.fair_share import Shares
 from shoal.schedulers.resources import ROUNDING
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
 

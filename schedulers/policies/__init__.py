@@ -6,7 +6,7 @@ A new one subclasses the class in `base.py` and is listed here. It may use `esti
 from shoal.schedulers.plan import Policy
 from shoal.schedulers.policies.baselines import Drf, Fifo, Tiresias
 from shoal.schedulers.policies.optimus import Optimus
-from shoal.schedulers.policies.progress import Shoal
+from shoal.schedulers.policies.shoal_policy import Shoal
 from shoal.schedulers.policies.slaq import Slaq, SlaqFair
 
 _POLICIES: dict[str, Policy] = {

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 
+from shoal.schedulers.allocation.capacity import Suitability
+from shoal.schedulers.allocation.fair_share import Bid, Shares, Sharing, Stage, share_out
 from shoal.schedulers.allocation.placement import Placed, place
-from shoal.schedulers.allocation.room import Suitability
-from shoal.schedulers.allocation.tenancy import Bid, Shares, Sharing, Stage, share_out
 from shoal.schedulers.autoscaling import nodes_wanted
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.estimates.work import Work

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shoal.schedulers.allocation.tenancy import Bid, Shares, Sharing, Stage
+from shoal.schedulers.allocation.fair_share import Bid, Shares, Sharing, Stage
 from shoal.schedulers.policies.base import Decision, minimum_in_turn
 from shoal.schedulers.snapshot import Job
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from shoal.schedulers.allocation.tenancy import Bid, Shares, Stage
+from shoal.schedulers.allocation.fair_share import Bid, Shares, Stage
 from shoal.schedulers.estimates.forecast import PRIOR_WORK_S
 from shoal.schedulers.estimates.speed import believable
 from shoal.schedulers.estimates.work import work_left

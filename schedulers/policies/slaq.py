@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from shoal.schedulers.allocation.tenancy import Bid, Stage
+from shoal.schedulers.allocation.fair_share import Bid, Stage
 from shoal.schedulers.estimates.curve_fit import MIN_POINTS, finite, fit_slaq
 from shoal.schedulers.estimates.speed import believable
 from shoal.schedulers.plan import Cause

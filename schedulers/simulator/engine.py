@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from shoal.errors import Invalid
+from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
-from shoal.schedulers.allocation.tenancy import decayed_usage
 from shoal.schedulers.plan import Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.policies.optimus import OptimusOracle

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.errors import Invalid
 from shoal.schedulers.estimates.speed import Floats
 from shoal.schedulers.simulator.applications import Application, Convergence, Placement
-from shoal.schedulers.simulator.tables import Table, count, number, positive
+from shoal.schedulers.simulator.csv_table import Table, count, number, positive
 
 # The benchmark's rules that its files do not hold.
 _WORKER_BATCH_CAPS = {"yolov3": 8}

@@ -14,8 +14,8 @@ import numpy as np
 from shoal.errors import Invalid
 from shoal.schedulers.resources import Quota
 from shoal.schedulers.simulator.applications import Application, Convergence, Modelled, packed
+from shoal.schedulers.simulator.csv_table import Table, count, number
 from shoal.schedulers.simulator.profiles import read_application
-from shoal.schedulers.simulator.tables import Table, count, number
 from shoal.schedulers.snapshot import Tenant
 
 DAY_S = 86400

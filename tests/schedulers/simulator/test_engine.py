@@ -5,7 +5,7 @@ import pytest
 
 from shoal.errors import Invalid
 from shoal.schedulers import MoveCosts
-from shoal.schedulers.policies.progress import Shoal
+from shoal.schedulers.policies.shoal_policy import Shoal
 from shoal.schedulers.simulator.applications import Convergence, Modelled
 from shoal.schedulers.simulator.engine import Setup, replay
 from shoal.schedulers.simulator.measures import completion_times_s, finish_time_fairness, summarise

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from shoal.schedulers.allocation.room import Suitability
-from shoal.schedulers.allocation.tenancy import Bid, Stage
+from shoal.schedulers.allocation.capacity import Suitability
+from shoal.schedulers.allocation.fair_share import Bid, Stage
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from shoal.schedulers.allocation.room import Room, Suitability
+from shoal.schedulers.allocation.capacity import Room, Suitability
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot, Tenant

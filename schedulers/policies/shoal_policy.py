@@ -13,11 +13,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property
 
-from shoal.schedulers.allocation.tenancy import Bid, Stage
+from shoal.schedulers.allocation.fair_share import Bid, Stage
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.policies.base import Decision
-from shoal.schedulers.policies.queueing import Queue
+from shoal.schedulers.policies.reservations import Queue
 from shoal.schedulers.snapshot import Job, Snapshot
 
 # Tuned on workloads 1 to 4 of the Pollux benchmark.

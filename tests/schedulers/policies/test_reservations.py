@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from shoal.schedulers import Cause, Job, Quota, Tenant
-from shoal.schedulers.policies.queueing import PATIENCE_S
+from shoal.schedulers.policies.reservations import PATIENCE_S
 from tests.support.snapshots import carried_out, decide, holding, measured, sizes
 
 BIG = Job("big", min_workers=4, elastic=False, submitted_at_s=1)
