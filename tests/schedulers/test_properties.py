@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -118,19 +119,21 @@ def random_snapshot(rng, mixed):
     return Snapshot(1000.0, tuple(nodes), jobs, tenants, pools)
 
 
+@cache
 def history(seed, policy, mixed):
     """Four snapshots with their plans. Between them jobs come and go, and nodes close or vanish."""
     rng = random.Random(seed)
-    snapshot = random_snapshot(rng, mixed)
+    snapshot, steps = random_snapshot(rng, mixed), []
     for step in range(4):
         plan = policy_named(policy).plan(snapshot)
-        yield snapshot, plan
+        steps.append((snapshot, plan))
         jobs = [job for job in carried_out(snapshot.jobs, plan) if rng.random() < 0.85]
         jobs += [random_job(rng, f"j{step}-{i}", rng.choice("abc"), mixed) for i in range(2)]
         nodes = snapshot.nodes
         if mixed:
             nodes = tuple(replace(node, closed=rng.random() < 0.15) for node in nodes if rng.random() < 0.93)
         snapshot = replace(snapshot, now_s=snapshot.now_s + 200, nodes=nodes, jobs=tuple(jobs))
+    return steps
 
 
 def assert_sound(snapshot, plan):
@@ -215,7 +218,7 @@ def test_nonsense_reports_cost_no_other_tenant_its_share(policy):
 @pytest.mark.parametrize("mixed", [False, True])
 def test_an_undisturbed_cluster_comes_to_rest(mixed):
     for seed in SEEDS:
-        *_, (snapshot, plan) = history(seed, "shoal", mixed)
+        *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed)
         for _ in range(4):
             snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
             plan = policy_named("shoal").plan(snapshot)

@@ -1,6 +1,8 @@
 """The simulator against the published figures of the Pollux benchmark."""
 
 import pytest
+import scipy.interpolate  # noqa: F401  Loads the BLAS that `one_blas_thread` limits.
+from threadpoolctl import threadpool_limits
 
 from benchmarks.scheduling import PUBLISHED
 from shoal.schedulers.simulator.engine import Setup, replay
@@ -10,6 +12,13 @@ from shoal.schedulers.simulator.workloads import read_spot_trace, read_workload
 from tests.support.traces import trace_folder
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread():
+    """Interpolating a profile solves thousands of tiny systems, between which more threads only spin."""
+    with threadpool_limits(1, user_api="blas"):
+        yield
 
 
 def summary(workload, policy, **setup):
