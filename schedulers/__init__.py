@@ -1,11 +1,12 @@
 """Pure decisions: a snapshot of the cluster goes in, a plan comes out.
 
-It uses no Ray, torch, SQL or clock, and nothing else of Shoal that does.
+`policies/base.py` runs a decision, and docs/reference/scheduler.md gives the model behind it.
+This package uses no Ray, torch, SQL or clock, and nothing else of Shoal that does.
 """
 
 from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
-from shoal.schedulers.plan import Cause, JobPlan, Plan, Policy
+from shoal.schedulers.plan import Cause, JobPlan, Plan
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.resources import Quota, Resources
 from shoal.schedulers.snapshot import (
@@ -29,7 +30,6 @@ __all__ = [
     "MoveCosts",
     "Node",
     "Plan",
-    "Policy",
     "Pool",
     "Quota",
     "Resources",

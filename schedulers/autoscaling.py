@@ -1,9 +1,9 @@
-"""The nodes worth asking the autoscaler for. Nothing is remembered, so demand goes when its cause does."""
+"""The nodes worth asking the autoscaler for. Each decision works the demand out afresh."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from shoal.schedulers.allocation.fair_share import Shares
+from shoal.schedulers.allocation.fair_share import Allocation
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import UNLIMITED, Resources
@@ -13,12 +13,12 @@ MIN_EFFICIENCY = 0.4  # A new worker must add this much of what the job's averag
 
 
 def nodes_wanted(
-    snapshot: Snapshot, shares: Shares, sizes: Mapping[str, int], forecast: Callable[[Job], Forecast]
+    snapshot: Snapshot, allocation: Allocation, sizes: Mapping[str, int], forecast: Callable[[Job], Forecast]
 ) -> dict[str, int]:
     """Nodes to add, by pool: first for the jobs that wait, then for those that would gain enough."""
     if not snapshot.pools:
         return {}
-    order = _Order(snapshot)
+    new_nodes = _NewNodes(snapshot)
     sizes, tenants = dict(sizes), snapshot.tenants_by_id
     used = dict.fromkeys(tenants, Resources())
     for job in snapshot.jobs:
@@ -28,39 +28,40 @@ def nodes_wanted(
         return tenants[job.tenant].ceiling.left(used[job.tenant]).fits(job.worker)
 
     def add(job: Job, count: int, idle: int = 0) -> None:
-        order.add(job, count - idle)
+        new_nodes.add(job, count - idle)
         sizes[job.id] += count
         used[job.tenant] = used[job.tenant].plus(job.worker, count)
 
     jobs = sorted(snapshot.jobs, key=lambda job: job.submitted_at_s)
-    short = [job for job in jobs if not sizes[job.id] or shares.awards[job.id].limit is Cause.CAPACITY]
+    short = [j for j in jobs if not sizes[j.id] or allocation.grants[j.id].limited_by is Cause.CAPACITY]
     for job in short:
         if not sizes[job.id] and allowed(job) >= job.min_workers:
-            idle = shares.room.available(job, job.min_workers)
-            if idle + order.room(job) >= job.min_workers:
-                shares.room.claim(job, idle)
+            idle = allocation.claims.available(job, job.min_workers)
+            if idle + new_nodes.available(job) >= job.min_workers:
+                allocation.claims.claim(job, idle)
                 add(job, job.min_workers, idle)
     for job in short:
-        if has := sizes[job.id]:
-            most = min(job.most_workers, has + min(allowed(job), order.room(job)))
-            boot_s = min((pool.boot_s for pool in order.pools(job)), default=0.0)
-            if has >= job.preferred_workers:
-                add(job, _worthwhile_size(forecast(job), has, most, boot_s) - has)
+        if held := sizes[job.id]:
+            most = min(job.most_workers, held + min(allowed(job), new_nodes.available(job)))
+            boot_s = min((pool.boot_s for pool in new_nodes.pools(job)), default=0.0)
+            if held >= job.preferred_workers:
+                add(job, _worthwhile_size(forecast(job), held, most, boot_s) - held)
             elif job.blocks:  # A job that is only now starting does not wait for its preferred size.
-                add(job, min(most, job.preferred_workers) - has)
-    return dict(order.counts)
+                add(job, min(most, job.preferred_workers) - held)
+    return dict(new_nodes.counts)
 
 
-def _worthwhile_size(forecast: Forecast, has: int, most: int, boot_s: float) -> int:
+def _worthwhile_size(forecast: Forecast, held: int, most: int, boot_s: float) -> int:
+    """The size k that maximises goodput(k) − k · MIN_EFFICIENCY · (goodput per worker at the minimum)."""
     job = forecast.job
-    if most <= has or forecast.nominal_time_s(has) < 2 * (boot_s + job.costs.start_s):
-        return has  # It would be over before the node had paid its way.
+    if most <= held or forecast.nominal_time_s(held) < 2 * (boot_s + job.costs.start_s):
+        return held  # The job would be over before a new node had paid for its start.
     price = MIN_EFFICIENCY * forecast.goodput(job.min_workers) / job.min_workers
-    sizes = [has, *(size for size in forecast.sizes if has < size < most), most]
+    sizes = [held, *(size for size in forecast.sizes if held < size < most), most]
     return max(sizes, key=lambda size: forecast.goodput(size) - price * size)
 
 
-class _Order:
+class _NewNodes:
     """The nodes asked for so far, and the room left on them."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -76,7 +77,7 @@ class _Order:
     def pools(self, job: Job) -> list[Pool]:
         return [pool for pool in self._pools if job.accepts(pool) and pool.capacity.fits(job.worker)]
 
-    def room(self, job: Job) -> int:
+    def available(self, job: Job) -> int:
         """How many workers of the job `add` could still find room for."""
         count = sum(free.fits(job.worker) for pool, free in self._spare if job.accepts(pool))
         left_in_all = self._left_in_all

@@ -4,36 +4,39 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from shoal.schedulers.allocation.capacity import Suitability
-from shoal.schedulers.allocation.fair_share import Award, Sharing
+from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.fair_share import Allocation, Fairness
+from shoal.schedulers.estimates.work import WorkLeft
 from shoal.schedulers.plan import Cause, JobPlan
 from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.snapshot import Job, Snapshot
 from shoal.text import counted
 
 
-def duration(seconds: float) -> str:
-    """A rough time, so that the wording holds still between decisions."""
+def describe_time_left(left_s: float | None, work: WorkLeft | None) -> str:
+    """A sentence on the time left, if it is known. It is rough, so that it seldom changes."""
+    if left_s is None or work is None:
+        return ""
     for unit, length_s in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length_s:
-            return f"{seconds / length_s:,.0f} {unit}"
-    return f"{max(10, round(seconds, -1)):.0f} s"
+        if left_s >= 2 * length_s:
+            return f"About {left_s / length_s:,.0f} {unit} to go, {work.basis}."
+    return f"About {max(10, round(left_s, -1)):.0f} s to go, {work.basis}."
 
 
 class Explainer:
-    """Says who holds the workers that a job lacks. `rivalry` is the cause when its own tenant does."""
+    """Says why a job has no more workers than it has, and who holds the rest."""
 
     def __init__(
         self,
         snapshot: Snapshot,
-        suitability: Suitability,
-        awards: Mapping[str, Award],
+        eligible: EligibleNodes,
+        allocation: Allocation,
         sizes: Mapping[str, int],
-        sharing: Sharing,
-        rivalry: Cause,
+        fairness: Fairness,
+        ranks_by_progress: bool,
     ) -> None:
-        self._suitability, self._awards, self._sizes = suitability, awards, sizes
-        self._sharing, self._rivalry = sharing, rivalry
+        self._eligible, self._grants, self._sizes = eligible, allocation.grants, sizes
+        self._fairness, self._ranks_by_progress = fairness, ranks_by_progress
         self._tenants, self._capacity = snapshot.tenants_by_id, snapshot.capacity
         self._used = dict.fromkeys(self._tenants, Resources())
         self._by_priority: dict[str, Counter[int]] = {name: Counter() for name in self._tenants}
@@ -42,7 +45,7 @@ class Explainer:
             if size := sizes[job.id]:
                 self._used[job.tenant] = self._used[job.tenant].plus(job.worker, size)
                 self._by_priority[job.tenant][job.priority] += size
-                self._guaranteed[job.tenant] += min(size, awards[job.id].guaranteed)
+                self._guaranteed[job.tenant] += min(size, self._grants[job.id].guaranteed)
         self._workers = sum(sizes.values())
 
     def explain(self, job: Job) -> tuple[Cause, str]:
@@ -55,31 +58,27 @@ class Explainer:
         return cause, f"Waiting for {counted(job.min_workers, 'worker')}: {because}."
 
     def _why_not_more(self, job: Job, size: int) -> tuple[Cause, str]:
-        award, tenant, used = self._awards[job.id], self._tenants[job.tenant], self._used[job.tenant]
-        needed, total = max(size + 1, job.min_workers), self._suitability.total(job)
-        if award.limit is Cause.CEILING or tenant.ceiling.left(used).fits(job.worker) < needed - size:
+        grant, tenant, used = self._grants[job.id], self._tenants[job.tenant], self._used[job.tenant]
+        needed, total = max(size + 1, job.min_workers), self._eligible.total(job)
+        if grant.limited_by is Cause.CEILING or tenant.ceiling.left(used).fits(job.worker) < needed - size:
             ceiling = describe(tenant.ceiling)
             return Cause.CEILING, f"tenant {tenant.id} uses {describe(used)}, and its ceiling is {ceiling}"
         if total < needed:
             return Cause.CAPACITY, f"the open nodes that suit it hold only {counted(total, 'worker')}"
-        if size < award.workers:
-            return (
-                Cause.CAPACITY,
-                f"the room for {award.workers - size} more is in pieces too small for a worker",
-            )
-        if award.limit is Cause.RESERVED or not (award.limit or size):
-            return (
-                Cause.RESERVED,
-                f"the room for {total} that suits it goes first to a job that has waited longer",
-            )
-        if not award.limit:
+        if size < grant.workers:
+            unplaced = grant.workers - size
+            return Cause.CAPACITY, f"the room for {unplaced} more is in pieces too small for a worker"
+        if grant.limited_by is Cause.RESERVED or not (grant.limited_by or size):
+            reserved = f"the room for {total} that suits it"
+            return Cause.RESERVED, f"{reserved} goes first to a job that has waited longer"
+        if not grant.limited_by:
             return Cause.NO_GAIN, "more would not speed it up enough to pay for the move"
 
         own = self._by_priority[job.tenant]
         siblings, others = own.total() - size, self._workers - own.total()
         if higher := sum(count for priority, count in own.items() if priority > job.priority):
             return Cause.PRIORITY, f"jobs of a priority above {job.priority} hold {counted(higher, 'worker')}"
-        if others > siblings and self._sharing is not Sharing.ONE_QUEUE:
+        if others > siblings and self._fairness is not Fairness.ONE_QUEUE:
             if owed := self._guaranteed.total() - self._guaranteed[job.tenant]:
                 return Cause.GUARANTEE, f"other tenants hold {counted(others, 'worker')}, {owed} by guarantee"
             share = used.dominant_share(self._capacity)
@@ -87,28 +86,24 @@ class Explainer:
                 f"other tenants hold {counted(others, 'worker')} as their share, and tenant {tenant.id} "
                 f"has {share:.0%} of the cluster at weight {tenant.weight:g}"
             )
-        if size and siblings and self._rivalry is Cause.PROGRESS:
-            return (
-                Cause.PROGRESS,
-                f"its tenant's other jobs gain more from the {counted(siblings, 'worker')} they hold",
-            )
-        return (
-            Cause.CAPACITY,
-            f"other jobs hold {counted(siblings + others, 'worker')}, on nodes with room for {total}",
-        )
+        if size and siblings and self._ranks_by_progress:
+            held = counted(siblings, "worker")
+            return Cause.PROGRESS, f"its tenant's other jobs gain more from the {held} they hold"
+        held = counted(siblings + others, "worker")
+        return Cause.CAPACITY, f"other jobs hold {held}, on nodes with room for {total}"
 
 
-def turns(
-    snapshot: Snapshot, plans: Mapping[str, JobPlan], time_left_s: Callable[[Job], float | None]
+def estimate_starts(
+    snapshot: Snapshot, plans: Mapping[str, JobPlan], time_left_s: Callable[[Job, int], float | None]
 ) -> Iterator[tuple[Job, float, float | None]]:
-    """When waiting jobs should start and finish, if they take turns as others end, as far as that is known.
+    """Yields each waiting job with its likely start and finish, for as long as the jobs ahead have one.
 
-    Room is counted in totals, so this is rough where nodes differ.
+    Jobs start in order as others end. Room is counted in totals, so this is rough where nodes differ.
     """
     free = capacity = snapshot.capacity
     ending: list[tuple[float, Resources, int]] = []
     for job in snapshot.jobs:
-        if plans[job.id].workers:  # What it holds beyond its minimum is only lent, and did not suffice.
+        if plans[job.id].workers:  # Workers beyond a minimum count as free, since waiting jobs come first.
             free = free.plus(job.worker, -job.min_workers)
             if (finish_s := plans[job.id].finishes_at_s) is not None:
                 heapq.heappush(ending, (finish_s, job.worker, job.min_workers))
@@ -123,7 +118,7 @@ def turns(
                 return
             start_s, worker, count = heapq.heappop(ending)
             free = free.plus(worker, count)
-        free, left_s = free.plus(job.worker, -job.min_workers), time_left_s(job)
+        free, left_s = free.plus(job.worker, -job.min_workers), time_left_s(job, job.min_workers)
         finish_s = None if left_s is None else start_s + job.costs.start_s + left_s
         if finish_s is not None:
             heapq.heappush(ending, (finish_s, job.worker, job.min_workers))

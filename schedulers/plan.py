@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
 
-from shoal.schedulers.snapshot import Layout, Snapshot
+from shoal.schedulers.snapshot import Layout
 
 
 class Cause(StrEnum):
@@ -24,7 +23,7 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class JobPlan:
-    """One job's blocks. Those it holds and `keep` does not name are retired.
+    """One job's blocks. Any block that it holds and `keep` does not name is retired.
 
     New blocks may need the room of blocks that this same plan retires, so retire first.
     """
@@ -45,9 +44,3 @@ class Plan:
 
     jobs: Mapping[str, JobPlan]
     nodes_wanted: Mapping[str, int] = field(default_factory=dict)
-
-
-class Policy(Protocol):
-    """The same snapshot always gives the same plan."""
-
-    def plan(self, snapshot: Snapshot) -> Plan: ...

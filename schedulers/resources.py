@@ -19,12 +19,12 @@ class Resources(NamedTuple):
     memory_gb: float = 0
 
     def plus(self, other: "Resources", times: float = 1) -> "Resources":
-        """This and `times` of the other; a negative count takes away."""
+        """These resources with `other` added `times` times. A negative `times` subtracts."""
         return Resources(self[0] + other[0] * times, self[1] + other[1] * times, self[2] + other[2] * times)
 
     def fits(self, worker: "Resources") -> int:
         """How many such workers there is room for."""
-        count = float(UNLIMITED)  # Spelt out: a decision calls this tens of thousands of times.
+        count = float(UNLIMITED)  # There is no loop, since a decision calls this tens of thousands of times.
         if worker.gpus and self.gpus < count * worker.gpus:
             count = self.gpus / worker.gpus
         if worker.cpus and self.cpus < count * worker.cpus:
@@ -50,7 +50,7 @@ class Quota(NamedTuple):
     memory_gb: float | None = None
 
     def left(self, used: Resources) -> Resources:
-        """What remains of it, infinite where it says nothing."""
+        """What remains of the quota after `used`. A resource that it does not name is infinite."""
         return Resources(
             math.inf if self.gpus is None else self.gpus - used.gpus,
             math.inf if self.cpus is None else self.cpus - used.cpus,
@@ -58,7 +58,7 @@ class Quota(NamedTuple):
         )
 
     def covers(self, worker: Resources) -> bool:
-        """Whether it names a resource that the worker uses."""
+        """Whether the quota names a resource that the worker uses."""
         return any(q is not None and need > 0 for q, need in zip(self, worker, strict=True))
 
 

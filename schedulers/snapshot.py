@@ -10,7 +10,7 @@ Layout = Mapping[str, int]
 """Workers by node id. Only a rigid job's block names more than one node."""
 
 Curve = tuple[tuple[float, float], ...]
-"""(samples, value) in order of samples."""
+"""A metric's history: points of (samples, value), in order of samples."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Node:
     gpu_type: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     spot: bool = False
-    closed: bool = False  # Takes nothing new: it is draining, or keeps failing jobs.
+    closed: bool = False  # It takes no new blocks: it is draining, or keeps failing jobs.
     pool: str | None = None
 
 
@@ -75,7 +75,7 @@ class StepTiming:
     blocks: int = 1
     local_steps: int = 1
     block_rounds: int = 1
-    earlier_run: bool = False
+    earlier_run: bool = False  # An earlier job of the same program measured it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +95,7 @@ class MoveCosts:
 
     start_s: float = 20.0  # Until a new block trains. The other blocks train on meanwhile.
     retire_s: float = 0.2  # The others' pause when a whole block leaves.
-    restart_s: float = 25.0  # The stop, through a checkpoint, when no block is kept.
+    restart_s: float = 25.0  # The pause when no block is kept, and the job resumes from a checkpoint.
     always_restarts: bool = False  # Any change stops the whole job, as in systems without blocks.
 
 
@@ -114,7 +114,7 @@ class Job:
     preferred_workers: int = 0  # It gets this many where there is room, even if they would not speed it up.
     worker: Resources = field(default=Resources(cpus=1))
     per_block: int | None = None
-    elastic: bool = True
+    elastic: bool = True  # If not, the job is rigid: it is one block, of a fixed size.
     gpu_type: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     allow_spot: bool = True
@@ -122,18 +122,18 @@ class Job:
 
     # What it holds and has had.
     blocks: tuple[Block, ...] = ()
-    service_s: float = 0.0  # Worker-seconds.
+    service_s: float = 0.0  # The worker-seconds that it has had.
     costs: MoveCosts = field(default=MoveCosts())
 
     # What it reports. None of this is trusted beyond its own tenant's share.
     budget_samples: float | None = None
     done_samples: float = 0.0
-    base_batch: int | None = None
-    batch: int | None = None  # In force now, if not the base batch.
+    base_batch: int | None = None  # The batch that its script asks for.
+    batch: int | None = None  # The batch in force now, if that is not the base batch.
     batch_bounds: tuple[int, int] | None = None  # Set when the scheduler may choose the batch.
     min_worker_batch: int = 1  # The fewest samples of a batch that one worker can take.
-    noise_scale: float | None = None  # In samples.
-    discounts_samples: bool = False  # Its budget counts a large batch only for what it teaches.
+    noise_scale: float | None = None  # The gradient noise scale, in samples.
+    discounts_samples: bool = False  # Its budget is in effective samples. Only simulated jobs set this.
     local_steps: int = 1
     block_rounds: int = 1
     timings: tuple[StepTiming, ...] = ()

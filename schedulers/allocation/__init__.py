@@ -1,4 +1,4 @@
-"""Who may have how many workers, whether they fit, and on which nodes they go.
+"""How many workers each job may have (`fair_share`), whether they fit (`capacity`), and where (`placement`).
 
 It may use the snapshot, the plan and resources.
 """

@@ -1,61 +1,56 @@
-"""Whether workers fit, asked thousands of times in one decision."""
+"""Whether workers fit on the nodes. One decision asks this thousands of times, so the answers are indexed."""
 
 from collections import Counter, deque
 from collections.abc import Hashable
 
-from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Node, Snapshot
 
 
-def kind_of(job: Job) -> Hashable:
-    """Jobs of one kind fit in the same places."""
-    return job.worker, job.gpu_type, job.allow_spot, frozenset(job.labels.items())
-
-
-class Suitability:
+class EligibleNodes:
     """Which open nodes can hold a worker of each job, worked out once for each kind of job."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.kind: dict[str, int] = {}
-        self.nodes: list[list[Node]] = []
-        self._slots: list[list[int]] = []
+        self.kind: dict[str, int] = {}  # By job id. Jobs of one kind fit in the same places.
+        self.nodes: list[list[Node]] = []  # By kind.
+        slots: list[list[int]] = []
         kinds: dict[Hashable, int] = {}
         for job in snapshot.jobs:
-            self.kind[job.id] = kind = kinds.setdefault(kind_of(job), len(kinds))
+            needs = job.worker, job.gpu_type, job.allow_spot, frozenset(job.labels.items())
+            self.kind[job.id] = kind = kinds.setdefault(needs, len(kinds))
             if kind == len(self.nodes):
                 nodes = [n for n in snapshot.nodes if not n.closed and job.accepts(n)]
                 self.nodes.append([node for node in nodes if node.capacity.fits(job.worker)])
-                self._slots.append([node.capacity.fits(job.worker) for node in self.nodes[kind]])
+                slots.append([node.capacity.fits(job.worker) for node in self.nodes[kind]])
         self._ids = [{node.id for node in nodes} for nodes in self.nodes]
-        self._totals = [sum(slots) for slots in self._slots]
-        self._widest = [max(slots, default=1) for slots in self._slots]
+        self._totals = [sum(counts) for counts in slots]
+        self._widest = [max(counts, default=1) for counts in slots]
 
     def total(self, job: Job) -> int:
-        """The workers it could have with the open nodes to itself."""
+        """The workers that the job could have with the open nodes to itself."""
         return self._totals[self.kind[job.id]]
 
     def per_node(self, job: Job) -> int:
-        """The most workers of it that one node holds."""
+        """The most workers of the job that one node holds."""
         return self._widest[self.kind[job.id]]
 
     def compete(self, job: Job, other: Job) -> bool:
-        """Whether some node suits both."""
+        """Whether some node is eligible for both jobs."""
         return not self._ids[self.kind[job.id]].isdisjoint(self._ids[self.kind[other.id]])
 
 
-class Room:
+class NodeClaims:
     """Claims on the nodes, made as if the cluster were empty.
 
     The claims prove that the sizes granted fit together. Placement usually finds a tidier layout,
     and falls back on them where it does not.
     """
 
-    def __init__(self, snapshot: Snapshot, suitability: Suitability) -> None:
-        self.claims: dict[str, Counter[str]] = {job.id: Counter() for job in snapshot.jobs}
-        self._kind = suitability.kind
-        self._free = {node.id: node.capacity for node in snapshot.nodes}
+    def __init__(self, snapshot: Snapshot, eligible: EligibleNodes) -> None:
+        self.by_job: dict[str, Counter[str]] = {job.id: Counter() for job in snapshot.jobs}
+        self._kind = eligible.kind
+        self._free = {node.id: node.capacity for node in snapshot.nodes}  # Not claimed.
         self._idle = dict(self._free)  # Neither claimed nor under a present block.
-        self._own: dict[str, dict[str, int]] = {}
+        self._own: dict[str, dict[str, int]] = {}  # Each job's present places, not yet claimed again.
         closed = {node.id for node in snapshot.nodes if node.closed}
         for job in snapshot.jobs:
             own: dict[str, int] = {}
@@ -63,12 +58,12 @@ class Room:
                 for node, count in block.layout.items():
                     own[node] = own.get(node, 0) + count
                     self._idle[node] = self._idle[node].plus(job.worker, -count)
-            # Its place on a closed node is of use to nobody else, so it is claimed first.
+            # A job's place on a closed node is of use to nobody else, so it is claimed first.
             self._own[job.id] = dict(sorted(own.items(), key=lambda item: item[0] not in closed))
 
         # Nodes that few kinds of job can use go first, which leaves the others for those who need them.
-        wanted = Counter(node.id for nodes in suitability.nodes for node in nodes)
-        orders = [sorted((node.id for node in nodes), key=wanted.__getitem__) for nodes in suitability.nodes]
+        wanted = Counter(node.id for nodes in eligible.nodes for node in nodes)
+        orders = [sorted((node.id for node in nodes), key=wanted.__getitem__) for nodes in eligible.nodes]
         self._with_idle = [deque(order) for order in orders]
         self._with_free = [deque(order) for order in orders]
         self._open = [set(order) for order in orders]
@@ -110,8 +105,8 @@ class Room:
                 free.popleft()
 
     def _take(self, job: Job, node: str, count: int) -> int:
-        free: Resources = self._free[node]
+        free = self._free[node]
         if count := min(count, free.fits(job.worker)):
             self._free[node] = free.plus(job.worker, -count)
-            self.claims[job.id][node] += count
+            self.by_job[job.id][node] += count
         return count

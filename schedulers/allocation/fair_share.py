@@ -1,20 +1,20 @@
-"""Tenants first: whose turn it is, and how far it may go.
+"""Divides the cluster among tenants: first within their guarantees, then by weighted dominant share.
 
-A policy only bids, job by job, for the next workers. This module takes the tenants in turn, and gives each
-its best bid: first within guarantees, then by weighted dominant share. Bids are never compared across
-tenants, so nothing that a job reports can cost another tenant its share.
+A policy only makes requests, job by job, for the next workers. This module takes the tenants in turn, and
+serves each one's most urgent request. Ranks are compared only within a tenant, so nothing that a job reports
+can cost another tenant its share.
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from shoal.schedulers.allocation.capacity import Room, Suitability
+from shoal.schedulers.allocation.capacity import EligibleNodes, NodeClaims
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import Resources
-from shoal.schedulers.snapshot import Job, Snapshot, Tenant
+from shoal.schedulers.snapshot import Job, Snapshot
 
 USAGE_HALF_LIFE_S = 24 * 3600.0
 
@@ -22,180 +22,181 @@ USAGE_HALF_LIFE_S = 24 * 3600.0
 def decayed_usage(
     usage: float, share: float, elapsed_s: float, half_life_s: float = USAGE_HALF_LIFE_S
 ) -> float:
-    """A tenant's `usage` after it has held this dominant share of the cluster for a while longer."""
+    """A tenant's usage u after it has held a share s for a time t: u·d + s·(1 − d), d = ½^(t / half-life)."""
     remembered: float = 0.5 ** (max(elapsed_s, 0.0) / half_life_s)
     return usage * remembered + share * (1 - remembered)
 
 
-class Sharing(Enum):
-    """How much a policy knows of tenants. Ceilings always hold."""
+class Fairness(Enum):
+    """Which of the tenants' terms a policy respects. Ceilings always hold."""
 
-    ONE_QUEUE = auto()
-    DOMINANT_SHARE = auto()
-    GUARANTEES = auto()  # Guarantees, then dominant shares with past usage counted against them.
+    ONE_QUEUE = auto()  # No others: all jobs queue together.
+    DOMINANT_SHARE = auto()  # Weights.
+    GUARANTEES = auto()  # Guarantees, then weights, with past usage counted against a tenant.
 
 
-class Stage(IntEnum):
-    """Beyond guarantees, all tenants finish one stage before the next, so jobs shrink before any stops."""
+class Tier(IntEnum):
+    """Beyond guarantees, all tenants finish one tier before the next, so jobs shrink before any stops."""
 
     KEEP = auto()  # A running job's minimum.
     RESERVED = auto()  # The minimum of a job that has waited too long.
-    BACKFILL = auto()  # The minimum of a job that runs in the room kept for such a one.
-    START = auto()
-    GROW = auto()
-    SPARE = auto()  # Workers that nobody gains from.
+    BACKFILL = auto()  # The minimum of a job that runs in the room reserved for such a job.
+    START = auto()  # A waiting job's minimum.
+    GROW = auto()  # Workers that speed a job up.
+    SPARE = auto()  # Workers that no job gains from.
 
 
-class Bid(NamedTuple):
-    """A job's wish to have `workers` in all. Within a tenant and a stage, the lowest rank is served first."""
+class Request(NamedTuple):
+    """A job asks to have `workers` in all. Within a tenant and a tier, the lowest rank is served first."""
 
-    stage: Stage
+    tier: Tier
     rank: tuple[float, ...]
     workers: int
-    insists: bool = False  # If it overflows the guarantee, its tenant's later bids may not go ahead of it.
-    blocks_queue: bool = False  # If there is no room for it, no later job starts.
-    needs_guarantee: bool = False  # It lapses unless the guarantee covers it.
+    holds_up_guarantee: bool = False  # If the guarantee is too small for it, later requests may not use it.
+    holds_up_queue: bool = False  # If there is no room for it, no later job starts.
+    guarantee_only: bool = False  # It is dropped unless the guarantee covers it.
 
 
-Bidder = Callable[[Job, int, int], Bid | None]
-"""Given a job, the workers it has won and the most it can get, its next bid between the two, if any."""
+NextRequest = Callable[[Job, int, int], Request | None]
+"""Given a job, the workers granted to it so far and the most it can get: its next request, if any."""
 
 
 @dataclass
-class Award:
-    """What a job won."""
+class Grant:
+    """The workers that one job is given."""
 
     workers: int = 0
-    guaranteed: int = 0
-    turn: int = 0  # When it first won anything.
-    limit: Cause | None = None  # What cut its bids short; None if it stopped bidding.
+    guaranteed: int = 0  # How many of them came from its tenant's guarantee.
+    turn: int = 0  # Its place in the order in which jobs got their first workers.
+    limited_by: Cause | None = None  # Why a request was refused; None if the job asked for no more.
 
 
 @dataclass
-class Shares:
-    """The outcome, by job id."""
+class Allocation:
+    """Each job's grant by its id, and the claims on nodes which prove that the grants fit together."""
 
-    awards: dict[str, Award]
-    room: Room
+    grants: dict[str, Grant]
+    claims: NodeClaims
 
 
-def share_out(snapshot: Snapshot, suitability: Suitability, bidder: Bidder, sharing: Sharing) -> Shares:
+def allocate(snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fairness: Fairness) -> Allocation:
     """Decides how many workers each job gets."""
-    overruled: set[str] = set()
+    never_held_up: set[str] = set()
     while True:
-        auction = _Auction(snapshot, suitability, bidder, sharing)
-        deferred = auction.within_guarantees(overruled) if sharing is Sharing.GUARANTEES else {}
-        auction.beyond_guarantees()
-        # A tenant that set its guarantee aside for a job which then found no room gets it back.
-        in_vain = {tenant for tenant, job in deferred.items() if not auction.awards[job.id].workers}
+        allocator = _Allocator(snapshot, eligible, ask, fairness)
+        holding_up = allocator.serve_guarantees(never_held_up) if fairness is Fairness.GUARANTEES else {}
+        allocator.serve_the_rest()
+        # A tenant whose guarantee was held up by a job that then found no room must get it after all.
+        in_vain = {tenant for tenant, job in holding_up.items() if not allocator.grants[job.id].workers}
         if not in_vain:
-            return Shares(auction.awards, auction.room)
-        overruled |= in_vain
+            return Allocation(allocator.grants, allocator.claims)
+        never_held_up |= in_vain
 
 
 @dataclass
 class _Queue:
-    """The bids of one tenant, or of all where the policy knows no tenants."""
+    """A heap of one tenant's requests, or of all under `ONE_QUEUE`, each with the index of its job."""
 
-    bids: list[tuple[Stage, tuple[float, ...], int, Bid]] = field(default_factory=list)
-    blocked: bool = False
+    requests: list[tuple[Tier, tuple[float, ...], int, Request]] = field(default_factory=list)
+    held_up: bool = False
 
 
-class _Auction:
+class _Allocator:
+    """One pass over the requests, starting from an empty cluster."""
+
     def __init__(
-        self, snapshot: Snapshot, suitability: Suitability, bidder: Bidder, sharing: Sharing
+        self, snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fairness: Fairness
     ) -> None:
-        self.awards = {job.id: Award() for job in snapshot.jobs}
-        self.room = Room(snapshot, suitability)
-        self._jobs, self._capacity = snapshot.jobs, snapshot.capacity
-        self._suitability, self._bidder, self._sharing = suitability, bidder, sharing
-        self._tenants = snapshot.tenants_by_id
+        self.grants = {job.id: Grant() for job in snapshot.jobs}
+        self.claims = NodeClaims(snapshot, eligible)
+        self._jobs, self._capacity, self._tenants = snapshot.jobs, snapshot.capacity, snapshot.tenants_by_id
+        self._eligible, self._ask, self._fairness = eligible, ask, fairness
         self._used = dict.fromkeys(self._tenants, Resources())
         self._held = [job.workers for job in snapshot.jobs]
         self._turns = 0
 
-    def within_guarantees(self, overruled: set[str]) -> dict[str, Job]:
-        """Serves what guarantees cover. Returns, by tenant, the job that made it stop early."""
+    def serve_guarantees(self, never_held_up: set[str]) -> dict[str, Job]:
+        """Serves what guarantees cover. Returns, by tenant, the job that held its guarantee up."""
         covered = [i for i, j in enumerate(self._jobs) if self._tenants[j.tenant].guarantee.covers(j.worker)]
-        return self._serve(covered, guaranteed=True, overruled=overruled)
+        return self._serve(covered, guaranteed=True, never_held_up=never_held_up)
 
-    def beyond_guarantees(self) -> None:
-        self._serve(list(range(len(self._jobs))), guaranteed=False, overruled=set())
+    def serve_the_rest(self) -> None:
+        self._serve(range(len(self._jobs)), guaranteed=False, never_held_up=set())
 
-    def _serve(self, indices: list[int], guaranteed: bool, overruled: set[str]) -> dict[str, Job]:
+    def _serve(self, indices: Iterable[int], guaranteed: bool, never_held_up: set[str]) -> dict[str, Job]:
         queues: dict[str, _Queue] = {}
         for index in indices:
             job = self._jobs[index]
-            name = "" if self._sharing is Sharing.ONE_QUEUE else job.tenant
-            self._ask(queues.setdefault(name, _Queue()), index, job.most_workers)
-        turns = [(self._standing(queue), name) for name, queue in queues.items() if queue.bids]
+            name = "" if self._fairness is Fairness.ONE_QUEUE else job.tenant
+            self._enqueue(queues.setdefault(name, _Queue()), index, job.most_workers)
+        turns = [(self._turn_key(queue), name) for name, queue in queues.items() if queue.requests]
         heapq.heapify(turns)
 
-        deferred: dict[str, Job] = {}
+        holding_up: dict[str, Job] = {}
         while turns:
             _, name = heapq.heappop(turns)
             queue = queues[name]
-            _, _, index, bid = queue.bids[0]
+            _, _, index, request = queue.requests[0]
             job = self._jobs[index]
-            award = self.awards[job.id]
-            wanted = bid.workers - award.workers
-            allowed, limit = self._allowance(job, wanted, guaranteed)
-            if limit is Cause.GUARANTEE and bid.insists and name not in overruled:
-                deferred[name] = job
+            grant = self.grants[job.id]
+            wanted = request.workers - grant.workers
+            allowed, obstacle = self._allowed(job, wanted, guaranteed)
+            if obstacle is Cause.GUARANTEE and request.holds_up_guarantee and name not in never_held_up:
+                holding_up[name] = job
                 continue
-            if (bid.needs_guarantee and not guaranteed) or (queue.blocked and not award.workers):
-                allowed, limit = 0, Cause.RESERVED
+            if (request.guarantee_only and not guaranteed) or (queue.held_up and not grant.workers):
+                allowed, obstacle = 0, Cause.RESERVED
 
-            if limit:
-                heapq.heappop(queue.bids)
-                award.limit = None if guaranteed else limit
-                if bid.blocks_queue and limit is Cause.CAPACITY:
-                    queue.blocked |= self._suitability.total(job) >= job.min_workers
-                self._ask(queue, index, award.workers + allowed)
+            if obstacle:
+                heapq.heappop(queue.requests)
+                grant.limited_by = None if guaranteed else obstacle
+                if request.holds_up_queue and obstacle is Cause.CAPACITY:
+                    queue.held_up |= self._eligible.total(job) >= job.min_workers
+                self._enqueue(queue, index, grant.workers + allowed)
             else:
-                # Among rivals a bid is filled a worker at a time, so that no tenant gets ahead of its share.
-                self._grant(job, max(1, job.min_workers - award.workers) if turns else wanted, guaranteed)
-                if award.workers == bid.workers:
-                    heapq.heappop(queue.bids)
-                    self._ask(queue, index, job.most_workers)
-            if queue.bids:
-                heapq.heappush(turns, (self._standing(queue) if turns else (0, 0.0), name))
-        return deferred
+                # While other tenants wait, workers go out one by one, so that none gets ahead of its share.
+                self._give(job, max(1, job.min_workers - grant.workers) if turns else wanted, guaranteed)
+                if grant.workers == request.workers:
+                    heapq.heappop(queue.requests)
+                    self._enqueue(queue, index, job.most_workers)
+            if queue.requests:
+                heapq.heappush(turns, (self._turn_key(queue) if turns else (0, 0.0), name))
+        return holding_up
 
-    def _ask(self, queue: _Queue, index: int, most: int) -> None:
+    def _enqueue(self, queue: _Queue, index: int, at_most: int) -> None:
         job = self._jobs[index]
-        has = self.awards[job.id].workers
-        if most > has and most >= job.min_workers and (bid := self._bidder(job, has, most)):
-            heapq.heappush(queue.bids, (bid.stage, bid.rank, index, bid))
+        granted = self.grants[job.id].workers
+        if at_most > granted and at_most >= job.min_workers and (request := self._ask(job, granted, at_most)):
+            heapq.heappush(queue.requests, (request.tier, request.rank, index, request))
 
-    def _allowance(self, job: Job, wanted: int, guaranteed: bool) -> tuple[int, Cause | None]:
+    def _allowed(self, job: Job, wanted: int, guaranteed: bool) -> tuple[int, Cause | None]:
         """How many of the workers wanted the job can have, and what stands in the way of the rest."""
         tenant, used = self._tenants[job.tenant], self._used[job.tenant]
-        allowed, limit = wanted, None
+        allowed, obstacle = wanted, None
         if guaranteed and (count := tenant.guarantee.left(used).fits(job.worker)) < allowed:
-            allowed, limit = count, Cause.GUARANTEE
+            allowed, obstacle = count, Cause.GUARANTEE
         if (count := tenant.ceiling.left(used).fits(job.worker)) < allowed:
-            allowed, limit = count, Cause.CEILING
-        if (count := self.room.available(job, allowed)) < allowed:
-            allowed, limit = count, Cause.CAPACITY
-        return allowed, limit
+            allowed, obstacle = count, Cause.CEILING
+        if (count := self.claims.available(job, allowed)) < allowed:
+            allowed, obstacle = count, Cause.CAPACITY
+        return allowed, obstacle
 
-    def _grant(self, job: Job, count: int, guaranteed: bool) -> None:
-        award = self.awards[job.id]
-        if not award.workers:
-            award.turn = self._turns = self._turns + 1
-        award.workers += count
-        award.guaranteed += count * guaranteed
-        self.room.claim(job, count)
+    def _give(self, job: Job, count: int, guaranteed: bool) -> None:
+        grant = self.grants[job.id]
+        if not grant.workers:
+            grant.turn = self._turns = self._turns + 1
+        grant.workers += count
+        grant.guaranteed += count * guaranteed
+        self.claims.claim(job, count)
         self._used[job.tenant] = self._used[job.tenant].plus(job.worker, count)
 
-    def _standing(self, queue: _Queue) -> tuple[int, float]:
-        """The stage of the tenant's best bid, and its weighted share with one more worker."""
-        stage, _, index, _ = queue.bids[0]
+    def _turn_key(self, queue: _Queue) -> tuple[int, float]:
+        """Tenants go by tier, then by least share·(1 + usage) / weight, the next worker in the share."""
+        tier, _, index, _ = queue.requests[0]
         job = self._jobs[index]
-        tenant: Tenant = self._tenants[job.tenant]
+        tenant = self._tenants[job.tenant]
         # A worker already running counts half, or an odd one would change hands at every drift in usage.
-        next_worker = 0.5 if self.awards[job.id].workers < self._held[index] else 1.0
+        next_worker = 0.5 if self.grants[job.id].workers < self._held[index] else 1.0
         share = self._used[job.tenant].plus(job.worker, next_worker).dominant_share(self._capacity)
-        past = tenant.usage if self._sharing is Sharing.GUARANTEES else 0.0
-        return stage, share * (1 + past) / tenant.weight
+        usage = tenant.usage if self._fairness is Fairness.GUARANTEES else 0.0
+        return tier, share * (1 + usage) / tenant.weight

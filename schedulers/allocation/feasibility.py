@@ -1,4 +1,4 @@
-"""What can never run is refused at submit."""
+"""Finds the jobs that could never run, so that they can be refused when they are submitted."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from shoal.text import counted
 
 
 def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Pool] = ()) -> str | None:
-    """Why the job could not run even on an empty cluster at its full size, or None if it could.
+    """Why the job could not run even with the cluster empty and fully grown, or None if it could.
 
     A cluster with no nodes and no pools is taken to be still starting: only the ceiling is checked.
     """
@@ -39,7 +39,7 @@ def _count_nodes(kinds: list[tuple[Node | Pool, int]]) -> str:
 
 
 def _constraints(job: Job) -> str:
-    marks = [f"GPU type {job.gpu_type}"] if job.gpu_type else []
-    marks += [f"label {key}={value}" for key, value in sorted(job.labels.items())]
+    demands = [f"GPU type {job.gpu_type}"] if job.gpu_type else []
+    demands += [f"label {key}={value}" for key, value in sorted(job.labels.items())]
     node = "a node" if job.allow_spot else "an on-demand node"
-    return f"{node} with {' and '.join(marks)}" if marks else node
+    return f"{node} with {' and '.join(demands)}" if demands else node

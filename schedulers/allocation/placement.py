@@ -1,4 +1,4 @@
-"""From sizes to blocks on nodes: existing blocks kept, new ones on the fewest nodes."""
+"""Turns sizes into blocks on nodes. Existing blocks are kept, and new ones go on the fewest nodes."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shoal.schedulers.allocation.capacity import Suitability
-from shoal.schedulers.allocation.fair_share import Shares
+from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.fair_share import Allocation
 from shoal.schedulers.resources import ROUNDING
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
 
 
 @dataclass
-class Placed:
+class PlacedBlocks:
     """A job's blocks under the plan."""
 
     keep: list[Block] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Placed:
 
 
 def largest_block(job: Job, per_node: int) -> int:
-    """By default half of an elastic job, so that at full size it can lose a block without stopping."""
+    """The most workers in one block: by default half the job, so that it can lose one and train on."""
     return min(per_node, job.per_block or -(-job.max_workers // 2))
 
 
@@ -50,42 +50,42 @@ def blocks_to_keep(job: Job, workers: int, among: Sequence[Block]) -> list[Block
 
 
 def place(
-    snapshot: Snapshot, suitability: Suitability, shares: Shares, order: Iterable[Job], best_fit: bool
-) -> dict[str, Placed]:
-    """Gives each job its award, starting new blocks in the order given.
+    snapshot: Snapshot, eligible: EligibleNodes, allocation: Allocation, order: Iterable[Job], best_fit: bool
+) -> dict[str, PlacedBlocks]:
+    """Places the workers granted to each job, starting new blocks in the order given.
 
     With `best_fit` the last workers go to the fullest node that holds them, which keeps whole nodes
     free; without it, to the emptiest, as Tiresias and Optimus do.
     """
-    floor = _Floor(snapshot, suitability, best_fit)
+    placer = _Placer(snapshot, eligible, best_fit)
     for job in snapshot.jobs:
-        floor.keep(job, blocks_to_keep(job, shares.awards[job.id].workers, job.blocks))
+        placer.keep(job, blocks_to_keep(job, allocation.grants[job.id].workers, job.blocks))
 
     pending = deque(order)
     while pending:
         job = pending.popleft()
-        award, placed = shares.awards[job.id], floor.placed[job.id]
-        if job.id in floor.pinned or placed.workers == award.workers:
+        grant, placed = allocation.grants[job.id], placer.placed[job.id]
+        if job.id in placer.pinned or placed.workers == grant.workers:
             continue
-        floor.start(job, floor.choose_nodes(job, award.workers - placed.workers))
-        # The free room is in the wrong places. That is worth moving others only for what a job is owed.
-        if placed.workers < max(job.min_workers, min(award.guaranteed, award.workers)):
-            pending.extend(floor.pin(job, shares.room.claims[job.id], award.workers))
-    return floor.placed
+        placer.start(job, placer.choose_nodes(job, grant.workers - placed.workers))
+        # The free room is in the wrong places. Others are moved only for a minimum or a guarantee.
+        if placed.workers < max(job.min_workers, min(grant.guaranteed, grant.workers)):
+            pending.extend(placer.pin(job, allocation.claims.by_job[job.id], grant.workers))
+    return placer.placed
 
 
-class _Floor:
-    """The nodes, and the blocks on them so far."""
+class _Placer:
+    """The blocks placed so far, and the room that they leave on each node."""
 
-    def __init__(self, snapshot: Snapshot, suitability: Suitability, best_fit: bool) -> None:
-        self.placed = {job.id: Placed() for job in snapshot.jobs}
-        self.pinned: set[str] = set()
-        self._snapshot, self._suitability, self._best_fit = snapshot, suitability, best_fit
+    def __init__(self, snapshot: Snapshot, eligible: EligibleNodes, best_fit: bool) -> None:
+        self.placed = {job.id: PlacedBlocks() for job in snapshot.jobs}
+        self.pinned: set[str] = set()  # The jobs that lie on their claims, and may not be moved.
+        self._snapshot, self._eligible, self._best_fit = snapshot, eligible, best_fit
         self._row = {node.id: row for row, node in enumerate(snapshot.nodes)}
         self._free = np.array([node.capacity for node in snapshot.nodes], dtype=float).reshape(-1, 3).T.copy()
-        self._suits = np.zeros((len(suitability.nodes), len(snapshot.nodes)), dtype=bool)
-        for kind, nodes in enumerate(suitability.nodes):
-            self._suits[kind, [self._row[node.id] for node in nodes]] = True
+        self._is_eligible = np.zeros((len(eligible.nodes), len(snapshot.nodes)), dtype=bool)
+        for kind, nodes in enumerate(eligible.nodes):
+            self._is_eligible[kind, [self._row[node.id] for node in nodes]] = True
 
     def keep(self, job: Job, blocks: list[Block]) -> None:
         self.placed[job.id].keep += blocks
@@ -93,19 +93,19 @@ class _Floor:
             self._occupy(job, block.layout, 1)
 
     def start(self, job: Job, layout: Layout) -> None:
-        """Cuts the new workers into blocks."""
+        """Adds new workers to the job, divided into blocks."""
         self._occupy(job, layout, 1)
         blocks = self.placed[job.id].start
         if not job.elastic:
             blocks += [layout] if layout else []
             return
-        largest = largest_block(job, self._suitability.per_node(job))
+        largest = largest_block(job, self._eligible.per_node(job))
         for node, count in layout.items():
             blocks += [{node: min(largest, count - done)} for done in range(0, count, largest)]
 
     def choose_nodes(self, job: Job, count: int) -> Layout:
-        """Room for up to `count` workers: on the job's own nodes, then on as few others as possible."""
-        slots = np.where(self._suits[self._suitability.kind[job.id]], np.inf, 0)
+        """Finds room for up to `count` workers: on the job's own nodes, then on the fewest others."""
+        slots = np.where(self._is_eligible[self._eligible.kind[job.id]], np.inf, 0)
         for free, need in zip(self._free, job.worker, strict=True):
             if need > 0:
                 np.minimum(slots, np.floor(free / need + ROUNDING), out=slots)
@@ -124,7 +124,7 @@ class _Floor:
 
     def pin(self, job: Job, claims: Counter[str], workers: int) -> list[Job]:
         """Puts the job on its claims, which always fit together. Returns the jobs that had to make way."""
-        self._lift(job, list(self.placed[job.id].layouts))
+        self._remove(job, list(self.placed[job.id].layouts))
         self.pinned.add(job.id)
         rest, inside = claims.copy(), []
         for block in job.blocks:
@@ -135,17 +135,17 @@ class _Floor:
         rest = claims - sum((Counter(block.layout) for block in kept), Counter[str]())
         missing, layout = workers - sum(block.workers for block in kept), {}
         for node, count in rest.items():
-            if missing and self._suits[self._suitability.kind[job.id], self._row[node]]:
+            if missing and self._is_eligible[self._eligible.kind[job.id], self._row[node]]:
                 layout[node] = min(count, missing)
                 missing -= layout[node]
-        if workers - missing < job.min_workers:  # It counted on part of a block on a closed node.
+        if workers - missing < job.min_workers:  # Its claims counted on part of a block on a closed node.
             return []
         self.keep(job, kept)
         self.start(job, layout)
-        return [moved for node in claims for moved in self._clear(node)]
+        return [moved for node in claims for moved in self._evict_from(node)]
 
-    def _clear(self, node: str) -> list[Job]:
-        """Lifts blocks off an overfull node: those not yet started first, those of rigid jobs last."""
+    def _evict_from(self, node: str) -> list[Job]:
+        """Removes blocks from an overfull node: those not yet started first, those of rigid jobs last."""
         moved = []
         free = self._free[:, self._row[node]]
         blocks = [
@@ -161,11 +161,11 @@ class _Floor:
         for job, layout in blocks:
             if any(left < -ROUNDING and need > 0 for left, need in zip(free, job.worker, strict=True)):
                 whole = not job.elastic or job.costs.always_restarts
-                self._lift(job, self.placed[job.id].layouts if whole else [layout])
+                self._remove(job, self.placed[job.id].layouts if whole else [layout])
                 moved.append(job)
         return moved
 
-    def _lift(self, job: Job, layouts: list[Layout]) -> None:
+    def _remove(self, job: Job, layouts: list[Layout]) -> None:
         placed = self.placed[job.id]
         for layout in layouts:
             self._occupy(job, layout, -1)

@@ -1,4 +1,4 @@
 """What a job would achieve at each size: its speed, its work left and its time left.
 
-It may use `allocation` and the snapshot.
+`forecast` puts the other three modules together. They may use `allocation` and the snapshot.
 """

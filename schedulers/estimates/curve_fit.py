@@ -18,14 +18,14 @@ SLAQ_MEMORY = 0.02  # The weight of the oldest point against the newest.
 
 
 @dataclass(frozen=True)
-class Fit:
+class CurveFit:
     """floor + 1/p(x), or floor + exp(−p(x)), with p a polynomial in x = samples / `unit_samples`."""
 
     floor: float
-    coefficients: tuple[float, ...]  # From the constant up.
+    coefficients: tuple[float, ...]  # Those of p, starting with its constant term.
     exponential: bool
     unit_samples: float
-    error: float  # Root mean square.
+    error: float  # The root mean square of the residuals.
 
     def at(self, samples: float) -> float:
         x = samples / self.unit_samples
@@ -43,21 +43,21 @@ def finite(curve: Curve) -> Curve:
 
 
 @lru_cache(maxsize=16384)
-def fit_optimus(curve: Curve) -> Fit | None:
-    """1/(b0·k + b1) + b2 with every b ≥ 0. A curve that goes below zero may have its floor there too."""
+def fit_optimus(curve: Curve) -> CurveFit | None:
+    """Fits 1/(b0·x + b1) + b2 with every b ≥ 0, except that b2 may be negative if the curve is."""
     return _fit(curve, degree=1, exponential=False, memory=1.0)
 
 
 @lru_cache(maxsize=16384)
-def fit_slaq(curve: Curve) -> Fit | None:
-    """The closer of 1/(a·k² + b·k + c) + d and μ^(k − b) + c, recent points weighing most."""
+def fit_slaq(curve: Curve) -> CurveFit | None:
+    """Fits 1/(a·x² + b·x + c) + d and μ^(x − b) + c, recent points weighing most, and keeps the closer."""
     families = ((1, False), (2, False), (1, True))
     fits = [_fit(curve, degree, exponential, SLAQ_MEMORY) for degree, exponential in families]
     return min((fit for fit in fits if fit), key=lambda fit: fit.error, default=None)
 
 
-def _fit(curve: Curve, degree: int, exponential: bool, memory: float) -> Fit | None:
-    """None when there are too few points, or they do not fall."""
+def _fit(curve: Curve, degree: int, exponential: bool, memory: float) -> CurveFit | None:
+    """Fits one family. Returns None when there are too few points, or they do not fall."""
     if len(curve) < MIN_POINTS:
         return None
     samples, values = np.array(curve, dtype=float).T
@@ -69,14 +69,14 @@ def _fit(curve: Curve, degree: int, exponential: bool, memory: float) -> Fit | N
     deepest = min(low, 30 * span) if low > 0 else 30 * span
 
     best, (near, far) = None, (math.log(min(1e-4 * span, deepest / 2)), math.log(deepest))
-    for _ in range(2):  # A coarse look at the floor's depth, then a fine one.
+    for _ in range(2):  # Searches for the floor's depth on a coarse grid, then on a fine one.
         depths = np.linspace(near, far, 24)
         floors = low - np.exp(depths)
         coefficients, errors = _solve(powers, values - floors[:, None], weights, exponential)
         i = int(errors.argmin())
         if errors[i] == math.inf:
             break
-        best = Fit(
+        best = CurveFit(
             float(floors[i]), tuple(coefficients[i].tolist()), exponential, curve[-1][0], float(errors[i])
         )
         near, far = depths[max(i - 1, 0)], depths[min(i + 1, len(depths) - 1)]

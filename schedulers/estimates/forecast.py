@@ -1,4 +1,7 @@
-"""What a job would achieve at each size: its speed model, best batch and work left, put together."""
+"""What a job would achieve on k workers, from its step time, statistical efficiency E and work left W.
+
+goodput G(k) = the greatest E(M)·M / step(k, M) over the batches M that it may use; time left T(k) = W / G(k).
+"""
 
 from bisect import bisect_left
 from functools import lru_cache
@@ -7,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.schedulers.allocation.placement import largest_block
-from shoal.schedulers.estimates.speed import Floats, SpeedModel, believable, efficiency
+from shoal.schedulers.estimates.speed import Floats, SpeedModel, statistical_efficiency, valid_timings
 from shoal.schedulers.estimates.work import work_left
 from shoal.schedulers.snapshot import Job, StepTiming
 
@@ -23,26 +26,26 @@ _WORKER_BATCHES = np.array(
 )
 
 
-class _Shape(NamedTuple):
-    """All that step times depend on, as a key for the cache."""
+class _StepInputs(NamedTuple):
+    """Everything that a job's step times depend on, as a key for the cache."""
 
     timings: tuple[StepTiming, ...]
-    batches: tuple[int, int]
+    batches: tuple[int, int]  # The smallest and the largest.
     min_worker_batch: int
-    periods: tuple[int, int]
+    periods: tuple[int, int]  # H and H_b.
     one_block: int  # The most workers that need no second block.
     spread_at: int  # A size at which the job lies in several blocks now, even if one could hold it.
 
 
 class Forecast:
-    """One job's prospects. `sizes` are those worth comparing; others are interpolated.
+    """One job's forecast. `sizes` are those worth comparing; others are interpolated.
 
-    Nominal times are for comparing jobs and sizes, with priors standing in for whatever is unknown.
+    A nominal time is T(k) with priors in place of whatever is unknown. Policies compare jobs by it.
     """
 
     def __init__(self, job: Job, per_node: int, most: int) -> None:
         self.job, self.per_node, self.work = job, per_node, work_left(job)
-        self.timings, held = believable(job.timings), job.workers
+        self.timings, held = valid_timings(job.timings), job.workers
         most = max(job.min_workers, min(job.most_workers, max(most, held)))
         self.sizes = _sizes(job.min_workers, most, per_node, held)
         if self.timings:
@@ -67,7 +70,7 @@ class Forecast:
         return self._work / self.goodput(workers)
 
     def time_left_s(self, workers: int) -> float | None:
-        """The time left for telling a user: None rather than a guess."""
+        """The time left to tell a user, or None where the nominal time rests on a prior."""
         if not (self.work and self.timings and workers):
             return None
         if self.job.discounts_samples:
@@ -85,7 +88,7 @@ class Forecast:
             if workers in self.sizes:
                 batches, steps_s = (table[self.sizes.index(workers)] for table in self._table)
             else:
-                (batches,), (steps_s,) = _step_table(self._shape, (workers,))
+                (batches,), (steps_s,) = _step_table(self._inputs, (workers,))
             goodputs = self._goodput(batches, steps_s)
             goodputs[batches == self._batch] *= BATCH_GAIN
             best = goodputs.argmax()
@@ -93,14 +96,14 @@ class Forecast:
         return self._best_steps[workers]
 
     def _tabulate(self, held: int) -> list[float]:
-        """The best goodput at each size."""
+        """Builds the table of step times, and returns the best goodput at each size."""
         job = self.job
-        self._base = job.base_batch if job.base_batch and job.base_batch > 0 else self.timings[-1].batch
-        self._batch = job.batch if job.batch and job.batch > 0 else self._base
+        self._base_batch = job.base_batch if job.base_batch and job.base_batch > 0 else self.timings[-1].batch
+        self._batch = job.batch if job.batch and job.batch > 0 else self._base_batch
         self._noise = job.noise_scale if job.noise_scale is not None and 0 <= job.noise_scale < 1e30 else None
         bounds = None if self._noise is None else job.batch_bounds
         self._adapts = bounds is not None
-        self._shape = _Shape(
+        self._inputs = _StepInputs(
             self.timings,
             bounds or (self._batch, self._batch),
             job.min_worker_batch,
@@ -108,7 +111,7 @@ class Forecast:
             largest_block(job, self.per_node) if job.elastic else self.per_node,
             held if len(job.blocks) > 1 else 0,
         )
-        self._table = _step_table(self._shape, self.sizes)
+        self._table = _step_table(self._inputs, self.sizes)
         self._best_steps: dict[int, tuple[int, float]] = {}
         goodputs: list[float] = self._goodput(*self._table).max(axis=1).tolist()
         return goodputs
@@ -116,12 +119,14 @@ class Forecast:
     def _goodput(self, batches: Floats, steps_s: Floats) -> Floats:
         if self._noise is None:
             return batches / steps_s
-        return batches / steps_s * efficiency(batches, self._base, NOISE_AHEAD * self._noise)
+        return (
+            batches / steps_s * statistical_efficiency(batches, self._base_batch, NOISE_AHEAD * self._noise)
+        )
 
 
 @lru_cache(maxsize=4096)
 def _sizes(least: int, most: int, per_node: int, held: int) -> tuple[int, ...]:
-    """Every size to just past a node, then whole nodes ever more thinly, the ends and the present size."""
+    """The sizes to compare: all up to just past one node, then whole nodes in ever larger strides."""
     sizes = {least, most, held, *range(1, min(per_node + 1, most) + 1)}
     nodes = 2
     while nodes * per_node < most:
@@ -131,11 +136,11 @@ def _sizes(least: int, most: int, per_node: int, held: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=16384)
-def _step_table(shape: _Shape, sizes: tuple[int, ...]) -> tuple[Floats, Floats]:
+def _step_table(inputs: _StepInputs, sizes: tuple[int, ...]) -> tuple[Floats, Floats]:
     """Batches and their step times, a row for each size."""
-    workers, batches = _grid(sizes, *shape.batches, shape.min_worker_batch)
-    spread = (workers > shape.one_block) | (workers == shape.spread_at)
-    return batches, _model(shape.timings).step_s(workers, batches, spread, *shape.periods)
+    workers, batches = _grid(sizes, *inputs.batches, inputs.min_worker_batch)
+    spread = (workers > inputs.one_block) | (workers == inputs.spread_at)
+    return batches, _model(inputs.timings).step_s(workers, batches, spread, *inputs.periods)
 
 
 @lru_cache(maxsize=4096)

@@ -1,9 +1,12 @@
 """How long a job's step takes at sizes and batches that it has not run, from those that it has.
 
-A step is compute and averaging, which partly overlap: step = (compute^γ + averaging^γ)^(1/γ), as in Pollux.
-Compute depends on the samples per worker. Averaging has one cost inside a block, paid every H steps, and
-another between blocks or nodes, paid every H·H_b. Each part is interpolated between measurements rather
-than fitted, so that the model agrees with whatever was measured and costs microseconds to build.
+For a batch M on k workers, with H steps between averages within a block and H·H_b between global ones:
+
+    step = (compute(M/k)^γ + averaging^γ)^(1/γ)     as in Pollux, since the two partly overlap
+    averaging = inside/H + between/(H·H_b)          `between` is paid only across blocks or nodes
+
+`compute`, `inside` and `between` are interpolated between measurements rather than fitted, so that the model
+agrees with whatever was measured and costs microseconds to build.
 """
 
 import math
@@ -19,8 +22,8 @@ from shoal.schedulers.snapshot import StepTiming
 Floats = NDArray[np.float64]
 
 OVERLAP = 1.5  # γ: 1 is no overlap, infinity is perfect overlap.
-# The part of compute that does not depend on the batch, until two batches are seen. Each guess flatters the
-# direction it is used for, so that more workers and larger batches both get tried.
+# The part of compute that does not depend on the batch, until two batches are seen. Each guess is optimistic
+# in the direction that it is used for, so that more workers and larger batches both get tried.
 FIXED_WHEN_SMALLER = 0.1
 FIXED_WHEN_LARGER = 0.35
 AVERAGING_GROWTH = 0.2  # Beyond the sizes seen, averaging grows as workers to this power.
@@ -28,8 +31,8 @@ UNSEEN_LINK = 0.7  # Until measured, averaging between blocks costs this many ti
 _FAR = 1e6  # Interpolating towards a point this far out continues a line.
 
 
-def believable(timings: Iterable[StepTiming]) -> tuple[StepTiming, ...]:
-    """Drops nonsense, and what earlier runs measured at sizes that this run has measured itself."""
+def valid_timings(timings: Iterable[StepTiming]) -> tuple[StepTiming, ...]:
+    """Drops impossible timings, and what earlier runs measured at sizes that this run has measured itself."""
     sane = [
         timing
         for timing in timings
@@ -42,7 +45,7 @@ def believable(timings: Iterable[StepTiming]) -> tuple[StepTiming, ...]:
 
 
 class SpeedModel:
-    """Step times from one or more believable timings."""
+    """Predicts a job's step times from one or more valid timings."""
 
     def __init__(self, timings: Sequence[StepTiming]) -> None:
         compute, inside, between = [], [], []
@@ -63,7 +66,7 @@ class SpeedModel:
         self._inside = _means(inside)
         self._inside_s = self._inside[1][-1] if inside else 0.0
         self._between = _means(
-            (p.workers, max(s * p.local_steps - self._inside_s, 0.0) * p.block_rounds) for p, s in between
+            (t.workers, max(s * t.local_steps - self._inside_s, 0.0) * t.block_rounds) for t, s in between
         )
 
     def step_s(
@@ -88,7 +91,7 @@ def _means(points: Iterable[tuple[float, float]]) -> tuple[list[float], list[flo
 
 
 def _fixed_compute_s(samples: list[float], seconds: list[float], guess: float) -> float:
-    """Compute at no samples: where the line through the smallest batch and a clearly larger one starts."""
+    """Compute time at zero samples, on the line through the smallest batch and a clearly larger one."""
     for larger, larger_s in zip(samples, seconds, strict=True):
         if larger >= 1.4 * samples[0]:
             slope = (larger_s - seconds[0]) / (larger - samples[0])
@@ -103,6 +106,9 @@ def _averaging_s(workers: Floats, seen: list[float], seconds: list[float], unsee
     return np.interp(workers, seen, seconds) * beyond
 
 
-def efficiency(batch: Floats, base_batch: float, noise_scale: float) -> Floats:
-    """What a sample teaches at this batch, against one at the base batch (McCandlish et al., 2018)."""
+def statistical_efficiency(batch: Floats, base_batch: float, noise_scale: float) -> Floats:
+    """E(M) = (φ + M0) / (φ + M): what a sample teaches at batch M, against one at the base batch M0.
+
+    φ is the gradient noise scale (McCandlish et al., 2018).
+    """
     return (noise_scale + base_batch) / (noise_scale + batch)

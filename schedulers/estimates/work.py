@@ -8,34 +8,37 @@ from typing import NamedTuple
 from shoal.schedulers.estimates.curve_fit import MIN_POINTS, finite, fit_optimus
 from shoal.schedulers.snapshot import Job, StopRule
 
-# Curves mislead, above all before a step in the learning rate, so one can only cut the budget so far.
+# Curves mislead, above all before a drop in the learning rate, so W is at least this part of the budget left.
 DEEPEST_CUT = 0.1
 
 
-class Work(NamedTuple):
-    """Samples left, and a phrase that says how we know."""
+class WorkLeft(NamedTuple):
+    """The samples that a job has left, and a phrase for its reason that says how that is known."""
 
     samples: float
     basis: str
 
 
-def work_left(job: Job, deepest_cut: float = DEEPEST_CUT) -> Work | None:
-    """None until the job has declared a believable budget."""
+def work_left(job: Job, deepest_cut: float = DEEPEST_CUT) -> WorkLeft | None:
+    """W = min(B − D, max(X − D, deepest_cut·(B − D))), or None until the job has declared a sane budget.
+
+    B is the budget, D the samples done, and X the samples at which the stop rule should end the job.
+    """
     if job.budget_samples is None or not (0 < job.budget_samples < 1e30 and 0 <= job.done_samples < 1e30):
         return None
     declared = max(job.budget_samples - job.done_samples, 1.0)
     if job.stop and (end := _early_end(job.stop, job.budget_samples)):
-        expected = max(end.samples - job.done_samples, deepest_cut * declared, 1.0)
+        end_samples, basis = end
+        expected = max(end_samples - job.done_samples, deepest_cut * declared, 1.0)
         if expected < declared:
-            return Work(
-                expected, f"{end.basis}, which leaves {expected / declared:.0%} of its remaining budget"
-            )
-    return Work(declared, "by its declared budget")
+            part = expected / declared
+            return WorkLeft(expected, f"{basis}, which leaves {part:.0%} of its remaining budget")
+    return WorkLeft(declared, "by its declared budget")
 
 
 @lru_cache(maxsize=16384)
-def _early_end(rule: StopRule, budget: float) -> Work | None:
-    """The samples at which the rule should first fire."""
+def _early_end(rule: StopRule, budget: float) -> tuple[float, str] | None:
+    """The samples at which the rule should end the job, and a phrase that says why."""
     sign = 1 if rule.mode == "min" else -1
     curve = tuple((samples, sign * value) for samples, value in finite(rule.curve))
     if len(curve) < MIN_POINTS:
@@ -44,8 +47,8 @@ def _early_end(rule: StopRule, budget: float) -> Work | None:
 
     if rule.target is not None and fit:
         target = sign * rule.target
-        crossing = _first(lambda samples: fit.at(samples) <= target, now, budget)
-        ends.append(Work(crossing, f"as its curve nears the target of {rule.target:g}"))
+        crossing = _bisect(lambda samples: fit.at(samples) <= target, now, budget)
+        ends.append((crossing, f"as its curve nears the target of {rule.target:g}"))
 
     if patience := rule.patience_samples:
         improved_at, best = curve[0]
@@ -55,12 +58,12 @@ def _early_end(rule: StopRule, budget: float) -> Work | None:
         flat_from = improved_at
         if fit:  # A gain smaller than the curve's noise will not be seen as one.
             visible = max(rule.min_delta, fit.error)
-            flat_from = _first(lambda s: fit.at(s) - fit.at(s + patience) <= visible, improved_at, budget)
-        ends.append(Work(flat_from + patience, "as its curve nears a plateau"))
+            flat_from = _bisect(lambda s: fit.at(s) - fit.at(s + patience) <= visible, improved_at, budget)
+        ends.append((flat_from + patience, "as its curve nears a plateau"))
     return min(ends, default=None)
 
 
-def _first(holds: Callable[[float], bool], low: float, high: float) -> float:
+def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
     """Where a condition that stays true once true first holds, or infinity."""
     if not holds(high):
         return math.inf

@@ -1,98 +1,99 @@
-"""What all policies share. A policy says how jobs bid; the rest of a decision is the same for all."""
+"""The base class of all policies. A policy says what each job requests; `decide` does the rest for all."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from shoal.schedulers.allocation.capacity import Suitability
-from shoal.schedulers.allocation.fair_share import Bid, Shares, Sharing, Stage, share_out
-from shoal.schedulers.allocation.placement import Placed, place
+from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.fair_share import Fairness, Grant, Request, Tier, allocate
+from shoal.schedulers.allocation.placement import PlacedBlocks, place
 from shoal.schedulers.autoscaling import nodes_wanted
 from shoal.schedulers.estimates.forecast import Forecast
-from shoal.schedulers.estimates.work import Work
-from shoal.schedulers.explanations import Explainer, duration, turns
-from shoal.schedulers.plan import Cause, JobPlan, Plan
+from shoal.schedulers.explanations import Explainer, describe_time_left, estimate_starts
+from shoal.schedulers.plan import JobPlan, Plan
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 
-# Optimus and SLAQ move workers for any gain at all. Blocks take many seconds to start, so here a worker
-# that a job already holds bids this much higher, or noise in the estimates would keep them all starting.
+# Optimus and SLAQ move workers for any gain at all. Blocks take many seconds to start, so here the gain from
+# a worker that a job already holds counts this much more, or noise in the estimates would keep moving them.
 HELD_WORKER_BONUS = 1.25
 
 
-class Decision(ABC):
-    """One decision of one policy. It is thrown away afterwards, so a restart loses nothing."""
+class Policy(ABC):
+    """Call `plan` on the class. Each decision gets a new instance, so a policy remembers nothing."""
 
-    sharing = Sharing.GUARANTEES
-    rivalry = Cause.CAPACITY  # Why a job loses workers to its own tenant's other jobs.
-    best_fit = True
+    fairness = Fairness.GUARANTEES
+    ranks_by_progress = False  # Whether a job's reason may say that its tenant's other jobs gain more.
+    chooses_sizes = True  # If not, the simulator gives it each job at the size that its user asked for.
+    best_fit = True  # See `place`.
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = _without_lost_blocks(snapshot)
-        self.suitability = Suitability(self.snapshot)
+        self.eligible = EligibleNodes(self.snapshot)
         self.capacity = snapshot.capacity
         self._closed = {node.id for node in snapshot.nodes if node.closed}
         self._forecasts: dict[str, Forecast] = {}
 
     @classmethod
     def plan(cls, snapshot: Snapshot) -> Plan:
+        """The same snapshot always gives the same plan."""
         return cls(snapshot).decide()
 
     @abstractmethod
-    def bid(self, job: Job, has: int, most: int) -> Bid | None:
-        """The job's next bid, for more than it `has` won and no more than `most`."""
+    def request(self, job: Job, granted: int, at_most: int) -> Request | None:
+        """The job's next request, for more workers than `granted` and no more than `at_most`, or None."""
 
-    def placing_order(self, shares: Shares) -> Iterable[Job]:
-        """The largest first, while there are whole nodes to be had."""
-        awards = shares.awards
-        return sorted(
-            self.snapshot.jobs, key=lambda job: Resources().plus(job.worker, -awards[job.id].workers)
-        )
+    def placing_order(self, grants: Mapping[str, Grant]) -> Iterable[Job]:
+        """The largest jobs are placed first, while there are whole nodes to be had."""
+        return sorted(self.snapshot.jobs, key=lambda j: Resources().plus(j.worker, -grants[j.id].workers))
 
-    def outlook(self, job: Job, workers: int) -> tuple[float | None, str]:
-        """The job's time left at this size, and a sentence on what the policy makes of its progress."""
-        if job.budget_samples is None:
-            return None, ""
-        forecast = self.forecast(job)
-        return outlook_from(forecast.time_left_s(workers), forecast.work)
+    def time_left_s(self, job: Job, workers: int) -> float | None:
+        """How long the job would still take at this size, or None if that is not known."""
+        return None if job.budget_samples is None else self.forecast(job).time_left_s(workers)
+
+    def describe_progress(self, job: Job, left_s: float | None) -> str:
+        """The sentence that ends a running job's reason."""
+        return "" if left_s is None else describe_time_left(left_s, self.forecast(job).work)
 
     def forecast(self, job: Job) -> Forecast:
+        """The job's forecast, up to the largest size that the nodes and the pools could give it."""
         if job.id not in self._forecasts:
-            most = self.suitability.total(job)
+            most = self.eligible.total(job)
             most += sum(block.workers for block in job.blocks if not self._closed.isdisjoint(block.layout))
             for pool in filter(job.accepts, self.snapshot.pools):
                 most += pool.max_nodes * pool.capacity.fits(job.worker)
-            self._forecasts[job.id] = Forecast(job, self.suitability.per_node(job), most)
+            self._forecasts[job.id] = Forecast(job, self.eligible.per_node(job), most)
         return self._forecasts[job.id]
 
     def decide(self) -> Plan:
-        snapshot = self.snapshot
-        shares = share_out(snapshot, self.suitability, self._next_bid, self.sharing)
-        placed = place(snapshot, self.suitability, shares, self.placing_order(shares), self.best_fit)
+        """Sizes the jobs, places their blocks, explains the sizes, and asks for more nodes."""
+        snapshot, eligible = self.snapshot, self.eligible
+        allocation = allocate(snapshot, eligible, self._request_or_preferred_size, self.fairness)
+        placed = place(snapshot, eligible, allocation, self.placing_order(allocation.grants), self.best_fit)
         sizes = {job_id: blocks.workers for job_id, blocks in placed.items()}
-        explainer = Explainer(snapshot, self.suitability, shares.awards, sizes, self.sharing, self.rivalry)
+        explainer = Explainer(snapshot, eligible, allocation, sizes, self.fairness, self.ranks_by_progress)
         plans = {job.id: self._job_plan(job, placed[job.id], explainer) for job in snapshot.jobs}
 
-        for job, start_s, finish_s in turns(snapshot, plans, lambda j: self.outlook(j, j.min_workers)[0]):
+        for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
-        return Plan(plans, nodes_wanted(snapshot, shares, sizes, self.forecast))
+        return Plan(plans, nodes_wanted(snapshot, allocation, sizes, self.forecast))
 
-    def _next_bid(self, job: Job, has: int, most: int) -> Bid | None:
-        """The policy's bid, or one for the job's preferred size if that would be served sooner."""
-        bid = self.bid(job, has, most)
-        preferred = min(job.preferred_workers, most)
-        if not 0 < has < preferred:
-            return bid
-        # Last in its stage: a running job passes those that wait, a new one passes only others' growth.
-        stage = Stage.BACKFILL if job.blocks else Stage.START
-        return bid if bid and bid.stage <= stage else Bid(stage, (math.inf,), preferred)
+    def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> Request | None:
+        """The policy's request, or one for the job's preferred size if that would be served sooner."""
+        request = self.request(job, granted, at_most)
+        preferred = min(job.preferred_workers, at_most)
+        if not 0 < granted < preferred:
+            return request
+        # Ranked last in its tier, a running job passes waiting jobs, and a new one only others' growth.
+        tier = Tier.BACKFILL if job.blocks else Tier.START
+        return request if request and request.tier <= tier else Request(tier, (math.inf,), preferred)
 
-    def _job_plan(self, job: Job, placed: Placed, explainer: Explainer) -> JobPlan:
+    def _job_plan(self, job: Job, placed: PlacedBlocks, explainer: Explainer) -> JobPlan:
         cause, reason = explainer.explain(job)
         if not (workers := placed.workers):
             return JobPlan(0, (), (), None, cause, reason)
-        left_s, outlook = self.outlook(job, workers)
+        left_s = self.time_left_s(job, workers)
         trains = any(not block.starting for block in placed.keep)
         trains_at_s = self.snapshot.now_s + (0 if trains else job.costs.start_s)
         return JobPlan(
@@ -101,22 +102,16 @@ class Decision(ABC):
             start=tuple(placed.start),
             batch=self.forecast(job).batch(workers) if job.batch_bounds else None,
             cause=cause,
-            reason=f"{reason} {outlook}".strip(),
+            reason=f"{reason} {self.describe_progress(job, left_s)}".strip(),
             starts_at_s=None if trains else trains_at_s,
             finishes_at_s=None if left_s is None else trains_at_s + left_s,
         )
 
 
-def outlook_from(left_s: float | None, work: Work | None) -> tuple[float | None, str]:
-    if left_s is None or work is None:
-        return None, ""
-    return left_s, f"About {duration(left_s)} to go, {work.basis}."
-
-
-def minimum_in_turn(job: Job) -> Bid:
-    """The plain bid for a job's minimum: running jobs keep theirs, the others queue."""
-    stage = Stage.KEEP if job.blocks else Stage.START
-    return Bid(stage, (-job.priority, job.submitted_at_s), job.min_workers, insists=bool(job.blocks))
+def request_minimum(job: Job) -> Request:
+    """The usual request for a job's minimum: running jobs keep theirs, and the others queue."""
+    tier, rank = Tier.KEEP if job.blocks else Tier.START, (-job.priority, job.submitted_at_s)
+    return Request(tier, rank, job.min_workers, holds_up_guarantee=bool(job.blocks))
 
 
 def _without_lost_blocks(snapshot: Snapshot) -> Snapshot:

@@ -1,52 +1,53 @@
 """The policies that know nothing of a job's progress: FIFO, DRF and Tiresias."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from shoal.schedulers.allocation.fair_share import Bid, Shares, Sharing, Stage
-from shoal.schedulers.policies.base import Decision, minimum_in_turn
+from shoal.schedulers.allocation.fair_share import Fairness, Grant, Request, Tier
+from shoal.schedulers.policies.base import Policy, request_minimum
 from shoal.schedulers.snapshot import Job
 
-TIRESIAS_THRESHOLD_S = 16 * 3600  # Worker-seconds.
+TIRESIAS_THRESHOLD_S = 16 * 3600  # After this many worker-seconds a job drops to the second queue.
 
 
-class Fifo(Decision):
+class FifoPolicy(Policy):
     """Each job in turn takes all it can use, and none passes one that is waiting. No job is stopped."""
 
-    sharing = Sharing.ONE_QUEUE
+    fairness = Fairness.ONE_QUEUE
+    chooses_sizes = False
 
-    def bid(self, job: Job, has: int, most: int) -> Bid:
+    def request(self, job: Job, granted: int, at_most: int) -> Request:
         rank = (job.submitted_at_s,)
-        if has:
-            return Bid(Stage.START, rank, most)
+        if granted:
+            return Request(Tier.START, rank, at_most)
         if job.blocks:
-            return Bid(Stage.KEEP, rank, job.min_workers)
-        return Bid(Stage.START, rank, job.min_workers, blocks_queue=True)
+            return Request(Tier.KEEP, rank, job.min_workers)
+        return Request(Tier.START, rank, job.min_workers, holds_up_queue=True)
 
 
-class Drf(Decision):
+class DrfPolicy(Policy):
     """Dominant resource fairness (Ghodsi et al., 2011): the tenant with the smallest share is served next.
 
     Within a tenant it is the job with the smallest share. No job is stopped.
     """
 
-    sharing = Sharing.DOMINANT_SHARE
+    fairness = Fairness.DOMINANT_SHARE
 
-    def bid(self, job: Job, has: int, most: int) -> Bid:
-        if not has:
-            return minimum_in_turn(job)
-        share = has * job.worker.dominant_share(self.capacity) / job.weight
-        return Bid(Stage.GROW, (-job.priority, share, job.submitted_at_s), has + 1)
+    def request(self, job: Job, granted: int, at_most: int) -> Request:
+        if not granted:
+            return request_minimum(job)
+        share = granted * job.worker.dominant_share(self.capacity) / job.weight
+        return Request(Tier.GROW, (-job.priority, share, job.submitted_at_s), granted + 1)
 
 
-class Tiresias(Decision):
+class TiresiasPolicy(Policy):
     """Two queues by service attained (Gu et al., 2019). A job in the first stops jobs in the second."""
 
+    chooses_sizes = False
     best_fit = False
 
-    def bid(self, job: Job, has: int, most: int) -> Bid:
-        return Bid(
-            Stage.START, (-job.priority, job.service_s >= TIRESIAS_THRESHOLD_S, job.submitted_at_s), most
-        )
+    def request(self, job: Job, granted: int, at_most: int) -> Request:
+        in_second_queue = job.service_s >= TIRESIAS_THRESHOLD_S
+        return Request(Tier.START, (-job.priority, in_second_queue, job.submitted_at_s), at_most)
 
-    def placing_order(self, shares: Shares) -> Iterable[Job]:
-        return sorted(self.snapshot.jobs, key=lambda job: shares.awards[job.id].turn)
+    def placing_order(self, grants: Mapping[str, Grant]) -> Iterable[Job]:
+        return sorted(self.snapshot.jobs, key=lambda job: grants[job.id].turn)

@@ -1,11 +1,15 @@
 """The `shoal` policy: workers go where progress is worth most, net of what moving costs.
 
-A running job costs the cluster its own user's waiting, 1 a second, and the waiting that its k workers impose
-on others, price·k. So a sample's worth of progress saves what that sample would cost later at the job's most
-economical size: the least (1 + price·k) / goodput(k). A short job must buy its workers in today's crowd; a
-long one can wait for quiet hours, so its price is lower. The policy maximises the sum over jobs of
-(saving per sample × goodput)^EVENNESS. Short jobs come first, which lowers the mean completion time, while
-the 1 keeps a claim for the longest, which bounds the tail.
+A second on k workers costs 1 for the job's own wait, and p·k for the wait that it imposes on others. With
+T(k) the job's time left on k workers, and L(k) the training time that a move to k workers loses:
+
+    cost of finishing     C = the least (1 + p·k)·T(k) over all k
+    charged time left     T'(k) = T(k) + MOVE_CHARGE·L(k)·max(1, T(k) / PAYBACK_S)
+    utility               U(k) = (C / T'(k))^UTILITY_EXPONENT
+
+C / T' is the rate at which the job pays off its cost. The policy greedily maximises the sum of weight·U over
+a tenant's jobs. The price p is higher for short jobs, so they come first, which lowers the mean completion
+time. The 1 keeps a claim for the longest, which bounds the tail. docs/reference/scheduler.md has an example.
 """
 
 import math
@@ -13,54 +17,57 @@ from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property
 
-from shoal.schedulers.allocation.fair_share import Bid, Stage
+from shoal.schedulers.allocation.fair_share import Request, Tier
 from shoal.schedulers.estimates.forecast import Forecast
-from shoal.schedulers.plan import Cause
-from shoal.schedulers.policies.base import Decision
-from shoal.schedulers.policies.reservations import Queue
+from shoal.schedulers.policies.base import Policy
+from shoal.schedulers.policies.reservations import Reservations
 from shoal.schedulers.snapshot import Job, Snapshot
 
-# Tuned on workloads 1 to 4 of the Pollux benchmark.
-PRICE = 4.5  # Of the whole cluster, for each job on it, to a job that is about to end.
-PRICE_DECAY = 0.7  # It falls as (1 + time left / SHORT_S) to this power.
+# These were tuned on workloads 1 to 4 of the Pollux benchmark.
+PRICE = 4.5  # What the whole cluster costs a job that is about to end, for each job on the cluster.
+PRICE_DECAY = 0.7  # A long job can wait for quiet hours, so its price is lower.
 SHORT_S = 600.0
-EVENNESS = 0.8  # At 1 a job that scales well would take all or nothing.
+UTILITY_EXPONENT = 0.8  # At 1, a job that scales well would take all the workers or none.
 MOVE_CHARGE = 2.0  # A move is charged twice, since most are undone later.
-SETTLED_S = 600.0  # How long a size can be expected to last. A move must pay for itself within it.
+PAYBACK_S = 600.0  # How long a size can be expected to last. A move must pay for itself within it.
 MIN_ELASTICITY = 0.1  # Growing by 1% must shorten the job by this many percent.
 
-# Idle workers are lent unless they make a step slower by this factor and this much more.
+# Idle workers are lent unless they make a step take more than SLOWER times as long, plus JITTER_S.
 SLOWER = 1.1
 JITTER_S = 0.05
 
 
-class Shoal(Decision):
-    """Every job gets its minimum, then each bids for the size that adds most worth per worker."""
+class ShoalPolicy(Policy):
+    """Every job gets its minimum, then each requests the size that adds most utility per worker."""
 
-    rivalry = Cause.PROGRESS
+    ranks_by_progress = True
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        self._queue = Queue(self.snapshot, self.suitability, lambda job, size: self.outlook(job, size)[0])
-        self._options: dict[str, _Options] = {}
+        self._reservations = Reservations(self.snapshot, self.eligible, self.time_left_s)
+        self._utilities: dict[str, Utilities] = {}
 
-    def bid(self, job: Job, has: int, most: int) -> Bid | None:
-        if not has:
-            return self._queue.bid(job)
-        if job.id not in self._options:
-            forecast = self.forecast(job)
-            price = PRICE * len(self.snapshot.jobs) * job.worker.dominant_share(self.capacity)
-            price /= (1 + min(forecast.nominal_times_s) / self._short_s[job.tenant]) ** PRICE_DECAY
-            self._options[job.id] = _Options(forecast, price)
-        options = self._options[job.id]
-        size, gain = options.best_growth(has, most)
+    def request(self, job: Job, granted: int, at_most: int) -> Request | None:
+        if not granted:
+            return self._reservations.request_minimum(job)
+        if job.id not in self._utilities:
+            self._utilities[job.id] = Utilities(self.forecast(job), self.price(job))
+        utilities = self._utilities[job.id]
+        size, gain = utilities.best_growth(granted, at_most)
         if size:
             per_share = job.weight * gain / job.worker.dominant_share(self.capacity)
-            return Bid(Stage.GROW, (-job.priority, -per_share), size)
+            return Request(Tier.GROW, (-job.priority, -per_share), size)
         # Idle workers cost nothing to lend, unless they keep a node from being given back.
-        if not (self.snapshot.pools or job.costs.always_restarts) and (size := options.harmless(has, most)):
-            return Bid(Stage.SPARE, (-job.priority, size > job.workers, has), size)
+        lends = not (self.snapshot.pools or job.costs.always_restarts)
+        if lends and (size := utilities.largest_harmless_size(granted, at_most)):
+            return Request(Tier.SPARE, (-job.priority, size > job.workers, granted), size)
         return None
+
+    def price(self, job: Job) -> float:
+        """p = PRICE · jobs · one worker's share of the cluster / (1 + least T(k) / short)^PRICE_DECAY."""
+        price = PRICE * len(self.snapshot.jobs) * job.worker.dominant_share(self.capacity)
+        length = min(self.forecast(job).nominal_times_s) / self._short_s[job.tenant]
+        return price / math.pow(1 + length, PRICE_DECAY)
 
     @cached_property
     def _short_s(self) -> dict[str, float]:
@@ -72,73 +79,74 @@ class Shoal(Decision):
         return {tenant: min(SHORT_S, time_s / 20) for tenant, time_s in longest_s.items()}
 
 
-class _Options:
-    """What each size is worth to one job, the cost of getting there included."""
+class Utilities:
+    """The utility of each size to one job, the cost of moving there included."""
 
     def __init__(self, forecast: Forecast, price: float) -> None:
         self._forecast, self._job, self._held = forecast, forecast.job, forecast.job.workers
-        self._whole_blocks = 1  # Bit n is set if some of its blocks add up to n workers.
+        self._block_sums = 1  # Bit n is set if some of the job's blocks add up to n workers.
         for block in self._job.blocks:
-            self._whole_blocks |= self._whole_blocks << block.workers
+            self._block_sums |= self._block_sums << block.workers
         times_s = list(zip(forecast.sizes, forecast.nominal_times_s, strict=True))
-        self._cost_s = min([(1 + price * size) * time_s for size, time_s in times_s])
-        self._prospects = {size: self._appraise(size, time_s) for size, time_s in times_s}
+        self.cost_s = min([(1 + price * size) * time_s for size, time_s in times_s])
+        self._by_size = {size: self._compute(size, time_s) for size, time_s in times_s}
 
-    def best_growth(self, has: int, most: int) -> tuple[int, float]:
-        """The size with the most added worth per added worker, and that worth; size 0 if none pays."""
+    def at(self, size: int) -> tuple[float, float]:
+        """The charged time left T' and the utility U at this size."""
+        return self._by_size.get(size) or self._compute(size, self._forecast.nominal_time_s(size))
+
+    def best_growth(self, granted: int, at_most: int) -> tuple[int, float]:
+        """The size with the most added utility per added worker, and that gain; size 0 if none pays."""
         if self._job.costs.always_restarts and not self._forecast.work:
-            most = min(most, self._forecast.per_node)  # A wrong guess beyond one node would cost a restart.
-        time_s, worth = self._prospect(has)
+            at_most = min(at_most, self._forecast.per_node)  # A wrong guess beyond a node costs a restart.
+        time_s, utility = self.at(granted)
         best = 0, 0.0
-        for size in self._sizes(has, most):
-            new_time_s, new_worth = self._prospect(size)
-            gain = (new_worth - worth) / (size - has)
-            if gain > best[1] and time_s > new_time_s * (size / has) ** MIN_ELASTICITY:
+        for size in self._sizes(granted, at_most):
+            new_time_s, new_utility = self.at(size)
+            gain = (new_utility - utility) / (size - granted)
+            if gain > best[1] and time_s > new_time_s * (size / granted) ** MIN_ELASTICITY:
                 best = size, gain
         return best
 
-    def harmless(self, has: int, most: int) -> int:
-        """The largest size that is not clearly slower than `has` and stops nothing; 0 if there is none."""
+    def largest_harmless_size(self, granted: int, at_most: int) -> int:
+        """The largest size that needs no restart and is not clearly slower than those granted; else 0."""
         forecast = self._forecast
-        if forecast.nominal_time_s(has) < MOVE_CHARGE * self._job.costs.start_s:
-            most = min(most, self._held)  # It would be over before a new block helped.
-        to_match = max(forecast.goodput(size) for size in (has, *self._sizes(0, has)))
-        for size in reversed(self._sizes(has, most)):
-            if self._held and not self._kept(size):
+        if forecast.nominal_time_s(granted) < MOVE_CHARGE * self._job.costs.start_s:
+            at_most = min(at_most, self._held)  # The job would be over before a new block helped.
+        best_goodput = max(forecast.goodput(size) for size in (granted, *self._sizes(0, granted)))
+        for size in reversed(self._sizes(granted, at_most)):
+            if self._held and not self._workers_kept(size):
                 continue
             if not forecast.timings:
                 return size
             step_s = forecast.best_step(size)[1]
-            # Giving up what it holds takes twice the evidence, so that noise cannot make it come and go.
+            # Giving up held workers takes twice the evidence, so that noise cannot make them come and go.
             jitter_s = JITTER_S * (2 if size <= self._held else 1)
-            if step_s <= SLOWER * step_s * forecast.goodput(size) / to_match + jitter_s:
+            if step_s <= SLOWER * step_s * forecast.goodput(size) / best_goodput + jitter_s:
                 return size
         return 0
 
-    def _sizes(self, has: int, most: int) -> tuple[int, ...]:
+    def _sizes(self, above: int, at_most: int) -> tuple[int, ...]:
         sizes = self._forecast.sizes
-        between = sizes[bisect_right(sizes, has) : bisect_right(sizes, most)]
-        return (*between, most) if has < most < sizes[-1] and most not in between else between
+        between = sizes[bisect_right(sizes, above) : bisect_right(sizes, at_most)]
+        return (*between, at_most) if above < at_most < sizes[-1] and at_most not in between else between
 
-    def _prospect(self, size: int) -> tuple[float, float]:
-        return self._prospects.get(size) or self._appraise(size, self._forecast.nominal_time_s(size))
-
-    def _appraise(self, size: int, time_s: float) -> tuple[float, float]:
-        """The time left once the move is charged, and the worth of progress at that rate."""
-        time_s += MOVE_CHARGE * self._lost_s(size) * max(1.0, time_s / SETTLED_S)
-        return time_s, math.pow(self._cost_s / time_s, EVENNESS)
+    def _compute(self, size: int, time_s: float) -> tuple[float, float]:
+        time_s += MOVE_CHARGE * self._lost_s(size) * max(1.0, time_s / PAYBACK_S)
+        return time_s, math.pow(self.cost_s / time_s, UTILITY_EXPONENT)
 
     def _lost_s(self, size: int) -> float:
-        """The training time that moving to this size loses."""
+        """L: the training time that moving to this size loses."""
         costs = self._job.costs
         if size == self._held:
             return 0.0
         if not self._held:
             return costs.start_s
-        if costs.always_restarts or not (kept := self._kept(size)):
+        if costs.always_restarts or not (kept := self._workers_kept(size)):
             return costs.restart_s
         waiting_s = costs.start_s * (1 - kept / size)  # The kept blocks train while the new ones start.
         return waiting_s + (costs.retire_s if kept < self._held else 0.0)
 
-    def _kept(self, size: int) -> int:
-        return (self._whole_blocks & ((2 << size) - 1)).bit_length() - 1
+    def _workers_kept(self, size: int) -> int:
+        """The most workers in whole blocks that the job could keep at this size."""
+        return (self._block_sums & ((2 << size) - 1)).bit_length() - 1

@@ -40,8 +40,8 @@ _EXPECTED: dict[Parser, str] = {
 }
 
 
-class Table:
-    """The non-blank lines of a file, with their numbers."""
+class CsvTable:
+    """The non-blank lines of a CSV file, each with its line number for error messages."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""The clock of the Pollux benchmark: train for a tick, then ask the policy, until every job has ended."""
+"""The simulation's loop, as in the Pollux benchmark: train for a tick, ask the policy, and repeat."""
 
 import math
 from collections import Counter, deque
@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from shoal.errors import Invalid
 from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
-from shoal.schedulers.plan import Policy
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.policies.optimus import OptimusOracle
 from shoal.schedulers.resources import Resources
@@ -21,7 +20,6 @@ TICK_S = 60
 BENCHMARK_COSTS = MoveCosts(start_s=30, retire_s=30, restart_s=30, always_restarts=True)
 ORACLE = "optimus-oracle"
 SIMULATED_POLICIES = (*POLICY_NAMES, ORACLE)
-_CANNOT_SIZE = ("fifo", "tiresias")  # These are given each job at the size its user asked for.
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,13 @@ class Setup:
 
 @dataclass
 class Replay:
-    """What happened."""
+    """The record of one simulation, from which `measures` works out the figures."""
 
     setup: Setup
     jobs: list[SimulatedJob] = field(default_factory=list)
     capacity: list[tuple[float, int]] = field(default_factory=list)  # (time, GPUs) at each change.
-    owed_s: float = 0.0  # Summed over tenants: the time with work for a guarantee,
-    short_s: float = 0.0  # and with room left in it for a job that was kept waiting.
+    owed_s: float = 0.0  # The time in which a tenant with a guarantee had jobs, summed over tenants.
+    short_s: float = 0.0  # The part of that in which a job waited that the guarantee had room for.
 
 
 def policies_named(names: Sequence[str]) -> list[str]:
@@ -66,22 +64,19 @@ def replay(submissions: Sequence[Submission], policy: str, setup: Setup) -> Repl
 
 class _Simulation:
     def __init__(self, submissions: Sequence[Submission], policy: str, setup: Setup) -> None:
-        self._setup, self._sizes_jobs = setup, policy not in _CANNOT_SIZE
-        self._adapts = setup.adaptive_batch and self._sizes_jobs and policy != ORACLE
-        self._policy: Policy = (
-            OptimusOracle(self._true_time_left_s) if policy == ORACLE else policy_named(policy)
-        )
+        self._setup, self._policy = setup, OptimusOracle if policy == ORACLE else policy_named(policy)
+        self._adapts = setup.adaptive_batch and self._policy.chooses_sizes and policy != ORACLE
         self._arrivals = deque(sorted(submissions, key=lambda submission: submission.time_s))
         self._changes = deque(setup.spot_trace)
         self._capacity = Resources(gpus=setup.gpus_per_node)
         self._nodes = {f"node-{i}": Node(f"node-{i}", self._capacity) for i in range(setup.nodes)}
         self._active: dict[str, SimulatedJob] = {}
         self._last_finished: dict[str, SimulatedJob] = {}
-        self._short: set[str] = set()
+        self._short: set[str] = set()  # The tenants that are now below their guarantee.
         self._result = Replay(setup, capacity=[(0.0, setup.gpus)])
-        for submission in submissions:
-            if reason := refusal(self._as_asked(submission), Tenant("default"), list(self._nodes.values())):
-                raise Invalid(f"{submission.name} can never run. {reason}")
+        for job in map(self._as_submitted, submissions):
+            if reason := refusal(job, Tenant("default"), list(self._nodes.values())):
+                raise Invalid(f"{job.id} can never run. {reason}")
         self._tenants = tenants_by_demand(submissions, setup.gpus, setup.gpus_per_node)
 
     def run(self) -> Replay:
@@ -100,11 +95,11 @@ class _Simulation:
         return self._result
 
     def _train(self, from_s: float, to_s: float) -> bool:
-        """Returns whether a job ended."""
+        """Advances every job and every tenant's usage. Returns whether a job ended."""
         used: Counter[str] = Counter()
         before = len(self._active)
         for name, job in list(self._active.items()):
-            used[job.asked.tenant] += job.workers
+            used[job.submitted.tenant] += job.workers
             job.advance(from_s, to_s)
             if job.finished_at_s is not None:
                 self._last_finished[job.submission.application.name] = self._active.pop(name)
@@ -125,7 +120,7 @@ class _Simulation:
                 self._nodes[node] = Node(node, self._capacity, spot=True)
             elif self._nodes.pop(node, None):
                 for job in self._active.values():
-                    job.lose(node)
+                    job.lose_node(node)
             self._result.capacity.append((change.time_s, len(self._nodes) * self._setup.gpus_per_node))
         return changed
 
@@ -133,16 +128,16 @@ class _Simulation:
         before = len(self._active)
         while self._arrivals and self._arrivals[0].time_s <= now_s:
             submission = self._arrivals.popleft()
-            asked = self._as_asked(submission)
+            submitted = self._as_submitted(submission)
             if self._setup.history and (earlier := self._last_finished.get(submission.application.name)):
-                timings = tuple(replace(pace, earlier_run=True) for pace in earlier.timings.values())
-                asked = replace(asked, timings=timings)
-            self._active[submission.name] = job = SimulatedJob(submission, asked)
+                timings = tuple(replace(timing, earlier_run=True) for timing in earlier.timings.values())
+                submitted = replace(submitted, timings=timings)
+            self._active[submission.name] = job = SimulatedJob(submission, submitted)
             self._result.jobs.append(job)
         return len(self._active) > before
 
-    def _as_asked(self, submission: Submission) -> Job:
-        """The job's spec. Its id is a name to tell it by, and no policy reads anything into it."""
+    def _as_submitted(self, submission: Submission) -> Job:
+        """The job as a policy first sees it. Its id only tells it apart: no policy reads anything into it."""
         app, setup = submission.application, self._setup
         job = Job(
             submission.name,
@@ -157,7 +152,7 @@ class _Simulation:
             min_worker_batch=app.worker_batches[0],
             discounts_samples=True,
         )
-        if not (self._sizes_jobs and app.scales):
+        if not (self._policy.chooses_sizes and app.scales):
             return job
         bounds = (app.base_batch, app.max_batch) if self._adapts else None
         most = (app.max_batch if bounds else submission.batch) // app.worker_batches[0]
@@ -167,16 +162,20 @@ class _Simulation:
 
     def _decide(self, now_s: float) -> None:
         jobs = tuple(job.report(now_s) for job in self._active.values())
-        plan = self._policy.plan(Snapshot(now_s, tuple(self._nodes.values()), jobs, self._tenants))
+        snapshot = Snapshot(now_s, tuple(self._nodes.values()), jobs, self._tenants)
+        if self._policy is OptimusOracle:
+            plan = OptimusOracle(snapshot, self._true_time_left_s).decide()
+        else:
+            plan = self._policy.plan(snapshot)
         left = {tenant.id: tenant.guarantee.gpus or 0 for tenant in self._tenants}
         lacks: dict[str, float] = {}  # The fewest more GPUs that one of the tenant's jobs could use.
         for name, job in self._active.items():
-            decided, tenant = plan.jobs[name], job.asked.tenant
-            job.follow(decided, now_s)
+            decided, tenant = plan.jobs[name], job.submitted.tenant
+            job.apply_plan(decided, now_s)
             if tenant in left:
                 left[tenant] -= decided.workers
                 if not decided.workers:
-                    lacks[tenant] = min(lacks.get(tenant, math.inf), job.asked.min_workers)
+                    lacks[tenant] = min(lacks.get(tenant, math.inf), job.submitted.min_workers)
         self._short = {tenant for tenant, gpus in lacks.items() if gpus <= left[tenant]}
 
     def _true_time_left_s(self, job: Job, gpus: int) -> float:
@@ -184,4 +183,5 @@ class _Simulation:
         app, batch = simulated.submission.application, simulated.submission.batch
         iteration = app.run_at(batch).iteration
         steps = float(iteration[-1] - iteration[simulated.epoch]) or 1.0
-        return steps * app.update(packed(gpus, self._setup.gpus_per_node), batch, always_split=True).step_s
+        step = app.global_step(packed(gpus, self._setup.gpus_per_node), batch, always_split=True)
+        return steps * step.step_s

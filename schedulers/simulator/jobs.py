@@ -1,10 +1,11 @@
-"""A simulated job: how it trains, and the little of that which it reports to the scheduler."""
+"""A simulated job: how it trains, and what it reports of that to the scheduler."""
 
 import itertools
+from collections import Counter
 from dataclasses import replace
 
 from shoal.schedulers.plan import JobPlan
-from shoal.schedulers.simulator.applications import Placement, Update
+from shoal.schedulers.simulator.applications import GlobalStep, GpusByNode
 from shoal.schedulers.simulator.workloads import Submission
 from shoal.schedulers.snapshot import Block, Job, StepTiming
 
@@ -12,16 +13,16 @@ MAX_NOISE_SCALE = 1e6  # In base batches; some epochs of the profiles have no me
 
 
 class SimulatedJob:
-    """`asked` is the job as submitted; `report` adds only what a live job would have measured by now."""
+    """`submitted` is the job as it arrived. `report` adds only what a live job would have measured by now."""
 
-    def __init__(self, submission: Submission, asked: Job) -> None:
-        self.submission, self.asked = submission, asked
+    def __init__(self, submission: Submission, submitted: Job) -> None:
+        self.submission, self.submitted = submission, submitted
         self.epoch, self.progress, self.service_s, self.moves = 0, 0.0, 0.0, 0
         self.epoch_ended_at_s: list[float] = []
         self.finished_at_s: float | None = None
         self.timings: dict[tuple[int, int, int, int], StepTiming] = {}
         self._app = submission.application
-        self._batch = self._app.base_batch if asked.batch_bounds else submission.batch
+        self._batch = self._app.base_batch if submitted.batch_bounds else submission.batch
         self._blocks: list[tuple[Block, float]] = []  # Each with the time from which it trains.
         self._block_ids = itertools.count()
         self._noise_scale: float | None = None
@@ -37,10 +38,10 @@ class SimulatedJob:
     def report(self, now_s: float) -> Job:
         blocks = tuple(Block(block.id, block.layout, at_s > now_s) for block, at_s in self._blocks)
         if not self.timings or self.submission.rigid:
-            return replace(self.asked, blocks=blocks, service_s=self.service_s)
+            return replace(self.submitted, blocks=blocks, service_s=self.service_s)
         base = self._app.base_batch
         return replace(
-            self.asked,
+            self.submitted,
             blocks=blocks,
             service_s=self.service_s,
             budget_samples=len(self._app.epoch_ends) * self._app.epoch_ends[0] * base,
@@ -48,45 +49,46 @@ class SimulatedJob:
             base_batch=base,
             batch=self._batch,
             noise_scale=self._noise_scale,
-            timings=self.asked.timings + tuple(self.timings.values()),
+            timings=self.submitted.timings + tuple(self.timings.values()),
             losses=self._losses[: self.epoch],
         )
 
-    def follow(self, plan: JobPlan, now_s: float) -> None:
+    def apply_plan(self, plan: JobPlan, now_s: float) -> None:
+        """Changes the job's blocks and batch to the plan's, with the delays that the move costs."""
         self._batch = plan.batch or self._batch
         if not plan.start and len(plan.keep) == len(self._blocks):
             return
-        costs, kept = self.asked.costs, [(b, at_s) for b, at_s in self._blocks if b.id in plan.keep]
+        costs, kept = self.submitted.costs, [(b, at_s) for b, at_s in self._blocks if b.id in plan.keep]
         self.moves += bool(self.service_s and plan.workers)
         delay_s = costs.start_s if kept or not self._blocks else costs.restart_s
         if len(kept) < len(self._blocks):
             kept = [(block, max(at_s, now_s + costs.retire_s)) for block, at_s in kept]
         new = [(Block(str(next(self._block_ids)), layout), now_s + delay_s) for layout in plan.start]
         self._blocks = kept + new
-        if self.asked.batch_bounds:
-            self._batch = max(self._batch, plan.workers * self.asked.min_worker_batch)
+        if self.submitted.batch_bounds:
+            self._batch = max(self._batch, plan.workers * self.submitted.min_worker_batch)
 
-    def lose(self, node: str) -> None:
+    def lose_node(self, node: str) -> None:
         kept = [(block, at_s) for block, at_s in self._blocks if node not in block.layout]
         if len(kept) < len(self._blocks):
-            self._blocks = [] if self.asked.costs.always_restarts else kept
+            self._blocks = [] if self.submitted.costs.always_restarts else kept
 
     def advance(self, from_s: float, to_s: float) -> None:
         """Trains on whichever blocks are ready."""
         self.service_s += self.workers * (to_s - from_s)
-        edges = sorted({from_s, to_s, *(at_s for _, at_s in self._blocks if from_s < at_s < to_s)})
-        for start_s, end_s in itertools.pairwise(edges):
+        times_s = sorted({from_s, to_s, *(at_s for _, at_s in self._blocks if from_s < at_s < to_s)})
+        for start_s, end_s in itertools.pairwise(times_s):
             ready = [block for block, at_s in self._blocks if at_s <= start_s]
             if ready and self.finished_at_s is None:
                 self._train(ready, start_s, end_s)
 
     def _train(self, blocks: list[Block], now_s: float, until_s: float) -> None:
         app, placement = self._app, _placement(blocks)
-        update = app.update(placement, self._batch)
-        gains = app.gains(update.batch)
+        step = app.global_step(placement, self._batch)
+        gains = app.gains(step.batch)
         while now_s < until_s and self.finished_at_s is None:
-            self._measure(placement, len(blocks), update)
-            rate, end = float(gains[self.epoch]) / update.step_s, app.epoch_ends[self.epoch]
+            self._measure(placement, len(blocks), step)
+            rate, end = float(gains[self.epoch]) / step.step_s, app.epoch_ends[self.epoch]
             if self.progress + rate * (until_s - now_s) < end:
                 self.progress += rate * (until_s - now_s)
                 return
@@ -96,20 +98,19 @@ class SimulatedJob:
             if self.epoch == len(app.epoch_ends):
                 self.finished_at_s = now_s
 
-    def _measure(self, placement: Placement, blocks: int, update: Update) -> None:
+    def _measure(self, placement: GpusByNode, blocks: int, step: GlobalStep) -> None:
         if self.submission.rigid:
             return
         workers, nodes = sum(placement), len(placement)
-        timing = StepTiming(workers, nodes, update.batch, update.step_s, update.sync_s, blocks)
-        self.timings[workers, nodes, blocks, update.batch] = timing
-        run = self._app.run_at(update.batch)
+        timing = StepTiming(workers, nodes, step.batch, step.step_s, step.sync_s, blocks)
+        self.timings[workers, nodes, blocks, step.batch] = timing
+        run = self._app.run_at(step.batch)
         variance, square = float(run.grad_var[self.epoch]), float(run.grad_sqr[self.epoch])
         self._noise_scale = self._app.base_batch * variance / max(square, variance / MAX_NOISE_SCALE)
 
 
-def _placement(blocks: list[Block]) -> Placement:
-    by_node: dict[str, int] = {}
+def _placement(blocks: list[Block]) -> GpusByNode:
+    by_node: Counter[str] = Counter()
     for block in blocks:
-        for node, workers in block.layout.items():
-            by_node[node] = by_node.get(node, 0) + workers
+        by_node.update(block.layout)
     return tuple(by_node.values())

@@ -1,4 +1,4 @@
-"""The figures of a replay."""
+"""The figures that sum up a replay: completion times, fairness, resizes and guarantees."""
 
 import math
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from shoal.schedulers.simulator.jobs import SimulatedJob
 
 @dataclass(frozen=True)
 class Summary:
-    """JCT is a job's completion time, from its submission."""
+    """The figures of one replay. JCT is a job's completion time, from its submission."""
 
     jobs: int
     mean_jct_s: float
     p99_jct_s: float
     makespan_s: float  # From the first submission to the last job's end.
-    fair_fraction: float  # Of jobs with ρ < 2.
+    fair_fraction: float  # The fraction of jobs with ρ < 2; see `finish_time_fairness`.
     max_rho: float
     resizes_per_job: float
     mean_time_to_90_s: float | None  # To 90% of a job's fall in loss; None without curves.
@@ -51,31 +51,25 @@ def finish_time_fairness(replay: Replay) -> Floats:
     """Themis's ρ for each job: its completion time over that alone on 1/N of the cluster.
 
     N is the mean number of unfinished jobs during its life. Alone, it has its best size within that
-    share, and the best batch in each epoch if it may adapt. It too waits for a tick and pays for its start.
+    share, and the best batch in each epoch if it may adapt. It still waits for a tick and for its start.
     """
     setup = replay.setup
     starts = np.array([job.submission.time_s for job in replay.jobs])
     ends = starts + completion_times_s(replay)
     times = np.concatenate([starts, ends])
-    crowds = _time_averages(times, np.repeat([1.0, -1.0], len(starts)), starts, ends)
+    mean_jobs = _time_averages(times, np.repeat([1.0, -1.0], len(starts)), starts, ends)
     changed_at, gpus = np.array(replay.capacity, dtype=float).T
     capacities = _time_averages(changed_at, np.diff(gpus, prepend=0), starts, ends)
 
     alone_s = []
-    for job, share in zip(replay.jobs, capacities / crowds, strict=True):
-        asked, app = job.submission, job.submission.application
-        adapts = setup.adaptive_batch and app.scales
-        most = min(
-            int(share + 1e-9),
-            app.max_gpus,
-            (app.max_batch if adapts else asked.batch) // app.worker_batches[0],
-        )
-        sizes = range(1, max(most, 1) + 1) if app.scales else [asked.gpus]
-        train_s = min(
-            _training_s(app, size, setup.gpus_per_node, None if adapts else asked.batch) for size in sizes
-        )
-        first_tick_s = max(1, math.ceil(asked.time_s / TICK_S)) * TICK_S
-        alone_s.append(first_tick_s - asked.time_s + setup.costs.start_s + train_s)
+    for job, share in zip(replay.jobs, capacities / mean_jobs, strict=True):
+        submission, app = job.submission, job.submission.application
+        batch = None if setup.adaptive_batch and app.scales else submission.batch
+        most = min(int(share + 1e-9), app.max_gpus, (batch or app.max_batch) // app.worker_batches[0])
+        sizes = range(1, max(most, 1) + 1) if app.scales else [submission.gpus]
+        train_s = min(_training_s(app, size, setup.gpus_per_node, batch) for size in sizes)
+        first_tick_s = max(1, math.ceil(submission.time_s / TICK_S)) * TICK_S
+        alone_s.append(first_tick_s - submission.time_s + setup.costs.start_s + train_s)
     rhos: Floats = (ends - starts) / np.array(alone_s)
     return rhos
 
@@ -91,10 +85,11 @@ def _time_averages(times: Floats, steps: Floats, starts: Floats, ends: Floats) -
 
 @cache
 def _training_s(app: Application, gpus: int, per_node: int, batch: int | None) -> float:
+    """The time to train alone at this size. Without a batch, each epoch has its best one."""
     least = max(app.base_batch, gpus * app.worker_batches[0])
     batches = [batch] if batch else np.geomspace(least, app.max_batch, 24).round().astype(int).tolist()
-    updates = [app.update(packed(gpus, per_node), choice) for choice in batches]
-    rates = np.max([app.gains(update.batch) / update.step_s for update in updates], axis=0)
+    steps = [app.global_step(packed(gpus, per_node), choice) for choice in batches]
+    rates = np.max([app.gains(step.batch) / step.step_s for step in steps], axis=0)
     return float((np.diff(app.epoch_ends, prepend=0) / rates).round().sum())
 
 

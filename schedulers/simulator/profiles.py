@@ -10,8 +10,8 @@ import numpy as np
 
 from shoal.errors import Invalid
 from shoal.schedulers.estimates.speed import Floats
-from shoal.schedulers.simulator.applications import Application, Convergence, Placement
-from shoal.schedulers.simulator.csv_table import Table, count, number, positive
+from shoal.schedulers.simulator.applications import Application, ConvergenceRun, GpusByNode
+from shoal.schedulers.simulator.csv_table import CsvTable, count, number, positive
 
 # The benchmark's rules that its files do not hold.
 _WORKER_BATCH_CAPS = {"yolov3": 8}
@@ -22,13 +22,13 @@ _TIMES = {"local_bsz": count, "step_time": positive, "sync_time": number}
 
 
 @dataclass(eq=False)
-class Measured(Application):
-    """Rows of (samples, step, sync) for each placement, and of (nodes, GPUs, samples, step, sync) beyond."""
+class ProfiledApplication(Application):
+    """Step times interpolated between measurements."""
 
-    placements: dict[Placement, Floats] = field(default_factory=dict)
-    scalability: list[tuple[float, ...]] = field(default_factory=list)
+    placements: dict[GpusByNode, Floats] = field(default_factory=dict)  # Samples, step and sync.
+    scalability: list[tuple[float, ...]] = field(default_factory=list)  # Nodes, GPUs and the same.
 
-    def micro_step(self, placement: Placement, samples: int) -> tuple[float, float]:
+    def micro_step(self, placement: GpusByNode, samples: int) -> tuple[float, float]:
         rotation = min(placement[i:] + placement[:i] for i in range(len(placement)))
         if (rows := self.placements.get(rotation)) is not None:
             return float(np.interp(samples, *rows[[0, 1]])), float(np.interp(samples, *rows[[0, 2]]))
@@ -46,7 +46,7 @@ class Measured(Application):
 
     @cached_property
     def _points(self) -> Floats:
-        """Their order decides the triangulation, and so the benchmark's figures."""
+        """All measurements. Their order decides the triangulation, and so the benchmark's figures."""
         groups = defaultdict(list)
         for placement, rows in self.placements.items():
             for samples, *times in rows.T:
@@ -60,7 +60,7 @@ class Measured(Application):
         return LinearNDInterpolator(self._points[:, :3], self._points[:, 3:])
 
 
-def read_application(profiles: Path, name: str) -> Measured:
+def read_application(profiles: Path, name: str) -> ProfiledApplication:
     folder = profiles / name
     files = {p.stem.removeprefix("validation-"): p for p in sorted(folder.glob("validation-*.csv"))}
     runs = {int(batch): _read_run(path) for batch, path in files.items() if batch.isdecimal()}
@@ -70,13 +70,13 @@ def read_application(profiles: Path, name: str) -> Measured:
         raise Invalid(f"The validation files in {folder} differ in their number of epochs.")
 
     by_placement = defaultdict(list)
-    for placement, *row in Table(folder / "placements.csv").rows({"placement": _digits, **_TIMES}):
+    for placement, *row in CsvTable(folder / "placements.csv").rows({"placement": _digits, **_TIMES}):
         by_placement[placement].append(row)
-    scalability = Table(folder / "scalability.csv").rows(
+    scalability = CsvTable(folder / "scalability.csv").rows(
         {"num_nodes": count, "num_replicas": count, **_TIMES}
     )
     samples = [row[0] for rows in by_placement.values() for row in rows]
-    return Measured(
+    return ProfiledApplication(
         name,
         runs,
         worker_batches=(min(samples), _WORKER_BATCH_CAPS.get(name, max(samples))),
@@ -87,15 +87,15 @@ def read_application(profiles: Path, name: str) -> Measured:
     )
 
 
-def _digits(text: str) -> Placement:
+def _digits(text: str) -> GpusByNode:
     return tuple(map(count, text))
 
 
-def _read_run(path: Path) -> Convergence:
+def _read_run(path: Path) -> ConvergenceRun:
     columns = dict.fromkeys(("progress", "iteration", "metric", "grad_sqr", "grad_var"), number)
-    progress, iteration, metric, grad_sqr, grad_var = np.array(Table(path).rows(columns)).T
+    progress, iteration, metric, grad_sqr, grad_var = np.array(CsvTable(path).rows(columns)).T
     if not (grad_sqr + grad_var).all():
         raise Invalid(f"{path} has an epoch in which grad_sqr and grad_var are both 0.")
     # The files hold a validation metric and no loss. A score out of 1 or 100 becomes its error.
     loss = metric if metric[-1] < metric[0] else (1 if metric.max() <= 1 else 100) - metric
-    return Convergence(progress, iteration, loss, grad_sqr, grad_var)
+    return ConvergenceRun(progress, iteration, loss, grad_sqr, grad_var)

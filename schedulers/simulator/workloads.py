@@ -13,8 +13,8 @@ import numpy as np
 
 from shoal.errors import Invalid
 from shoal.schedulers.resources import Quota
-from shoal.schedulers.simulator.applications import Application, Convergence, Modelled, packed
-from shoal.schedulers.simulator.csv_table import Table, count, number
+from shoal.schedulers.simulator.applications import Application, ConvergenceRun, FormulaApplication, packed
+from shoal.schedulers.simulator.csv_table import CsvTable, count, number
 from shoal.schedulers.simulator.profiles import read_application
 from shoal.schedulers.snapshot import Tenant
 
@@ -44,12 +44,12 @@ class NodeChange(NamedTuple):
 
 
 def read_workload(path: Path, profiles: Path | None = None) -> list[Submission]:
-    """Tells the format by the header."""
-    table = Table(path)
+    """Reads jobs in the Pollux or the Philly format, whichever the header shows."""
+    table = CsvTable(path)
     if "application" in table.header:
-        return _pollux(table, profiles)
+        return _read_pollux(table, profiles)
     if "duration" in table.header:
-        return _philly(table)
+        return _read_philly(table)
     raise Invalid(
         f"{path} is in neither the Pollux format (name,time,application,num_replicas,batch_size) "
         "nor the Philly format (timestamp,duration,num_gpus,cluster)."
@@ -67,7 +67,7 @@ def within_days(jobs: Sequence[Submission], first: float, last: float) -> list[S
     return kept
 
 
-def _pollux(table: Table, profiles: Path | None) -> list[Submission]:
+def _read_pollux(table: CsvTable, profiles: Path | None) -> list[Submission]:
     if profiles is None:
         raise Invalid(f"{table.path} names applications: give the folder of their profiles with --profiles.")
     rows = table.rows(
@@ -93,33 +93,34 @@ def _pollux(table: Table, profiles: Path | None) -> list[Submission]:
 _profile = cache(read_application)
 
 
-def _philly(table: Table) -> list[Submission]:
-    rows = table.rows({"timestamp": _moment, "duration": number, "num_gpus": count, "cluster": str})
+def _read_philly(table: CsvTable) -> list[Submission]:
+    rows = table.rows({"timestamp": _timestamp, "duration": number, "num_gpus": count, "cluster": str})
     if (longest_s := max(row[1] for row in rows)) > MAX_DURATION_S:
         raise Invalid(f"{table.path} has a job of {longest_s / DAY_S:,.0f} days; the limit is 365.")
     rows.sort(key=lambda row: row[0])
     return [
-        Submission(f"job-{i}", at_s - rows[0][0], _lasting(duration_s), gpus, 1, tenant, rigid=True)
+        Submission(f"job-{i}", at_s - rows[0][0], _fixed_duration(duration_s), gpus, 1, tenant, rigid=True)
         for i, (at_s, duration_s, gpus, tenant) in enumerate(rows)
     ]
 
 
-def _moment(text: str) -> float:
+def _timestamp(text: str) -> float:
     moment = datetime.fromisoformat(text)
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 @cache
-def _lasting(duration_s: float) -> Application:
-    """Steps of a second on any GPUs, for as long as the job ran."""
+def _fixed_duration(duration_s: float) -> Application:
+    """An application that takes this long on any GPUs, in steps of one second."""
     steps, one = np.array([duration_s]), np.ones(1)
     # With no gradient noise, a step makes the same progress whatever its batch.
-    return Modelled("recorded", {1: Convergence(steps, steps, one, one, 0 * one)}, (1, 1), scales=False)
+    run = ConvergenceRun(steps, steps, one, one, 0 * one)
+    return FormulaApplication("recorded", {1: run}, (1, 1), scales=False)
 
 
 def read_spot_trace(path: Path) -> list[NodeChange]:
-    """Lines of `time in ms, add or remove, node`."""
-    rows = Table(path).rows({"time": number, "event": _is_addition, "node": str}, has_header=False)
+    """Reads lines of `time in ms, add or remove, node`."""
+    rows = CsvTable(path).rows({"time": number, "event": _is_addition, "node": str}, has_header=False)
     changes = [NodeChange(time_ms / 1000, added, node) for time_ms, added, node in rows]
     return sorted(changes, key=lambda change: change.time_s)
 
@@ -134,7 +135,7 @@ def tenants_by_demand(jobs: Sequence[Submission], gpus: int, per_node: int) -> t
     if len(demand) == 1:
         return ()
     for job in jobs:
-        step_s = job.application.update(packed(job.gpus, per_node), job.batch).step_s
+        step_s = job.application.global_step(packed(job.gpus, per_node), job.batch).step_s
         demand[job.tenant] += job.gpus * step_s * job.application.run_at(job.batch).iteration[-1]
     total = sum(demand.values()) or 1.0
     return tuple(Tenant(name, Quota(gpus=int(gpus * gpu_s / total))) for name, gpu_s in demand.items())
@@ -143,9 +144,9 @@ def tenants_by_demand(jobs: Sequence[Submission], gpus: int, per_node: int) -> t
 def generated(jobs: int = 60, seed: int = 0) -> list[Submission]:
     """Three tenants submit a job every three minutes on average: many small, some medium, a few large."""
     kinds = [  # An application, and the GPUs and batch that its users ask for.
-        (_invented("small", 64, epochs=20, steps=1500, per_sample_s=0.001, network_sync_s=0.05), 4, 512),
-        (_invented("medium", 32, epochs=30, steps=2000, per_sample_s=0.008, network_sync_s=0.3), 8, 512),
-        (_invented("large", 128, epochs=40, steps=4000, per_sample_s=0.004, network_sync_s=0.15), 16, 2048),
+        (_made_up("small", 64, epochs=20, steps=1500, per_sample_s=0.001, network_sync_s=0.05), 4, 512),
+        (_made_up("medium", 32, epochs=30, steps=2000, per_sample_s=0.008, network_sync_s=0.3), 8, 512),
+        (_made_up("large", 128, epochs=40, steps=4000, per_sample_s=0.004, network_sync_s=0.15), 16, 2048),
     ]
     rng, time_s, submissions = random.Random(seed), 0.0, []
     for i in range(jobs):
@@ -156,17 +157,17 @@ def generated(jobs: int = 60, seed: int = 0) -> list[Submission]:
     return submissions
 
 
-def _invented(
+def _made_up(
     name: str, base: int, epochs: int, steps: int, per_sample_s: float, network_sync_s: float
-) -> Modelled:
-    """Its loss falls as 1/epoch, and its gradient noise scale grows from 4 to 100 base batches."""
+) -> FormulaApplication:
+    """An application whose loss falls as 1/epoch, and whose noise scale grows from 4 to 100 base batches."""
     epoch = np.arange(1.0, epochs + 1)
     noise, loss = np.geomspace(4, 100, epochs), 0.2 + 2 / (1 + 0.6 * epoch)
     runs = {}
     for scale in (1, 2, 4, 8, 16, 32):
         iteration = np.cumsum(steps * (noise / scale + 1) / (noise + 1))
-        runs[base * scale] = Convergence(epoch * steps, iteration, loss, np.ones(epochs), noise)
-    return Modelled(
+        runs[base * scale] = ConvergenceRun(epoch * steps, iteration, loss, np.ones(epochs), noise)
+    return FormulaApplication(
         name,
         runs,
         worker_batches=(base // 4, base * 4),

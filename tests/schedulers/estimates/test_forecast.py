@@ -40,7 +40,7 @@ def test_an_earlier_run_counts_until_this_one_has_measured_the_same_size():
     assert forecast(earlier, StepTiming(2, 1, 64, 1.0)).time_left_s(2) == pytest.approx(100)
 
 
-def test_no_finish_is_promised_without_a_pace_and_a_budget():
+def test_no_finish_is_promised_without_a_timing_and_a_budget():
     assert forecast().time_left_s(1) is None
     assert forecast(StepTiming(1, 1, 64, math.nan)).time_left_s(1) is None
     assert forecast(StepTiming(1, 1, 64, 1.0), budget_samples=None).time_left_s(1) is None

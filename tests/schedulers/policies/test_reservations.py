@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 
 from shoal.schedulers import Cause, Job, Quota, Tenant
-from shoal.schedulers.policies.reservations import PATIENCE_S
+from shoal.schedulers.policies.reservations import RESERVE_AFTER_S
 from tests.support.snapshots import carried_out, decide, holding, measured, sizes
 
 BIG = Job("big", min_workers=4, elastic=False, submitted_at_s=1)
 OLD = measured("old", 500, max_workers=1, blocks=holding({"n0": 1}))
-LATE_S = PATIENCE_S + 1
+LATE_S = RESERVE_AFTER_S + 1
 
 
 @pytest.mark.parametrize("elastic", [True, False])
@@ -20,7 +20,7 @@ def test_a_stream_of_small_jobs_does_not_starve_a_large_rigid_one(elastic, tenan
         jobs.append(Job(f"small-{now_s}", tenant, elastic=elastic, submitted_at_s=now_s))
         plan = decide(jobs, now_s=now_s)
         if plan.jobs["big"].workers:
-            assert now_s > PATIENCE_S
+            assert now_s > RESERVE_AFTER_S
             return
         jobs = list(carried_out(jobs, plan))
         ends_at_s = {job.id: now_s + 300 for job in jobs if job.blocks} | ends_at_s

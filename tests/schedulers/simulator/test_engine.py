@@ -5,8 +5,8 @@ import pytest
 
 from shoal.errors import Invalid
 from shoal.schedulers import MoveCosts
-from shoal.schedulers.policies.shoal_policy import Shoal
-from shoal.schedulers.simulator.applications import Convergence, Modelled
+from shoal.schedulers.policies.shoal_policy import ShoalPolicy
+from shoal.schedulers.simulator.applications import ConvergenceRun, FormulaApplication
 from shoal.schedulers.simulator.engine import Setup, replay
 from shoal.schedulers.simulator.measures import completion_times_s, finish_time_fairness, summarise
 from shoal.schedulers.simulator.workloads import NodeChange, Submission, generated
@@ -17,8 +17,8 @@ SMALL_JOBS = [job for job in generated(jobs=5) if job.application.name == "small
 def linear(name, time_s, gpu_s, gpus=4, **fields):
     """A job of one epoch that scales perfectly to 8 GPUs."""
     steps, one = np.array([gpu_s / 8]), np.ones(1)
-    app = Modelled(
-        "linear", {8: Convergence(steps, steps, one, one, one)}, (1, 8), scales=not fields.get("rigid")
+    app = FormulaApplication(
+        "linear", {8: ConvergenceRun(steps, steps, one, one, one)}, (1, 8), scales=not fields.get("rigid")
     )
     return Submission(name, time_s, app, gpus, 8, **fields)
 
@@ -52,17 +52,17 @@ def test_time_below_guarantee_counts_a_tenant_kept_waiting_by_a_borrower():
 
 
 def test_a_policy_sees_nothing_of_a_job_before_it_has_run_and_only_sizes_it_has_run(monkeypatch):
-    held, plan, reports = {}, Shoal.plan, []
+    held, plan, reports = {}, ShoalPolicy.plan, []
 
     def watching(snapshot):
         for job in snapshot.jobs:
             held.setdefault(job.id, set()).add(job.workers)
-            assert {pace.workers for pace in job.timings} <= held[job.id]
+            assert {timing.workers for timing in job.timings} <= held[job.id]
             assert job.service_s or (job.budget_samples, job.noise_scale, job.losses) == (None, None, ())
             reports.extend(job.timings)
         return plan(snapshot)
 
-    monkeypatch.setattr(Shoal, "plan", watching)
+    monkeypatch.setattr(ShoalPolicy, "plan", watching)
     replay(SMALL_JOBS, "shoal", Setup(adaptive_batch=True))
     assert reports
 
