@@ -212,7 +212,7 @@ def compression(bench: Bench) -> Rows:
 
 
 def large_batch(bench: Bench) -> Rows:
-    from benchmarks.large_batch import compare
+    from benchmarks.communication.large_batch import compare
 
     return compare(bench.results / "data.pt", bench.seeds)
 
