@@ -1,1 +1,4 @@
-"""Measurements of Shoal beside its peers. Run each from the checkout, as `python -m benchmarks.NAME`."""
+"""Measurements of Shoal beside its peers. docs/benchmarks/ has the results and the method.
+
+Run each from the checkout, as `python -m benchmarks.NAME`. `harness` and `elasticity` hold shared parts only.
+"""

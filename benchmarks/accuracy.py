@@ -1,4 +1,4 @@
-"""Fashion-MNIST on 2 nodes of 2 workers, driven by `curl`: left in peace, then resized, killed and paused."""
+"""Fashion-MNIST on 2 nodes of 2 workers, driven by `curl`: undisturbed, then resized, killed and paused."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ class Job:
         return curl(self.service, f"/v1/jobs/{self.id}{route}")
 
     def wait_until(self, condition: Callable[[Any], bool], what: str) -> Any:
-        def look() -> Any:
+        def check() -> Any:
             job = self.get()
             if condition(job):
                 return job
@@ -36,9 +36,9 @@ class Job:
                 raise RuntimeError(f"the job {job['state']} before {what}: {job['error'] or job['reason']}")
             return time.sleep(0.3)
 
-        return wait_for(look, what, timeout_s=1800)
+        return wait_for(check, what, timeout_s=1800)
 
-    def settle(self, workers: int, without: int | None = None) -> None:
+    def wait_for_size(self, workers: int, without: int | None = None) -> None:
         """Waits until the job has committed something at this size."""
 
         def sized(job: Any) -> bool:
@@ -52,19 +52,19 @@ class Job:
     def resize(self, workers: int) -> None:
         patch = ["-X", "PATCH", "--json", json.dumps({"workers": {"max": workers}})]
         curl(self.service, f"/v1/jobs/{self.id}", *patch)
-        self.settle(workers)
+        self.wait_for_size(workers)
 
     def kill_a_worker(self) -> None:
-        """Its block goes with it, and is replaced."""
+        """Kills one worker, which loses its whole block, and waits for the replacement."""
         pid = self.get()["workers"][0]["pid"]
         os.kill(pid, signal.SIGKILL)
-        self.settle(FULL, without=pid)
+        self.wait_for_size(FULL, without=pid)
 
     def pause_and_resume(self) -> None:
         curl(self.service, f"/v1/jobs/{self.id}/pause", "-X", "POST")
         self.wait_until(lambda job: job["state"] == "paused", "it paused")
         curl(self.service, f"/v1/jobs/{self.id}/resume", "-X", "POST")
-        self.settle(FULL)
+        self.wait_for_size(FULL)
 
 
 def curl(service: Service, route: str, *options: str) -> Any:
@@ -93,12 +93,12 @@ def disturb(job: Job) -> None:
     job.resize(HALF)
 
 
-def train(service: Service, spec: Path, meddle: Callable[[Job], None]) -> list[str]:
+def train(service: Service, spec: Path, interfere: Callable[[Job], None]) -> list[str]:
     began = time.monotonic()
     submission = ["-H", "Content-Type: application/yaml", "--data-binary", f"@{spec}"]
     job = Job(service, curl(service, "/v1/jobs", *submission)["id"])
-    job.settle(FULL)
-    meddle(job)
+    job.wait_for_size(FULL)
+    interfere(job)
     result = job.wait_until(lambda job: job["state"] == "succeeded", "it could succeed")
     events = Counter(event["kind"] for event in job.get("/events?limit=1000")["items"])
     return [
@@ -116,8 +116,8 @@ def main() -> None:
 
     rows = [["", "test accuracy", "samples committed", "blocks retired and lost", "submit to end"]]
     with tempfile.TemporaryDirectory() as home, serve(Path(home), "--nodes=2", "--slots=2") as service:
-        for name, meddle in [("undisturbed", lambda job: None), ("resizes, kills, a pause", disturb)]:
-            rows.append([name, *train(service, args.spec, meddle)])
+        for name, interfere in [("undisturbed", lambda job: None), ("resizes, kills, a pause", disturb)]:
+            rows.append([name, *train(service, args.spec, interfere)])
             note(", ".join(rows[-1]))
     print_table(rows)
 

@@ -21,14 +21,14 @@ def pauses(folder: Path, saves: int, *, shoal_every_s: float, blocking_every_s: 
     with Shoal(folder, WORKLOAD | {"save_every_s": blocking_every_s}, workers=1) as job:
         job.start(1, checkpoints={"every_s": shoal_every_s, "keep": 2 * saves + 2})
         [node] = wait_for(lambda: nodes_with(job.log.read(), rounds=4), "the start")
-        # A little longer than the time between saves, so that each stretch is sure to hold one.
-        edges = [time.time() + n * 1.25 * EVERY_S for n in range(saves + 1)]
-        time.sleep(edges[-1] - time.time())
+        # Each interval is a little longer than the time between saves, so it is sure to hold one.
+        bounds = [time.time() + n * 1.25 * EVERY_S for n in range(saves + 1)]
+        time.sleep(bounds[-1] - time.time())
         written = len([*job.client.checkpoints(job.job_id), *folder.glob("blocking-*")])
         if written < saves:
             raise RuntimeError(f"only {written} of {saves} checkpoints were written")
         steps = job.log.read()
-    return [pause_s([s for s in steps if s.at < end], {node}, start) for start, end in pairwise(edges)]
+    return [pause_s([s for s in steps if s.at < end], {node}, start) for start, end in pairwise(bounds)]
 
 
 def main() -> None:

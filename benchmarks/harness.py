@@ -55,7 +55,7 @@ def serve(home: Path, *flags: str, env: Mapping[str, str] | None = None) -> Iter
 def running(
     command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that is asked to end afterwards, and killed if it does not."""
+    """Runs a process for the `with` block. It is then asked to end, and killed if it does not."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         process = subprocess.Popen(command, env={**os.environ, **(env or {})}, stdout=output, stderr=output)
@@ -70,10 +70,10 @@ def running(
             process.wait()
 
 
-def wait_for(look: Callable[[], Value | None], what: str, timeout_s: float = 180) -> Value:
-    """The first true value that `look` returns."""
+def wait_for(check: Callable[[], Value | None], what: str, timeout_s: float = 180) -> Value:
+    """Calls `check` until it returns a true value, and returns that."""
     deadline = time.monotonic() + timeout_s
-    while not (value := look()):
+    while not (value := check()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s:g} s for {what}")
         time.sleep(0.2)
@@ -86,7 +86,7 @@ def free_port() -> int:
 
 
 def note(text: str) -> None:
-    """Tells of progress, apart from the results."""
+    """Prints progress to stderr, apart from the results."""
     print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 

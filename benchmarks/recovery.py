@@ -26,14 +26,14 @@ SKIPPED = {
     (Torchft.name, "small"): {"drain", "busy"},
     (Torchft.name, "100 MB"): {"drain", "busy"},
     (RayTrain.name, "small"): {"retire", "busy"},
-    # These take it minutes, whatever the model.
+    # A drain or a freeze takes Ray Train minutes, whatever the model.
     (RayTrain.name, "100 MB"): {"retire", "busy", "drain", "freeze"},
 }
 SETTLED_ROUNDS = 4
-"""Rounds after which an event is over. They are also the normal rounds before the next one."""
+"""An event is over after this many rounds, which then serve as the baseline for the next event."""
 NOTICE_S = 10
 BUSY_S = 20
-PATIENCE_S = 90
+GIVE_UP_S = 90
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def measure(contender: Contender, events: list[str]) -> Iterator[tuple[str, Outc
 
 
 def observe(contender: Contender, event: Callable[[dict[str, int]], set[str]]) -> Outcome:
-    """`event` takes the workers' pids by node, and returns the survivors once it is over."""
+    """Measures one event. `event` takes the workers' pids by node, and returns the surviving nodes."""
     workers = workers_now(contender)
     repeated_before = repeated_samples(contender.log.read())
     event_at = time.time()
@@ -79,7 +79,7 @@ def join(contender: Contender, workers: dict[str, int]) -> set[str]:
 
     def settled() -> bool:
         newcomers = [step for step in contender.log.read(began) if step.pid not in workers.values()]
-        return bool(newcomers) and len(going_on(contender, newcomers[0])) == WORKERS
+        return bool(newcomers) and len(training_since(contender, newcomers[0])) == WORKERS
 
     wait_for(settled, "a worker to join")
     return set(workers)
@@ -102,11 +102,11 @@ def leave(contender: Contender, event: str, workers: dict[str, int]) -> set[str]
     def survivors() -> set[str]:
         """The nodes that have gone on since some worker's last step, once there are enough of them."""
         latest = {step.pid: step for step in contender.log.read()}
-        found = max((going_on(contender, latest[pid]) for pid in workers.values()), key=len)
+        found = max((training_since(contender, latest[pid]) for pid in workers.values()), key=len)
         return found if len(found) >= WORKERS - 1 else set()
 
     try:
-        return wait_for(survivors, "the survivors to go on", PATIENCE_S)
+        return wait_for(survivors, "the survivors to go on", GIVE_UP_S)
     except TimeoutError:
         return set()
     finally:
@@ -120,13 +120,14 @@ def hog_the_cores(contender: Contender, workers: dict[str, int]) -> set[str]:
             hogs.enter_context(running([sys.executable, "-c", "while True: pass"], Path(os.devnull)))
         time.sleep(BUSY_S)
     last = contender.log.read()[-1]
-    wait_for(lambda: len(going_on(contender, last)) >= WORKERS - 1, "training to go on")
+    wait_for(lambda: len(training_since(contender, last)) >= WORKERS - 1, "training to go on")
     if workers_now(contender) != workers:
         raise RuntimeError(f"a false alarm: {contender.name} gave up on a worker that was only slow")
     return set(workers)
 
 
-def going_on(contender: Contender, since: Step) -> set[str]:
+def training_since(contender: Contender, since: Step) -> set[str]:
+    """The nodes that have trained for `SETTLED_ROUNDS` since that step."""
     return nodes_with(contender.log.read(since.at), SETTLED_ROUNDS)
 
 
@@ -136,7 +137,7 @@ def describe(outcomes: list[Outcome]) -> str:
         return "–"
     pauses = [outcome.pause_s for outcome in outcomes]
     if math.isinf(median(pauses)):
-        return f"over {PATIENCE_S} s"
+        return f"over {GIVE_UP_S} s"
     worst = f" (worst of {len(pauses)}: {max(pauses):.2f})" if len(pauses) > 1 else ""
     return f"{median(pauses):.2f} s{worst}; {median(o.repeated_samples for o in outcomes):.0f}"
 

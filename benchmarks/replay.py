@@ -11,7 +11,7 @@ from benchmarks.elasticity.steps import distinct_samples, nodes_with, repeated_s
 from benchmarks.harness import note, print_table, wait_for
 
 SAMPLE_S = 0.003
-"""A worker sleeps this long for each sample, so it can never do more than one in that time."""
+"""A worker sleeps this long for each sample, which sets the most samples that it could do."""
 
 
 def replay(contender: Contender, stretch: Stretch) -> list[str]:

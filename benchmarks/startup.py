@@ -60,6 +60,8 @@ trainer.fit()
 
 
 class Race:
+    """Times the same script to its first step, under Shoal and under a bare `TorchTrainer`."""
+
     def __init__(self, folder: Path, cluster: RayCluster, service: Service, workers: int) -> None:
         self._folder, self._cluster, self._service, self._workers = folder, cluster, service, workers
         self._script = folder / "code" / "train.py"

@@ -47,7 +47,7 @@ class Bench:
     def seeded(
         self, part: str, contenders: dict[str, Contender], curves: bool = False, **task: Any
     ) -> dict[str, list[Result]]:
-        """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+        """Runs each contender on each seed. They take turns, so that a busy machine slows them alike."""
         runs: dict[str, list[Result]] = {name: [] for name in contenders}
         for seed in self.seeds:
             snapshots = 5 if curves and seed == SEEDS[0] else 0

@@ -41,7 +41,7 @@ def train(data: dict[str, tuple[Tensor, Tensor]], params: ImageClassification) -
 
 
 def compare(data_file: Path, seeds: Sequence[int]) -> list[list[str]]:
-    """The first seed picks each rate."""
+    """Picks each learning rate on the first seed, and then trains at it on the other seeds."""
     torch.set_num_threads(1)
     data = torch.load(data_file)
     rows = [["optimiser", "batch", "best rate", "accuracy, %"]]

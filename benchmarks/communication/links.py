@@ -16,7 +16,7 @@ INTERFACE = "eth0"
 class Host:
     address: str
     enter: list[str]
-    """Goes before a command that is to run on this host."""
+    """The prefix that makes a command run on this host."""
     _port: str
 
     def sent_bytes(self) -> int:
@@ -35,7 +35,7 @@ def hosts(count: int, mbit: int | None) -> Iterator[list[Host]]:
 
 
 def _host(number: int, mbit: int | None, made: ExitStack) -> Host:
-    # The namespace lasts as long as this process, which lasts as long as its input.
+    # The namespace lasts as long as the keeper process, which ends when its input is closed.
     keep = ["unshare", "--net", "sh", "-c", "echo; cat"]
     keeper = made.enter_context(subprocess.Popen(keep, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
     keeper.stdout.readline()

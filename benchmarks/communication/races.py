@@ -25,12 +25,12 @@ _LONGEST_S = 600
 @dataclass(frozen=True)
 class Result:
     seconds: float
-    """From the first worker's first step to the last one's end."""
+    """The time from the first worker's first step to the last worker's end."""
     curve: list[tuple[float, float]]
-    """Test accuracy by seconds."""
+    """Points of (seconds, test accuracy)."""
     peak_mb: float
     sent_mb: float = 0
-    """By each host, as its network device counted."""
+    """The mean that each host sent, as counted by its network device."""
     periods: str = ""
     time_s: dict[str, float] | None = None
     checks_s: float = 0
@@ -103,7 +103,7 @@ def on_torchft(task: Mapping[str, Any], mbit: int | None, method: str, period: i
 
 
 def on_shoal(task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Sequence[int] = (1, 1)) -> Result:
-    """The real coordinator and workers, without Ray, which cannot span the namespaces."""
+    """Runs the real coordinator and workers, without Ray, which cannot span the namespaces."""
     with _Race(task, blocks, mbit) as race, _coordinator(race.folder, sync, sum(blocks)) as server:
         for number, (host, size) in enumerate(zip(race.hosts, blocks, strict=True)):
             (race.folder / f"b{number}").mkdir()
@@ -152,7 +152,7 @@ def _coordinator(folder: Path, sync: Any, workers: int) -> Iterator[CoordinatorS
 
 
 def on_service(task: Mapping[str, Any], sync: Any, per_block: int) -> Result:
-    """Two workers, through `shoal serve` and its own Ray cluster."""
+    """Runs two workers through `shoal serve` and its own Ray cluster."""
     with tempfile.TemporaryDirectory() as folder, serve(Path(folder, "home"), "--slots=2") as service:
         spec = JobSpec(
             command="python on_shoal.py",

@@ -40,7 +40,7 @@ class Contender(ExitStack, ABC):
 
     @abstractmethod
     def add_node(self) -> str:
-        """Returns its name, which its workers write beside their steps."""
+        """Starts a node and returns its name, which its worker logs with each step."""
 
     @abstractmethod
     def remove_node(self, name: str) -> None:
@@ -71,7 +71,7 @@ class Contender(ExitStack, ABC):
 
 
 class Torchft(Contender):
-    """A node is a replica's process."""
+    """torchft's `LocalSGD`. Each replica's process stands for a node."""
 
     name = "torchft"
 
@@ -111,7 +111,7 @@ class Torchft(Contender):
 
 
 class OnRay(Contender):
-    """Has a fresh Ray cluster, whose head takes no workers."""
+    """A contender on a fresh Ray cluster, whose head takes no workers."""
 
     def start(self, nodes: int) -> None:
         self.cluster = self.enter_context(RayCluster(self.folder / "ray.log", nodes=0))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Change:
+    """A node comes or goes. A place is a numbered slot, which holds one node at a time."""
+
     at_s: float
     place: int
     added: bool
@@ -15,7 +17,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Stretch:
-    """It starts with a node in every place."""
+    """A span of the trace, sped up. It starts with a node in every place."""
 
     changes: list[Change]
     duration_s: float
@@ -38,7 +40,7 @@ def read_changes(path: Path, places: int) -> list[Change]:
 
 
 def first_stretch(changes: list[Change], places: int, removals: int, every_s: float) -> Stretch:
-    """From when every place is first filled until just before the removal that would be one too many."""
+    """The span that starts when every place is first filled, and holds at most this many removals."""
     filled: set[int] = set()
     for index, change in enumerate(changes):
         filled ^= {change.place}

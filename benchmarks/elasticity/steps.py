@@ -1,4 +1,4 @@
-"""What the steps that the training scripts wrote down show. Every contender is measured by this alone."""
+"""Reads the log of steps that the training scripts write. Every contender is measured by this log alone."""
 
 import json
 import math

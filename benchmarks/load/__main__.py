@@ -24,7 +24,7 @@ from sqlalchemy import func, insert, select
 
 from benchmarks.harness import Service, free_port, note, print_table, running, serve, wait_for
 from benchmarks.load import past_jobs
-from benchmarks.load.traffic import Api, flat_out, paced
+from benchmarks.load.traffic import Api, latencies_at_rates, max_rate
 from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.spec import JobSpec
@@ -39,7 +39,7 @@ Stream = Callable[[int], object]
 
 
 class Bench:
-    """A service with its standing work."""
+    """A service with a steady load: one job that reports metrics, and `WAITING` more in the queue."""
 
     def __init__(self, service: Service, database: Database, folder: Path) -> None:
         self.api = Api(service.url, service.token)
@@ -48,7 +48,7 @@ class Bench:
         spec = JobSpec(command="python reporting.py", params={"rate": str(self._rate_file)}, priority=1)
         self._reporter = self._client.submit(spec, Path(__file__).with_name("workload")).id
         wait_for(lambda: self._client.job(self._reporter).metrics.get("time"), "the job to report")
-        flat_out(lambda _: submit(self.api), WAITING, CLIENTS)
+        max_rate(lambda _: submit(self.api), WAITING, CLIENTS)
 
     def report_at(self, points_per_s: int) -> None:
         draft = self._rate_file.with_suffix(".new")
@@ -65,28 +65,28 @@ class Bench:
             return session.scalars(mine).one()
 
     def turn_s(self, seconds: float) -> float:
-        """The mean, by the service's own histogram."""
+        """The mean time of a reconciler's turn, by the service's own histogram."""
 
         def totals() -> np.ndarray:
             families = text_string_to_metric_families(self.api.get("/metrics").decode())
             values = {sample.name: sample.value for family in families for sample in family.samples}
             return np.array([values[f"shoal_reconciler_turn_seconds_{part}"] for part in ("sum", "count")])
 
-        time.sleep(2)  # For the work before to die down.
+        time.sleep(2)  # Lets earlier work die down.
         before = totals()
         time.sleep(seconds)
         took_s, turns = totals() - before
         return float(took_s / turns)
 
     def submits_per_s(self, count: int, clients: int) -> float:
-        """They stay in the queue until the last is in, and are then cancelled."""
+        """The rate of submits. The jobs stay queued until the last is in, and are then cancelled."""
         made = []
-        rate = flat_out(lambda _: made.append(submit(self.api)["id"]), count, clients)
-        flat_out(lambda number: self.api.post(f"/v1/jobs/{made[number]}/cancel"), count, 4)
+        rate = max_rate(lambda _: made.append(submit(self.api)["id"]), count, clients)
+        max_rate(lambda number: self.api.post(f"/v1/jobs/{made[number]}/cancel"), count, 4)
         return rate
 
     def points_per_s(self, seconds: float) -> float:
-        """From the start of a burst until its last point can be read."""
+        """The rate of storing metric points, from the start of a burst until its last point can be read."""
         before, began = self.points(), time.time()
         self.report_at(BURST_POINTS_PER_S)
         time.sleep(seconds)
@@ -102,7 +102,7 @@ def submit(api: Api) -> dict[str, str]:
 
 
 def reads(api: Api, stored: int) -> tuple[Stream, Stream]:
-    """Gets of any job, and pages of 100 under each filter in turn."""
+    """Two kinds of read: getting a random job, and listing a page of 100 under each filter in turn."""
     chance = random.Random(0)
 
     def get(_: int) -> None:
@@ -155,11 +155,11 @@ def compare(
 
     def latencies(api: Api) -> list[list[float]]:
         get, page = reads(api, stored)
-        return paced(seconds, (get, GETS_PER_S), (page, LISTS_PER_S))
+        return latencies_at_rates(seconds, (get, GETS_PER_S), (page, LISTS_PER_S))
 
     def rates(count: int, clients: int) -> tuple[str, str]:
         ours = bench.submits_per_s(count, clients)
-        return f"{ours:,.0f}", f"{flat_out(lambda _: submit(peer), count, clients):,.0f}"
+        return f"{ours:,.0f}", f"{max_rate(lambda _: submit(peer), count, clients):,.0f}"
 
     turn_s = bench.turn_s(seconds / 2)
     (gets, lists), (bare_gets, bare_lists) = latencies(bench.api), latencies(peer)
@@ -177,9 +177,9 @@ def compare(
 
 
 def soak(bench: Bench, server: psutil.Process, stored: int, minutes: float) -> list[list[str]]:
-    """All kinds of load at once, in ten stretches."""
+    """Applies all kinds of load at once, and measures it in ten equal intervals."""
 
-    def come_and_go(_: int) -> None:
+    def submit_and_cancel(_: int) -> None:
         bench.api.post(f"/v1/jobs/{submit(bench.api)['id']}/cancel")
 
     get, page = reads(bench.api, stored)
@@ -188,7 +188,7 @@ def soak(bench: Bench, server: psutil.Process, stored: int, minutes: float) -> l
     before, began = bench.points(), time.time()
     bench.report_at(STEADY_POINTS_PER_S)
     for stretch in range(1, 11):
-        gets, lists, _ = paced(minutes * 6, (get, 20), (page, 5), (come_and_go, 5))
+        gets, lists, _ = latencies_at_rates(minutes * 6, (get, 20), (page, 5), (submit_and_cancel, 5))
         memory, age = server.memory_info().rss / 2**20, time.time() - bench.stored_until()
         rows.append(
             [f"{stretch * minutes / 10:g}", f"{memory:.0f} MiB", p99(gets), p99(lists), f"{age:.1f} s"]

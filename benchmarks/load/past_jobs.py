@@ -23,7 +23,7 @@ def job_id(number: int) -> str:
 
 
 def add(database: Database, numbers: range) -> None:
-    """One in ten has failed. All ran `SPEC`, so a submit of that has every one of them for an earlier run."""
+    """Adds jobs, one in ten failed. All ran `SPEC`, so each counts as an earlier run of a new submit."""
     now, spec = time.time(), JobSpec.model_validate(SPEC)
     common = {
         "spec": spec,

@@ -14,7 +14,7 @@ _IDLE_S = 2
 
 
 class Api:
-    """Each thread has a connection of its own. A reply that is not a success ends the benchmark."""
+    """An HTTP client with a connection for each thread. Any reply but a success ends the benchmark."""
 
     def __init__(self, url: str, token: str = "") -> None:
         self._address = urlsplit(url).netloc
@@ -41,7 +41,7 @@ class Api:
         return content
 
 
-def flat_out(call: Callable[[int], object], count: int, clients: int) -> float:
+def max_rate(call: Callable[[int], object], count: int, clients: int) -> float:
     """Calls a second, when each client makes its next as soon as its last is answered."""
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
@@ -49,7 +49,7 @@ def flat_out(call: Callable[[int], object], count: int, clients: int) -> float:
     return count / (time.perf_counter() - began)
 
 
-def paced(seconds: float, *streams: tuple[Callable[[int], object], float]) -> list[list[float]]:
+def latencies_at_rates(seconds: float, *streams: tuple[Callable[[int], object], float]) -> list[list[float]]:
     """Makes each stream's calls at its rate, all at once, and gives their latencies in seconds.
 
     A latency runs from when the call was due, so a stall counts against every call that it holds up.

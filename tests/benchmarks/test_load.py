@@ -14,6 +14,6 @@ def test_the_service_takes_the_made_up_jobs_for_finished_ones(service, admin):
 
 
 def test_a_call_that_is_held_up_is_timed_from_when_it_was_due():
-    (latencies,) = traffic.paced(0.01, (lambda _: time.sleep(0.05), 3200))
+    (latencies,) = traffic.latencies_at_rates(0.01, (lambda _: time.sleep(0.05), 3200))
     assert len(latencies) == 32
     assert latencies[-1] > 0.08, "it had to wait for one of the 16 threads"

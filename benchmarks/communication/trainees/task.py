@@ -79,7 +79,7 @@ class Task:
     __getitems__ = __getitem__
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-        """The clock starts at the first call."""
+        """The loss of one batch. The first call starts the clock."""
         self._began = self._began or time.time()
         self._taken += 1
         if self.rank == 0 and self._taken % (self._steps // (self.settings.snapshots + 1) + 1) == 0:
@@ -103,7 +103,7 @@ class Task:
         result = {"began": self._began, "ended": time.time(), "peak_mb": peak_mb, "curve": []}
         if self.rank == 0 and self.settings.ballast_mb is None:
             self._snapshot()
-            os.nice(19)  # Another worker may still be on the clock.
+            os.nice(19)  # Another worker may still be being timed.
             result["curve"] = [(at_s, self._accuracy(weights)) for at_s, weights in self._snapshots]
         Path(self.settings.results, f"{self.rank}.json").write_text(json.dumps(result))
 
