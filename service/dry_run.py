@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from shoal import wire
 from shoal.schedulers import policy_named
 from shoal.search_spec import SearchSpec
+from shoal.service.active.rows import Live
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import admission, spec_warnings, starting_weights
 from shoal.service.reconciler import snapshot
 from shoal.service.reconciler.curve_cache import Curves
-from shoal.service.reconciler.live import Live
 from shoal.service.searches import space
 from shoal.spec import JobSpec
 

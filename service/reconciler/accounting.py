@@ -10,7 +10,7 @@ from shoal.service.db.stored import Node, WorkerShape
 from shoal.service.tenants.tenants import HOUR_S
 
 if TYPE_CHECKING:
-    from shoal.service.reconciler.live import Live
+    from shoal.service.active.rows import Live
 
 _EVERY_S = 2.0
 _UNWITNESSED_S = 10.0

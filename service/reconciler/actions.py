@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from shoal.service.active.rows import Live
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.db import tables
 from shoal.service.jobs import starting_weights
-from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import (
     Assignment,
     BlockOrder,

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from shoal.schedulers import Resources
+from shoal.service.active.rows import Live
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterView
 
 

@@ -2,11 +2,11 @@
 
 import secrets
 
+from shoal.service.active.rows import Live
 from shoal.service.coordinator.control import Status
 from shoal.service.db import stored, tables
 from shoal.service.db.job_state import AWAITING_PLAN, set_state
-from shoal.service.reconciler import backoff, conversions, failures
-from shoal.service.reconciler.live import Live
+from shoal.service.reconciler import backoff, diagnosis, to_stored
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import ClusterView
 from shoal.wire import JobState
@@ -17,7 +17,7 @@ _COORDINATOR_DEADLINE_S = 600
 
 def begin(live: Live, job: tables.Job) -> None:
     job.attempts += 1
-    job.training = job.training and conversions.carried_over(job.training)
+    job.training = job.training and to_stored.carried_over(job.training)
     attempt = tables.Attempt(
         job_id=job.id, number=job.attempts, secret=secrets.token_urlsafe(32), started_at=live.now
     )
@@ -110,7 +110,7 @@ def _conclude(live: Live, job: tables.Job, status: Status) -> None:
         _finish(live, job, JobState.SUCCEEDED, reason)
         return
     job.error, job.failures = status.error, job.failures + 1
-    reason, retries = failures.diagnose(status.error or "", job.spec.retries)
+    reason, retries = diagnosis.diagnose(status.error or "", job.spec.retries)
     if job.failures > retries:
         _finish(live, job, JobState.FAILED, reason)
     else:

@@ -1,7 +1,7 @@
 """Failures of the infrastructure. They spend no retries, but a job or node that keeps having them waits."""
 
+from shoal.service.active.rows import Live
 from shoal.service.db import tables
-from shoal.service.reconciler.live import Live
 
 _FREE_SETBACKS = 2
 _LONGEST_BACKOFF_S = 300

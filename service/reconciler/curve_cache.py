@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from sqlalchemy import func, select
 
 from shoal.schedulers.snapshot import Curve
+from shoal.service.active.rows import Live
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import tables
-from shoal.service.reconciler.live import Live
 
 _MAX_POINTS = 64
 

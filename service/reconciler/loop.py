@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from shoal.schedulers import Plan, Snapshot, policy_named
+from shoal.service.active.rows import Live
 from shoal.service.context import Context
 from shoal.service.reconciler import (
     accounting,
@@ -22,9 +23,8 @@ from shoal.service.reconciler import (
     snapshot,
 )
 from shoal.service.reconciler.curve_cache import Curves
-from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, ClusterView, NodeDemand, Runtime
-from shoal.service.searches.steering import Steering
+from shoal.service.searches.controller import Steering
 from shoal.service.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -1,9 +1,9 @@
 """Brings the rows of nodes, blocks and assignments up to what the cluster and the coordinators show."""
 
+from shoal.service.active.rows import Live
 from shoal.service.coordinator.control import BlockStatus, Status
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.reconciler import backoff, conversions, records
-from shoal.service.reconciler.live import Live
+from shoal.service.reconciler import backoff, records, to_stored
 from shoal.service.reconciler.polling import Contact
 from shoal.service.runtime.interface import BlockView, ClusterView
 from shoal.service.telemetry import prometheus
@@ -25,7 +25,7 @@ def hear(live: Live, contacts: dict[str, Contact]) -> None:
             prometheus.records.labels("metric_point").inc(len(status.records.metrics))
             prometheus.records.labels("log_line").inc(len(status.records.logs))
             if status.training:
-                job.training = conversions.training(status.training, job.training)
+                job.training = to_stored.training(status.training, job.training)
             attempt.storage_error, attempt.concluding = status.storage_error, _concluding(status)
             told = {block.block: block for block in status.blocks}
             for assignment in live.assignments(job):
@@ -119,7 +119,7 @@ def _see_nodes(live: Live, view: ClusterView) -> None:
         if offer.id not in live.nodes:
             live.nodes[offer.id] = tables.Node(id=offer.id, losses=[], shunned_until=0)
             live.session.add(live.nodes[offer.id])
-        live.nodes[offer.id].offer = conversions.node(offer)
+        live.nodes[offer.id].offer = to_stored.node(offer)
 
 
 def _see_assignment(live: Live, assignment: tables.Assignment, view: ClusterView, contact: Contact) -> None:

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from shoal.schedulers import JobPlan, Plan
+from shoal.service.active.rows import Live
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.reconciler import attempts
-from shoal.service.reconciler.live import Live
 
 
 def adopt(live: Live, plan: Plan) -> None:

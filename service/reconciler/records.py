@@ -8,11 +8,11 @@ from itertools import accumulate, islice
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
+from shoal.service.active.rows import Live
 from shoal.service.artifacts import retention
 from shoal.service.coordinator import control
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many
-from shoal.service.reconciler.live import Live
 from shoal.text import format_bytes
 
 _PACE_MEMORY = 10

@@ -6,11 +6,11 @@ from dataclasses import replace
 from sqlalchemy import select
 
 from shoal import schedulers
+from shoal.service.active.rows import Live
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
 from shoal.service.reconciler.curve_cache import Curves
-from shoal.service.reconciler.live import Live
 
 _SAVE_AND_RESTORE_S = 2.0
 _PACES = (

@@ -11,6 +11,7 @@ from shoal.errors import Invalid
 from shoal.schedulers import Resources
 from shoal.schedulers.estimates.curve_fit import finite, fit_slaq
 from shoal.search_spec import Search, Settings
+from shoal.service.active.rows import Live
 from shoal.service.artifacts import retention
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
@@ -18,7 +19,6 @@ from shoal.service.db.job_state import AWAITING_PLAN, set_state
 from shoal.service.db.stored import TrainingStatus, TrialResult
 from shoal.service.jobs import submission
 from shoal.service.reconciler import attempts
-from shoal.service.reconciler.live import Live
 from shoal.service.searches import space
 from shoal.service.tuning import rungs
 from shoal.service.tuning.protocol import Result, TrialRecord

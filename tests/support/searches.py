@@ -1,7 +1,7 @@
 """Searches on the scripted cluster, where the test says what each trial reports and which are stopped."""
 
 from shoal.search_spec import SearchSpec
-from shoal.service.searches import requests
+from shoal.service.searches import searches
 from tests.support.cluster import ADMIN, settle
 
 SEARCH = {
@@ -18,14 +18,14 @@ def search_spec(job=None, **search):
 
 def start_search(service, job=None, **search):
     """The id of a search whose first trials are running. `job` has the fields that its trials share."""
-    search_id = requests.submit(service, ADMIN, search_spec(job, **search)).id
+    search_id = searches.submit(service, ADMIN, search_spec(job, **search)).id
     settle(service)
     return search_id
 
 
 def look(service, search_id):
     settle(service)
-    return requests.get(service, ADMIN, search_id)
+    return searches.get(service, ADMIN, search_id)
 
 
 def trial(service, search_id, number):

@@ -9,8 +9,7 @@ from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
 from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
-from shoal.service.searches import export
-from shoal.service.searches import requests as searches
+from shoal.service.searches import export, searches
 from shoal.wire import JobState, Page
 
 router = APIRouter(prefix="/searches", tags=["searches"])

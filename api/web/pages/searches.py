@@ -12,8 +12,7 @@ from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom
 from shoal.api.web.rendering import redirect, render
 from shoal.service.history import downsampling
-from shoal.service.searches import export
-from shoal.service.searches import requests as searches
+from shoal.service.searches import export, searches
 
 router = APIRouter(prefix="/searches")
 

@@ -13,7 +13,7 @@ from shoal.service.db import tables
 from shoal.service.db.columns import Document
 from shoal.service.history import history
 from shoal.service.jobs import jobs
-from shoal.service.searches import requests
+from shoal.service.searches import searches
 from shoal.wire import ClusterPatch
 from tests.support.cluster import ADMIN, events, settle
 from tests.support.searches import report, start_search
@@ -76,7 +76,7 @@ def test_unknown_fields_at_any_depth_change_nothing(service):
     assert [one[4:] for found in stored_json(service, tables.Trial.results) for one in found] == [["later"]]
     assert read_all() == before
     settle(service)
-    assert requests.get(service, ADMIN, search_id).best.value == 0.5
+    assert searches.get(service, ADMIN, search_id).best.value == 0.5
 
 
 @pytest.mark.parametrize("column", ["spec", "training"])

@@ -13,7 +13,7 @@ from shoal.service.db import tables
 from shoal.service.identity import audit, members, sign_ins, tokens, users
 from shoal.service.identity.auth import authenticate, install_admin_token
 from shoal.service.jobs import jobs
-from shoal.service.searches import requests as searches
+from shoal.service.searches import searches
 from shoal.service.tenants import tenants
 from shoal.spec import JobSpec
 from shoal.wire import Quota

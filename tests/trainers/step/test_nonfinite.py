@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.service.reconciler.failures import diagnose
+from shoal.service.reconciler.diagnosis import diagnose
 from shoal.trainers import Loop
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.stepper import Stepper

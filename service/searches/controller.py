@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 
 from shoal.schedulers import Snapshot
+from shoal.service.active.rows import Live
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
-from shoal.service.reconciler.live import Live
 from shoal.service.runtime.interface import ClusterUnreachable, Runtime
-from shoal.service.searches import rollbacks, sharing, standing, trials
+from shoal.service.searches import rollbacks, sharing, status, trials
 from shoal.service.searches.trials import Trial
 from shoal.service.tuning.protocol import Decisions, SearchDriver, SearchUpdate
 
@@ -129,16 +129,16 @@ class Steering:
             if result := line.advice.stops.get(trial.row.number):
                 trials.stop(live, trial.job, trials.verdict(goal, result))
         going = [trial for trial in current if not trial.row.ended]
-        standing.keep_accounts(live, search, current)
-        search.ending = search.ending or standing.spent(search, live.now)
+        status.keep_accounts(live, search, current)
+        search.ending = search.ending or status.spent(search, live.now)
 
         fault = None
         if search.peak is None and search.ended:
             ended = trials.load(live.session, search, trials.ENDED)
-            fault = standing.unreported(search, ended)
+            fault = status.unreported(search, ended)
             for trial in going if fault else ():
                 trials.stop(live, trial.job, "the metric is never reported")
-            fault = fault or standing.failing_alike(ended)
+            fault = fault or status.failing_alike(ended)
         _pass_wishes_on(live, search, going)
         proceeds = search.wanted == "run" and not search.ending
         # While trials are still open, one of them may yet show that the search is sound.
@@ -148,7 +148,7 @@ class Steering:
             going.append(trials.make(live, search, settings))
             current.append(going[-1])
 
-        standing.show(live, search, going, fault, troubled=line.deaths > 1)
+        status.show(live, search, going, fault, troubled=line.deaths > 1)
         if proceeds and not search.state.final:
             for row, job in going:
                 if rung := trials.next_rung(goal, line.advice.passed.get(row.number, 0)):

@@ -2,8 +2,8 @@
 
 import re
 
+from shoal.service.active.rows import Live
 from shoal.service.db import tables
-from shoal.service.reconciler.live import Live
 from shoal.service.searches.trials import Trial, load
 from shoal.text import format_duration
 from shoal.wire import JobState

@@ -9,7 +9,7 @@ from shoal.search_wire import SearchPatch
 from shoal.service import cluster
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs
-from shoal.service.searches import requests, trials
+from shoal.service.searches import searches, trials
 from shoal.service.tenants import tenants
 from shoal.wire import ClusterPatch, NewTenant, TenantPatch
 from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, skip_ahead, submit
@@ -63,7 +63,7 @@ def test_searches_past_the_limit_wait_without_a_driver_and_tenants_take_turns(tm
         assert service.runtime.drivers.keys() == {first, second}
         assert "2 may run at once" in look(service, theirs).reason
 
-        requests.cancel(service, ADMIN, first)
+        searches.cancel(service, ADMIN, first)
         assert look(service, theirs).trials
         assert not look(service, third).trials
 
@@ -80,14 +80,14 @@ def test_a_search_ranks_its_trials_and_goes_on_when_extended(service):
     search = look(service, search_id)
     assert (search.state, search.best.name, search.trials_ended) == ("succeeded", "lr-2", 3)
     assert [(one.number, one.rank) for one in search.leaderboard] == [(2, 1), (1, 2), (3, None)]
-    assert requests.list_searches(service, ADMIN).items[0].best == search.best
+    assert searches.list_searches(service, ADMIN).items[0].best == search.best
     assert service.runtime.drivers[search_id].dead
 
     with pytest.raises(Conflict, match="all 3 trials have run"):
-        requests.extend(service, ADMIN, search_id, SearchPatch(time_s=1000))
+        searches.extend(service, ADMIN, search_id, SearchPatch(time_s=1000))
     with pytest.raises(Invalid, match="has made 3 already"):
-        requests.extend(service, ADMIN, search_id, SearchPatch(trials=2))
-    requests.extend(service, ADMIN, search_id, SearchPatch(trials=4))
+        searches.extend(service, ADMIN, search_id, SearchPatch(trials=2))
+    searches.extend(service, ADMIN, search_id, SearchPatch(trials=4))
     finish(service, search_id, 4, accuracy=0.95)
     assert (
         look(service, search_id).reason == "Every trial has ended. The best is trial 4, with accuracy 0.95."
@@ -159,7 +159,7 @@ def test_a_trial_is_ranked_by_the_best_checkpoint_if_that_is_kept_by_the_same_go
             report(plain, search_id, number, epoch, accuracy=accuracy)
             store_checkpoint(plain, trial(plain, search_id, number).id, f"1-{epoch}", b"", accuracy=accuracy)
         finish(plain, search_id, number)
-    for search in (look(plain, search_id), requests.list_searches(plain, ADMIN).items[0]):
+    for search in (look(plain, search_id), searches.list_searches(plain, ADMIN).items[0]):
         assert (search.best.number, search.best.value, search.best_checkpoint) == winner
 
 
@@ -179,9 +179,9 @@ def test_values_that_a_return_to_a_checkpoint_has_undone_count_for_nothing(servi
     assert (search.best.number, search.trials[0].predicted, scripted.desired.stop) == (2, 0.4, None)
     assert first_driver.dead
     assert [one.value for one in service.runtime.drivers[search_id].trials[1].results] == [0.3, 0.4]
-    requests.extend(service, ADMIN, search_id, SearchPatch(target=0.7))
+    searches.extend(service, ADMIN, search_id, SearchPatch(target=0.7))
     assert "target" not in look(service, search_id).reason
-    requests.extend(service, ADMIN, search_id, SearchPatch(target=0.6))
+    searches.extend(service, ADMIN, search_id, SearchPatch(target=0.6))
     assert "the target of 0.6 is reached" in look(service, search_id).reason
 
 
@@ -204,7 +204,7 @@ def test_a_search_goes_on_if_the_value_that_reached_its_target_is_undone(service
     ],
 )
 def test_by_default_a_search_has_no_more_trials_than_points(plain, space, trials_wanted):
-    assert requests.submit(plain, ADMIN, search_spec(trials=None, space=space)).trials_wanted == trials_wanted
+    assert searches.submit(plain, ADMIN, search_spec(trials=None, space=space)).trials_wanted == trials_wanted
 
 
 @pytest.mark.parametrize(
@@ -237,18 +237,18 @@ def test_a_new_driver_is_told_of_every_trial(tmp_path):
 
 def test_pausing_resuming_and_cancelling_reach_the_trials(service):
     search_id = start_search(service, parallel=2)
-    requests.pause(service, ADMIN, search_id)
+    searches.pause(service, ADMIN, search_id)
     assert (look(service, search_id).state, states(service, search_id)) == ("paused", ["paused"] * 2)
-    requests.resume(service, ADMIN, search_id)
+    searches.resume(service, ADMIN, search_id)
     assert states(service, search_id) == ["running"] * 2
     jobs.pause(service, ADMIN, trial(service, search_id, 1).id)
     assert states(service, search_id) == ["paused", "running"]
 
-    requests.cancel(service, ADMIN, search_id)
+    searches.cancel(service, ADMIN, search_id)
     assert (look(service, search_id).state, states(service, search_id)) == ("cancelled", ["cancelled"] * 2)
-    assert requests.cancel(service, ADMIN, search_id).state == "cancelled"
+    assert searches.cancel(service, ADMIN, search_id).state == "cancelled"
     with pytest.raises(Conflict, match="cannot be resumed"):
-        requests.resume(service, ADMIN, search_id)
+        searches.resume(service, ADMIN, search_id)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_a_budget_that_runs_out_stops_the_open_trials(plain, budget, reason):
     assert (search.state, search.best.number) == ("succeeded", 1)
     assert states(plain, search_id) == ["succeeded", "cancelled"]
     with pytest.raises(Conflict, match=reason):
-        requests.extend(plain, ADMIN, search_id, SearchPatch(trials=20))
+        searches.extend(plain, ADMIN, search_id, SearchPatch(trials=20))
 
 
 def test_a_metric_that_is_never_reported_fails_the_search_with_those_that_are(plain):
@@ -348,12 +348,12 @@ def test_a_trial_does_not_wait_for_ever_under_a_ceiling_below_its_minimum(plain)
 
 
 def test_a_search_is_its_tenants_alone_and_a_retry_makes_no_second(service):
-    first = requests.submit(service, ADMIN, search_spec(), "key")
-    assert requests.submit(service, ADMIN, search_spec(), "key").id == first.id
+    first = searches.submit(service, ADMIN, search_spec(), "key")
+    assert searches.submit(service, ADMIN, search_spec(), "key").id == first.id
     with pytest.raises(Conflict):
-        requests.submit(service, ADMIN, search_spec(trials=5), "key")
+        searches.submit(service, ADMIN, search_spec(trials=5), "key")
     stranger = Caller("them", roles={})
-    assert requests.list_searches(service, stranger).items == []
-    for call in (requests.get, requests.cancel):
+    assert searches.list_searches(service, stranger).items == []
+    for call in (searches.get, searches.cancel):
         with pytest.raises(NotFound):
             call(service, stranger, first.id)

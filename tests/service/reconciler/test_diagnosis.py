@@ -4,7 +4,7 @@ import pytest
 
 from shoal.service.coordinator.block import BlockHandle, SupervisorHandle
 from shoal.service.coordinator.supervision import Exited
-from shoal.service.reconciler.failures import diagnose
+from shoal.service.reconciler.diagnosis import diagnose
 
 ENDING = "\n\nBlock b1: worker 0 exited with status 1"
 

@@ -23,7 +23,7 @@ from shoal.service.db import paging, tables
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
 from shoal.service.jobs import admission, jobs, starting_weights, submission
-from shoal.service.searches import space, standing, trials
+from shoal.service.searches import space, status, trials
 from shoal.wire import JobState, Page
 
 
@@ -115,7 +115,7 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
             raise Invalid(f"trials: search {search.id} has made {search.made} already.")
         if goal != search.spec.search:
             search.spec = search.spec.model_copy(update={"search": goal})
-            search.ending = standing.spent(search, time.time())
+            search.ending = status.spent(search, time.time())
             if search.state.final:
                 _reopen(search)
             audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
