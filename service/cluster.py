@@ -102,10 +102,10 @@ def checked_policy(name: str) -> str:
 
 
 def _why_closed(caller: Caller, node: tables.Node, reason: str | None) -> str | None:
-    """The reason for which a node is shunned quotes the failure of a job, which may be any tenant's."""
+    """The reason for which a node is avoided quotes the failure of a job, which may be any tenant's."""
     return (
         "It has had failures lately."
-        if reason == node.shunned_for and not caller.is_cluster_admin
+        if reason == node.avoided_for and not caller.is_cluster_admin
         else reason
     )
 

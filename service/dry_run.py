@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from shoal import wire
 from shoal.schedulers import policy_named
 from shoal.search_spec import SearchSpec
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import admission, spec_warnings, starting_weights
 from shoal.service.reconciler import snapshot
-from shoal.service.reconciler.curve_cache import Curves
+from shoal.service.reconciler.curve_cache import CurveCache
 from shoal.service.searches import space
 from shoal.spec import JobSpec
 
@@ -33,10 +33,11 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
             tables.Search if is_search else tables.Job, spec.tenant, context.limits.max_queued_jobs
         )
         first = starting_weights.settle(session, first, hold=False)
-        live = Live(session, now, context.limits, lock=False)
-        situation = snapshot.take(live, Curves())
+        rows, curves = ActiveRows(session, now, context.limits, failures=None), CurveCache()
+        curves.refresh(rows)
+        situation = snapshot.take(rows, curves)
     job = replace(scheduler_inputs.request(_ID, first), submitted_at_s=now)
-    plan = policy_named(live.cluster.policy).plan(replace(situation, jobs=(*situation.jobs, job))).jobs[_ID]
+    plan = policy_named(rows.cluster.policy).plan(replace(situation, jobs=(*situation.jobs, job))).jobs[_ID]
     start_s = now if plan.workers else plan.starts_at_s
     known = start_s is not None and abs(start_s - now) < scheduler_inputs.FARTHEST_S
     start = datetime.fromtimestamp(start_s, UTC) if start_s and known else None

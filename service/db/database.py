@@ -107,6 +107,16 @@ class Database:
             raise Unavailable("The database is busy.") from error
 
 
+def is_outage(error: Exception) -> bool:
+    """Whether the database as a whole has failed, and has not just refused what one statement asked."""
+    if not isinstance(error, exc.DBAPIError):
+        return False
+    # Both drivers also call it operational when a statement passes a limit, such as an index entry's size.
+    code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", "")
+    refused = code.startswith(("54", "SQLITE_ERROR"))
+    return error.connection_invalidated or (isinstance(error, exc.OperationalError) and not refused)
+
+
 def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
     """Inserts rows that have the same columns, in order. There must be some."""
     connection = session.connection()

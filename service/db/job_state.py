@@ -17,7 +17,7 @@ def set_state(session: Session, job: tables.Job, state: JobState, reason: str, n
     if state == job.state:
         return
     job.state = state
-    record(session, job, state, reason, now)
+    add_event(session, job, state, reason, now)
     if state != JobState.RUNNING:
         job.workers = []
     elif job.started_at is None:
@@ -29,6 +29,14 @@ def set_state(session: Session, job: tables.Job, state: JobState, reason: str, n
         job.finished_at = now
 
 
-def record(session: Session, job: tables.Job, kind: str, message: str, now: float) -> None:
+def set_wanted(session: Session, job: tables.Job, wanted: tables.Wanted, message: str, now: float) -> None:
+    """Records what is asked of a locked job. A paused job that is to run goes back in the queue."""
+    job.wanted, job.wanted_at = wanted, now
+    add_event(session, job, "requested", message, now)
+    if job.state == JobState.PAUSED and wanted == "run":
+        set_state(session, job, JobState.QUEUED, AWAITING_PLAN, now)
+
+
+def add_event(session: Session, job: tables.Job, kind: str, message: str, now: float) -> None:
     """Adds an event to a locked job's history."""
     session.add(tables.Event(job_id=job.id, at=now, kind=kind, message=message, samples=job.samples))

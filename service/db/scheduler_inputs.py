@@ -15,6 +15,10 @@ def resources(of: WorkerShape | Node | wire.Pool) -> schedulers.Resources:
     return schedulers.Resources(gpus=of.gpus, cpus=of.cpus, memory_gb=of.memory_gb)
 
 
+def held_by(block: tables.Block) -> schedulers.Resources:
+    return schedulers.Resources().plus(resources(block.worker), len(block.nodes))
+
+
 def worker_shape(spec: JobSpec) -> WorkerShape:
     return WorkerShape(cpus=spec.workers.cpus, gpus=spec.workers.gpus or 0, memory_gb=spec.workers.memory_gb)
 
@@ -82,8 +86,8 @@ def pools(cluster: tables.Cluster) -> tuple[schedulers.Pool, ...]:
 def closed_nodes(nodes: Collection[tables.Node], now: float) -> dict[str, str]:
     """Why each node that takes nothing new does not. A doubtful node is better than none at all."""
     draining = {node.id: "It is draining." for node in nodes if node.offer.draining}
-    shunned = {node.id: node.shunned_for for node in nodes if node.shunned_until > now}
-    closed = shunned | draining
+    avoided = {node.id: node.avoided_for for node in nodes if node.avoided_until > now}
+    closed = avoided | draining
     return closed if any(node.offer.cpus and node.id not in closed for node in nodes) else draining
 
 

@@ -4,8 +4,8 @@ They are apart from the messages between processes, which can so change without 
 A field may be added if it has a default. Any other change needs a new version of its column.
 """
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator
 
@@ -73,6 +73,11 @@ class TrainingStatus:
     """The parts of those two totals that are from before the latest attempt."""
     inherited: bool = False
     """The latest attempt has not reported yet, so this is where the one before it ended."""
+
+    def for_next_attempt(self) -> Self:
+        """What a new attempt starts with: the position and totals of this one, but not its activity."""
+        idle = replace(self, samples_per_s=None, holding=None, finishing=False)
+        return replace(idle, earlier_time_s=self.time_s, earlier_sent_bytes=self.sent_bytes, inherited=True)
 
 
 class TrialResult(NamedTuple):

@@ -12,6 +12,8 @@ from shoal.service.db import stored
 from shoal.service.db.columns import Document, Prose, Reading, Serial, Verbatim, Versioned
 from shoal.spec import JobSpec
 
+Wanted = Literal["run", "pause", "cancel"]
+
 # Without this, SQLite gives the id of a deleted row to the next one.
 _NEW_IDS = {"sqlite_autoincrement": True}
 _ROLE = Enum(Role, native_enum=False, length=16)
@@ -52,8 +54,8 @@ class Node(Base):
     offer: Mapped[stored.Node] = mapped_column(Versioned(stored.Node, version=1))
     losses: Mapped[list[float]] = mapped_column(Document(list[float]), default=list)
     """When it recently lost a block."""
-    shunned_until: Mapped[float] = mapped_column(default=0)
-    shunned_for: Mapped[str] = mapped_column(default="")
+    avoided_until: Mapped[float] = mapped_column("shunned_until", default=0)
+    avoided_for: Mapped[str] = mapped_column("shunned_for", default="")
 
 
 class Tenant(Base):
@@ -162,7 +164,7 @@ class Job(Base):
 
     # What the user wants.
     spec: Mapped[JobSpec] = mapped_column(Versioned(JobSpec, version=1, marked=False))
-    wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
+    wanted: Mapped[Wanted] = mapped_column(Prose, default="run")
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""
@@ -199,9 +201,9 @@ class Job(Base):
     attempts: Mapped[int] = mapped_column(default=0)
     failures: Mapped[int] = mapped_column(default=0)
     """The script's own, which alone count against `retries`."""
-    setbacks: Mapped[int] = mapped_column(default=0)
-    """Failures of the infrastructure in a row, with no progress between them."""
-    last_setback: Mapped[str] = mapped_column(default="")
+    losses_in_a_row: Mapped[int] = mapped_column("setbacks", default=0)
+    """How many of its blocks or coordinators have been lost with no progress between the losses."""
+    last_loss: Mapped[str] = mapped_column("last_setback", default="")
     retry_at: Mapped[float] = mapped_column(default=0)
 
     # What the scheduler decided, and what its moves have cost.
@@ -291,8 +293,8 @@ class Assignment(Base):
     phase: Mapped[Phase] = mapped_column(Prose, default="wanted")
     phase_at: Mapped[float]
     reason: Mapped[str] = mapped_column(default="")
-    standing: Mapped[stored.BlockState | None] = mapped_column(Prose)
-    """As its coordinator sees it; None until it has called in."""
+    reported_state: Mapped[stored.BlockState | None] = mapped_column("standing", Prose)
+    """The block's state as its coordinator last reported it."""
     pids: Mapped[list[int]] = mapped_column(Document(list[int]), default=list)
     working: Mapped[bool] = mapped_column(default=False)
     working_at: Mapped[float | None]
@@ -306,6 +308,11 @@ class Assignment(Base):
     def name(self) -> str:
         """What users and the coordinator call the block while it does this work."""
         return f"b{self.id}"
+
+    @property
+    def called_in(self) -> bool:
+        """Whether the block has reached its coordinator."""
+        return self.reported_state is not None
 
 
 class JobRecord(Base):
@@ -448,8 +455,9 @@ class Search(Base):
 
     # What the user wants.
     spec: Mapped[SearchSpec] = mapped_column(Versioned(SearchSpec, version=1, marked=False))
-    wanted: Mapped[Literal["run", "pause", "cancel"]] = mapped_column(Prose, default="run")
-    wish_passed_on: Mapped[bool] = mapped_column(default=True)
+    wanted: Mapped[Wanted] = mapped_column(Prose, default="run")
+    wanted_passed_on: Mapped[bool] = mapped_column("wish_passed_on", default=True)
+    """Whether the open trials have been asked for what `wanted` says."""
 
     # How it stands.
     state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
@@ -482,6 +490,6 @@ class Trial(Base):
     predicted: Mapped[float | None]
     counted_s: Mapped[float] = mapped_column(default=0)
     """How many of its worker-seconds are in its search's."""
-    barred_since: Mapped[float | None]
+    over_ceiling_since: Mapped[float | None] = mapped_column("barred_since")
     """When its tenant's ceiling fell below its minimum."""
     ended: Mapped[bool] = mapped_column(default=False)

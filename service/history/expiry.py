@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from shoal.service.context import Context
 from shoal.service.db import tables
-from shoal.service.db.job_state import record
+from shoal.service.db.job_state import add_event
 
 _JOBS = 20
 _ROWS = 5000
@@ -28,7 +28,7 @@ def expire(context: Context, days: float) -> bool:
                 break
             job.history_expired = True
             message = f"Its logs and metric points were deleted, since they are kept for {days:g} days."
-            record(session, job, "expired", message, now)
+            add_event(session, job, "expired", message, now)
     return bool(jobs)
 
 

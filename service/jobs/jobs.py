@@ -15,7 +15,7 @@ from shoal import wire
 from shoal.errors import Conflict, Invalid
 from shoal.service.context import Context
 from shoal.service.db import paging, tables
-from shoal.service.db.job_state import AWAITING_PLAN, record, set_state
+from shoal.service.db.job_state import add_event, set_state, set_wanted
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, sha256
 from shoal.service.jobs import admission, spec_warnings, submission
@@ -103,12 +103,8 @@ def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
     with _changing(context, caller, job_id) as (session, job):
         _require_open(job, "resumed")
         if job.wanted == "pause":
-            now = time.time()
-            job.wanted, job.wanted_at = "run", now
-            record(session, job, "requested", f"Resumed by {caller.name}.", now)
+            set_wanted(session, job, "run", f"Resumed by {caller.name}.", time.time())
             audit.record(session, caller, "job.resume", job.tenant, job.id)
-            if job.state == JobState.PAUSED:
-                set_state(session, job, JobState.QUEUED, AWAITING_PLAN, now)
     return describe(job)
 
 
@@ -121,12 +117,12 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
             job.spec = admission.Gate(session).admit(caller, _revised(job.spec, workers=workers))
             size = f"between {workers.min} and {workers.max}" if job.spec.elastic else workers.min
             message = f"Workers set to {size} by {caller.name}."
-            record(session, job, "requested", message, now)
+            add_event(session, job, "requested", message, now)
             audit.record(session, caller, "job.update", job.tenant, job.id, message)
         if change.priority not in (None, job.spec.priority):
             job.spec = _revised(job.spec, priority=change.priority)
             message = f"Priority set to {change.priority} by {caller.name}."
-            record(session, job, "requested", message, now)
+            add_event(session, job, "requested", message, now)
             audit.record(session, caller, "job.update", job.tenant, job.id, message)
     return describe(job)
 
@@ -146,9 +142,8 @@ def _require_open(job: tables.Job, changed: str) -> None:
 
 def _halt(session: Session, caller: Caller, job: tables.Job, wanted: Literal["pause", "cancel"]) -> None:
     now = time.time()
-    job.wanted, job.wanted_at = wanted, now
     state = JobState.PAUSED if wanted == "pause" else JobState.CANCELLED
-    record(session, job, "requested", f"Asked to {wanted} by {caller.name}.", now)
+    set_wanted(session, job, wanted, f"Asked to {wanted} by {caller.name}.", now)
     audit.record(session, caller, f"job.{wanted}", job.tenant, job.id)
     attempt = session.get(tables.Attempt, (job.id, job.attempts))
     if attempt is None or attempt.ended_at is not None:

@@ -65,7 +65,8 @@ def add(session: Session, spec: JobSpec, submitter: str, now: float) -> tables.J
     """Queues a job that has been admitted."""
     job = _NewJob(spec, submitter)
     _enqueue(session, [job], now)
-    return session.scalars(_WITH_IDS, {"ids": [job.id]}).one()
+    # SQLite reuses the number of a job whose insertion was rolled back, and the session may still hold that.
+    return session.scalars(_WITH_IDS.execution_options(populate_existing=True), {"ids": [job.id]}).one()
 
 
 def request_digest(spec: JobSpec) -> str:

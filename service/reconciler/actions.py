@@ -3,77 +3,55 @@
 from collections.abc import Callable
 from functools import partial
 
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.db import tables
 from shoal.service.jobs import starting_weights
-from shoal.service.runtime.interface import (
-    Assignment,
-    BlockOrder,
-    ClusterView,
-    Runtime,
-    WorkerShape,
-)
+from shoal.service.runtime.interface import Assignment, BlockOrder, ClusterView, Runtime, WorkerShape
 from shoal.service.tenants import tenant_secrets
 
-Orders = dict[str, Callable[[], None]]
-"""Calls, by what they are for."""
+Calls = dict[str, Callable[[], None]]
+"""Calls to the runtime, by their purpose."""
 
 
-def due(live: Live, view: ClusterView, runtime: Runtime, context: Context) -> Orders:
-    storage = context.storage.url
-    orders: Orders = {}
+def prepare_calls(rows: ActiveRows, view: ClusterView, runtime: Runtime, context: Context) -> Calls:
+    calls: Calls = {}
 
     # Whatever no row accounts for is stopped, whether it has just ended or an earlier server left it.
-    kept = {block.name for block in live.blocks.values() if not block.stopping_since}
+    kept = {block.name for block in rows.blocks.values() if not block.stopping_since}
     for name in view.blocks.keys() - kept:
-        orders[f"stop {name}"] = partial(runtime.stop_block, name)
-    for name in view.coordinators.keys() - {attempt.coordinator for attempt in live.attempts.values()}:
-        orders[f"stop {name}"] = partial(runtime.stop_coordinator, name)
+        calls[f"stop {name}"] = partial(runtime.stop_block, name)
+    for name in view.coordinators.keys() - {attempt.coordinator for attempt in rows.attempts.values()}:
+        calls[f"stop {name}"] = partial(runtime.stop_coordinator, name)
 
-    for block in live.blocks.values():
+    for block in rows.blocks.values():
         if not (block.seen or block.stopping_since):
             worker = WorkerShape(block.worker.cpus, block.worker.gpus, block.worker.memory_gb)
             order = BlockOrder(block.name, block.nodes, worker)
-            orders[f"start {block.name}"] = partial(runtime.start_block, order)
-    for attempt in live.attempts.values():
-        job = live.jobs[attempt.job_id]
-        if attempt.address is not None:
-            orders |= _handovers(live, view, runtime, attempt, context)
-        elif attempt.coordinator not in view.coordinators:
-            settings = _attempt_settings(live, job, attempt, storage)
-            orders[f"start {attempt.coordinator}"] = partial(
-                runtime.start_coordinator, attempt.coordinator, settings
-            )
-    return orders
+            calls[f"start {block.name}"] = partial(runtime.start_block, order)
+    for_job = partial(_calls_for_job, rows, view, runtime, context)
+    for own in rows.for_each(rows.jobs_with_attempts(), "start its processes", for_job).values():
+        calls |= own
+    return calls
 
 
-def _attempt_settings(live: Live, job: tables.Job, attempt: tables.Attempt, storage: str) -> AttemptSettings:
-    kept, goal = retention.listed(live.session, job.id), job.spec.checkpoints.best
-    latest, best = retention.latest(kept), retention.best(kept, goal)
-    return AttemptSettings(
-        job_id=job.id,
-        attempt=attempt.number,
-        secret=attempt.secret,
-        spec=job.spec,
-        storage=storage,
-        newest_checkpoint=latest.name if latest else None,
-        best_value=best.metrics[goal.metric] if best and goal else None,
-    )
-
-
-def _handovers(
-    live: Live, view: ClusterView, runtime: Runtime, attempt: tables.Attempt, context: Context
-) -> Orders:
-    job = live.jobs[attempt.job_id]
-    orders: Orders = {}
-    for assignment in live.assignments(job, "wanted"):
+def _calls_for_job(
+    rows: ActiveRows, view: ClusterView, runtime: Runtime, context: Context, job: tables.Job
+) -> Calls:
+    """Starts the job's coordinator, and once that has an address, hands the job to its blocks."""
+    attempt, calls = rows.attempts[job.id], Calls()
+    if attempt.address is None:
+        if (name := attempt.coordinator) not in view.coordinators:
+            settings = _attempt_settings(rows, job, context.storage.url)
+            calls[f"start {name}"] = partial(runtime.start_coordinator, name, settings)
+        return calls
+    for assignment in rows.assignments(job, "wanted"):
         # A block gets work only once it is on record as seen, so one that is started twice has run nothing.
-        block = live.block_of(assignment)
+        block = rows.block_of(assignment)
         seen = view.blocks.get(block.name) if block else None
-        if block and seen and seen.assignment != assignment.name and attempt.address:
+        if block and seen and seen.assignment != assignment.name:
             work = Assignment(
                 assignment.name,
                 job.id,
@@ -82,8 +60,22 @@ def _handovers(
                 attempt.address,
                 attempt.secret,
                 context.storage.url,
-                tenant_secrets.values(live.session, context.vault, job.spec),
-                starting_weights.source(live.session, job.spec),
+                tenant_secrets.values(rows.session, context.vault, job.spec),
+                starting_weights.source(rows.session, job.spec),
             )
-            orders[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)
-    return orders
+            calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)
+    return calls
+
+
+def _attempt_settings(rows: ActiveRows, job: tables.Job, storage: str) -> AttemptSettings:
+    kept, goal = retention.listed(rows.session, job.id), job.spec.checkpoints.best
+    latest, best = retention.latest(kept), retention.best(kept, goal)
+    return AttemptSettings(
+        job_id=job.id,
+        attempt=job.attempts,
+        secret=rows.attempts[job.id].secret,
+        spec=job.spec,
+        storage=storage,
+        newest_checkpoint=latest.name if latest else None,
+        best_value=best.metrics[goal.metric] if best and goal else None,
+    )

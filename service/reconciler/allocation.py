@@ -4,156 +4,153 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from shoal.schedulers import Resources
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.runtime.interface import ClusterView
 
 
-def house(live: Live, view: ClusterView) -> None:
-    waiting = [one for one in live.all_assignments() if one.block_id is None]
-    if not waiting:
-        return
-    _steer(live, waiting)
+def assign_blocks(rows: ActiveRows, view: ClusterView) -> None:
+    waiting = {one.job_id: rows.jobs[one.job_id] for one in rows.all_assignments() if one.block_id is None}
+    rows.for_all(waiting.values(), "give it blocks", lambda jobs: _assign_blocks(rows, view, jobs))
+
+
+def _assign_blocks(rows: ActiveRows, view: ClusterView, jobs: list[tables.Job]) -> None:
+    waiting = [one for job in jobs for one in rows.assignments(job) if one.block_id is None]
+    _move_to_idle_blocks(rows, waiting)
     # Idle blocks are claimed before any is stopped to make room, or one might go that another could use.
-    spare, unmatched = _idle(live), []
+    spare, unmatched = _idle_blocks(rows), []
     for assignment in waiting:
-        block = next((one for one in spare if _fits(live, one, assignment, assignment.nodes)), None)
+        block = next((one for one in spare if _fits(rows, one, assignment, assignment.nodes)), None)
         if block is None:
             unmatched.append(assignment)
             continue
         spare.remove(block)
         seen = view.blocks.get(block.name)
-        if seen and seen.state == "idle" and _may_start(live, assignment):
-            _move_in(live, assignment, block)
+        if seen and seen.state == "idle" and _make_quota(rows, assignment):
+            _give_block(rows, assignment, block)
 
     claimed: dict[str, Resources] = defaultdict(Resources)
     for assignment in unmatched:
-        if _may_start(live, assignment) and _make_room(live, assignment, spare, claimed):
-            job = live.jobs[assignment.job_id]
-            block = tables.Block(
-                tenant=job.tenant, nodes=assignment.nodes, worker=scheduler_inputs.worker_shape(job.spec)
-            )
-            live.session.add(block)
-            live.session.flush()
-            live.blocks[block.id] = block
-            _move_in(live, assignment, block)
+        if _make_quota(rows, assignment) and _make_room(rows, assignment, spare, claimed):
+            _give_block(rows, assignment, rows.add_block(rows.jobs[assignment.job_id], assignment.nodes))
 
 
-def _move_in(live: Live, assignment: tables.Assignment, block: tables.Block) -> None:
+def _give_block(rows: ActiveRows, assignment: tables.Assignment, block: tables.Block) -> None:
     assignment.block_id, block.idle_since = block.id, None
-    assignment.phase_at = assignment.charged_at = assignment.launched_at = live.now
+    assignment.phase_at = assignment.charged_at = assignment.launched_at = rows.now
 
 
-def _idle(live: Live) -> list[tables.Block]:
-    """Those that have waited longest come first."""
-    idle = [block for block in live.blocks.values() if block.idle_since and not block.stopping_since]
+def _idle_blocks(rows: ActiveRows) -> list[tables.Block]:
+    """The idle blocks, those that have waited longest first."""
+    idle = [block for block in rows.blocks.values() if block.idle_since and not block.stopping_since]
     return sorted(idle, key=lambda block: block.idle_since or 0)
 
 
-def _fits(live: Live, block: tables.Block, assignment: tables.Assignment, nodes: list[str]) -> bool:
-    job = live.jobs[assignment.job_id]
-    return (block.tenant, block.nodes, block.worker) == (
-        job.tenant,
-        nodes,
-        scheduler_inputs.worker_shape(job.spec),
-    )
+def _fits(rows: ActiveRows, block: tables.Block, assignment: tables.Assignment, nodes: list[str]) -> bool:
+    job = rows.jobs[assignment.job_id]
+    worker = scheduler_inputs.worker_shape(job.spec)
+    return (block.tenant, block.nodes, block.worker) == (job.tenant, nodes, worker)
 
 
-def _may_start(live: Live, assignment: tables.Assignment) -> bool:
-    """A tenant's ceiling counts the blocks that are still leaving, and a rigid job never has two."""
-    job = live.jobs[assignment.job_id]
-    if not job.spec.elastic and len(live.assignments(job)) > 1:
+def _make_quota(rows: ActiveRows, assignment: tables.Assignment) -> bool:
+    """Whether the tenant's ceiling allows the block now. If not, the tenant's superseded blocks are retired.
+
+    The ceiling counts the blocks that are still leaving, and a job that is not elastic never has two.
+    """
+    job = rows.jobs[assignment.job_id]
+    if not job.spec.elastic and len(rows.assignments(job)) > 1:
         return False
-    siblings = [one for one in live.all_assignments() if live.jobs[one.job_id].tenant == job.tenant]
+    siblings = [one for one in rows.all_assignments() if rows.jobs[one.job_id].tenant == job.tenant]
     held = Resources()
-    for block in filter(None, map(live.block_of, siblings)):
-        held = held.plus(scheduler_inputs.resources(block.worker), len(block.nodes))
-    allowance = scheduler_inputs.tenant(live.tenants[job.tenant]).ceiling.left(held)
-    if allowance.fits(_worker(live, assignment)) >= len(assignment.nodes):
+    for block in filter(None, map(rows.block_of, siblings)):
+        held = held.plus(scheduler_inputs.held_by(block))
+    allowance = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling.left(held)
+    if allowance.fits(_worker(rows, assignment)) >= len(assignment.nodes):
         return True
     for sibling in siblings:
         if sibling.phase == "superseded":
-            live.retire(sibling, sibling.reason)
+            rows.retire(sibling, sibling.reason)
     return False
 
 
 def _make_room(
-    live: Live, assignment: tables.Assignment, spare: list[tables.Block], claimed: dict[str, Resources]
+    rows: ActiveRows, assignment: tables.Assignment, spare: list[tables.Block], claimed: dict[str, Resources]
 ) -> bool:
-    """Whether it fits now. If not, room is freed for it and `claimed`, so that later ones free their own."""
-    worker, needs = _worker(live, assignment), Counter(assignment.nodes)
-    if all(_room(live, node, live.blocks.values()).fits(worker) >= count for node, count in needs.items()):
+    """Whether the block fits now. If not, room is freed and `claimed`, so that later ones free their own."""
+    worker, needs = _worker(rows, assignment), Counter(assignment.nodes)
+    if all(_room(rows, node, rows.blocks.values()).fits(worker) >= count for node, count in needs.items()):
         return True
     for node, count in needs.items():
         claimed[node] = claimed[node].plus(worker, count)
         idle = [block for block in spare if node in block.nodes and not block.stopping_since]
-        while idle and _overbooked(live, node, claimed[node]):
-            live.stop(idle.pop(0))
-        if _overbooked(live, node, claimed[node]):
-            for other in live.all_assignments():
+        while idle and _is_overbooked(rows, node, claimed[node]):
+            rows.stop_block(idle.pop(0))
+        if _is_overbooked(rows, node, claimed[node]):
+            for other in rows.all_assignments():
                 if other.phase == "superseded" and node in other.nodes:
-                    live.retire(other, other.reason)
+                    rows.retire(other, other.reason)
     return False
 
 
-def _overbooked(live: Live, node: str, claimed: Resources) -> bool:
-    staying = [block for block in live.blocks.values() if not block.stopping_since]
-    return _room(live, node, staying).fits(claimed) < 1
+def _is_overbooked(rows: ActiveRows, node: str, claimed: Resources) -> bool:
+    staying = [block for block in rows.blocks.values() if not block.stopping_since]
+    return _room(rows, node, staying).fits(claimed) < 1
 
 
-def _room(live: Live, node: str, blocks: Iterable[tables.Block]) -> Resources:
-    room = scheduler_inputs.resources(live.nodes[node].offer)
+def _room(rows: ActiveRows, node: str, blocks: Iterable[tables.Block]) -> Resources:
+    room = scheduler_inputs.resources(rows.nodes[node].offer)
     for block in blocks:
         room = room.plus(scheduler_inputs.resources(block.worker), -block.nodes.count(node))
     return room
 
 
-def _worker(live: Live, assignment: tables.Assignment) -> Resources:
-    return scheduler_inputs.resources(scheduler_inputs.worker_shape(live.jobs[assignment.job_id].spec))
+def _worker(rows: ActiveRows, assignment: tables.Assignment) -> Resources:
+    return scheduler_inputs.resources(scheduler_inputs.worker_shape(rows.jobs[assignment.job_id].spec))
 
 
-def _steer(live: Live, waiting: list[tables.Assignment]) -> None:
-    """Moves all that a job plans on one node to a like node where idle blocks would spare it a start."""
-    idle = _idle(live)
+def _move_to_idle_blocks(rows: ActiveRows, waiting: list[tables.Assignment]) -> None:
+    """Moves all that a job plans on one node to a similar node, where idle blocks would spare it a start."""
+    idle = _idle_blocks(rows)
     # While a job is kept waiting, the policy may be saving the other node for it.
-    if not idle or any(live.may_grow(job) and not live.assignments(job) for job in live.jobs.values()):
+    if not idle or any(rows.may_grow(job) and not rows.assignments(job) for job in rows.jobs.values()):
         return
-    stocked = {block.nodes[0] for block in idle} - scheduler_inputs.closed_nodes(
-        live.nodes.values(), live.now
-    ).keys()
+    with_idle_blocks = {block.nodes[0] for block in idle} - rows.closed_nodes().keys()
     for job_id, node in dict.fromkeys((one.job_id, one.nodes[0]) for one in waiting):
-        job = live.jobs[job_id]
-        group = [one for one in live.assignments(job, "wanted") if node in one.nodes]
+        job = rows.jobs[job_id]
+        group = [one for one in rows.assignments(job, "wanted") if node in one.nodes]
         if not group or any(one.block_id or set(one.nodes) != {node} for one in group):
             continue
-        planned, request = live.nodes[node].offer, scheduler_inputs.request(job.id, job.spec)
+        planned, request = rows.nodes[node].offer, scheduler_inputs.request(job.id, job.spec)
         workers = sum(len(one.nodes) for one in group)
         others = [
             other.id
-            for other in (row.offer for row in live.nodes.values())
-            if other.id in stocked
+            for other in (row.offer for row in rows.nodes.values())
+            if other.id in with_idle_blocks
             and (other.spot, other.gpu_type) == (planned.spot, planned.gpu_type)
-            and request.accepts(scheduler_inputs.node(other, live.cluster))
-            and _unplanned(live, other.id).fits(request.worker) >= workers
+            and request.accepts(scheduler_inputs.node(other, rows.cluster))
+            and _unplanned_room(rows, other.id).fits(request.worker) >= workers
         ]
-        # Of equals the first wins, which is the policy's own choice.
+        # In a tie the first node wins, which is the policy's own choice.
         _, target = max(
-            ((_reuses(live, group, idle, one), one) for one in (node, *others)), key=lambda pair: pair[0]
+            ((_count_reusable(rows, group, idle, one), one) for one in (node, *others)),
+            key=lambda pair: pair[0],
         )
         for assignment in group:
             assignment.nodes = [target] * len(assignment.nodes)
 
 
-def _reuses(live: Live, group: list[tables.Assignment], idle: list[tables.Block], node: str) -> int:
+def _count_reusable(
+    rows: ActiveRows, group: list[tables.Assignment], idle: list[tables.Block], node: str
+) -> int:
     sizes = Counter(len(one.nodes) for one in group)
     return sum(
-        min(count, sum(_fits(live, block, group[0], [node] * size) for block in idle))
+        min(count, sum(_fits(rows, block, group[0], [node] * size) for block in idle))
         for size, count in sizes.items()
     )
 
 
-def _unplanned(live: Live, node: str) -> Resources:
-    room = scheduler_inputs.resources(live.nodes[node].offer)
-    for assignment in live.all_assignments():
-        room = room.plus(_worker(live, assignment), -assignment.nodes.count(node))
+def _unplanned_room(rows: ActiveRows, node: str) -> Resources:
+    room = scheduler_inputs.resources(rows.nodes[node].offer)
+    for assignment in rows.all_assignments():
+        room = room.plus(_worker(rows, assignment), -assignment.nodes.count(node))
     return room

@@ -1,4 +1,4 @@
-"""What is asked of the cluster's autoscaler, and what to make of nodes that never come."""
+"""What is asked of the cluster's autoscaler, and what is done when spot nodes never come."""
 
 import math
 from collections import Counter
@@ -31,7 +31,7 @@ class SpotSupply:
         """Since when each pool has been asked for more, and the nodes it had then."""
         self._sold_out_at: dict[str, float] = {}
 
-    def limit(self, snapshot: Snapshot, wanted: dict[str, int]) -> Snapshot:
+    def limit_sold_out_pools(self, snapshot: Snapshot, wanted: dict[str, int]) -> Snapshot:
         now, present = snapshot.now_s, Counter(node.pool for node in snapshot.nodes)
         pools = []
         for pool in snapshot.pools:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from sqlalchemy import func, select
 
 from shoal.schedulers.snapshot import Curve
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import tables
 
 _MAX_POINTS = 64
 
 
-class Thinned:
-    """Means over stretches of equal length, which double whenever there are too many."""
+class DownsampledCurve:
+    """A curve as the means of buckets of equal width. The width doubles whenever there are too many."""
 
     def __init__(self) -> None:
         self._width = 1
@@ -26,61 +26,62 @@ class Thinned:
             self._merge(samples // self._width, (samples, value, 1))
         while len(self._sums) > _MAX_POINTS:
             finer, self._sums, self._width = self._sums, {}, self._width * 2
-            for stretch, sums in finer.items():
-                self._merge(stretch // 2, sums)
+            for bucket, sums in finer.items():
+                self._merge(bucket // 2, sums)
 
     def curve(self) -> Curve:
         return tuple(
             sorted((samples / count, value / count) for samples, value, count in self._sums.values())
         )
 
-    def _merge(self, stretch: int, sums: tuple[float, float, int]) -> None:
-        samples, value, count = self._sums.get(stretch, (0, 0, 0))
-        self._sums[stretch] = (samples + sums[0], value + sums[1], count + sums[2])
+    def _merge(self, bucket: int, sums: tuple[float, float, int]) -> None:
+        samples, value, count = self._sums.get(bucket, (0, 0, 0))
+        self._sums[bucket] = (samples + sums[0], value + sums[1], count + sums[2])
 
 
 @dataclass
-class _Known:
+class _JobCurves:
     rollbacks: int
     through: int = 0
-    curves: dict[str, Thinned] = field(default_factory=lambda: defaultdict(Thinned))
+    curves: dict[str, DownsampledCurve] = field(default_factory=lambda: defaultdict(DownsampledCurve))
 
 
-class Curves:
-    """A cache, rebuilt from the stored points after a restart or a rollback."""
+class CurveCache:
+    """The jobs' curves, which are rebuilt from the stored points after a restart or a rollback."""
 
     def __init__(self) -> None:
-        self._jobs: dict[str, _Known] = {}
+        self._jobs: dict[str, _JobCurves] = {}
 
-    def refresh(self, live: Live) -> None:
-        earlier, self._jobs = self._jobs, {}
-        for job in live.jobs.values():
-            if job.metrics:
-                known = earlier.get(job.id)
-                if known is None or known.rollbacks != job.rollbacks:
-                    known = _Known(job.rollbacks)
-                if job.id in live.attempts or not known.through:
-                    _read_on(live, job, known)
-                self._jobs[job.id] = known
+    def refresh(self, rows: ActiveRows) -> None:
+        jobs = [job for job in rows.jobs.values() if job.metrics]
+        self._jobs = rows.for_each(jobs, "read its metrics", lambda job: self._refreshed(rows, job))
 
     def of(self, job: tables.Job, metric: str) -> Curve:
         return self._jobs[job.id].curves[metric].curve() if job.id in self._jobs else ()
 
+    def _refreshed(self, rows: ActiveRows, job: tables.Job) -> _JobCurves:
+        cached = self._jobs.get(job.id)
+        if cached is None or cached.rollbacks != job.rollbacks:
+            cached = _JobCurves(job.rollbacks)
+        if job.id in rows.attempts or not cached.through:
+            _read_new_points(rows, job, cached)
+        return cached
 
-def _read_on(live: Live, job: tables.Job, known: _Known) -> None:
+
+def _read_new_points(rows: ActiveRows, job: tables.Job, cached: _JobCurves) -> None:
     table = tables.MetricPoint
     names = {LOSS, job.spec.stop.metric} if job.spec.stop else {LOSS}
     query = select(table.id, table.name, table.samples, table.value).filter_by(
         job_id=job.id, rolled_back=False
     )
-    if known.through:
-        # The names are sifted below, so that the database reads by id and not through all of a name's points.
-        query = query.where(table.id > known.through)
+    if cached.through:
+        # Names are filtered below, so that the database reads by id, not through all of a name's points.
+        query = query.where(table.id > cached.through)
     else:
         # A new leader must not read all that the job has ever reported.
         query = query.where(table.name.in_(names))
-        known.through = live.session.scalar(select(func.max(table.id)).filter_by(job_id=job.id)) or 0
-    for point_id, name, samples, value in live.session.execute(query):
-        known.through = max(known.through, point_id)
+        cached.through = rows.session.scalar(select(func.max(table.id)).filter_by(job_id=job.id)) or 0
+    for point_id, name, samples, value in rows.session.execute(query):
+        cached.through = max(cached.through, point_id)
         if name in names:
-            known.curves[name].add(samples, value)
+            cached.curves[name].add(samples, value)

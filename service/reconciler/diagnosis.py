@@ -1,4 +1,4 @@
-"""What a script's failure comes to: a reason in one line, and how often it is worth another try."""
+"""Turns a script's error into a reason of one line, and the number of retries that it is worth."""
 
 import re
 
@@ -11,9 +11,9 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def diagnose(error: str, retries: int) -> tuple[str, int]:
-    """An error is the script's own words, an empty line, and how its worker ended."""
-    own_words, _, ending = error.rpartition("\n\n")
-    lines = (own_words or ending).strip().splitlines() or [""]
+    """`error` holds the script's last output, an empty line, and how its worker ended."""
+    output, _, ending = error.rpartition("\n\n")
+    lines = (output or ending).strip().splitlines() or [""]
     # In a traceback the last line names the exception. CUDA follows it with advice.
     if lines[-1].startswith(INSTALL_FAILED):
         return lines[-1][:300], retries

@@ -1,4 +1,4 @@
-"""A turn of the reconciler: look, record what was seen, decide, record the decision, act.
+"""A turn of the reconciler: observe, record what was observed, decide, record the decision, and act.
 
 Nothing is done to the cluster that is not on record first, and every call can be repeated. So a turn may be
 cut short anywhere, by an error or by `kill -9`, and the next one carries on, also on another replica.
@@ -6,10 +6,12 @@ cut short anywhere, by an error or by `kill -9`, and the next one carries on, al
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from shoal.schedulers import Plan, Snapshot, policy_named
-from shoal.service.active.rows import Live
+from shoal.service.active.failures import StepFailures
+from shoal.service.active.rows import ActiveRows
 from shoal.service.context import Context
 from shoal.service.reconciler import (
     accounting,
@@ -17,14 +19,15 @@ from shoal.service.reconciler import (
     allocation,
     attempts,
     autoscaling,
+    job_states,
     observing,
     planning,
     polling,
     snapshot,
 )
-from shoal.service.reconciler.curve_cache import Curves
+from shoal.service.reconciler.curve_cache import CurveCache
 from shoal.service.runtime.interface import ClusterUnreachable, ClusterView, NodeDemand, Runtime
-from shoal.service.searches.controller import Steering
+from shoal.service.searches.controller import SearchController
 from shoal.service.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -40,59 +43,65 @@ class Reconciler:
         self._context = context
         self._runtime = runtime
         self._settings = settings
+        self._failures = StepFailures()
         self._poller = polling.Poller()
-        self._curves = Curves()
-        self._searches = Steering(runtime, context.changed.set, settings.max_running_searches)
-        self._ordered: set[str] = set()
-        self._demanding = True  # An earlier server may have been.
+        self._curves = CurveCache()
+        self._searches = SearchController(runtime, context.changed.set, settings.max_running_searches)
         self._spot_supply = autoscaling.SpotSupply()
+        self._last_actions: set[str] = set()
+        self._has_asked_for_nodes = True  # An earlier server may have.
         self._policy_failed = False
 
     def turn(self) -> None:
         """Sets `Context.changed` if there is reason to turn again at once. Only the leader may turn."""
-        database, lease, limits = self._context.database, self._context.lease, self._context.limits
-        view = self._observe()
-        with database.read() as session:
-            calls = polling.calls(session, self._searches.rungs)
-        lease.confirm()
-        contacts = self._poller.ask(calls)
+        self._failures.begin_turn()
+        view = self._observe_cluster()
+        polls = self._poll_coordinators()
 
-        with lease.write() as session:
-            seen = Live(session, self.clock(), limits)
-            seen.cluster.reachable = view is not None
-            observing.hear(seen, contacts)
+        with self._write_rows() as rows:
+            rows.cluster.reachable = view is not None
+            polls = observing.record_reports(rows, polls)
             if view:
-                observing.see(seen, view, contacts, self._settings.idle_block_s)
-            attempts.advance(seen, view, contacts)
+                observing.record_cluster(rows, view, polls, self._settings.idle_block_s)
+            attempts.end_attempts(rows, view, polls)
             if view:
-                accounting.account(seen, self._settings.usage_half_life_s)
-            situation = self._searches.advance(seen, lambda: snapshot.take(seen, self._curves))
-            situation = self._spot_supply.limit(situation, seen.cluster.nodes_wanted)
-        self._searches.brief(seen.now)
+                accounting.charge_jobs(rows)
+                accounting.update_recent_shares(rows, self._settings.usage_half_life_s)
+            self._curves.refresh(rows)
+            situation = self._advance_searches(rows)
+            situation = self._spot_supply.limit_sold_out_pools(situation, rows.cluster.nodes_wanted)
+        self._searches.update_drivers(rows.now)
 
-        plan = self._decide(seen.cluster.policy, situation) if view else None
+        plan = self._make_plan(rows.cluster.policy, situation) if view else None
 
-        with lease.write() as session:
-            live = Live(session, self.clock(), limits)
+        with self._write_rows() as rows:
             if plan:
-                planning.adopt(live, plan)
+                planning.record_plan(rows, plan)
             if view:
-                allocation.house(live, view)
-            attempts.show(live, contacts)
-            due = actions.due(live, view, self._runtime, self._context) if view else {}
+                allocation.assign_blocks(rows, view)
+            job_states.update_job_states(rows, polls)
+            calls = actions.prepare_calls(rows, view, self._runtime, self._context) if view else {}
 
         if view:
-            self._act(due, autoscaling.demand(live.cluster))
-        self.unreachable = None if view else self.unreachable
-        if seen.unsettled or live.unsettled or due.keys() - self._ordered:
+            self._act(calls, autoscaling.demand(rows.cluster))
+            self.unreachable = None
+        if polls.have_more_records or calls.keys() - self._last_actions:
             self._context.changed.set()
-        self._ordered = set(due)
+        self._last_actions = set(calls)
 
     def close(self) -> None:
         self._poller.close()
         self._searches.close()
 
-    def _observe(self) -> ClusterView | None:
+    @contextmanager
+    def _write_rows(self) -> Iterator[ActiveRows]:
+        with self._context.lease.write() as session:
+            rows = ActiveRows(session, self.clock(), self._context.limits, self._failures)
+            yield rows
+        if rows.needs_follow_up:
+            self._context.changed.set()
+
+    def _observe_cluster(self) -> ClusterView | None:
         try:
             return self._runtime.observe()
         except ClusterUnreachable as error:
@@ -101,7 +110,20 @@ class Reconciler:
             self.unreachable = str(error)
             return None
 
-    def _decide(self, policy: str, situation: Snapshot) -> Plan | None:
+    def _poll_coordinators(self) -> polling.PollResults:
+        with self._context.database.read() as session:
+            requests = polling.read_requests(session, self._searches.rungs)
+        self._context.lease.confirm()
+        return self._poller.poll_all(requests)
+
+    def _advance_searches(self, rows: ActiveRows) -> Snapshot:
+        """Returns the snapshot for the policy, with the trials that the searches have just made."""
+        situation = snapshot.take(rows, self._curves)
+        if self._searches.advance(rows, situation) and rows.needs_follow_up:
+            situation = snapshot.take(rows, self._curves)
+        return self._searches.weigh_trials(situation)
+
+    def _make_plan(self, policy: str, situation: Snapshot) -> Plan | None:
         """A policy that fails changes nothing, and jobs can still finish or be cancelled."""
         try:
             plan = policy_named(policy).plan(situation) if situation.jobs else Plan({})
@@ -113,11 +135,11 @@ class Reconciler:
         self._policy_failed = False
         return plan
 
-    def _act(self, due: actions.Orders, demand: list[NodeDemand]) -> None:
-        # The runtime drops a demand when a node arrives, so one that stands is repeated.
-        if demand or self._demanding:
-            due = due | {"ask for nodes": lambda: self._demand(demand)}
-        for purpose, call in due.items():
+    def _act(self, calls: actions.Calls, demand: list[NodeDemand]) -> None:
+        # The runtime drops a demand when a node arrives, so one that still holds is repeated.
+        if demand or self._has_asked_for_nodes:
+            calls = calls | {"ask for nodes": lambda: self._ask_for_nodes(demand)}
+        for purpose, call in calls.items():
             self._context.lease.confirm()
             try:
                 call()
@@ -126,7 +148,7 @@ class Reconciler:
             except Exception:
                 _log.exception("Could not %s", purpose)
 
-    def _demand(self, demand: list[NodeDemand]) -> None:
-        self._demanding = True
+    def _ask_for_nodes(self, demand: list[NodeDemand]) -> None:
+        self._has_asked_for_nodes = True
         self._runtime.demand(demand)
-        self._demanding = bool(demand)
+        self._has_asked_for_nodes = bool(demand)

@@ -1,10 +1,12 @@
 """Brings the rows of nodes, blocks and assignments up to what the cluster and the coordinators show."""
 
-from shoal.service.active.rows import Live
+from dataclasses import replace
+
+from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import BlockStatus, Status
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.reconciler import backoff, records, to_stored
-from shoal.service.reconciler.polling import Contact
+from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import BlockView, ClusterView
 from shoal.service.telemetry import prometheus
 
@@ -16,43 +18,54 @@ _KILL_DEADLINE_S = 10
 _STOP_DEADLINE_S = 20
 
 
-def hear(live: Live, contacts: dict[str, Contact]) -> None:
-    """Takes in what the coordinators said. It goes first, since they know best why a block has ended."""
-    for attempt in live.attempts.values():
-        contact, job = contacts.get(attempt.coordinator, Contact()), live.jobs[attempt.job_id]
-        if (status := contact.status) and contact.after == attempt.acknowledged:
-            records.store(live, job, attempt, status.records)
+def record_reports(rows: ActiveRows, polls: PollResults) -> PollResults:
+    """Records what the coordinators said. This goes first, since they know best why a block has ended.
+
+    Returns the polls without any status that could not be recorded. Its outcome must not end the attempt,
+    because the coordinator still holds the records that came with it, and will send them again.
+    """
+    recorded = rows.for_each(
+        rows.jobs_with_attempts(), "record what it reported", lambda job: _record_report(rows, job, polls)
+    )
+    usable = PollResults()
+    for job_id, attempt in rows.attempts.items():
+        usable[attempt.coordinator] = replace(polls.of(attempt), status=recorded.get(job_id))
+        if status := recorded.get(job_id):
             prometheus.records.labels("metric_point").inc(len(status.records.metrics))
             prometheus.records.labels("log_line").inc(len(status.records.logs))
-            if status.training:
-                job.training = to_stored.training(status.training, job.training)
-            attempt.storage_error, attempt.concluding = status.storage_error, _concluding(status)
-            told = {block.block: block for block in status.blocks}
-            for assignment in live.assignments(job):
-                if assignment.name in told:
-                    _hear_of(live, job, assignment, told[assignment.name])
-                elif attempt.concluding:
-                    live.kill(assignment, "the job is ending")
-        for assignment in live.assignments(job):
-            _enforce_deadlines(live, assignment, contact)
+    return usable
 
 
-def see(live: Live, view: ClusterView, contacts: dict[str, Contact], idle_block_s: float) -> None:
-    """Takes in what the cluster shows."""
-    _see_nodes(live, view)
-    for attempt in live.attempts.values():
-        if attempt.address is None and (address := view.coordinators.get(attempt.coordinator)):
-            attempt.address = address
-    for assignment in live.all_assignments():
-        contact = contacts.get(live.attempts[assignment.job_id].coordinator, Contact())
-        _see_assignment(live, assignment, view, contact)
-    for block in list(live.blocks.values()):
-        _see_block(live, block, view.blocks.get(block.name), idle_block_s)
-    for job in live.jobs.values():
-        job.spec = scheduler_inputs.with_default_gpus(job.spec, live.cluster, live.nodes.values())
+def record_cluster(rows: ActiveRows, view: ClusterView, polls: PollResults, idle_block_s: float) -> None:
+    """Records which nodes, coordinators and blocks the cluster has."""
+    rows.replace_nodes({node.id: to_stored.node(node) for node in view.nodes})
+    jobs = [job for job in rows.jobs.values() if job.id in rows.attempts or job.spec.workers.gpus is None]
+    rows.for_each(jobs, "record how its blocks stand", lambda job: _check_job(rows, job, view, polls))
+    for block in rows.blocks.values():
+        _check_block(rows, block, view.blocks.get(block.name), idle_block_s)
 
 
-def _concluding(status: Status) -> bool:
+def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Status | None:
+    """Returns the status that was recorded, if the coordinator gave one that follows what is stored."""
+    attempt = rows.attempts[job.id]
+    poll = polls.of(attempt)
+    if status := poll.status if poll.after == attempt.acknowledged else None:
+        records.store(rows, job, attempt, status.records)
+        if status.training:
+            job.training = to_stored.training(status.training, job.training)
+        attempt.storage_error, attempt.concluding = status.storage_error, _is_concluding(status)
+        reported = {block.block: block for block in status.blocks}
+        for assignment in rows.assignments(job):
+            if assignment.name in reported:
+                _record_block_status(rows, job, assignment, reported[assignment.name])
+            elif attempt.concluding:
+                rows.kill(assignment, "the job is ending")
+    for assignment in rows.assignments(job):
+        _enforce_deadlines(rows, assignment, poll)
+    return status
+
+
+def _is_concluding(status: Status) -> bool:
     # In a job that trains, a block may have finished although the code after the loop has to run again.
     finished = any(block.ending == "finished" for block in status.blocks)
     ending = status.error or (status.training.finishing if status.training else finished)
@@ -60,119 +73,117 @@ def _concluding(status: Status) -> bool:
     return bool(status.outcome or (ending and any(block.state != "ended" for block in status.blocks)))
 
 
-def _hear_of(live: Live, job: tables.Job, assignment: tables.Assignment, told: BlockStatus) -> None:
-    if assignment.phase == "retiring" and (assignment.standing, told.state) == ("training", "ending"):
-        assignment.phase_at = live.now  # However long it saved, it now has its outputs to store.
-    assignment.standing, assignment.pids = told.state, told.pids
-    assignment.working = told.working and assignment.phase != "dead"
+def _record_block_status(
+    rows: ActiveRows, job: tables.Job, assignment: tables.Assignment, status: BlockStatus
+) -> None:
+    if assignment.phase == "retiring" and (assignment.reported_state, status.state) == ("training", "ending"):
+        assignment.phase_at = rows.now  # However long it took to save, it now has its outputs to store.
+    assignment.reported_state, assignment.pids = status.state, status.pids
+    assignment.working = status.working and assignment.phase != "dead"
     if assignment.working and assignment.working_at is None:
-        assignment.working_at, assignment.samples_at_start = live.now, job.samples
-    if told.state == "training" and assignment.launched_at:
-        took_s, assignment.launched_at = live.now - assignment.launched_at, None
+        assignment.working_at, assignment.samples_at_start = rows.now, job.samples
+    if status.state == "training" and assignment.launched_at:
+        took_s, assignment.launched_at = rows.now - assignment.launched_at, None
         job.start_cost_s = (min(took_s, START_DEADLINE_S) + (job.start_cost_s or took_s)) / 2
-    if told.ending == "lost":
-        if not live.attempts[job.id].concluding:
-            backoff.block_lost(live, assignment, told.reason)
-        live.kill(assignment, told.reason)
-    if told.state == "ended":
-        live.end_assignment(assignment, sound=assignment.phase != "dead")
-    elif told.notice:
-        live.retire(assignment, told.notice)
+    if status.ending == "lost":
+        if not rows.is_concluding(job):
+            backoff.count_block_loss(rows, assignment, status.reason)
+        rows.kill(assignment, status.reason)
+    if status.state == "ended":
+        rows.end_assignment(assignment, keep_block=assignment.phase != "dead")
+    elif status.notice:
+        rows.retire(assignment, status.notice)
 
 
-def _enforce_deadlines(live: Live, assignment: tables.Assignment, contact: Contact) -> None:
+def _enforce_deadlines(rows: ActiveRows, assignment: tables.Assignment, poll: PollResult) -> None:
     if assignment.block_id is None:
         return
-    block, in_phase_s = live.block_of(assignment), live.now - assignment.phase_at
-    # Time in which the coordinator could not be told or heard is not the block's fault.
-    waited_s = min(in_phase_s, contact.heard_s)
+    block, in_phase_s = rows.block_of(assignment), rows.now - assignment.phase_at
+    # Time in which the coordinator could not be reached is not the block's fault.
+    waited_s = min(in_phase_s, poll.answering_s)
     if assignment.phase == "dead":
         if block and in_phase_s > _KILL_DEADLINE_S:
-            live.stop(block)
+            rows.stop_block(block)
         elif not block and waited_s > _KILL_DEADLINE_S:
-            live.end_assignment(assignment, sound=False)
+            rows.end_assignment(assignment, keep_block=False)
     elif assignment.phase == "retiring":
-        _enforce_retirement(live, assignment, waited_s)
+        _enforce_retirement(rows, assignment, waited_s)
     elif len(assignment.pids) < len(assignment.nodes) and waited_s > START_DEADLINE_S:
-        _lose(live, assignment, f"it did not start within {START_DEADLINE_S} s")
+        _declare_lost(rows, assignment, f"it did not start within {START_DEADLINE_S} s")
 
 
-def _enforce_retirement(live: Live, assignment: tables.Assignment, waited_s: float) -> None:
+def _enforce_retirement(rows: ActiveRows, assignment: tables.Assignment, waited_s: float) -> None:
     """A job's last blocks hold the only copy of its newest weights, so they may wait for storage."""
-    job = live.jobs[assignment.job_id]
-    staying = live.assignments(job, "wanted", "superseded")
-    is_last = assignment.standing == "training" and not any(one.standing == "training" for one in staying)
-    if is_last and live.attempts[job.id].storage_error:
-        assignment.phase_at = live.now  # Its time starts when storage is back.
+    job = rows.jobs[assignment.job_id]
+    staying = [one.reported_state for one in rows.assignments(job, "wanted", "superseded")]
+    is_last = assignment.reported_state == "training" and "training" not in staying
+    if is_last and rows.attempts[job.id].storage_error:
+        assignment.phase_at = rows.now  # Its time starts when storage is back.
         return
     saving = is_last and job.training is not None and job.training.holding is not None
     deadline_s = SAVE_DEADLINE_S if saving else RETIRE_DEADLINE_S
     if waited_s > deadline_s:
-        live.kill(assignment, f"it did not retire within {deadline_s} s")
+        rows.kill(assignment, f"it did not retire within {deadline_s} s")
 
 
-def _see_nodes(live: Live, view: ClusterView) -> None:
-    offers = {offer.id: offer for offer in view.nodes}
-    for gone in live.nodes.keys() - offers.keys():
-        live.session.delete(live.nodes.pop(gone))
-    for offer in offers.values():
-        if offer.id not in live.nodes:
-            live.nodes[offer.id] = tables.Node(id=offer.id, losses=[], shunned_until=0)
-            live.session.add(live.nodes[offer.id])
-        live.nodes[offer.id].offer = to_stored.node(offer)
+def _check_job(rows: ActiveRows, job: tables.Job, view: ClusterView, polls: PollResults) -> None:
+    if job.spec.workers.gpus is None:
+        job.spec = scheduler_inputs.with_default_gpus(job.spec, rows.cluster, rows.nodes.values())
+    attempt = rows.attempts.get(job.id)
+    if attempt and attempt.address is None:
+        attempt.address = view.coordinators.get(attempt.coordinator)
+    for assignment in rows.assignments(job):
+        _check_assignment(rows, assignment, view, polls.of(attempt))
 
 
-def _see_assignment(live: Live, assignment: tables.Assignment, view: ClusterView, contact: Contact) -> None:
-    gone = next((node for node in assignment.nodes if node not in live.nodes), None)
+def _check_assignment(
+    rows: ActiveRows, assignment: tables.Assignment, view: ClusterView, poll: PollResult
+) -> None:
+    gone = next((node for node in assignment.nodes if node not in rows.nodes), None)
     if assignment.block_id is None:
-        if gone or not scheduler_inputs.closed_nodes(live.nodes.values(), live.now).keys().isdisjoint(
-            assignment.nodes
-        ):
-            live.kill(assignment, "its node takes nothing new")
+        if gone or not rows.closed_nodes().keys().isdisjoint(assignment.nodes):
+            rows.kill(assignment, "its node takes nothing new")
         return
-    block = live.block_of(assignment)
-    if block is None or assignment.phase == "dead":
+    if assignment.phase == "dead":
         return
-    seen = view.blocks.get(block.name)
+    block = rows.block_of(assignment)
+    seen = view.blocks.get(block.name) if block else None
     if gone:
-        _lose(live, assignment, f"node {gone} is gone")
-    elif seen is None and block.seen:
-        _lose(live, assignment, "it has vanished from the cluster")
+        _declare_lost(rows, assignment, f"node {gone} is gone")
+    elif block is None or (seen is None and block.seen):
+        _declare_lost(rows, assignment, "it has vanished from the cluster")
     elif seen and seen.state == "dead":
-        _lose(live, assignment, seen.error or "it died")
+        _declare_lost(rows, assignment, seen.error or "it died")
     elif (
-        seen == BlockView("idle", assignment.name)
-        and contact.status
-        and contact.fresh
-        and not assignment.standing
+        seen == BlockView("idle", assignment.name) and poll.status and poll.fresh and not assignment.called_in
     ):
-        _lose(live, assignment, "it could not reach the job's coordinator")
-    elif draining := [node for node in assignment.nodes if live.nodes[node].offer.draining]:
-        live.retire(assignment, f"node {draining[0]} is draining")
+        _declare_lost(rows, assignment, "it could not reach the job's coordinator")
+    elif draining := [node for node in assignment.nodes if rows.nodes[node].offer.draining]:
+        rows.retire(assignment, f"node {draining[0]} is draining")
 
 
-def _see_block(live: Live, block: tables.Block, seen: BlockView | None, idle_block_s: float) -> None:
+def _check_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None, idle_block_s: float) -> None:
     if seen is None and (block.seen or block.stopping_since):
-        live.session.delete(live.blocks.pop(block.id))
+        rows.remove_block(block)
         return
     block.seen = seen is not None
-    nodes = [live.nodes.get(node) for node in set(block.nodes)]
-    if block.stopping_since and live.now - block.stopping_since > _STOP_DEADLINE_S:
+    nodes = [rows.nodes.get(node) for node in set(block.nodes)]
+    if block.stopping_since and rows.now - block.stopping_since > _STOP_DEADLINE_S:
         # The node may be frozen, and whatever was planned for it would wait as long.
         for node in filter(None, nodes):
-            backoff.shun(live, node, 5, "A block on it does not stop.")
+            backoff.avoid_node(node, rows.now + 5, "A block on it does not stop.")
     elif block.idle_since is not None and seen:
-        idle_s = live.now - block.idle_since
-        unsound = seen.state == "dead" or (seen.state == "busy" and idle_s > _KILL_DEADLINE_S)
-        if unsound or idle_s >= idle_block_s or any(not node or node.offer.draining for node in nodes):
-            live.stop(block)
+        idle_s = rows.now - block.idle_since
+        broken = seen.state == "dead" or (seen.state == "busy" and idle_s > _KILL_DEADLINE_S)
+        if broken or idle_s >= idle_block_s or any(not node or node.offer.draining for node in nodes):
+            rows.stop_block(block)
 
 
-def _lose(live: Live, assignment: tables.Assignment, reason: str) -> None:
-    """A loss that the coordinator may not have noticed."""
-    if assignment.standing is None:
-        live.record(live.jobs[assignment.job_id], "lost", f"Block {assignment.name} was lost: {reason}")
-    backoff.block_lost(live, assignment, reason)
-    if block := live.block_of(assignment):
-        live.stop(block)
-    live.kill(assignment, reason)
+def _declare_lost(rows: ActiveRows, assignment: tables.Assignment, reason: str) -> None:
+    """Gives up a block whose loss the coordinator may not have noticed."""
+    if not assignment.called_in:
+        rows.add_event(rows.jobs[assignment.job_id], "lost", f"Block {assignment.name} was lost: {reason}")
+    backoff.count_block_loss(rows, assignment, reason)
+    if block := rows.block_of(assignment):
+        rows.stop_block(block)
+    rows.kill(assignment, reason)

@@ -3,63 +3,63 @@
 from collections import Counter
 
 from shoal.schedulers import JobPlan, Plan
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.reconciler import attempts
 
 
-def adopt(live: Live, plan: Plan) -> None:
-    live.cluster.nodes_wanted = {pool: nodes for pool, nodes in plan.nodes_wanted.items() if nodes > 0}
-    for job in live.jobs.values():
-        # The user may have changed their mind while the policy was thinking.
-        if job.id in plan.jobs and job.wanted == "run":
-            _resize(live, job, plan.jobs[job.id])
-            # The blocks of a job that is ending leave by themselves, which is no decision to tell of.
-            if not (job.id in live.attempts and live.attempts[job.id].concluding):
-                _explain(live, job, plan.jobs[job.id])
-        else:
-            job.planned_workers = 0
-            job.estimated_start_at = job.estimated_finish_at = None
-        if all(assignment.working for assignment in live.assignments(job, "wanted")):
-            for superseded in live.assignments(job, "superseded"):
-                live.retire(superseded, superseded.reason)
+def record_plan(rows: ActiveRows, plan: Plan) -> None:
+    rows.cluster.nodes_wanted = {pool: nodes for pool, nodes in plan.nodes_wanted.items() if nodes > 0}
+    rows.for_each(
+        rows.jobs.values(), "record its plan", lambda job: _record(rows, job, plan.jobs.get(job.id))
+    )
 
 
-def _resize(live: Live, job: tables.Job, decision: JobPlan) -> None:
-    held = live.assignments(job, "wanted")
-    starts = decision.start if live.may_grow(job) else ()
+def _record(rows: ActiveRows, job: tables.Job, decision: JobPlan | None) -> None:
+    # The user may have changed their mind while the policy was thinking.
+    if decision and job.wanted == "run":
+        _resize(rows, job, decision)
+        # The blocks of a job that is ending leave by themselves, which is no decision to report.
+        if not rows.is_concluding(job):
+            _record_reasons(rows, job, decision)
+    else:
+        job.planned_workers = 0
+        job.estimated_start_at = job.estimated_finish_at = None
+    if all(assignment.working for assignment in rows.assignments(job, "wanted")):
+        for superseded in rows.assignments(job, "superseded"):
+            rows.retire(superseded, superseded.reason)
+
+
+def _resize(rows: ActiveRows, job: tables.Job, decision: JobPlan) -> None:
+    held = rows.assignments(job, "wanted")
+    starts = decision.start if rows.may_grow(job) else ()
     if decision.start and not starts and decision.workers >= sum(len(one.nodes) for one in held):
         return  # Half of a move would only stop the job.
     for assignment in held:
         if assignment.name in decision.keep:
             continue
         if starts and assignment.working and job.spec.elastic:
-            live.set_phase(assignment, "superseded", "the scheduler has replaced it")
+            rows.set_phase(assignment, "superseded", "the scheduler has replaced it")
         else:
-            live.retire(assignment, "the scheduler has taken it back")
-    if starts and job.id not in live.attempts:
-        attempts.begin(live, job)
+            rows.retire(assignment, "the scheduler has taken it back")
+    if starts and job.id not in rows.attempts:
+        rows.begin_attempt(job)
     for layout in starts:
-        live.add_assignment(job, sorted(Counter(layout).elements()))
+        rows.add_assignment(job, sorted(Counter(layout).elements()))
 
 
-def _explain(live: Live, job: tables.Job, decision: JobPlan) -> None:
+def _record_reasons(rows: ActiveRows, job: tables.Job, decision: JobPlan) -> None:
     if decision.workers != job.planned_workers:
-        live.record(
-            job, "scheduled", f"Workers: {job.planned_workers} → {decision.workers}. {decision.reason}"
-        )
+        change = f"Workers: {job.planned_workers} → {decision.workers}."
+        rows.add_event(job, "scheduled", f"{change} {decision.reason}")
     elif decision.cause != job.planned_cause:
-        live.record(job, "scheduled", decision.reason)
-    job.planned_workers, job.planned_cause, job.planned_reason = (
-        decision.workers,
-        decision.cause,
-        decision.reason,
-    )
+        rows.add_event(job, "scheduled", decision.reason)
+    job.planned_workers = decision.workers
+    job.planned_cause, job.planned_reason = decision.cause, decision.reason
     if decision.batch not in (None, job.planned_batch):
-        live.record(job, "scheduled", f"The global batch is now {decision.batch}.")
+        rows.add_event(job, "scheduled", f"The global batch is now {decision.batch}.")
         job.planned_batch = decision.batch
-    job.estimated_start_at = _estimate(job.estimated_start_at, decision.starts_at_s, live.now)
-    job.estimated_finish_at = _estimate(job.estimated_finish_at, decision.finishes_at_s, live.now)
+    job.estimated_start_at = _estimate(job.estimated_start_at, decision.starts_at_s, rows.now)
+    job.estimated_finish_at = _estimate(job.estimated_finish_at, decision.finishes_at_s, rows.now)
 
 
 def _estimate(old: float | None, new: float | None, now: float) -> float | None:

@@ -1,4 +1,4 @@
-"""Stores what a coordinator has spooled, together with the acknowledgement, and so exactly once."""
+"""Stores a coordinator's records in one transaction with their acknowledgement, and so exactly once."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -8,55 +8,57 @@ from itertools import accumulate, islice
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.artifacts import retention
 from shoal.service.coordinator import control
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many
 from shoal.text import format_bytes
 
-_PACE_MEMORY = 10
+_TIMING_MEMORY = 10
 """How many measurements a mean speed remembers, so that it follows a job whose speed changes."""
-_MAX_NAME = 200
-_MAX_LATEST = 1000
-"""A record that the database refused, or a row without bounds, would hold up every other job."""
+_MAX_METRIC_NAME = 200
+"""The database would refuse to index a very long name, and so block all of the job's later records."""
+_MAX_LATEST_METRICS = 1000
+"""Every turn reads the latest values with the job's row, so they must stay small."""
 _LINE_OVERHEAD_BYTES = 50
 """What a line costs besides its text, so that a flood of empty ones counts too."""
 _CHUNK = 500
 """How many values go in one query, well under what either database allows."""
 
 
-def store(live: Live, job: tables.Job, attempt: tables.Attempt, records: control.Records) -> None:
-    session = live.session
+def store(rows: ActiveRows, job: tables.Job, attempt: tables.Attempt, records: control.Records) -> None:
+    session = rows.session
     attempt.acknowledged = records.through
-    live.unsettled |= records.more
-    if lines := _lines_that_fit(live, job, records.logs):
+    if lines := _admit_lines(rows, job, records.logs):
         origin = {"job_id": job.id, "attempt": attempt.number}
-        rows = [{"at": one.at, "block": one.block, "rank": one.rank, "text": one.text} for one in lines]
-        insert_many(session, tables.LogLine, [origin | row for row in rows])
+        fields = [{"at": one.at, "block": one.block, "rank": one.rank, "text": one.text} for one in lines]
+        insert_many(session, tables.LogLine, [origin | one for one in fields])
     for timing in records.timings:
-        _store_pace(session, job, timing)
+        _store_timing(session, job, timing)
 
     # A rollback undoes only what came before it, so the records are taken in order of time.
     points = [
-        replace(point, name=point.name[:_MAX_NAME]) for point in records.metrics if abs(point.samples) < 2**63
+        replace(point, name=point.name[:_MAX_METRIC_NAME])
+        for point in records.metrics
+        if abs(point.samples) < 2**63
     ]
     for event in records.events:
         if event.kind == "lost" and job.wanted == "cancel":
             continue  # To a coordinator, a block that is ended on purpose is lost like any other.
         session.add(_event_row(job, event))
         if event.kind == "restored":
-            _store_points(live, job, [point for point in points if point.at <= event.at])
+            _store_points(rows, job, [point for point in points if point.at <= event.at])
             points = [point for point in points if point.at > event.at]
             _roll_back(session, job, event)
-    _store_points(live, job, points)
+    _store_points(rows, job, points)
     for manifest in records.checkpoints:
         retention.register(session, job.id, manifest)
-        job.tidy_at = live.now
-    for damaged in records.damaged:  # It must not push a sound one out of those kept.
+        job.tidy_at = rows.now
+    for damaged in records.damaged:  # It must not push an intact one out of those that are kept.
         unheld = update(tables.Checkpoint).filter_by(job_id=job.id, name=damaged.name, pinned=False, holds=0)
         session.execute(unheld.values(discarded=True))
-        job.tidy_at = live.now
+        job.tidy_at = rows.now
 
 
 def _event_row(job: tables.Job, event: control.Event) -> tables.Event:
@@ -78,44 +80,48 @@ def _samples_redone(job: tables.Job, event: control.Event) -> int:
     return event.cost_samples
 
 
-def _lines_that_fit(
-    live: Live, job: tables.Job, lines: Sequence[control.LogLine]
+def _admit_lines(
+    rows: ActiveRows, job: tables.Job, lines: Sequence[control.LogLine]
 ) -> Sequence[control.LogLine]:
+    """Counts the lines against the job's limit, and returns those that fit."""
     if job.log_full or not lines:
         return ()
-    most = live.limits.max_log_bytes
+    most = rows.limits.max_log_bytes
     sizes = (len(line.text.encode(errors="replace")) + _LINE_OVERHEAD_BYTES for line in lines)
     totals = list(accumulate(sizes, initial=job.log_bytes))
     count = bisect_right(totals[1:], most)
     job.log_bytes, job.log_full = totals[count], count < len(lines)
     if job.log_full:
-        live.record(job, "limited", f"The log is full at {format_bytes(most)}. The job trains on without it.")
+        rows.add_event(
+            job, "limited", f"The log is full at {format_bytes(most)}. The job trains on without it."
+        )
     return lines[:count]
 
 
-def _points_that_fit(
-    live: Live, job: tables.Job, points: Sequence[control.MetricPoint]
+def _admit_points(
+    rows: ActiveRows, job: tables.Job, points: Sequence[control.MetricPoint]
 ) -> Sequence[control.MetricPoint]:
+    """Counts the points against the job's limit, and returns those that fit."""
     if job.metrics_full:
         return ()
-    most = live.limits.max_metric_points
+    most = rows.limits.max_metric_points
     kept = points[: max(0, most - job.metric_points)]
     job.metric_points, job.metrics_full = job.metric_points + len(kept), len(kept) < len(points)
     if job.metrics_full:
         message = f"Its curves end here, at {most:,} points. The job trains on, and shows its latest values."
-        live.record(job, "limited", message)
+        rows.add_event(job, "limited", message)
     return kept
 
 
-def _store_points(live: Live, job: tables.Job, points: Sequence[control.MetricPoint]) -> None:
+def _store_points(rows: ActiveRows, job: tables.Job, points: Sequence[control.MetricPoint]) -> None:
     if not points:
         return
     distinct = list({(point.name, point.samples): point for point in points}.values())
     in_order = sorted(distinct, key=lambda point: point.samples)
     latest = job.metrics | {point.name: point.value for point in in_order}
-    job.metrics = dict(islice(latest.items(), _MAX_LATEST))
-    if kept := _points_that_fit(live, job, distinct):
-        _replace_points(live.session, job, kept)
+    job.metrics = dict(islice(latest.items(), _MAX_LATEST_METRICS))
+    if kept := _admit_points(rows, job, distinct):
+        _replace_points(rows.session, job, kept)
 
 
 def _replace_points(session: Session, job: tables.Job, points: Sequence[control.MetricPoint]) -> None:
@@ -155,7 +161,7 @@ def _latest_stored(session: Session, job: tables.Job) -> dict[str, float]:
     return latest
 
 
-def _store_pace(session: Session, job: tables.Job, timing: control.StepTiming) -> None:
+def _store_timing(session: Session, job: tables.Job, timing: control.StepTiming) -> None:
     assignments = session.scalars(select(tables.Assignment).filter_by(job_id=job.id, attempt=job.attempts))
     members = [assignment for assignment in assignments if assignment.name in timing.blocks]
     nodes = [node for member in members for node in member.nodes]
@@ -172,7 +178,7 @@ def _store_pace(session: Session, job: tables.Job, timing: control.StepTiming) -
     if mean is None:
         mean = tables.StepTiming(**configuration, steps=0, step_s=0, sync_s=0)
         session.add(mean)
-    mean.steps = min(mean.steps + timing.steps, _PACE_MEMORY * timing.steps)
+    mean.steps = min(mean.steps + timing.steps, _TIMING_MEMORY * timing.steps)
     mean.measured_at = timing.at
     weight = timing.steps / mean.steps
     mean.step_s += weight * (timing.step_s - mean.step_s)

@@ -6,49 +6,49 @@ from dataclasses import replace
 from sqlalchemy import select
 
 from shoal import schedulers
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
-from shoal.service.reconciler.curve_cache import Curves
+from shoal.service.reconciler.curve_cache import CurveCache
 
 _SAVE_AND_RESTORE_S = 2.0
-_PACES = (
+_TIMINGS = (
     select(*tables.StepTiming.__table__.c)
     .where(tables.StepTiming.job_id.in_(select(tables.Job.id).where(tables.Job.state.in_(UNFINISHED))))
     .order_by(tables.StepTiming.measured_at)
 )
 
 
-def take(live: Live, curves: Curves) -> schedulers.Snapshot:
+def take(rows: ActiveRows, curves: CurveCache) -> schedulers.Snapshot:
     """Blocks that are on their way out are left out, so their room can be planned at once."""
-    curves.refresh(live)
-    timings = _timings(live) if live.jobs else {}
-    closed = scheduler_inputs.closed_nodes(live.nodes.values(), live.now)
+    timings = _timings(rows) if rows.jobs else {}
+    closed = rows.closed_nodes()
     return schedulers.Snapshot(
-        now_s=live.now,
+        now_s=rows.now,
         nodes=tuple(
-            scheduler_inputs.node(node.offer, live.cluster, closed=node.id in closed)
-            for node in live.nodes.values()
+            scheduler_inputs.node(node.offer, rows.cluster, closed=node.id in closed)
+            for node in rows.nodes.values()
             if node.offer.cpus
         ),
         jobs=tuple(
-            _job(live, job, curves, tuple(timings.get(job.id, ())))
-            for job in live.jobs.values()
-            if live.may_grow(job) or live.assignments(job, "wanted")
+            _job(rows, job, curves, tuple(timings.get(job.id, ())))
+            for job in rows.jobs.values()
+            if rows.may_grow(job) or rows.assignments(job, "wanted")
         ),
-        tenants=tuple(scheduler_inputs.tenant(tenant) for tenant in live.tenants.values()),
-        pools=scheduler_inputs.pools(live.cluster),
-        max_nodes=live.cluster.max_nodes,
+        tenants=tuple(scheduler_inputs.tenant(tenant) for tenant in rows.tenants.values()),
+        pools=scheduler_inputs.pools(rows.cluster),
+        max_nodes=rows.cluster.max_nodes,
     )
 
 
 def _job(
-    live: Live, row: tables.Job, curves: Curves, timings: tuple[schedulers.StepTiming, ...]
+    rows: ActiveRows, row: tables.Job, curves: CurveCache, timings: tuple[schedulers.StepTiming, ...]
 ) -> schedulers.Job:
     blocks = tuple(
         schedulers.Block(one.name, Counter(one.nodes), starting=not one.working)
-        for one in live.assignments(row, "wanted")
+        for one in rows.assignments(row, "wanted")
+        if rows.nodes.keys() >= set(one.nodes)  # The loss of a node may have failed to be recorded.
     )
     job = scheduler_inputs.request(row.id, row.spec)
     job = replace(
@@ -57,7 +57,7 @@ def _job(
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))
-    return _with_reports(_with_bounds(job, row, may_grow=live.may_grow(row)), row, curves)
+    return _with_reports(_with_bounds(job, row, may_grow=rows.may_grow(row)), row, curves)
 
 
 def _with_bounds(job: schedulers.Job, row: tables.Job, *, may_grow: bool) -> schedulers.Job:
@@ -75,7 +75,7 @@ def _with_bounds(job: schedulers.Job, row: tables.Job, *, may_grow: bool) -> sch
     return job
 
 
-def _with_reports(job: schedulers.Job, row: tables.Job, curves: Curves) -> schedulers.Job:
+def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> schedulers.Job:
     training, adaptive, rule = row.training, row.spec.adaptive_batch, row.spec.stop
     if training is None:
         return job
@@ -98,9 +98,9 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: Curves) -> sched
     )
 
 
-def _timings(live: Live) -> dict[str, list[schedulers.StepTiming]]:
+def _timings(rows: ActiveRows) -> dict[str, list[schedulers.StepTiming]]:
     timings = defaultdict(list)
-    for row in live.session.execute(_PACES):
+    for row in rows.session.execute(_TIMINGS):
         timings[row.job_id].append(
             schedulers.StepTiming(
                 workers=row.workers,

@@ -3,8 +3,6 @@
 Each field is named, so that one which a message gains is not stored by accident.
 """
 
-from dataclasses import replace
-
 from shoal.service.coordinator import control
 from shoal.service.db import stored
 from shoal.service.runtime import interface as runtime
@@ -46,17 +44,4 @@ def training(report: control.TrainingStatus, previous: stored.TrainingStatus | N
         sent_bytes=earlier_bytes + report.sent_bytes,
         earlier_time_s=earlier_s,
         earlier_sent_bytes=earlier_bytes,
-    )
-
-
-def carried_over(ended: stored.TrainingStatus) -> stored.TrainingStatus:
-    """What a new attempt starts with: the position and totals of the one before, but not its activity."""
-    return replace(
-        ended,
-        samples_per_s=None,
-        holding=None,
-        finishing=False,
-        earlier_time_s=ended.time_s,
-        earlier_sent_bytes=ended.sent_bytes,
-        inherited=True,
     )

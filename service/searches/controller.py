@@ -1,4 +1,4 @@
-"""The searches' part of the reconciler's turn: it acts on what drivers advise, and then briefs them."""
+"""The searches' step of the reconciler's turn: it acts on their drivers' decisions, and then updates them."""
 
 import logging
 from collections import Counter
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from shoal.schedulers import Snapshot
-from shoal.service.active.rows import Live
+from shoal.schedulers import Job, Snapshot
+from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
@@ -23,152 +23,191 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Line:
-    """A search's driver, if it has one, and how those before it fared."""
+class _SearchState:
+    """What is kept of a search between turns: its driver, if it has one, and the results of its last step."""
 
     driver: SearchDriver | None = None
-    told: SearchUpdate | None = None
-    deaths: int = 0
+    decisions: Decisions = field(default_factory=Decisions)
+    last_update: SearchUpdate | None = None
+    driver_deaths: int = 0
     retry_at: float = 0
-    advice: Decisions = field(default_factory=Decisions)
+    rungs: dict[str, Rung] = field(default_factory=dict)
+    predictions: sharing.Predictions = field(default_factory=dict)
 
-    def listen(self, search_id: str, now: float) -> None:
-        if self.driver and (advice := self.driver.decisions()):
-            self.deaths = 0 if advice.proposals or advice.stops else self.deaths
-            self.advice = advice
+    def fetch_decisions(self, search_id: str, now: float) -> None:
+        if self.driver and (decisions := self.driver.decisions()):
+            self.driver_deaths = 0 if decisions.proposals or decisions.stops else self.driver_deaths
+            self.decisions = decisions
         elif self.driver:
             _log.warning("The driver of search %s has died, and is being replaced.", search_id)
-            self.retry_at = now + min(2**self.deaths - 1, _LONGEST_BACKOFF_S)
-            self.deaths += 1
-            self.hang_up()
+            self.count_driver_death(now)
 
-    def hang_up(self) -> None:
+    def count_driver_death(self, now: float) -> None:
+        self.retry_at = now + min(2**self.driver_deaths - 1, _LONGEST_BACKOFF_S)
+        self.driver_deaths += 1
+        self.close_driver()
+
+    def close_driver(self) -> None:
         if self.driver:
             self.driver.close()
-        self.driver, self.told, self.advice = None, None, Decisions()
+        self.driver, self.last_update, self.decisions = None, None, Decisions()
 
 
-class Steering:
-    """Call `advance` in a transaction, and `brief` once that is committed."""
+class SearchController:
+    """Call `advance` in a transaction, and `update_drivers` once that is committed."""
 
     def __init__(self, runtime: Runtime, wake: Callable[[], None], most_drivers: int) -> None:
-        self.rungs: dict[str, Rung] = {}
-        """Where each open trial is to wait for its verdict, by job id."""
         self._most_drivers = most_drivers
         self._runtime = runtime
         self._wake = wake
-        self._lines: dict[str, _Line] = {}
-        self._briefings: dict[str, SearchUpdate] = {}
+        self._states: dict[str, _SearchState] = {}
+        self._updates: dict[str, SearchUpdate] = {}
+        self._failed: set[str] = set()
 
-    def advance(self, live: Live, take_snapshot: Callable[[], Snapshot]) -> Snapshot:
-        """Moves every search on. Returns the snapshot, with the weights of trials in it."""
-        self._briefings, earlier_rungs, self.rungs = {}, self.rungs, {}
-        searches = sorted(live.session.scalars(_SEARCHES), key=lambda search: search.number)
-        situation = take_snapshot()
-        if not searches:
-            return situation
-        searches = self._admit(searches)
-        open_trials = {search.id: trials.load(live.session, search, ~trials.ENDED) for search in searches}
-        trial_ids = {trial.job.id for found in open_trials.values() for trial in found}
-        active = Counter(search.tenant for search in searches if search.wanted == "run")
-        for search in searches:
-            spec = scheduler_inputs.with_default_gpus(search.spec, live.cluster, live.nodes.values())
-            others = [job for job in situation.jobs if job.tenant == spec.tenant and job.id not in trial_ids]
-            request = scheduler_inputs.request(search.id, spec)
-            width = sharing.width(search.spec.search, request, situation, others, active[spec.tenant] or 1)
-            self._advance(live, search, open_trials[search.id], width)
-        live.unsettled |= self.rungs != earlier_rungs
-        promises = [_promise(search, open_trials[search.id]) for search in searches]
-        return sharing.weigh(take_snapshot() if live.unsettled else situation, promises)
+    @property
+    def rungs(self) -> dict[str, Rung]:
+        """Where each open trial is to wait for its verdict, by job id."""
+        return {job_id: rung for state in self._states.values() for job_id, rung in state.rungs.items()}
 
-    def brief(self, now: float) -> None:
-        """Starts, briefs and ends drivers."""
-        for search_id in self._lines.keys() - self._briefings.keys():
-            self._lines.pop(search_id).hang_up()
-        for search_id, briefing in self._briefings.items():
-            line = self._lines[search_id]
-            if line.driver is None and now >= line.retry_at:
-                try:
-                    line.driver = self._runtime.start_search_driver(search_id, self._wake)
-                except (ClusterUnreachable, OSError):
-                    line.retry_at = now + 1
-            if line.driver and briefing != line.told:
-                line.driver.update(briefing)
-                line.told = briefing
+    def advance(self, rows: ActiveRows, situation: Snapshot) -> bool:
+        """Moves every unfinished search on, and returns whether there are any."""
+        searches = sorted(rows.session.scalars(_SEARCHES), key=lambda search: search.number)
+        waiting, earlier_rungs = self._waiting_for_driver(searches), self.rungs
+        admitted = [search for search in searches if search.id not in waiting]
+        running = Counter(search.tenant for search in admitted if search.wanted == "run")
+        trial_jobs = trials.open_job_ids(rows.session, admitted)
+        other_jobs = [job for job in situation.jobs if job.id not in trial_jobs]
+
+        def step(search: tables.Search) -> SearchUpdate | None:
+            if search.id in waiting:
+                search.reason = f"Waiting for another search to end: {self._most_drivers} may run at once."
+                return None
+            max_open = _max_open_trials(rows, search, situation, other_jobs, running[search.tenant] or 1)
+            return self._advance(rows, search, max_open)
+
+        results = rows.for_each(searches, "advance the search", step)
+        self._updates = {search_id: update for search_id, update in results.items() if update}
+        self._failed = {search.id for search in searches} - results.keys()
+        if self.rungs != earlier_rungs:
+            self._wake()
+        return bool(searches)
+
+    def weigh_trials(self, situation: Snapshot) -> Snapshot:
+        """The snapshot, with the weights and priorities that the searches give their trials."""
+        predictions = [state.predictions for state in self._states.values()]
+        return sharing.weigh(situation, predictions) if predictions else situation
+
+    def update_drivers(self, now: float) -> None:
+        """Starts, updates and ends drivers. A search whose step has failed keeps its driver as it is."""
+        for search_id in self._states.keys() - self._updates.keys() - self._failed:
+            self._states.pop(search_id).close_driver()
+        for search_id, update in self._updates.items():
+            state = self._states[search_id]
+            try:
+                if state.driver is None and now >= state.retry_at:
+                    state.driver = self._runtime.start_search_driver(search_id, self._wake)
+                if state.driver and update != state.last_update:
+                    state.driver.update(update)
+                    state.last_update = update
+            except (ClusterUnreachable, OSError):
+                state.retry_at = now + 1
+            except Exception:
+                _log.exception("The driver of search %s could not be started or updated.", search_id)
+                state.count_driver_death(now)
 
     def close(self) -> None:
-        while self._lines:
-            self._lines.popitem()[1].hang_up()
+        while self._states:
+            self._states.popitem()[1].close_driver()
 
-    def _admit(self, searches: list[tables.Search]) -> list[tables.Search]:
-        """Leaves out those that must wait for a driver. Tenants take turns, and none that has begun waits."""
-        begun = {search.id for search in searches if search.made or search.id in self._lines}
+    def _waiting_for_driver(self, searches: list[tables.Search]) -> set[str]:
+        """The ids of the searches that must wait. Tenants take turns, and no search that has begun waits."""
+        begun = {search.id for search in searches if search.made or search.id in self._states}
         running = [search for search in searches if search.wanted == "run"]
         held = Counter(search.tenant for search in running if search.id in begun)
-        turns = []
+        queue = []
         for search in running:
             if search.id not in begun:
-                turns.append((held[search.tenant], search.number, search))
+                queue.append((held[search.tenant], search.number, search.id))
                 held[search.tenant] += 1
-        room = max(0, self._most_drivers - (len(running) - len(turns)))
-        waiting = {search.id: search for *_, search in sorted(turns)[room:]}
-        for search in waiting.values():
-            search.reason = f"Waiting for another search to end: {self._most_drivers} may run at once."
-        return [search for search in searches if search.id not in waiting]
+        room = max(0, self._most_drivers - (len(running) - len(queue)))
+        return {search_id for *_, search_id in sorted(queue)[room:]}
 
-    def _advance(self, live: Live, search: tables.Search, current: list[Trial], width: int) -> None:
-        line, goal = self._lines.setdefault(search.id, _Line()), search.spec.search
-        line.listen(search.id, live.now)
-        for trial in current:
-            if rollbacks.withdraw_results(live.session, search, trial):
-                line.hang_up()  # Tune cannot forget a result, so a new driver judges those that remain.
-            if rollbacks.withdraw_peak(live.session, search, trial):
-                search.ending = None  # Its target may no longer be reached.
-        for trial in current:
-            trials.follow(live, search, trial)
-            if result := line.advice.stops.get(trial.row.number):
-                trials.stop(live, trial.job, trials.verdict(goal, result))
-        going = [trial for trial in current if not trial.row.ended]
-        status.keep_accounts(live, search, current)
-        search.ending = search.ending or status.spent(search, live.now)
+    def _advance(self, rows: ActiveRows, search: tables.Search, max_open: int) -> SearchUpdate | None:
+        """Moves one search on. Returns the update for its driver, unless it needs no driver any more."""
+        state, goal = self._states.setdefault(search.id, _SearchState()), search.spec.search
+        state.fetch_decisions(search.id, rows.now)
+        current = trials.load(rows.session, search, ~trials.ENDED)
+        _update_trials(rows, search, current, state)
+        open_trials = [trial for trial in current if not trial.row.ended]
+        status.update_totals(rows, search, current)
+        search.ending = search.ending or status.spent_budget(search, rows.now)
+        fault = _check_for_fault(rows, search, open_trials)
+        _pass_wanted_on(rows, search, open_trials)
 
-        fault = None
-        if search.peak is None and search.ended:
-            ended = trials.load(live.session, search, trials.ENDED)
-            fault = status.unreported(search, ended)
-            for trial in going if fault else ():
-                trials.stop(live, trial.job, "the metric is never reported")
-            fault = fault or status.failing_alike(ended)
-        _pass_wishes_on(live, search, going)
         proceeds = search.wanted == "run" and not search.ending
-        # While trials are still open, one of them may yet show that the search is sound.
-        while proceeds and not fault and len(going) < width and search.made < goal.trial_count:
-            if (settings := line.advice.proposals.get(search.made + 1)) is None:
+        # While trials are still open, one of them may yet show that the spec is not at fault.
+        while proceeds and not fault and len(open_trials) < max_open and search.made < goal.trial_count:
+            if (settings := state.decisions.proposals.get(search.made + 1)) is None:
                 break
-            going.append(trials.make(live, search, settings))
-            current.append(going[-1])
+            open_trials.append(trials.make(rows, search, settings))
+            current.append(open_trials[-1])
 
-        status.show(live, search, going, fault, troubled=line.deaths > 1)
-        if proceeds and not search.state.final:
-            for row, job in going:
-                if rung := trials.next_rung(goal, line.advice.passed.get(row.number, 0)):
-                    self.rungs[job.id] = rung
-            told = current if line.driver else trials.load(live.session, search)
-            self._briefings[search.id] = SearchUpdate(goal, width, [trial.record(goal) for trial in told])
+        status.update_state(rows, search, open_trials, fault, driver_fails=state.driver_deaths > 1)
+        state.predictions = {
+            job.id: None if row.predicted is None else goal.score(row.predicted) for row, job in current
+        }
+        state.rungs = {}
+        if not proceeds or search.state.final:
+            return None
+        for row, job in open_trials:
+            if rung := trials.next_rung(goal, state.decisions.passed.get(row.number, 0)):
+                state.rungs[job.id] = rung
+        reported = current if state.driver else trials.load(rows.session, search)
+        return SearchUpdate(goal, max_open, [trial.record(goal) for trial in reported])
 
 
-def _pass_wishes_on(live: Live, search: tables.Search, going: list[Trial]) -> None:
+def _max_open_trials(
+    rows: ActiveRows, search: tables.Search, situation: Snapshot, jobs: list[Job], searches: int
+) -> int:
+    spec = scheduler_inputs.with_default_gpus(search.spec, rows.cluster, rows.nodes.values())
+    neighbours = [job for job in jobs if job.tenant == search.tenant]
+    request = scheduler_inputs.request(search.id, spec)
+    return sharing.max_open_trials(search.spec.search, request, situation, neighbours, searches)
+
+
+def _update_trials(
+    rows: ActiveRows, search: tables.Search, current: list[Trial], state: _SearchState
+) -> None:
+    """Withdraws what rollbacks have undone, takes in new results, and stops those that the driver says to."""
+    for trial in current:
+        if rollbacks.withdraw_results(rows.session, search, trial):
+            state.close_driver()  # Tune cannot forget a result, so a new driver judges those that remain.
+        if rollbacks.withdraw_peak(rows.session, search, trial):
+            search.ending = None  # Its target may no longer be reached.
+    for trial in current:
+        trials.update(rows, search, trial)
+        if result := state.decisions.stops.get(trial.row.number):
+            trials.stop(rows, trial.job, trials.verdict(search.spec.search, result))
+
+
+def _check_for_fault(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> str | None:
+    """Returns what the ended trials show to be wrong with the spec. A missing metric stops the rest."""
+    if search.peak is not None or not search.ended:
+        return None
+    ended = trials.load(rows.session, search, trials.ENDED)
+    if fault := status.find_unreported_metric(search, ended):
+        for trial in open_trials:
+            trials.stop(rows, trial.job, "the metric is never reported")
+    return fault or status.find_common_failure(ended)
+
+
+def _pass_wanted_on(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> None:
     done = {"run": "resumed", "pause": "paused", "cancel": "cancelled"}[search.wanted]
-    for _, job in going:
+    for _, job in open_trials:
         # It is passed on once, so that a user can then ask something else of one trial.
-        if not search.wish_passed_on:
-            trials.want(live, job, search.wanted, f"the search was {done}")
+        if not search.wanted_passed_on:
+            trials.ask_to(rows, job, search.wanted, f"the search was {done}")
         if search.ending and search.wanted == "run":
-            trials.stop(live, job, search.ending)
-            trials.want(live, job, "run", search.ending)
-    search.wish_passed_on = True
-
-
-def _promise(search: tables.Search, current: list[Trial]) -> sharing.Promise:
-    score = search.spec.search.score
-    return {job.id: None if row.predicted is None else score(row.predicted) for row, job in current}
+            trials.stop(rows, job, search.ending)
+            trials.ask_to(rows, job, "run", search.ending)
+    search.wanted_passed_on = True

@@ -39,9 +39,9 @@ def withdraw_peak(session: Session, search: tables.Search, trial: Trial) -> bool
     if set(session.scalars(at_peak)) != {True}:
         return False
     jobs = select(tables.Trial.job_id).filter_by(search_id=search.id)
-    standing = (_point.job_id.in_(jobs), _point.name == goal.metric, ~_point.rolled_back)
+    not_undone = (_point.job_id.in_(jobs), _point.name == goal.metric, ~_point.rolled_back)
     finite = (_point.value > -math.inf, _point.value < math.inf)
     best = func.max(_point.value) if goal.mode == "max" else func.min(_point.value)
-    peak = session.scalars(select(best).where(*standing, *finite)).one()
+    peak = session.scalars(select(best).where(*not_undone, *finite)).one()
     search.peak = peak if math.isfinite(peak) else None
     return True

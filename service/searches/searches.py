@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Literal
 
 from pydantic import ValidationError
 from sqlalchemy import select
@@ -115,7 +114,7 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
             raise Invalid(f"trials: search {search.id} has made {search.made} already.")
         if goal != search.spec.search:
             search.spec = search.spec.model_copy(update={"search": goal})
-            search.ending = status.spent(search, time.time())
+            search.ending = status.spent_budget(search, time.time())
             if search.state.final:
                 _reopen(search)
             audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
@@ -183,13 +182,11 @@ def _require(search: tables.Search, changed: str) -> None:
         raise Conflict(f"Search {search.id} {state}, and cannot be {changed}.")
 
 
-def _want(
-    session: Session, caller: Caller, search: tables.Search, wanted: Literal["run", "pause", "cancel"]
-) -> None:
+def _want(session: Session, caller: Caller, search: tables.Search, wanted: tables.Wanted) -> None:
     if search.wanted != wanted:
         action = "search.resume" if wanted == "run" else f"search.{wanted}"
         audit.record(session, caller, action, search.tenant, search.id)
-        search.wanted, search.wish_passed_on = wanted, False
+        search.wanted, search.wanted_passed_on = wanted, False
         search.reason = {"run": "Resuming.", "pause": "Pausing.", "cancel": "Cancelling."}[wanted]
         if search.state == JobState.PAUSED and wanted == "run":
             search.state = JobState.QUEUED

@@ -8,11 +8,13 @@ from shoal.search_spec import Search
 
 _MOST_BY_DEFAULT = 16
 
-Promise = Mapping[str, float | None]
+Predictions = Mapping[str, float | None]
 """For each open trial of a search, by job id: its predicted final value, signed so that higher is better."""
 
 
-def width(search: Search, trial: Job, situation: Snapshot, others: Collection[Job], searches: int) -> int:
+def max_open_trials(
+    search: Search, trial: Job, situation: Snapshot, others: Collection[Job], searches: int
+) -> int:
     """How many trials may be open, beside the tenant's `others` jobs. It has that many `searches` in all."""
     pools = [pool for pool in situation.pools if trial.accepts(pool)]
     nodes = [node for node in situation.nodes if trial.accepts(node) and node.pool is None]
@@ -34,21 +36,21 @@ def width(search: Search, trial: Job, situation: Snapshot, others: Collection[Jo
     return max(1, min(fitting, search.parallel or _MOST_BY_DEFAULT))
 
 
-def weigh(situation: Snapshot, searches: Collection[Promise]) -> Snapshot:
+def weigh(situation: Snapshot, searches: Collection[Predictions]) -> Snapshot:
     """Gives each search's trials a weight of 1 between them, and has them make way for a job that waits."""
     jobs = {job.id: job for job in situation.jobs}
     # A search that has a trial running is not waiting, however many more it has.
     served = {
         job_id
-        for promise in searches
-        if any(jobs[one].blocks for one in promise if one in jobs)
-        for job_id in promise
+        for predictions in searches
+        if any(jobs[one].blocks for one in predictions if one in jobs)
+        for job_id in predictions
     }
     waiting = [job for job in situation.jobs if not job.blocks and job.id not in served]
-    for promise in searches:
-        weights = _weights({job_id: score for job_id, score in promise.items() if job_id in jobs})
+    for predictions in searches:
+        weights = _weights({job_id: score for job_id, score in predictions.items() if job_id in jobs})
         trials = sorted((jobs[job_id] for job_id in weights), key=lambda trial: -weights[trial.id])
-        rivals = [job for job in waiting if job.id not in promise]
+        rivals = [job for job in waiting if job.id not in predictions]
         # One trial keeps its place in the queue, as an ordinary job would.
         senior = next((one for one in trials if one.blocks and not _older(_peers(one, rivals), one)), None)
         for trial in trials:
@@ -65,12 +67,12 @@ def _older(jobs: list[Job], trial: Job) -> bool:
     return any(job.submitted_at_s < trial.submitted_at_s for job in jobs)
 
 
-def _weights(promise: Promise) -> dict[str, float]:
+def _weights(predictions: Predictions) -> dict[str, float]:
     """Each place in the ranking halves the weight. A trial that has not reported is put in the middle."""
-    scores = [score for score in promise.values() if score is not None]
+    scores = [score for score in predictions.values() if score is not None]
     places = {
         job_id: max(len(scores) - 1, 0) / 2 if score is None else sum(other > score for other in scores)
-        for job_id, score in promise.items()
+        for job_id, score in predictions.items()
     }
     total = sum(0.5**place for place in places.values())
     return {job_id: 0.5**place / total for job_id, place in places.items()}

@@ -1,8 +1,8 @@
-"""How a search stands: what it has spent, whether it is over, and why."""
+"""A search's status: what it has spent, whether it is over, and why."""
 
 import re
 
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.db import tables
 from shoal.service.searches.trials import Trial, load
 from shoal.text import format_duration
@@ -13,18 +13,18 @@ ALIKE_FAILURES = 5
 _DRIVER_FAILS = "Its driver keeps failing; see ray.log in the server's home."
 
 
-def keep_accounts(live: Live, search: tables.Search, current: list[Trial]) -> None:
+def update_totals(rows: ActiveRows, search: tables.Search, current: list[Trial]) -> None:
     for trial in current:
         search.worker_s += trial.job.worker_s - trial.row.counted_s
         trial.row.counted_s = trial.job.worker_s
         search.ended += trial.row.ended
     if search.wanted != "run":
-        _stop_clock(search, live.now)
+        _stop_clock(search, rows.now)
     elif search.running_since is None and any(trial.job.workers for trial in current):
-        search.running_since = live.now
+        search.running_since = rows.now
 
 
-def spent(search: tables.Search, now: float) -> str | None:
+def spent_budget(search: tables.Search, now: float) -> str | None:
     """Which budget has run out, apart from the number of trials."""
     goal = search.spec.search
     if goal.target is not None and search.peak is not None and goal.score(search.peak - goal.target) >= 0:
@@ -37,7 +37,7 @@ def spent(search: tables.Search, now: float) -> str | None:
     return None
 
 
-def unreported(search: tables.Search, ended: list[Trial]) -> str | None:
+def find_unreported_metric(search: tables.Search, ended: list[Trial]) -> str | None:
     """The fault, if a trial has run to its end without reporting the metric."""
     metric = search.spec.search.metric
     for trial in ended:
@@ -47,7 +47,7 @@ def unreported(search: tables.Search, ended: list[Trial]) -> str | None:
     return None
 
 
-def failing_alike(ended: list[Trial]) -> str | None:
+def find_common_failure(ended: list[Trial]) -> str | None:
     """The fault, if enough trials have ended, and all with one error apart from its numbers.
 
     Trials that diverged are left out: their settings were poor, and others may do well.
@@ -59,42 +59,49 @@ def failing_alike(ended: list[Trial]) -> str | None:
     return None
 
 
-def show(live: Live, search: tables.Search, going: list[Trial], fault: str | None, *, troubled: bool) -> None:
+def update_state(
+    rows: ActiveRows,
+    search: tables.Search,
+    open_trials: list[Trial],
+    fault: str | None,
+    *,
+    driver_fails: bool,
+) -> None:
     """Gives a search its state and reason."""
     goal = search.spec.search
     if search.wanted == "cancel":
         state, reason = (
-            (search.state, "Cancelling.") if going else (JobState.CANCELLED, "Cancelled on request.")
+            (search.state, "Cancelling.") if open_trials else (JobState.CANCELLED, "Cancelled on request.")
         )
-    elif fault and not going:
+    elif fault and not open_trials:
         state, reason = JobState.FAILED, fault
-    elif not going and (search.ending or search.made >= goal.trial_count):
-        state, reason = _outcome(search, load(live.session, search))
+    elif not open_trials and (search.ending or search.made >= goal.trial_count):
+        state, reason = _outcome(search, load(rows.session, search))
     elif search.wanted == "pause":
-        paused = all(trial.job.state == JobState.PAUSED for trial in going)
+        paused = all(trial.job.state == JobState.PAUSED for trial in open_trials)
         state, reason = (JobState.PAUSED, "Paused on request.") if paused else (search.state, "Pausing.")
     else:
         state = JobState.QUEUED if search.running_since is None else JobState.RUNNING
-        reason = _DRIVER_FAILS if troubled else fault or _progress(search, going)
+        reason = _DRIVER_FAILS if driver_fails else fault or _progress(search, open_trials)
     search.state, search.reason = state, reason
     if state.final:
-        search.finished_at = live.now
-        _stop_clock(search, live.now)
+        search.finished_at = rows.now
+        _stop_clock(search, rows.now)
 
 
-def _progress(search: tables.Search, going: list[Trial]) -> str:
+def _progress(search: tables.Search, open_trials: list[Trial]) -> str:
     goal = search.spec.search
     if search.ending:
         return f"Its trials are stopping: {search.ending}."
     if not search.made:
         return "Starting Tune."
-    training = sum(trial.job.state == JobState.RUNNING for trial in going)
-    told = f"Trials: {search.ended} of {goal.trial_count} ended, {training} running."
-    if going and not training:
-        return f"{told} Trial {going[0].row.number}: {going[0].job.reason}"
-    if search.peak is None and any(trial.job.training and trial.job.training.epoch for trial in going):
-        return f"{told} None has reported {goal.metric!r} yet."
-    return told
+    training = sum(trial.job.state == JobState.RUNNING for trial in open_trials)
+    summary = f"Trials: {search.ended} of {goal.trial_count} ended, {training} running."
+    if open_trials and not training:
+        return f"{summary} Trial {open_trials[0].row.number}: {open_trials[0].job.reason}"
+    if search.peak is None and any(trial.job.training and trial.job.training.epoch for trial in open_trials):
+        return f"{summary} None has reported {goal.metric!r} yet."
+    return summary
 
 
 def _outcome(search: tables.Search, trials: list[Trial]) -> tuple[JobState, str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
@@ -11,20 +11,17 @@ from shoal.errors import Invalid
 from shoal.schedulers import Resources
 from shoal.schedulers.estimates.curve_fit import finite, fit_slaq
 from shoal.search_spec import Search, Settings
-from shoal.service.active.rows import Live
+from shoal.service.active.rows import ActiveRows
 from shoal.service.artifacts import retention
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.db.job_state import AWAITING_PLAN, set_state
 from shoal.service.db.stored import TrainingStatus, TrialResult
-from shoal.service.jobs import submission
-from shoal.service.reconciler import attempts
 from shoal.service.searches import space
 from shoal.service.tuning import rungs
 from shoal.service.tuning.protocol import Result, TrialRecord
 from shoal.wire import JobState
 
-BARRED_S = 300
+CEILING_WAIT_S = 300
 """How long a trial waits for its tenant's ceiling to be raised to its minimum."""
 
 ENDED = tables.Trial.ended.is_(True)
@@ -56,42 +53,47 @@ def load(session: Session, search: tables.Search, *conditions: ColumnElement[boo
     return [Trial(*pair) for pair in session.execute(query.order_by(tables.Trial.number))]
 
 
-def make(live: Live, search: tables.Search, settings: Settings) -> Trial:
-    """Settings that make no spec give a job that has failed."""
+def open_job_ids(session: Session, searches: list[tables.Search]) -> set[str]:
+    query = select(tables.Trial.job_id).where(
+        tables.Trial.search_id.in_([one.id for one in searches]), ~ENDED
+    )
+    return set(session.scalars(query)) if searches else set()
+
+
+def make(rows: ActiveRows, search: tables.Search, settings: Settings) -> Trial:
+    """Adds a trial and its job. If the settings make no valid spec, that job has failed already."""
     try:
         spec, fault = space.trial_spec(search.spec, settings), None
     except Invalid as error:
         spec, fault = space.common_spec(search.spec), str(error)
     search.made += 1
     spec = spec.model_copy(update={"name": f"{search.name[:190]}-{search.made}"})
-    spec = scheduler_inputs.with_default_gpus(spec, live.cluster, live.nodes.values())
-    job = submission.add(live.session, spec, f"search {search.id}", live.now)
+    spec = scheduler_inputs.with_default_gpus(spec, rows.cluster, rows.nodes.values())
+    job = rows.add_job(spec, f"search {search.id}")
     row = tables.Trial(search_id=search.id, number=search.made, job_id=job.id, settings=settings)
-    live.session.add(row)
-    live.session.flush()
+    rows.session.add(row)
+    rows.session.flush()
     if fault:
-        set_state(live.session, job, JobState.FAILED, f"Its settings make no spec: {fault}", live.now)
+        rows.set_state(job, JobState.FAILED, f"Its settings make no spec: {fault}")
     else:
-        live.jobs[job.id] = job
         # Its coordinator starts while it waits, so that it can take a block the moment that one is free.
-        attempts.begin(live, job)
-    live.unsettled = True
+        rows.begin_attempt(job)
     return Trial(row, job)
 
 
-def follow(live: Live, search: tables.Search, trial: Trial) -> None:
+def update(rows: ActiveRows, search: tables.Search, trial: Trial) -> None:
     """Brings a trial's row up to its job, and ends a job that can come to nothing."""
     row, job, goal = *trial, search.spec.search
     if job.training:
-        _read_on(live.session, search, trial, job.training)
-    best = best_checkpoint(live.session, goal, job)
+        _read_new_results(rows.session, search, trial, job.training)
+    best = best_checkpoint(rows.session, goal, job)
     value = (best or job).metrics.get(goal.metric, math.nan)
     counts = math.isfinite(value) and job.state not in (JobState.FAILED, JobState.CANCELLED)
     row.value = value if counts else None
     if job.state.final:
         row.ended, row.predicted = True, None
     else:
-        _check_ceiling(live, trial)
+        _check_ceiling(rows, trial)
 
 
 def best_checkpoint(session: Session, goal: Search, job: tables.Job) -> tables.Checkpoint | None:
@@ -102,25 +104,21 @@ def best_checkpoint(session: Session, goal: Search, job: tables.Job) -> tables.C
     return retention.best(retention.listed(session, job.id), goal)
 
 
-def stop(live: Live, job: tables.Job, reason: str) -> None:
+def stop(rows: ActiveRows, job: tables.Job, reason: str) -> None:
     """Ends training as a stop rule does: the job saves, runs the code after its loop, and succeeds."""
     if job.stop is None and not job.state.final and job.wanted != "cancel":
-        job.stop, live.unsettled = reason, True
+        rows.stop_training(job, reason)
         if not job.samples:
-            want(live, job, "cancel", reason)
+            ask_to(rows, job, "cancel", reason)
 
 
-def want(live: Live, job: tables.Job, wanted: Literal["run", "pause", "cancel"], why: str) -> None:
-    if job.state.final or job.wanted in (wanted, "cancel"):
-        return
-    job.wanted, job.wanted_at, live.unsettled = wanted, live.now, True
-    live.record(job, "requested", f"Asked to {wanted} by its search: {why}.")
-    if job.state == JobState.PAUSED and wanted == "run":
-        set_state(live.session, job, JobState.QUEUED, AWAITING_PLAN, live.now)
+def ask_to(rows: ActiveRows, job: tables.Job, wanted: tables.Wanted, why: str) -> None:
+    if not job.state.final and job.wanted not in (wanted, "cancel"):
+        rows.set_wanted(job, wanted, f"Asked to {wanted} by its search: {why}.")
 
 
 def next_rung(goal: Search, passed: int) -> Rung | None:
-    """For a trial that has passed so many grace periods."""
+    """Where a trial is judged next, once it has passed so many grace periods."""
     if goal.early_stopping == "none":
         return None
     periods = rungs.next_judged(goal, passed)
@@ -134,7 +132,9 @@ def verdict(goal: Search, result: Result) -> str:
     return f"{goal.metric} {result.value:.4g} {rule} at {result.samples:,} samples"
 
 
-def _read_on(session: Session, search: tables.Search, trial: Trial, training: TrainingStatus) -> None:
+def _read_new_results(
+    session: Session, search: tables.Search, trial: Trial, training: TrainingStatus
+) -> None:
     row, goal, table = trial.row, search.spec.search, tables.MetricPoint
     period_samples = goal.grace_samples or goal.grace_epochs * training.dataset_size
     points = select(table.id, table.name, table.samples, table.value).where(table.id > row.read_through)
@@ -161,16 +161,14 @@ def _predict(goal: Search, results: list[TrialResult], total_samples: int) -> fl
     return goal.score(-fit.at(total_samples)) if fit else results[-1].value
 
 
-def _check_ceiling(live: Live, trial: Trial) -> None:
+def _check_ceiling(rows: ActiveRows, trial: Trial) -> None:
     row, job = trial
-    request, ceiling = (
-        scheduler_inputs.request(job.id, job.spec),
-        scheduler_inputs.tenant(live.tenants[job.tenant]).ceiling,
-    )
+    request = scheduler_inputs.request(job.id, job.spec)
+    ceiling = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling
     if job.wanted != "run" or ceiling.left(Resources()).fits(request.worker) >= request.min_workers:
-        row.barred_since = None
-    elif row.barred_since is None:
-        row.barred_since = live.now
-    elif live.now - row.barred_since > BARRED_S:
-        job.stop = "its tenant's ceiling is below its minimum"
-        want(live, job, "cancel", job.stop)
+        row.over_ceiling_since = None
+    elif row.over_ceiling_since is None:
+        row.over_ceiling_since = rows.now
+    elif rows.now - row.over_ceiling_since > CEILING_WAIT_S:
+        rows.stop_training(job, reason := "its tenant's ceiling is below its minimum")
+        ask_to(rows, job, "cancel", reason)

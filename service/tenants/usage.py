@@ -1,12 +1,15 @@
-"""What tenants have used. A period takes in the clock hours that begin within it."""
+"""Records and reports what tenants have used. A period takes in the clock hours that begin within it."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import Session
 
 from shoal import spreadsheet, wire
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import paging, stored, tables
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.service.tenants.tenants import HOUR_S
 
@@ -21,6 +24,36 @@ _BY_JOB = (
     .join(_used, _used.job_id == _job.id)
     .group_by(_job.number)
 )
+
+
+def charge(
+    session: Session, job: tables.Job, block: tables.Block, price: float, since: float, until: float
+) -> None:
+    """Charges for a block at an hourly price. Each clock hour's part of the time goes to that hour's row."""
+    while since < until:
+        hour_at = _hour_of(since)
+        seconds, since = min(until, hour_at + HOUR_S) - since, hour_at + HOUR_S
+        if (used := session.get(_used, (job.id, hour_at))) is None:
+            used = _used(job_id=job.id, hour_at=hour_at, tenant=job.tenant, worker_s=0, gpu_s=0, cost=0)
+            session.add(used)
+        used.gpu_s += seconds * len(block.nodes) * block.worker.gpus
+        for total in (used, job, session.get_one(tables.Tenant, job.tenant)):
+            total.worker_s += seconds * len(block.nodes)
+            total.cost += seconds / HOUR_S * price
+
+
+@contextmanager
+def preloaded(session: Session, job_ids: Collection[str], now: float) -> Iterator[object]:
+    """Keeps these jobs' rows for this hour in the session, so that `charge` sends no query for each."""
+    query = select(_used).where(_used.job_id.in_(job_ids), _used.hour_at == _hour_of(now))
+    held = session.scalars(query).all() if job_ids else []
+    yield held
+
+
+def hourly_price(prices: wire.Prices, worker: stored.WorkerShape, node: stored.Node) -> float:
+    gpu_hour = prices.gpu_types.get(node.gpu_type or "", prices.gpu_hour)
+    price = worker.gpus * gpu_hour + worker.cpus * prices.cpu_hour + worker.memory_gb * prices.memory_gb_hour
+    return price * (prices.spot_factor if node.spot else 1)
 
 
 def of_tenant(
@@ -60,6 +93,10 @@ def to_csv(
             query = query.where(_used.tenant == find_tenant(session, caller, tenant).name)
         rows = session.execute(query.order_by(_job.tenant, _job.number)).all()
     return spreadsheet.to_csv(query.selected_columns.keys(), rows)
+
+
+def _hour_of(at: float) -> int:
+    return int(at // HOUR_S) * HOUR_S
 
 
 def _period(since: datetime | None, until: datetime | None) -> list[ColumnElement[bool]]:

@@ -183,8 +183,8 @@ def things(service):
     settle(service)
     with service.database.write() as session:
         session.add(tables.Usage(job_id=job_id, hour_at=0, tenant=TENANT, worker_s=1, gpu_s=0, cost=0))
-        shunned = {"shunned_until": time.time() + 600, "shunned_for": "It lost a block: hidden-error"}
-        session.execute(update(tables.Node).filter_by(id="node-0").values(shunned))
+        avoided = {"avoided_until": time.time() + 600, "avoided_for": "It lost a block: hidden-error"}
+        session.execute(update(tables.Node).filter_by(id="node-0").values(avoided))
     token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}

@@ -32,7 +32,7 @@ class Retiring:
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     collect = polling._collect
-    monkeypatch.setattr(polling, "_collect", lambda *a, **k: replace(collect(*a, **k), heard_s=1e9))
+    monkeypatch.setattr(polling, "_collect", lambda *a, **k: replace(collect(*a, **k), answering_s=1e9))
     with scripted_service(tmp_path) as service:
         yield Retiring(service)
 

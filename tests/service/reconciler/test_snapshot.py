@@ -11,7 +11,7 @@ from shoal.service import cluster
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.jobs import jobs
 from shoal.service.reconciler import autoscaling
-from shoal.service.reconciler.curve_cache import Thinned
+from shoal.service.reconciler.curve_cache import DownsampledCurve
 from tests.support.cluster import ADMIN, settle, skip_ahead, submit
 
 
@@ -92,7 +92,7 @@ def test_demand_goes_to_spot_then_to_on_demand_and_lapses_with_the_job(service):
 
 
 def test_a_long_curve_is_thinned_to_means_that_lie_on_it():
-    thinned = Thinned()
+    thinned = DownsampledCurve()
     for samples in range(10_000):
         thinned.add(samples, 5 - samples / 1000)
     thinned.add(10_000, float("nan"))

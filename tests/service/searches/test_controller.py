@@ -341,7 +341,7 @@ def test_a_trial_does_not_wait_for_ever_under_a_ceiling_below_its_minimum(plain)
     search_id = start_search(plain, {"workers": {"min": 2}}, trials=1)
     tenants.patch(plain, ADMIN, "default", TenantPatch(ceiling={"cpus": 1}))
     assert states(plain, search_id) == ["queued"]
-    skip_ahead(plain, trials.BARRED_S + 1)
+    skip_ahead(plain, trials.CEILING_WAIT_S + 1)
     search = look(plain, search_id)
     assert search.state == "failed"
     assert "ceiling is below its minimum" in search.reason

@@ -1,0 +1,53 @@
+"""Gives each job the state, reason and workers that its attempt and blocks imply."""
+
+from shoal.service.active.rows import ActiveRows
+from shoal.service.db import stored, tables
+from shoal.service.db.job_state import AWAITING_PLAN
+from shoal.service.reconciler import backoff
+from shoal.service.reconciler.polling import PollResults
+from shoal.wire import JobState
+
+
+def update_job_states(rows: ActiveRows, polls: PollResults) -> None:
+    jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED]
+    rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls))
+
+
+def _update(rows: ActiveRows, job: tables.Job, polls: PollResults) -> None:
+    assignments, silent = rows.assignments(job), polls.of(rows.attempts.get(job.id)).in_doubt
+    workers = [
+        stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
+        for assignment in assignments
+        for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
+        if assignment.working and not silent
+    ]
+    state, reason = _state_and_reason(rows, job, len(workers), silent=silent)
+    rows.set_state(job, state, job.reason if job.wanted != "run" or rows.has_failed(job) else reason)
+    job.workers = workers if state == JobState.RUNNING else []
+    job.allocated = sum(len(one.nodes) for one in assignments if rows.block_of(one))
+
+
+def _state_and_reason(
+    rows: ActiveRows, job: tables.Job, workers: int, *, silent: bool
+) -> tuple[JobState, str]:
+    attempt, assignments = rows.attempts.get(job.id), rows.assignments(job)
+    holding = job.training.holding if job.training else None
+    backing_off = f"Backing off. {backoff.explain(job)}" if job.retry_at > rows.now else None
+    planned = backing_off or job.planned_reason or AWAITING_PLAN
+    if silent and assignments:
+        return JobState.STARTING, "Its coordinator does not answer. If it is only cut off, training goes on."
+    if workers and holding and workers < job.spec.size.min:
+        return JobState.STARTING, f"Training is {holding}. {planned}"
+    if workers:
+        return JobState.RUNNING, (attempt and attempt.storage_error) or planned
+    exiting = any(one.reported_state == "ending" and one.phase != "dead" for one in assignments)
+    if exiting or rows.is_concluding(job) or job.wanted != "run":
+        return job.state, job.reason  # How its commands exit decides what comes next.
+    if not rows.cluster.reachable:
+        return JobState.STARTING if assignments else JobState.QUEUED, "The cluster does not answer."
+    if starting := rows.assignments(job, "wanted"):
+        if any(one.block_id is None for one in starting):
+            return JobState.STARTING, "Waiting for other blocks to leave."
+        installing = ", and installing its requirements" if job.spec.requirements else ""
+        return JobState.STARTING, f"Starting its workers{installing}."
+    return JobState.QUEUED, planned
