@@ -24,10 +24,12 @@ def database_url(request, tmp_path):
 
 
 @pytest.fixture
-def service(database_url, tmp_path):
+def service(request, database_url, tmp_path):
     """A service on a scripted cluster of 2 nodes with 2 CPUs each. The test takes its turns."""
     from tests.support.cluster import scripted_service
 
+    if database_url.startswith("postgresql"):
+        database_url = request.getfixturevalue("postgres_server").recycled_database()
     with scripted_service(tmp_path, database=database_url) as service:
         yield service
 

@@ -27,6 +27,7 @@ from shoal.service.settings import Settings
 from shoal.service.tuning.protocol import Decisions
 from shoal.spec import JobSpec
 from shoal.wire import JobPatch, JobState
+from tests.support import sqlite
 
 ADMIN = Caller("admin")
 _pids = itertools.count(1000)
@@ -189,9 +190,11 @@ class FakeCluster:
 @contextmanager
 def scripted_service(folder, cluster=None, **settings):
     cluster = cluster or FakeCluster()
+    settings = Settings(**{"home": folder / "home", "policy": "fifo"} | settings)
+    sqlite.copy_template(settings.database_url)
     with (
         mock.patch("shoal.service.reconciler.polling.poll", cluster.poll),
-        Service(Settings(**{"home": folder / "home", "policy": "fifo"} | settings), cluster) as service,
+        Service(settings, cluster) as service,
     ):
         if service.lease.epoch is not None:
             service.reconciler.turn()

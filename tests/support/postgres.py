@@ -14,6 +14,22 @@ import pytest
 
 from tests.support.processes import wait_until
 
+# Of the rows that the migrations make, the version stays, and the lease is put back as it began.
+_RECYCLE = """
+CREATE SCHEMA IF NOT EXISTS recycled;
+SET search_path = recycled;
+SET session_replication_role = replica;  -- Foreign keys are not checked, so any order of tables will do.
+DO $$ DECLARE one record; BEGIN
+    FOR one IN SELECT relname, relkind FROM pg_class WHERE relnamespace = 'recycled'::regnamespace LOOP
+        IF one.relkind = 'S' THEN PERFORM setval(one.relname::text, 1, false);
+        ELSIF one.relname = 'lease' THEN UPDATE lease SET epoch = 0, holder = '', expires_at = 0;
+        ELSIF one.relkind = 'r' AND one.relname <> 'alembic_version' THEN
+            EXECUTE format('DELETE FROM %I', one.relname);
+        END IF;
+    END LOOP;
+END $$
+"""
+
 
 class Server:
     def __init__(self, folder):
@@ -54,6 +70,11 @@ class Server:
         name = f"test_{next(self._numbers)}"
         self.execute(f"CREATE SCHEMA {name}")
         return f"{self.url('postgres')}&options=-csearch_path%3D{name}"
+
+    def recycled_database(self):
+        """The same database at each call, without its rows. It keeps its tables, which are slow to make."""
+        self.execute(_RECYCLE)
+        return f"{self.url('postgres')}&options=-csearch_path%3Drecycled"
 
 
 @contextmanager

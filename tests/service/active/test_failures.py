@@ -30,8 +30,12 @@ def refusing(service, change, condition):
         execute(service, function, f"{trigger} EXECUTE FUNCTION refuse()")
     else:
         execute(service, f"{trigger} BEGIN SELECT RAISE(ABORT, 'no'); END")
-    yield
-    execute(service, "DROP FUNCTION refuse CASCADE" if service.database.is_shared else "DROP TRIGGER refuse")
+    try:
+        yield
+    finally:
+        execute(
+            service, "DROP FUNCTION refuse CASCADE" if service.database.is_shared else "DROP TRIGGER refuse"
+        )
 
 
 @contextmanager

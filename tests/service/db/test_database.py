@@ -26,11 +26,13 @@ def test_the_migrations_build_the_tables_that_the_models_describe(service):
         assert compare_metadata(MigrationContext.configure(connection), tables.Base.metadata) == []
 
 
-def test_a_database_of_a_later_release_is_refused(service):
-    with service.database.write() as session:
-        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(Invalid, match="later release"):
-        service.database.migrate()
+def test_a_database_of_a_later_release_is_refused(database_url):
+    with closing(Database(database_url)) as database:
+        database.migrate()
+        with database.write() as session:
+            session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+        with pytest.raises(Invalid, match="later release"):
+            database.migrate()
 
 
 @pytest.mark.parametrize(
