@@ -100,10 +100,17 @@ class Service(Context):
         """Why this replica should not be sent jobs now, if there is a reason."""
         if self._stopping:
             return "The service is stopping."
-        unreachable = self._leads and time.monotonic() > self._connected_by and self.reconciler.unreachable
-        if unreachable and not self._turning.error:
-            return f"The cluster does not answer: {unreachable}"
-        return self._turning.error
+        if self._turning.error or not self._leads:
+            return self._turning.error
+        if (mismatch := self.reconciler.mismatch) and mismatch.leaves_no_nodes:
+            return mismatch.message
+        if self.reconciler.unreachable and time.monotonic() > self._connected_by:
+            return f"The cluster does not answer: {self.reconciler.unreachable}"
+        return None
+
+    def warning(self) -> str | None:
+        """What an admin should mend, although this replica is ready."""
+        return self.reconciler.mismatch.message if self.reconciler.mismatch else None
 
     def stop(self) -> None:
         """Ends the leader's work and hands the lease over. Requests can still be answered."""

@@ -45,6 +45,7 @@ class ActiveRows:
         self.limits = limits
         self._failures = failures
         self._needs_follow_up = False
+        self._not_to_grow: set[str] = set()
 
         jobs = sorted(session.scalars(_LOCKED_JOBS if failures else _JOBS), key=lambda job: job.number)
         self.jobs: Mapping[str, tables.Job] = {job.id: job for job in jobs}
@@ -85,7 +86,8 @@ class ActiveRows:
         return job.id in self.attempts and self.attempts[job.id].concluding
 
     def may_grow(self, job: tables.Job) -> bool:
-        return job.wanted == "run" and job.retry_at <= self.now and not self.is_concluding(job)
+        held_back = job.retry_at > self.now or job.id in self._not_to_grow
+        return job.wanted == "run" and not held_back and not self.is_concluding(job)
 
     def has_failed(self, row: tables.Job | tables.Search) -> bool:
         return self._failures is not None and self._failures.has_failed(row)
@@ -144,6 +146,10 @@ class ActiveRows:
     def stop_training(self, job: tables.Job, reason: str) -> None:
         """Has the job's coordinator end training, as it would under a stop rule."""
         job.stop, self._needs_follow_up = reason, True
+
+    def forbid_growth(self, job: tables.Job) -> None:
+        """Has `may_grow` say no for the rest of this transaction."""
+        self._not_to_grow.add(job.id)
 
     def begin_attempt(self, job: tables.Job) -> None:
         job.attempts += 1

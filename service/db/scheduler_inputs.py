@@ -85,10 +85,10 @@ def pools(cluster: tables.Cluster) -> tuple[schedulers.Pool, ...]:
 
 def closed_nodes(nodes: Collection[tables.Node], now: float) -> dict[str, str]:
     """Why each node that takes nothing new does not. A doubtful node is better than none at all."""
-    draining = {node.id: "It is draining." for node in nodes if node.offer.draining}
+    unusable = {node.id: why for node in nodes if (why := node.offer.why_closed)}
     avoided = {node.id: node.avoided_for for node in nodes if node.avoided_until > now}
-    closed = avoided | draining
-    return closed if any(node.offer.cpus and node.id not in closed for node in nodes) else draining
+    closed = avoided | unusable
+    return closed if any(node.offer.cpus and node.id not in closed for node in nodes) else unusable
 
 
 def _belongs(offer: Node, pool: wire.Pool) -> bool:

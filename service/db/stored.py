@@ -24,6 +24,12 @@ class Node:
     labels: dict[str, str] = field(default_factory=dict)
     spot: bool = False
     draining: bool = False
+    mismatch: str | None = None
+    """Which other release of Shoal the node runs, as a sentence, if the leader cannot talk to it."""
+
+    @property
+    def why_closed(self) -> str | None:
+        return self.mismatch or ("It is draining." if self.draining else None)
 
 
 @dataclass(frozen=True)

@@ -4,38 +4,49 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.db import stored, tables
 from shoal.service.db.job_state import AWAITING_PLAN
 from shoal.service.reconciler import backoff
+from shoal.service.reconciler.compatibility import Mismatch
 from shoal.service.reconciler.polling import PollResults
 from shoal.wire import JobState
 
+_SILENT = "Its coordinator does not answer. If it is only cut off, training goes on."
 
-def update_job_states(rows: ActiveRows, polls: PollResults) -> None:
+
+def update_job_states(rows: ActiveRows, polls: PollResults, mismatch: Mismatch | None) -> None:
     jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED]
-    rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls))
+    rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls, mismatch))
 
 
-def _update(rows: ActiveRows, job: tables.Job, polls: PollResults) -> None:
-    assignments, silent = rows.assignments(job), polls.of(rows.attempts.get(job.id)).in_doubt
+def _update(rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mismatch | None) -> None:
+    assignments, poll = rows.assignments(job), polls.of(rows.attempts.get(job.id))
     workers = [
         stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
         for assignment in assignments
         for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
-        if assignment.working and not silent
+        if assignment.working and not poll.in_doubt
     ]
-    state, reason = _state_and_reason(rows, job, len(workers), silent=silent)
-    rows.set_state(job, state, job.reason if job.wanted != "run" or rows.has_failed(job) else reason)
+    state, reason = _state_and_reason(rows, job, len(workers), mismatch, silent=poll.in_doubt)
+    if rows.has_failed(job):
+        reason = job.reason
+    elif mismatch and not rows.cluster.reachable:
+        reason = mismatch.message  # It also explains why a coordinator of that release seems to be silent.
+    else:
+        reason = poll.mismatch or (reason if job.wanted == "run" else job.reason)
+    rows.set_state(job, state, reason)
     job.workers = workers if state == JobState.RUNNING else []
     job.allocated = sum(len(one.nodes) for one in assignments if rows.block_of(one))
 
 
 def _state_and_reason(
-    rows: ActiveRows, job: tables.Job, workers: int, *, silent: bool
+    rows: ActiveRows, job: tables.Job, workers: int, mismatch: Mismatch | None, *, silent: bool
 ) -> tuple[JobState, str]:
     attempt, assignments = rows.attempts.get(job.id), rows.assignments(job)
     holding = job.training.holding if job.training else None
     backing_off = f"Backing off. {backoff.explain(job)}" if job.retry_at > rows.now else None
     planned = backing_off or job.planned_reason or AWAITING_PLAN
+    if mismatch and workers < job.spec.size.max:
+        planned = f"{planned} {mismatch.message}"
     if silent and assignments:
-        return JobState.STARTING, "Its coordinator does not answer. If it is only cut off, training goes on."
+        return JobState.STARTING, _SILENT
     if workers and holding and workers < job.spec.size.min:
         return JobState.STARTING, f"Training is {holding}. {planned}"
     if workers:

@@ -19,6 +19,7 @@ from shoal.service.reconciler import (
     allocation,
     attempts,
     autoscaling,
+    compatibility,
     job_states,
     observing,
     planning,
@@ -26,7 +27,13 @@ from shoal.service.reconciler import (
     snapshot,
 )
 from shoal.service.reconciler.curve_cache import CurveCache
-from shoal.service.runtime.interface import ClusterUnreachable, ClusterView, NodeDemand, Runtime
+from shoal.service.runtime.interface import (
+    ClusterIncompatible,
+    ClusterUnreachable,
+    ClusterView,
+    NodeDemand,
+    Runtime,
+)
 from shoal.service.searches.controller import SearchController
 from shoal.service.settings import Settings
 
@@ -40,6 +47,8 @@ class Reconciler:
         self.clock: Callable[[], float] = time.time
         self.unreachable: str | None = "It has not been asked yet."
         """Why the cluster did not answer in the last turn."""
+        self.mismatch: compatibility.Mismatch | None = None
+        """Which parts of the cluster ran another release in the last turn."""
         self._context = context
         self._runtime = runtime
         self._settings = settings
@@ -79,7 +88,7 @@ class Reconciler:
                 planning.record_plan(rows, plan)
             if view:
                 allocation.assign_blocks(rows, view)
-            job_states.update_job_states(rows, polls)
+            job_states.update_job_states(rows, polls, self.mismatch)
             calls = actions.prepare_calls(rows, view, self._runtime, self._context) if view else {}
 
         if view:
@@ -102,13 +111,19 @@ class Reconciler:
             self._context.changed.set()
 
     def _observe_cluster(self) -> ClusterView | None:
+        view, earlier = None, self.mismatch
         try:
-            return self._runtime.observe()
+            view = self._runtime.observe()
+            self.mismatch = compatibility.check_nodes(view)
+        except ClusterIncompatible as error:
+            self.mismatch = compatibility.Mismatch(str(error), leaves_no_nodes=True)
         except ClusterUnreachable as error:
             if self.unreachable is None:
                 _log.warning("The cluster does not answer: %s", error)
-            self.unreachable = str(error)
-            return None
+            self.unreachable, self.mismatch = str(error), None
+        if self.mismatch and self.mismatch != earlier:
+            _log.warning("%s", self.mismatch.message)
+        return view
 
     def _poll_coordinators(self) -> polling.PollResults:
         with self._context.database.read() as session:

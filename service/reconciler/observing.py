@@ -49,6 +49,8 @@ def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Sta
     """Returns the status that was recorded, if the coordinator gave one that follows what is stored."""
     attempt = rows.attempts[job.id]
     poll = polls.of(attempt)
+    if poll.mismatch:
+        rows.forbid_growth(job)  # A new block could not talk to this coordinator either.
     if status := poll.status if poll.after == attempt.acknowledged else None:
         records.store(rows, job, attempt, status.records)
         if status.training:
@@ -150,6 +152,8 @@ def _check_assignment(
     seen = view.blocks.get(block.name) if block else None
     if gone:
         _declare_lost(rows, assignment, f"node {gone} is gone")
+    elif other := [node for node in assignment.nodes if rows.nodes[node].offer.mismatch]:
+        rows.kill(assignment, f"node {other[0]} runs another release of Shoal")
     elif block is None or (seen is None and block.seen):
         _declare_lost(rows, assignment, "it has vanished from the cluster")
     elif seen and seen.state == "dead":
@@ -175,7 +179,7 @@ def _check_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None, 
     elif block.idle_since is not None and seen:
         idle_s = rows.now - block.idle_since
         broken = seen.state == "dead" or (seen.state == "busy" and idle_s > _KILL_DEADLINE_S)
-        if broken or idle_s >= idle_block_s or any(not node or node.offer.draining for node in nodes):
+        if broken or idle_s >= idle_block_s or any(not node or node.offer.why_closed for node in nodes):
             rows.stop_block(block)
 
 

@@ -1,15 +1,16 @@
 """Polls all coordinators at once, without letting a silent one hold up the turn."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from shoal.protocol.version import ProtocolMismatch
 from shoal.service.coordinator.control import DesiredState, Poll, Rung, Status, poll
 from shoal.service.db import tables
 
@@ -19,6 +20,8 @@ Requests = dict[str, tuple[str, Poll]]
 SILENCE_S = 3.0
 """After this long without an answer from its coordinator, a job is no longer said to be running."""
 _WAIT_S = 0.5
+_UNDECODABLE = "Its coordinator's replies cannot be decoded. It may run another release of Shoal."
+_log = logging.getLogger(__name__)
 _ASSIGNMENTS = select(tables.Assignment).filter_by(ended_at=None)
 _ATTEMPTS = (
     select(tables.Attempt, tables.Job.spec, tables.Job.planned_batch, tables.Job.stop)
@@ -40,7 +43,9 @@ class PollResult:
     silent_s: float = 0
     """How long the coordinator has been answering, or failing to, without a break."""
     in_doubt: bool = False
-    """The coordinator has been silent for a while, or ever since this server started."""
+    """The coordinator has not been understood for a while, or ever since this server started."""
+    mismatch: str | None = None
+    """Why the coordinator's answers are of no use. That is not silence, so it is never given up for it."""
 
 
 class PollResults(dict[str, PollResult]):
@@ -79,6 +84,7 @@ class _PollState:
     since: float
     answering: bool = True
     ever_answered: bool = False
+    mismatch: str | None = None
     pending: tuple[Future[Status], int] | None = None
 
 
@@ -109,12 +115,20 @@ def _collect(state: _PollState, *, fresh: bool) -> PollResult:
     now, status, after = time.monotonic(), None, 0
     if state.pending and state.pending[0].done():
         (answer, after), state.pending = state.pending, None
-        with suppress(OSError, ValueError):
-            status = answer.result()
+        try:
+            status, state.mismatch = answer.result(), None
+        except (ProtocolMismatch, ValueError) as error:
+            if state.mismatch is None:
+                _log.warning("A coordinator's reply cannot be used: %s", error)
+            state.mismatch, state.since = str(error) if isinstance(error, OSError) else _UNDECODABLE, now
+        except OSError:
+            state.mismatch = None
         if state.answering != (status is not None):
             state.answering, state.since = status is not None, now
     state.ever_answered |= status is not None
     elapsed_s = now - state.since
+    if state.mismatch:
+        return PollResult(in_doubt=True, mismatch=state.mismatch)
     if state.answering:
         return PollResult(status, after, fresh, answering_s=elapsed_s)
     return PollResult(silent_s=elapsed_s, in_doubt=elapsed_s > SILENCE_S or not state.ever_answered)

@@ -1,47 +1,29 @@
-"""What coordinators and the cluster report, in the types that are stored.
+"""Converts what coordinators and the cluster report into the types that are stored."""
 
-Each field is named, so that one which a message gains is not stored by accident.
-"""
+from dataclasses import fields
+from typing import Any
 
+from shoal.protocol.version import PROTOCOL, describe_mismatch
 from shoal.service.coordinator import control
 from shoal.service.db import stored
 from shoal.service.runtime import interface as runtime
 
 
 def node(offer: runtime.Node) -> stored.Node:
-    return stored.Node(
-        id=offer.id,
-        cpus=offer.cpus,
-        gpus=offer.gpus,
-        memory_gb=offer.memory_gb,
-        gpu_type=offer.gpu_type,
-        labels=offer.labels,
-        spot=offer.spot,
-        draining=offer.draining,
-    )
+    mismatch = None if offer.protocol == PROTOCOL else describe_mismatch("It", offer.protocol)
+    return stored.Node(**_fields_for(stored.Node, offer), mismatch=mismatch)
 
 
 def training(report: control.TrainingStatus, previous: stored.TrainingStatus | None) -> stored.TrainingStatus:
     """A coordinator counts from the start of its attempt, so a report that is repeated adds nothing."""
     earlier_s = previous.earlier_time_s if previous else {}
     earlier_bytes = previous.earlier_sent_bytes if previous else 0
-    return stored.TrainingStatus(
-        samples=report.samples,
-        total_samples=report.total_samples,
-        dataset_size=report.dataset_size,
-        epoch=report.epoch,
-        epochs=report.epochs,
-        base_batch_size=report.base_batch_size,
-        batch_size=report.batch_size,
-        local_steps=report.local_steps,
-        block_rounds=report.block_rounds,
-        samples_per_s=report.samples_per_s,
-        noise_scale=report.noise_scale,
-        holding=report.holding,
-        finishing=report.finishing,
-        time_s=earlier_s
-        | {name: earlier_s.get(name, 0) + spent_s for name, spent_s in report.time_s.items()},
-        sent_bytes=earlier_bytes + report.sent_bytes,
-        earlier_time_s=earlier_s,
-        earlier_sent_bytes=earlier_bytes,
-    )
+    time_s = earlier_s | {name: earlier_s.get(name, 0) + spent_s for name, spent_s in report.time_s.items()}
+    totals: dict[str, Any] = {"time_s": time_s, "sent_bytes": earlier_bytes + report.sent_bytes}
+    values = _fields_for(stored.TrainingStatus, report) | totals
+    return stored.TrainingStatus(**values, earlier_time_s=earlier_s, earlier_sent_bytes=earlier_bytes)
+
+
+def _fields_for(kind: type[Any], message: object) -> dict[str, Any]:
+    """Only the fields that the stored type has, so one that a message gains is not stored by accident."""
+    return {one.name: getattr(message, one.name) for one in fields(kind) if hasattr(message, one.name)}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from shoal.service.jobs import jobs
@@ -40,6 +41,17 @@ def test_readiness_says_what_is_wrong(api, service):
     settle(service)
     assert "cluster does not answer" in detail(api.get("/readyz"), 503)
     assert api.get("/healthz").status_code == 200
+
+
+def test_readiness_warns_of_nodes_of_another_release_and_fails_when_no_other_is_left(api, service):
+    nodes = service.runtime.nodes
+    assert api.get("/readyz").json() == {"status": "ready"}
+    nodes["node-0"] = replace(nodes["node-0"], protocol=1)
+    settle(service)
+    assert api.get("/readyz").json()["warning"].startswith("Node node-0 runs an earlier release")
+    nodes["node-1"] = replace(nodes["node-1"], protocol=1)
+    settle(service)
+    assert "No job can use 2 of 2 nodes" in detail(api.get("/readyz"), 503)
 
 
 def test_every_error_is_a_problem_document(api, monkeypatch):

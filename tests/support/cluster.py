@@ -22,7 +22,13 @@ from shoal.service.coordinator.outbox import Outbox
 from shoal.service.history import history
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs
-from shoal.service.runtime.interface import BlockView, ClusterUnreachable, ClusterView, Node
+from shoal.service.runtime.interface import (
+    BlockView,
+    ClusterIncompatible,
+    ClusterUnreachable,
+    ClusterView,
+    Node,
+)
 from shoal.service.settings import Settings
 from shoal.service.tuning.protocol import Decisions
 from shoal.spec import JobSpec
@@ -118,7 +124,7 @@ class FakeCluster:
 
     def __init__(self, nodes=2, slots=2):
         self.nodes = {f"node-{number}": Node(f"node-{number}", slots, 0, 16) for number in range(nodes)}
-        self.reachable, self.slow = True, False
+        self.reachable, self.slow, self.incompatible = True, False, None
         self.blocks, self.work, self.errors, self.coordinators = {}, {}, {}, {}
         self.started, self.wanted = [], []
         self.drivers = {}
@@ -136,6 +142,8 @@ class FakeCluster:
     def observe(self):
         if not self.reachable:
             raise ClusterUnreachable("the test has cut it off")
+        if self.incompatible:
+            raise ClusterIncompatible(self.incompatible)
         blocks = {name: self._run(name) for name in self.blocks}
         return ClusterView(list(self.nodes.values()), blocks, {name: name for name in self.coordinators})
 

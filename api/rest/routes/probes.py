@@ -16,7 +16,8 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz")
 def readyz(service: TheService) -> dict[str, str]:
-    """The service can take jobs. If not, a 503 says why."""
+    """The service can take jobs. If not, a 503 says why. A `warning` names nodes that cannot be used."""
     if reason := service.not_ready():
         raise Unavailable(reason)
-    return {"status": "ready"}
+    warning = service.warning()
+    return {"status": "ready"} | ({"warning": warning} if warning else {})
