@@ -4,10 +4,13 @@ It may use `shoal.protocol` and `shoal.storage`, and never Ray, SQL or `shoal.se
 Its folders are layers, listed in `pyproject.toml`: each imports only from those below it.
 """
 
-from shoal.trainers.data.cache import cached
-from shoal.trainers.loop import Loop, job_params
-from shoal.trainers.optim import LAMB, LARS
-from shoal.trainers.seeds import seed_what_is_unseeded
+from shoal.light_client import explaining_missing_packages
+
+with explaining_missing_packages():
+    from shoal.trainers.data.cache import cached
+    from shoal.trainers.loop import Loop, job_params
+    from shoal.trainers.optim import LAMB, LARS
+    from shoal.trainers.seeds import seed_what_is_unseeded
 
 __all__ = ["LAMB", "LARS", "Loop", "cached", "job_params"]
 

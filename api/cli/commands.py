@@ -1,6 +1,7 @@
-"""The commands, and how their errors are reported.
+"""Lists every command, and reports their errors. A new command is registered here.
 
-Every command's module is imported for any command, so each imports what is slow inside its functions.
+All the commands' modules are imported whichever one runs. So none may import, at its top, a package that
+the light client leaves out.
 """
 
 import logging
@@ -14,6 +15,7 @@ from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
 from shoal.api.cli.remote import access, admin, jobs, login, models, searches, secrets, submitting
 from shoal.errors import ShoalError
+from shoal.light_client import NeedsFullInstall, explaining_missing_packages
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -81,12 +83,13 @@ app.add_typer(access.tokens, name="tokens")
 
 
 def run(arguments: list[str]) -> None:
-    """Runs a command. What a user can mend is one line on stderr, and exit status 1."""
+    """Runs a command. An error that the user can fix is one line on stderr, with exit status 1."""
     client_log, handler = logging.getLogger("shoal.client"), NoteHandler()
     client_log.addHandler(handler)
     try:
-        app(arguments, prog_name="shoal")
-    except ShoalError as error:
+        with explaining_missing_packages():
+            app(arguments, prog_name="shoal")
+    except (ShoalError, NeedsFullInstall) as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -19,11 +19,15 @@ from shoal import access_wire, wire
 from shoal.client import credentials
 from shoal.client.rest import Reply, RestApi, route
 from shoal.client.retries import Result, retry
+from shoal.comparison import differences
 from shoal.errors import Invalid, NotFound, Unavailable
+from shoal.light_client import explaining_missing_packages
 from shoal.model_wire import Model, NewModel
+from shoal.overrides import original_of
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary
 from shoal.spec import JobSpec, Mode
+from shoal.specfile import revised
 
 _POLL_S = 0.5
 _log = logging.getLogger(__name__)
@@ -91,9 +95,6 @@ class Client:
 
     def clone(self, job_id: str, settings: Mapping[str, JsonValue] | None = None) -> wire.Job:
         """Queues a job like another, in the same code, with other values for fields such as `params.lr`."""
-        from shoal.overrides import original_of
-        from shoal.specfile import revised
-
         settings = settings or {}
         return self.submit(revised(original_of(self.job(job_id).spec, settings), settings))
 
@@ -143,7 +144,8 @@ class Client:
 
     def export_tensorboard(self, job_id: str, folder: str | Path, name: str | None = None) -> Path:
         """Writes a job's metrics as a TensorBoard run whose steps are samples. Returns the run's file."""
-        from shoal.client.tensorboard import write_run
+        with explaining_missing_packages():
+            from shoal.client.tensorboard import write_run
 
         return write_run(Path(folder) / self.job(job_id).id, self.metrics(job_id, name))
 
@@ -243,8 +245,6 @@ class Client:
 
     def compare_models(self, *references: str) -> dict[str, list[float | str | None]]:
         """A row for each metric, and for each setting that differs, with a value for each model."""
-        from shoal.comparison import differences
-
         models = [self.model(reference) for reference in references]
         rows: dict[str, list[float | str | None]] = {"model": [one.reference for one in models]}
         for name in sorted({name for one in models for name in one.metrics}):
@@ -441,7 +441,7 @@ class Client:
 
 
 def _pack(folder: str | Path, target: IO[bytes]) -> None:
-    from shoal.upload import archive
+    from shoal.upload import archive  # It is slow to import, and most commands upload nothing.
 
     for omission in archive.pack(Path(folder), target):
         _log.warning("%s", omission)

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.api.cli.output import note, say
+from shoal.api.cli.output import (
+    note,
+    say,
+)
 from shoal.api.cli.views import format_cost, format_event
 from shoal.api.signals import StopSignals
 from shoal.client import Client
@@ -39,12 +42,12 @@ def demo(
     started_s = time.monotonic()
     if output:
         output.mkdir(parents=True, exist_ok=True)
-    note("Starting Shoal, with a Ray cluster of two local nodes.")
     from shoal.api.cli.progress import ProgressView
     from shoal.api.server import running
     from shoal.api.web.pages.sign_in import link
     from shoal.service.settings import Settings
 
+    note("Starting Shoal, with a Ray cluster of two local nodes.")
     with tempfile.TemporaryDirectory(prefix="shoal-demo-") as home:
         # The Nones keep SHOAL_* variables from pointing the demo at a real database or cluster.
         settings = Settings(

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
-from shoal.api.cli.output import note, say
+from shoal.api.cli.output import (
+    note,
+    say,
+)
 from shoal.api.signals import StopSignals
 from shoal.errors import Invalid
-from shoal.service.telemetry import logs
 
 if TYPE_CHECKING:
     from shoal.service.settings import Settings
@@ -53,6 +56,8 @@ def serve(
         settings = read_settings(
             home=home, nodes=nodes, slots=slots, ray=ray, database=database, storage=storage, policy=policy
         )
+        from shoal.service.telemetry import logs
+
         logs.configure(settings.log_format)
         if settings.log_format == "json":
             result = progress = _log.info
@@ -75,8 +80,7 @@ def serve(
 
 
 def read_settings(**options: Any) -> "Settings":
-    """Those that are given, and the environment's for the rest."""
-    from pydantic import ValidationError
+    """The settings from these options, and from the environment for those that are None."""
     from pydantic_settings import SettingsError
 
     from shoal.service.settings import Settings
