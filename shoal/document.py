@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -56,6 +57,12 @@ def parse(raw: bytes, syntax: Syntax | None = None, what: str = "the spec") -> D
         return Document(flattener.plain(_load(text, syntax), ()), flattener.spellings)
     except ValueError as error:
         raise Invalid(f"{what} cannot be read: {error}") from error
+
+
+def parse_file(path: Path, syntax: Syntax | None = None, what: str | None = None) -> Document:
+    """Like `parse`. It reads no more of the file than it takes to find it too large."""
+    with path.open("rb") as file:
+        return parse(file.read(MAX_BYTES + 1), syntax, what or str(path))
 
 
 def dotted(location: Location) -> str:

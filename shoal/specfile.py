@@ -11,7 +11,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from shoal import overrides
-from shoal.document import MAX_BYTES, Document, Location, Syntax, dotted, parse
+from shoal.document import Document, Location, Syntax, dotted, parse, parse_file
 from shoal.errors import Invalid
 from shoal.recipes import RECIPES
 from shoal.search_spec import SearchSpec
@@ -83,8 +83,7 @@ def _moved(spellings: Mapping[Location, str], source: Location, target: Location
 
 def read_spec_file(path: Path) -> JobSpec:
     """Reads the spec in a file: JSON if its name says so, and otherwise JSON or YAML."""
-    with path.open("rb") as file:
-        return read_spec(file.read(MAX_BYTES + 1), "json" if path.suffix.lower() == ".json" else None)
+    return spec_in(parse_file(path, "json" if path.suffix.lower() == ".json" else None, "the spec"))
 
 
 def revised(spec: JobSpec, settings: Mapping[str, JsonValue | Document]) -> JobSpec:

@@ -1,6 +1,7 @@
 """The `shoal` command.
 
-It works through `shoal.client`. Only the commands that run a server or the simulator use more.
+`commands.py` lists the commands. Those in `remote` use only `shoal.client`, and those in `local` may also
+use the service and the schedulers. The other modules hold their shared input and output.
 """
 
 import gc

@@ -1,17 +1,16 @@
-"""What commands print. Results go to stdout and all else to stderr, and users' text is only ever text."""
+"""What commands print. Results go to stdout and all else to stderr. Users' text cannot steer the terminal."""
 
 import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from pydantic_core import to_json
+from rich.cells import cell_len
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
-"""Of a command that follows a job or a search, by the state in which that ends."""
+"""The exit status of a command that follows a job or a search, by its final state."""
 INTERRUPTED = 130
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
@@ -49,16 +48,16 @@ def print_json(value: Any, *, one_line: bool = False) -> None:
     print(to_json(value, indent=None if one_line else 2, ensure_ascii=True).decode(), flush=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints a table, unless it is blank."""
-    if text := format_table(headers, rows):
+def print_result(value: Any, text: str, as_json: bool) -> None:
+    """Prints a command's result: the value as JSON if that is asked for, and otherwise the text."""
+    if as_json:
+        print_json(value)
+    else:
         say(text)
 
 
 def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns, one line to a row and nothing cut off, so that an id can always be copied."""
-    from rich.cells import cell_len
-
     table = [[" ".join(printable(str(cell)).split()) for cell in row] for row in (headers, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     lines = []
@@ -68,9 +67,11 @@ def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> st
     return "\n".join(lines)
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
-    """Prints names and values, without those that have nothing to say."""
-    print_table(["", ""], [(name, value) for name, value in fields.items() if value not in (None, "")])
+def format_fields(fields: Mapping[str, object]) -> str:
+    """A line for each name and its value, unless the value is empty."""
+    return format_table(
+        ["", ""], [(name, value) for name, value in fields.items() if value not in (None, "")]
+    )
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from shoal.api.cli.output import format_metrics, print_fields, print_table, say
+from shoal.api.cli.output import format_fields, format_metrics, format_table
 from shoal.api.formats import format_log, short_id
 from shoal.text import counted, format_bytes, format_duration, time_shares
 from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
@@ -47,9 +47,8 @@ def format_warning(text: str) -> str:
 
 def format_warnings(events: list[Event]) -> str:
     """The latest of the events that cast doubt on a job's result. It is empty if there are none."""
-    warnings = [format_event(event) for event in events if event.kind in WARNING_KINDS]
-    hidden = len(warnings) - _MOST_WARNINGS_SHOWN
-    return "\n".join([f"({hidden} earlier warnings)"] * (hidden > 0) + warnings[-_MOST_WARNINGS_SHOWN:])
+    warnings = [event for event in events if event.kind in WARNING_KINDS]
+    return _format_latest(warnings, _MOST_WARNINGS_SHOWN, "warnings")
 
 
 def format_cost(events: list[Event]) -> str:
@@ -65,8 +64,8 @@ def interleaved(events: list[Event], logs: list[LogLine]) -> list[str]:
     return [text for _, text in sorted(lines, key=lambda line: line[0])]
 
 
-def print_jobs(jobs: list[Job]) -> None:
-    print_table(
+def format_jobs(jobs: list[Job]) -> str:
+    return format_table(
         ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "REASON"],
         [
             (
@@ -85,24 +84,24 @@ def print_jobs(jobs: list[Job]) -> None:
     )
 
 
-def print_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> None:
-    if job.error:
-        say(f"{job.error.rstrip()}\n")
-    if warnings := format_warnings(events):
-        say(f"{warnings}\n")
-    print_fields(_fields(job))
-    if job.workers:
-        say("")
-        print_table(
-            ["BLOCK", "RANK", "NODE", "PID"],
-            [(w.block, w.rank, short_id(w.node), w.pid) for w in job.workers],
-        )
-    if checkpoints:
-        say("")
-        print_table(["CHECKPOINT", "EPOCH", "SAMPLES", "SIZE", "KEPT AS", "METRICS"], map(_row, checkpoints))
-    hidden = len(events) - _MOST_EVENTS_SHOWN
-    say(f"\n({hidden} earlier events)" if hidden > 0 else "")
-    say("\n".join(map(format_event, events[-_MOST_EVENTS_SHOWN:])))
+def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> str:
+    """All about a job, in sections with a blank line between them."""
+    workers = [(worker.block, worker.rank, short_id(worker.node), worker.pid) for worker in job.workers]
+    columns = ["CHECKPOINT", "EPOCH", "SAMPLES", "SIZE", "KEPT AS", "METRICS"]
+    sections = [
+        (job.error or "").rstrip(),
+        format_warnings(events),
+        format_fields(_fields(job)),
+        format_table(["BLOCK", "RANK", "NODE", "PID"], workers) if workers else "",
+        format_table(columns, map(_row, checkpoints)) if checkpoints else "",
+        _format_latest(events, _MOST_EVENTS_SHOWN, "events"),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _format_latest(events: list[Event], most: int, noun: str) -> str:
+    earlier = [f"({len(events) - most} earlier {noun})"] if len(events) > most else []
+    return "\n".join([*earlier, *map(format_event, events[-most:])])
 
 
 def _fields(job: Job) -> dict[str, object]:

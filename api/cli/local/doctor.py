@@ -5,8 +5,12 @@ from typing import Annotated
 
 import typer
 
+from shoal.api.cli.inputs import AsJson
 from shoal.api.cli.local.serve import read_settings
-from shoal.api.cli.output import AsJson, print_json, say
+from shoal.api.cli.output import (
+    print_json,
+    say,
+)
 
 
 def doctor(

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from shoal.api.cli.output import AsJson, note, print_json, print_table
+from shoal.api.cli.inputs import AsJson
+from shoal.api.cli.output import (
+    format_table,
+    note,
+    print_json,
+    say,
+)
 
 if TYPE_CHECKING:
     from shoal.schedulers.simulator.measures import Summary
@@ -66,7 +72,7 @@ def simulate(
             print_json({"policy": name, **asdict(summary)}, one_line=True)
     else:
         note(f"Simulated: {len(jobs):,} jobs on {nodes:,} nodes of {gpus_per_node} GPUs.")
-        print_table(_HEADERS, [_row(name, summary) for name, summary in summaries.items()])
+        say(format_table(_HEADERS, [_row(name, summary) for name, summary in summaries.items()]))
     if plot:
         pictures.plot({name: measures.completion_times_s(replay) for name, replay in replays.items()}, plot)
 

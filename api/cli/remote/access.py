@@ -8,9 +8,14 @@ from typing import Annotated
 
 import typer
 
-from shoal.access_wire import DAY_S, Member, NewToken, NewUser, Role, User, UserPatch
-from shoal.api.cli.output import AsJson, note, print_fields, print_json, print_table, say
-from shoal.api.cli.remote.admin import checked
+from shoal.access_wire import DAY_S, Member, NewToken, NewUser, Role, Token, User, UserPatch
+from shoal.api.cli.inputs import AsJson, Limit, validated
+from shoal.api.cli.output import (
+    format_fields,
+    format_table,
+    note,
+    print_result,
+)
 from shoal.client import Client
 from shoal.errors import Invalid
 
@@ -28,40 +33,30 @@ _UNITS_S = {"m": 60, "h": 3600, "d": DAY_S}
 def whoami(as_json: AsJson = False) -> None:
     """Show who holds this token, and their roles."""
     me = Client().whoami()
-    if as_json:
-        return print_json(me)
     roles = "cluster admin" if me.cluster_admin else _format_roles(me.roles)
-    return print_fields({"name": me.name, "roles": roles, "token": me.token, "expires": _when(me.expires_at)})
+    fields = {"name": me.name, "roles": roles, "token": me.token, "expires": _when(me.expires_at)}
+    print_result(me, format_fields(fields), as_json)
 
 
 @users.callback(invoke_without_command=True)
 def _list_users(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         found = list(Client().users())
-        if as_json:
-            print_json(found)
-        else:
-            _print_users(found)
+        print_result(found, _format_users(found), as_json)
 
 
 @users.command("create")
 def create_user(name: UserName, cluster_admin: ClusterAdmin = False, as_json: AsJson = False) -> None:
     """Add a user."""
-    user = Client().create_user(checked(NewUser, {"name": name, "cluster_admin": cluster_admin}))
-    if as_json:
-        print_json(user)
-    else:
-        _print_users([user])
+    user = Client().create_user(validated(NewUser, {"name": name, "cluster_admin": cluster_admin}))
+    print_result(user, _format_users([user]), as_json)
 
 
 @users.command("set")
 def set_user(name: UserName, cluster_admin: ClusterAdmin, as_json: AsJson = False) -> None:
-    """Make a user a cluster admin, or end that."""
+    """Make a user a cluster admin, or take that away."""
     user = Client().update_user(name, UserPatch(cluster_admin=cluster_admin))
-    if as_json:
-        print_json(user)
-    else:
-        _print_users([user])
+    print_result(user, _format_users([user]), as_json)
 
 
 @users.command("remove")
@@ -75,10 +70,7 @@ def remove_user(name: UserName) -> None:
 def list_members(tenant: TenantName, as_json: AsJson = False) -> None:
     """List a tenant's members."""
     found = list(Client().members(tenant))
-    if as_json:
-        print_json(found)
-    else:
-        _print_members(found)
+    print_result(found, _format_members(found), as_json)
 
 
 @members.command("set")
@@ -90,10 +82,7 @@ def set_member(
 ) -> None:
     """Give a user a role in a tenant."""
     member = Client().set_member(tenant, user, role)
-    if as_json:
-        print_json(member)
-    else:
-        _print_members([member])
+    print_result(member, _format_members([member]), as_json)
 
 
 @members.command("remove")
@@ -107,20 +96,8 @@ def remove_member(tenant: TenantName, user: UserName) -> None:
 def _list_tokens(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         found = sorted(Client().tokens(), key=lambda token: token.created_at)
-        rows = [
-            (
-                one.id,
-                one.name,
-                one.user or f"{one.role} of {one.tenant}",
-                one.created_by,
-                _when(one.expires_at),
-            )
-            for one in found
-        ]
-        if as_json:
-            print_json(found)
-        else:
-            print_table(["ID", "NAME", "ACTS AS", "ISSUED BY", "EXPIRES"], rows)
+        table = format_table(["ID", "NAME", "ACTS AS", "ISSUED BY", "EXPIRES"], map(_token_row, found))
+        print_result(found, table, as_json)
 
 
 @tokens.command("create")
@@ -140,11 +117,10 @@ def create_token(
         "role": role,
         "expires_in_s": _lifetime_s(expires_in),
     }
-    token = Client().create_token(checked(NewToken, fields))
-    if as_json:
-        return print_json(token)
-    note(f"Token {token.id} expires: {_when(token.expires_at)}. Its secret is not shown again.")
-    return say(token.secret)
+    token = Client().create_token(validated(NewToken, fields))
+    if not as_json:
+        note(f"Token {token.id} expires: {_when(token.expires_at)}. Its secret is not shown again.")
+    print_result(token, token.secret, as_json)
 
 
 @tokens.command("revoke")
@@ -159,7 +135,7 @@ def audit(
     actor: Annotated[str | None, typer.Option(help="Only by this user or service.")] = None,
     action: Annotated[str | None, typer.Option(help="Only this, such as job.cancel.")] = None,
     target: Annotated[str | None, typer.Option(help="Only to what has this id or name.")] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At most this many.")] = 50,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """Show who changed what, newest first."""
@@ -167,10 +143,7 @@ def audit(
     rows = [
         (_when(one.at), one.actor, one.action, one.tenant or "-", one.target, one.detail) for one in found
     ]
-    if as_json:
-        print_json(found)
-    else:
-        print_table(["WHEN", "WHO", "ACTION", "TENANT", "TARGET", "DETAIL"], rows)
+    print_result(found, format_table(["WHEN", "WHO", "ACTION", "TENANT", "TARGET", "DETAIL"], rows), as_json)
 
 
 def _lifetime_s(text: str) -> int | None:
@@ -185,14 +158,19 @@ def _when(moment: datetime | None) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else "never"
 
 
+def _token_row(token: Token) -> tuple[str, ...]:
+    holder = token.user or f"{token.role} of {token.tenant}"
+    return token.id, token.name, holder, token.created_by, _when(token.expires_at)
+
+
 def _format_roles(roles: Mapping[str, Role]) -> str:
     return ", ".join(f"{role} of {tenant}" for tenant, role in roles.items()) or "-"
 
 
-def _print_users(found: Iterable[User]) -> None:
+def _format_users(found: Iterable[User]) -> str:
     rows = [(user.name, "yes" if user.cluster_admin else "-", _format_roles(user.roles)) for user in found]
-    print_table(["USER", "CLUSTER ADMIN", "ROLES"], rows)
+    return format_table(["USER", "CLUSTER ADMIN", "ROLES"], rows)
 
 
-def _print_members(found: Iterable[Member]) -> None:
-    print_table(["USER", "ROLE"], [(member.user, member.role) for member in found])
+def _format_members(found: Iterable[Member]) -> str:
+    return format_table(["USER", "ROLE"], [(member.user, member.role) for member in found])

@@ -3,19 +3,25 @@
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 
 from shoal import wire
 from shoal.access_wire import TenantsFile
-from shoal.api.cli.output import AsJson, print_fields, print_json, print_table, say
+from shoal.api.cli.inputs import AsJson, validated
+from shoal.api.cli.output import (
+    format_fields,
+    format_table,
+    print_json,
+    print_result,
+    say,
+)
 from shoal.api.formats import short_id
 from shoal.client import Client
+from shoal.document import parse, parse_file
 from shoal.errors import Invalid
-
-Model = TypeVar("Model", bound=BaseModel)
+from shoal.specfile import validate
 
 tenants = typer.Typer(help="List tenants, add one, change its terms, or apply a file of them.")
 cluster = typer.Typer(help="Show the nodes and who holds them, or change the cluster's settings.")
@@ -39,10 +45,7 @@ Moment = Annotated[
 def _list_tenants(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         found = list(Client().tenants())
-        if as_json:
-            print_json(found)
-        else:
-            _print_tenants(found)
+        print_result(found, _format_tenants(found), as_json)
 
 
 @tenants.command("create")
@@ -54,8 +57,9 @@ def create_tenant(
     as_json: AsJson = False,
 ) -> None:
     """Add a tenant."""
-    tenant = checked(wire.NewTenant, {"name": name, **_terms(guarantee, ceiling, weight)})
-    _print_tenant(Client().create_tenant(tenant), as_json)
+    tenant = validated(wire.NewTenant, {"name": name, **_terms(guarantee, ceiling, weight)})
+    created = Client().create_tenant(tenant)
+    print_result(created, _format_tenants([created]), as_json)
 
 
 @tenants.command("set")
@@ -67,8 +71,9 @@ def set_tenant(
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's terms. Running jobs follow at once."""
-    patch = checked(wire.TenantPatch, _terms(guarantee, ceiling, weight))
-    _print_tenant(Client().update_tenant(name, patch), as_json)
+    patch = validated(wire.TenantPatch, _terms(guarantee, ceiling, weight))
+    tenant = Client().update_tenant(name, patch)
+    print_result(tenant, _format_tenants([tenant]), as_json)
 
 
 @tenants.command("apply")
@@ -78,18 +83,10 @@ def apply_tenants(
     as_json: AsJson = False,
 ) -> None:
     """Make the tenants in a file, with their terms and members, what it says. Safe to repeat."""
-    from shoal import document, specfile
-
-    with file.open("rb") as opened:
-        read = document.parse(opened.read(document.MAX_BYTES + 1), what=str(file))
-    applied = Client().apply_tenants(specfile.validate(TenantsFile, read), dry_run=dry_run)
-    if as_json:
-        print_json(applied)
-    elif applied.changes:
-        rows = [(one.action, one.tenant or "-", one.target, one.detail) for one in applied.changes]
-        print_table(["WOULD DO" if dry_run else "DID", "TENANT", "TARGET", "DETAIL"], rows)
-    else:
-        say("Nothing to change.")
+    applied = Client().apply_tenants(validate(TenantsFile, parse_file(file)), dry_run=dry_run)
+    rows = [(one.action, one.tenant or "-", one.target, one.detail) for one in applied.changes]
+    table = format_table(["WOULD DO" if dry_run else "DID", "TENANT", "TARGET", "DETAIL"], rows)
+    print_result(applied, table if rows else "Nothing to change.", as_json)
 
 
 def usage(
@@ -113,9 +110,9 @@ def usage(
         print_json(usages[0] if tenant else usages)
     elif tenant:
         rows = [(item.job, item.name, *_figures(item)) for item in usages[0].items]
-        print_table(["JOB", "NAME", *_FIGURES], [*rows, ("total", "", *_figures(usages[0]))])
+        say(format_table(["JOB", "NAME", *_FIGURES], [*rows, ("total", "", *_figures(usages[0]))]))
     else:
-        print_table(["TENANT", *_FIGURES], [(used.tenant, *_figures(used)) for used in usages])
+        say(format_table(["TENANT", *_FIGURES], [(used.tenant, *_figures(used)) for used in usages]))
 
 
 @cluster.callback(invoke_without_command=True)
@@ -136,14 +133,14 @@ def set_cluster(
     as_json: AsJson = False,
 ) -> None:
     """Change the policy, the autoscaler's pools and cap, or the prices."""
-    fields = _parsed(file.read_bytes(), str(file)) if file else {}
+    fields = parse_file(file).data if file else {}
     if not isinstance(fields, dict):
         raise Invalid(f"{file} should hold a mapping")
     if policy is not None:
         fields["policy"] = policy
     if max_nodes is not None:
-        fields["max_nodes"] = _parsed(max_nodes.encode(), "--max-nodes")
-    _print_cluster(Client().update_cluster(checked(wire.ClusterPatch, fields)), as_json)
+        fields["max_nodes"] = parse(max_nodes.encode(), what="--max-nodes").data
+    _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, fields)), as_json)
 
 
 def _terms(guarantee: list[str] | None, ceiling: list[str] | None, weight: float | None) -> dict[str, Any]:
@@ -157,23 +154,8 @@ def _amounts(options: list[str] | None) -> dict[str, Any]:
         resource, _, amount = pair.partition("=")
         if not amount.strip():
             raise Invalid(f"{pair!r} should be a resource and an amount, such as gpus=4")
-        amounts[resource.strip()] = _parsed(amount.encode(), repr(pair))
+        amounts[resource.strip()] = parse(amount.encode(), what=repr(pair)).data
     return amounts
-
-
-def _parsed(raw: bytes, what: str) -> Any:
-    from shoal.document import parse
-
-    return parse(raw, what=what).data
-
-
-def checked(model: type[Model], fields: dict[str, Any]) -> Model:
-    from shoal.document import Document
-    from shoal.specfile import validate
-
-    if not fields:
-        raise Invalid("nothing to change: --help lists the options")
-    return validate(model, Document(fields))
 
 
 _FIGURES = ("WORKER-HOURS", "GPU-HOURS", "COST")
@@ -193,15 +175,8 @@ def _format_held(held: wire.Resources, capacity: wire.Resources | None = None) -
     return ", ".join(f"{getattr(held, name):g}/{whole:.4g} {name}" for name, whole in capacity if whole)
 
 
-def _print_tenant(tenant: wire.Tenant, as_json: bool) -> None:
-    if as_json:
-        print_json(tenant)
-    else:
-        _print_tenants([tenant])
-
-
-def _print_tenants(found: list[wire.Tenant]) -> None:
-    print_table(
+def _format_tenants(found: list[wire.Tenant]) -> str:
+    return format_table(
         ["TENANT", "GUARANTEE", "CEILING", "WEIGHT", "IN USE", "RECENT SHARE", "JOBS"],
         [
             (
@@ -219,33 +194,20 @@ def _print_tenants(found: list[wire.Tenant]) -> None:
 
 
 def _print_cluster(view: wire.Cluster, as_json: bool) -> None:
-    if as_json:
-        print_json(view)
-        return
-    print_fields(
-        {
-            "warning": None
-            if view.reachable
-            else "the cluster does not answer; this is how it was last seen",
-            "policy": view.policy,
-            "in use": _format_held(view.in_use, view.capacity),
-            "max nodes": view.max_nodes,
-            "pools": ", ".join(f"{pool.name} (up to {pool.max_nodes})" for pool in view.pools),
-            "nodes wanted": ", ".join(f"{count} of {pool}" for pool, count in view.nodes_wanted.items()),
-        }
-    )
-    say("")
-    print_table(
-        ["NODE", "KIND", "IN USE", "BLOCKS", "CLOSED"],
-        [
-            (
-                short_id(node.id),
-                f"{'spot' if node.spot else 'on-demand'} {node.gpu_type or ''}",
-                _format_held(node.in_use, node.capacity),
-                ", ".join(f"{part.job or part.tenant} x{part.workers} {part.state}" for part in node.blocks)
-                or "-",
-                node.closed or "-",
-            )
-            for node in view.nodes
-        ],
-    )
+    fields = {
+        "warning": "" if view.reachable else "the cluster does not answer; this is how it was last seen",
+        "policy": view.policy,
+        "in use": _format_held(view.in_use, view.capacity),
+        "max nodes": view.max_nodes,
+        "pools": ", ".join(f"{pool.name} (up to {pool.max_nodes})" for pool in view.pools),
+        "nodes wanted": ", ".join(f"{count} of {pool}" for pool, count in view.nodes_wanted.items()),
+    }
+    nodes = format_table(["NODE", "KIND", "IN USE", "BLOCKS", "CLOSED"], map(_node_row, view.nodes))
+    print_result(view, f"{format_fields(fields)}\n\n{nodes}", as_json)
+
+
+def _node_row(node: wire.Node) -> tuple[str, ...]:
+    kind = f"{'spot' if node.spot else 'on-demand'} {node.gpu_type or ''}"
+    held = _format_held(node.in_use, node.capacity)
+    blocks = ", ".join(f"{part.job or part.tenant} x{part.workers} {part.state}" for part in node.blocks)
+    return short_id(node.id), kind, held, blocks or "-", node.closed or "-"

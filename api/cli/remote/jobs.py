@@ -8,34 +8,38 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from shoal.api.cli import views
-from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, AsJson, note, print_json, print_table, say
+from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant
+from shoal.api.cli.output import (
+    EXIT_STATUS,
+    INTERRUPTED,
+    format_table,
+    note,
+    print_json,
+    print_result,
+    say,
+)
 from shoal.api.formats import format_log
 from shoal.client import Client
 from shoal.errors import Invalid, NotFound
 from shoal.spec import MAX_WORKERS
 from shoal.wire import MAX_PAGE, Job, JobPatch, JobState, WorkerRange
 
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
-
 
 def ps(
     state: Annotated[list[JobState] | None, typer.Option(help="Only in this state; may be repeated.")] = None,
-    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    tenant: OnlyTenant = None,
     name: Annotated[str | None, typer.Option(help="Only with this name.")] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Only with this label; may be repeated.")
     ] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At most this many.")] = 50,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     found = list(
         islice(Client().jobs(tenant=tenant, states=state or (), name=name, labels=label or ()), limit + 1)
     )
-    if as_json:
-        print_json(found[:limit])
-    else:
-        views.print_jobs(found[:limit])
+    print_result(found[:limit], views.format_jobs(found[:limit]), as_json)
     if len(found) > limit:
         note("There are more: raise --limit.")
 
@@ -47,7 +51,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(job)
     else:
-        views.print_job(job, list(client.checkpoints(job_id)), list(client.events(job_id)))
+        say(views.format_job(job, list(client.checkpoints(job_id)), list(client.events(job_id))))
 
 
 def logs(
@@ -106,17 +110,17 @@ def metrics(
         print_json(list(client.metrics(job_id, name)))
     else:
         rows = [(point.name, point.samples, f"{point.value:.6g}") for point in client.metrics(job_id, name)]
-        print_table(["METRIC", "SAMPLES", "VALUE"], rows)
+        say(format_table(["METRIC", "SAMPLES", "VALUE"], rows))
 
 
 def wait(job_id: JobId, as_json: AsJson = False) -> None:
     """Wait until a job is over, and exit as it did."""
     client = Client()
-    conclude(client, client.wait(job_id), as_json)
+    exit_with_outcome(client, client.wait(job_id), as_json)
 
 
-def conclude(client: Client, job: Job, as_json: bool) -> NoReturn:
-    """Warnings are repeated beside the outcome, since the log has scrolled them away."""
+def exit_with_outcome(client: Client, job: Job, as_json: bool) -> NoReturn:
+    """Prints a job's outcome, with the warnings that have scrolled away, and exits with its status."""
     if job.state.final and (warnings := views.format_warnings(list(client.events(job.id)))):
         note(warnings)
     if job.state == JobState.FAILED and job.error:
@@ -152,10 +156,7 @@ def scale(
         raise Invalid("give either a number of workers, or --min, --max or both")
     bounds = WorkerRange(min=workers or least, max=workers or most)
     job = Client().update_job(job_id, JobPatch(workers=bounds))
-    if as_json:
-        print_json(job)
-    else:
-        say(f"{job.id} may now have {views.format_range(job)} workers")
+    print_result(job, f"{job.id} may now have {views.format_range(job)} workers", as_json)
 
 
 def download(
@@ -171,10 +172,7 @@ def download(
     paths = client.download(job_id, folder or job_id, checkpoint=checkpoint)
     if not paths:
         raise NotFound(f"job {job_id} ({client.job(job_id).state}) has no outputs; try --checkpoint latest")
-    if as_json:
-        print_json(paths)
-    else:
-        say("\n".join(map(str, paths)))
+    print_result(paths, "\n".join(map(str, paths)), as_json)
 
 
 def pin(
@@ -185,14 +183,10 @@ def pin(
 ) -> None:
     """Keep a checkpoint from being cleaned up."""
     checkpoint = Client().pin(job_id, name, not undo)
-    if as_json:
-        print_json(checkpoint)
-    else:
-        say(f"{checkpoint.name} is {'pinned' if checkpoint.pinned else 'not pinned'}")
+    print_result(
+        checkpoint, f"{checkpoint.name} is {'pinned' if checkpoint.pinned else 'not pinned'}", as_json
+    )
 
 
 def print_summary(job: Job, as_json: bool) -> None:
-    if as_json:
-        print_json(job)
-    else:
-        say(views.format_summary(job))
+    print_result(job, views.format_summary(job), as_json)

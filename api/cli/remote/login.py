@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from shoal import home
-from shoal.api.cli.output import say
-from shoal.api.cli.remote.secrets import read_hidden
+from shoal.api.cli.inputs import read_hidden
+from shoal.api.cli.output import (
+    say,
+)
 from shoal.client import Client
 
 

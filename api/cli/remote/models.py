@@ -6,9 +6,14 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.output import AsJson, format_metrics, print_fields, print_json, print_table, say
-from shoal.api.cli.remote.admin import checked
-from shoal.api.cli.remote.jobs import JobId
+from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant, validated
+from shoal.api.cli.output import (
+    format_fields,
+    format_metrics,
+    format_table,
+    print_result,
+    say,
+)
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
 
@@ -21,25 +26,23 @@ Reference = Annotated[str, typer.Argument(metavar="MODEL", help=_FORM)]
 @app.callback(invoke_without_command=True)
 def _list(
     context: typer.Context,
-    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    tenant: OnlyTenant = None,
     name: Annotated[str | None, typer.Option(help="Only the versions of this.")] = None,
     metric: Annotated[str | None, typer.Option(help="Only those that have it, the highest first.")] = None,
     lowest: Annotated[bool, typer.Option("--lowest", help="The lowest first.")] = False,
-    least: Annotated[float | None, typer.Option("--min", help="Of the metric.")] = None,
-    most: Annotated[float | None, typer.Option("--max", help="Of the metric.")] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At most this many.")] = 50,
+    least: Annotated[float | None, typer.Option("--min", help="The metric's least value.")] = None,
+    most: Annotated[float | None, typer.Option("--max", help="The metric's greatest value.")] = None,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     if context.invoked_subcommand is not None:
-        return None
+        return
     models = Client().models(
         tenant=tenant, name=name, metric=metric, mode="min" if lowest else "max", min=least, max=most
     )
     found = list(islice(models, limit))
-    if as_json:
-        return print_json(found)
     rows = [(one.reference, one.job or "-", format_metrics(one.metrics), one.description) for one in found]
-    return print_table(["MODEL", "JOB", "METRICS", "DESCRIPTION"], rows)
+    print_result(found, format_table(["MODEL", "JOB", "METRICS", "DESCRIPTION"], rows), as_json)
 
 
 @app.command()
@@ -47,11 +50,11 @@ def register(
     name: Annotated[str, typer.Argument(help="It becomes this name's next version.")],
     job_id: JobId,
     checkpoint: Annotated[str, typer.Option(help="latest, best or a name.")] = "latest",
-    description: Annotated[str, typer.Option(help="For people.")] = "",
+    description: Annotated[str, typer.Option(help="A note for its users.")] = "",
     as_json: AsJson = False,
 ) -> None:
     """Keep a job's checkpoint as a model."""
-    new = checked(
+    new = validated(
         NewModel, {"name": name, "job": job_id, "checkpoint": checkpoint, "description": description}
     )
     _print(Client().register_model(new), as_json)
@@ -69,10 +72,8 @@ def compare(
 ) -> None:
     """Show models' metrics, and the settings in which they differ."""
     table = Client().compare_models(*references)
-    if as_json:
-        return print_json(table)
     headers, *rows = [[name, *map(_cell, values)] for name, values in table.items()]
-    return print_table(headers, rows)
+    print_result(table, format_table(headers, rows), as_json)
 
 
 @app.command()
@@ -90,7 +91,7 @@ def download(
 def share(
     reference: Reference,
     tenant: Annotated[str, typer.Argument(help="Who may then see it, download it and start jobs from it.")],
-    undo: Annotated[bool, typer.Option("--undo", help="End that.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Stop sharing it.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Share one version with another tenant."""
@@ -104,22 +105,19 @@ def remove(reference: Annotated[str, typer.Argument(metavar="MODEL:VERSION")]) -
 
 
 def _print(model: Model, as_json: bool) -> None:
-    if as_json:
-        return print_json(model)
-    return print_fields(
-        {
-            "model": model.reference,
-            "description": model.description,
-            "metrics": format_metrics(model.metrics),
-            "samples": f"{model.samples:,}",
-            "job": model.job,
-            "checkpoint": model.checkpoint,
-            "code": model.code,
-            "registered": f"{model.created_at.astimezone():%Y-%m-%d %H:%M}",
-            "by": model.created_by,
-            "shared with": ", ".join(model.shared_with),
-        }
-    )
+    fields = {
+        "model": model.reference,
+        "description": model.description,
+        "metrics": format_metrics(model.metrics),
+        "samples": f"{model.samples:,}",
+        "job": model.job,
+        "checkpoint": model.checkpoint,
+        "code": model.code,
+        "registered": f"{model.created_at.astimezone():%Y-%m-%d %H:%M}",
+        "by": model.created_by,
+        "shared with": ", ".join(model.shared_with),
+    }
+    print_result(model, format_fields(fields), as_json)
 
 
 def _cell(value: float | str | None) -> str:

@@ -8,11 +8,21 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, AsJson, format_table, note, print_json, say
+from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant
+from shoal.api.cli.output import (
+    EXIT_STATUS,
+    INTERRUPTED,
+    format_table,
+    note,
+    print_json,
+    print_result,
+)
 from shoal.client import Client
+from shoal.document import parse
 from shoal.errors import Invalid, NotFound
 from shoal.search_spec import MAX_TRIALS
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
+from shoal.specfile import validate
 
 SearchId = Annotated[str, typer.Argument(metavar="SEARCH", help="The search's id.")]
 
@@ -21,19 +31,17 @@ app = typer.Typer(help="Watch and steer searches.", no_args_is_help=True)
 
 @app.command("list")
 def list_searches(
-    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At most this many.")] = 50,
+    tenant: OnlyTenant = None,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List searches, newest first."""
     found = list(islice(Client().searches(tenant=tenant), limit))
-    if as_json:
-        return print_json(found)
     rows = [
         (one.id, one.name, one.tenant, one.state, f"{one.trials_ended}/{one.trials_wanted}", one.reason)
         for one in found
     ]
-    return say(format_table(["ID", "NAME", "TENANT", "STATE", "TRIALS", "REASON"], rows))
+    print_result(found, format_table(["ID", "NAME", "TENANT", "STATE", "TRIALS", "REASON"], rows), as_json)
 
 
 @app.command()
@@ -80,7 +88,7 @@ def pause(search_id: SearchId, as_json: AsJson = False) -> None:
 
 @app.command()
 def resume(search_id: SearchId, as_json: AsJson = False) -> None:
-    """Go on with a paused search."""
+    """Resume a paused search."""
     print_summary(Client().resume_search(search_id), as_json)
 
 
@@ -93,18 +101,16 @@ def extend(
     target: Annotated[float | None, typer.Option(help="The value that is good enough.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a search's budgets. One that has succeeded goes on."""
-    from shoal import document, specfile
-
+    """Change a search's budgets. A search that has already succeeded runs on."""
     budgets = {"trials": trials, "worker_hours": worker_hours, "time_s": time_s, "target": target}
     if not (given := {name: value for name, value in budgets.items() if value is not None}):
         raise Invalid("give --trials, --worker-hours, --time-s or --target")
-    patch = specfile.validate(SearchPatch, document.parse(json.dumps(given).encode()))
+    patch = validate(SearchPatch, parse(json.dumps(given).encode()))
     print_summary(Client().extend_search(search_id, patch), as_json)
 
 
 def follow(client: Client, search: Search, as_json: bool) -> None:
-    """Shows a live table on a terminal, and elsewhere a line for each trial that ends. Exits as it did."""
+    """Follows a search with a live table, or off a terminal a line for each trial. Exits with its status."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -129,19 +135,14 @@ def follow(client: Client, search: Search, as_json: bool) -> None:
 
 
 def print_summary(search: SearchSummary, as_json: bool) -> None:
-    if as_json:
-        print_json(search)
-    else:
-        say(f"{search.id} {search.state}: {search.reason}")
+    print_result(search, f"{search.id} {search.state}: {search.reason}", as_json)
 
 
 def _print_whole(search: Search, as_json: bool) -> None:
-    if as_json:
-        return print_json(search)
-    say(_leaderboard(search, search.leaderboard))
+    text = _leaderboard(search, search.leaderboard)
     if search.best and search.best_checkpoint:
-        say(f"\nThe best weights: shoal download {search.best.id} --checkpoint {search.best_checkpoint}")
-    return None
+        text += f"\n\nThe best weights: shoal download {search.best.id} --checkpoint {search.best_checkpoint}"
+    print_result(search, text, as_json)
 
 
 def _leaderboard(search: Search, trials: list[Trial]) -> str:

@@ -4,21 +4,26 @@ import json
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from shoal.api.cli import views
-from shoal.api.cli.output import AsJson, note, print_json, say
+from shoal.api.cli.inputs import AsJson, JobId
+from shoal.api.cli.output import (
+    note,
+    print_json,
+    print_result,
+)
 from shoal.api.cli.remote import jobs, searches
 from shoal.client import Client
+from shoal.document import Document, parse
 from shoal.errors import Invalid
+from shoal.overrides import original_of
 from shoal.search_spec import SearchSpec
 from shoal.spec import MAX_WORKERS, JobSpec
+from shoal.specfile import json_schema, read_spec, read_spec_file, revised
 from shoal.wire import Job, JobState
-
-if TYPE_CHECKING:
-    from shoal.document import Document
 
 Settings = Annotated[
     list[str] | None,
@@ -44,8 +49,6 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job or a search, with the folder that its spec is in."""
-    from shoal.specfile import read_spec_file
-
     spec = _revised(read_spec_file(path), settings, tenant)
     if upload is None:  # A pipe has no folder.
         upload = (
@@ -68,23 +71,15 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a command in a copy of this folder, as torchrun would."""
-    from shoal.specfile import read_spec
-
     line = shlex.join(command)
     size = {"min": 1 if elastic else workers, "max": workers}
     fields = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
-    _launch(
-        _revised(read_spec(json.dumps(fields).encode()), settings, tenant),
-        Path(),
-        wait,
-        dry_run,
-        check,
-        as_json,
-    )
+    spec = _revised(read_spec(json.dumps(fields).encode()), settings, tenant)
+    _launch(spec, Path(), wait, dry_run, check, as_json)
 
 
 def clone(
-    job_id: jobs.JobId,
+    job_id: JobId,
     settings: Settings = None,
     wait: Wait = False,
     dry_run: DryRun = False,
@@ -92,30 +87,22 @@ def clone(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job like another, in the same code."""
-    from shoal.overrides import original_of
-
     spec = original_of(Client().job(job_id).spec, _parsed(settings))
     _launch(_revised(spec, settings), None, wait, dry_run, check, as_json)
 
 
 def schema() -> None:
     """Print the JSON Schema of a spec, for an editor."""
-    from shoal.specfile import json_schema
-
     print_json(json_schema())
 
 
 def _revised(spec: JobSpec, settings: list[str] | None, tenant: str | None = None) -> JobSpec:
-    from shoal.specfile import revised
-
     given = ({} if tenant is None else {"tenant": tenant}) | _parsed(settings)
     return revised(spec, given) if given else spec
 
 
-def _parsed(settings: list[str] | None) -> "dict[str, Document]":
-    """A value is read as YAML, and so just as it would be in a file."""
-    from shoal.document import Document, parse
-
+def _parsed(settings: list[str] | None) -> dict[str, Document]:
+    """The values of `--set`, by field. Each is read as YAML, just as it would be in a file."""
     given: dict[str, Document] = {}
     for setting in settings or ():
         name, has_value, value = setting.partition("=")
@@ -140,16 +127,16 @@ def _launch(
     if dry_run:
         forecast = client.dry_run(spec, folder)
         _warn(forecast.warnings)
-        return print_json(forecast) if as_json else say(views.format_forecast(forecast))
+        return print_result(forecast, views.format_forecast(forecast), as_json)
     if check:
-        spec, folder = _checked(client, spec, folder, as_json), None
+        spec, folder = _run_check(client, spec, folder, as_json), None
     if isinstance(spec, SearchSpec):
         search = client.submit_search(spec, folder, idempotency_key=key)
         return searches.follow(client, search, as_json) if wait else searches.print_summary(search, as_json)
     job = client.submit(spec, folder, idempotency_key=key)
     if wait:
         note(f"Following {job.id}. Ctrl-C detaches and leaves it running.")
-        jobs.conclude(client, _follow(client, job), as_json)
+        jobs.exit_with_outcome(client, _follow(client, job), as_json)
     _warn(job.warnings)
     return jobs.print_summary(job, as_json)
 
@@ -159,15 +146,15 @@ def _warn(warnings: list[str]) -> None:
         note(views.format_warning(text))
 
 
-def _checked(client: Client, spec: JobSpec, folder: Path | None, as_json: bool) -> JobSpec:
-    """The spec with the very code that has passed. It exits as the check did if that has not."""
+def _run_check(client: Client, spec: JobSpec, folder: Path | None, as_json: bool) -> JobSpec:
+    """Runs the check, and returns the spec with the very code that passed. Exits if the check fails."""
     trial = client.dry_run(spec).spec if isinstance(spec, SearchSpec) else spec
     name = f"check of {spec.name[:180]}" if spec.name else "check"
     job = client.submit(trial.model_copy(update={"name": name, "check": True, "retries": 0}), folder)
     note(f"Checking it first, as {job.id}.")
     if (job := _follow(client, job)).state != JobState.SUCCEEDED:
         note("The check has not passed, so nothing else was submitted.")
-        jobs.conclude(client, job, as_json)
+        jobs.exit_with_outcome(client, job, as_json)
     return spec.model_copy(update={"code": job.spec.code})
 
 
