@@ -4,7 +4,7 @@ from shoal.wire import LogLine
 
 
 def short_id(node: str) -> str:
-    """Ray's ids have 56 digits, of which the first tell nodes apart. JSON has them whole."""
+    """The start of a node's id. Ray's ids have 56 digits, and the first 12 tell nodes apart."""
     return node[:12]
 
 

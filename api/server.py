@@ -59,7 +59,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def answering(service: Service, listener: socket.socket) -> Iterator[str]:
-    """Serves the API from a thread, which leaves the signals to the caller. Gives the URL."""
+    """Serves the API and yields its URL. It runs in a thread, which leaves the signals to the caller."""
     host, port = listener.getsockname()[:2]
     host = _LOOPBACK_OF.get(host, host)
     config = uvicorn.Config(

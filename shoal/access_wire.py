@@ -12,7 +12,7 @@ from shoal.wire import Name, NewTenant, Reply
 
 DAY_S = 86400
 MIN_SECRET_CHARS = 6
-"""Masking anything shorter would garble a log, and so give it away."""
+"""A shorter secret would also match ordinary text in a log, and masking that would give it away."""
 
 UserName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_.@+-]*$", max_length=200)]
 
@@ -46,14 +46,14 @@ class User(Reply):
 
     name: str
     cluster_admin: bool
-    roles: dict[str, Role] = Field(description="By tenant.")
+    roles: dict[str, Role] = Field(description="The user's role in each tenant.")
 
 
 class Identity(User):
     """Who holds the token of this request. A service's name is `TENANT/TOKEN-NAME`."""
 
     tenant: str = Field(description="Where work that names no tenant goes.")
-    token: str = Field(description="Its id.")
+    token: str = Field(description="The token's id.")
     expires_at: datetime | None
 
 
@@ -77,7 +77,7 @@ class NewToken(Section):
     user: UserName | None = None
     tenant: Name | None = None
     role: Role | None = None
-    expires_in_s: int | None = Field(90 * DAY_S, ge=1, le=3650 * DAY_S, description="Null is never.")
+    expires_in_s: int | None = Field(90 * DAY_S, ge=1, le=3650 * DAY_S, description="Null for no expiry.")
 
     @model_validator(mode="after")
     def _has_one_holder(self) -> Self:
@@ -111,7 +111,7 @@ class TenantEntry(NewTenant):
     """A tenant as it should be. A term that is left out takes its default."""
 
     members: dict[UserName, Role] | None = Field(
-        None, description="Exactly these, made users if need be. If left out, members stay as they are."
+        None, description="All its members; new users are created. If left out, members stay as they are."
     )
 
 
@@ -155,7 +155,7 @@ class AuditEntry(Change):
 
 
 class SecretValue(Section):
-    """It can be replaced, but never read back."""
+    """A secret's value. It can be replaced, but never read back."""
 
     value: str = Field(repr=False)
 

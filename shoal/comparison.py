@@ -1,4 +1,4 @@
-"""What differs between specs."""
+"""Finds the settings that differ between job specs."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from shoal.spec import JobSpec
 
 
 def differences(specs: Sequence[JobSpec]) -> dict[str, list[str | None]]:
-    """The settings in which they are not all alike, with each one's value if it has one."""
+    """Each setting that differs, with its value in each spec, or None where a spec lacks it."""
     settings = [dict(_flatten(spec.model_dump(exclude={"name"}, exclude_none=True))) for spec in specs]
     table = {path: [own.get(path) for own in settings] for path in sorted(set().union(*settings))}
     return {path: values for path, values in table.items() if len(set(values)) > 1}

@@ -1,4 +1,8 @@
-"""Reads JSON or YAML into plain values, within limits. Scalars follow YAML 1.2, so `1e-3` is a number."""
+"""Reads JSON or YAML into plain values, within limits. Scalars follow YAML 1.2, so `1e-3` is a number.
+
+The values are built here from PyYAML's events. A library's loader, even ruamel.yaml's for YAML 1.2, would
+make dates and sets, read `{lr: 0,5}` as two keys, and forget that 11.1 was written `11.10`.
+"""
 
 import json
 import math
@@ -36,6 +40,8 @@ _TOO_MANY = (
 
 @dataclass(frozen=True)
 class Document:
+    """The values that were read from JSON or YAML."""
+
     data: Any
     spellings: dict[Location, str] = field(default_factory=dict)
     """How each of YAML's numbers and booleans was written, for when it turns out to be meant as text."""
@@ -48,13 +54,13 @@ class _Spelled:
 
 
 def parse(raw: bytes, syntax: Syntax | None = None, what: str = "the spec") -> Document:
-    """Without a `syntax`, either is accepted. Raises `TooLarge`, or `Invalid` with the line and the cause."""
+    """Reads either syntax, unless one is given. Raises `TooLarge`, or `Invalid` with the line and cause."""
     if len(raw) > MAX_BYTES:
         raise TooLarge(f"{what} is larger than {format_bytes(MAX_BYTES)}")
     text = decode(raw, what)
     try:
-        flattener = _Flattener()
-        return Document(flattener.plain(_load(text, syntax), ()), flattener.spellings)
+        copier = _CheckedCopier()
+        return Document(copier.copy(_load(text, syntax), ()), copier.spellings)
     except ValueError as error:
         raise Invalid(f"{what} cannot be read: {error}") from error
 
@@ -66,10 +72,9 @@ def parse_file(path: Path, syntax: Syntax | None = None, what: str | None = None
 
 
 def dotted(location: Location) -> str:
-    """For example `params.layers[2]`."""
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(
-        "."
-    )
+    """A location as users write it, such as `params.layers[2]`."""
+    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return "".join(steps).removeprefix(".")
 
 
 def _load(text: str, syntax: Syntax | None) -> Any:
@@ -211,14 +216,14 @@ def _scalar(written: str) -> Any:
     return _Spelled(math.nan, written) if _NOT_FINITE.fullmatch(text) else written
 
 
-class _Flattener:
+class _CheckedCopier:
     """Copies a value, and stops as soon as it is over a limit or holds what JSON or SQL cannot."""
 
     def __init__(self) -> None:
         self.spellings: dict[Location, str] = {}
         self._values = self._characters = 0
 
-    def plain(self, value: Any, location: Location) -> Any:
+    def copy(self, value: Any, location: Location) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
             raise ValueError(_TOO_MANY)
@@ -226,10 +231,10 @@ class _Flattener:
             raise ValueError(_TOO_DEEP)
         if isinstance(value, dict):
             return {
-                self._text(key, location): self.plain(item, (*location, key)) for key, item in value.items()
+                self._text(key, location): self.copy(item, (*location, key)) for key, item in value.items()
             }
         if isinstance(value, list):
-            return [self.plain(item, (*location, index)) for index, item in enumerate(value)]
+            return [self.copy(item, (*location, index)) for index, item in enumerate(value)]
         if isinstance(value, _Spelled):
             self.spellings[location], value = value.spelling, value.value
         if isinstance(value, float) and not math.isfinite(value):

@@ -1,4 +1,4 @@
-"""Where Shoal keeps files on a machine. A client finds its server by those in the home."""
+"""Where Shoal keeps files on a machine. A client finds its server from the files in the home."""
 
 import os
 from pathlib import Path

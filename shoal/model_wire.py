@@ -32,7 +32,7 @@ class Model(Reply):
     spec: JobSpec | None
     code: str | None = Field(description="The digest of the folder that trained it.")
     samples: int
-    metrics: dict[str, Number] = Field(description="Those that were reported for exactly these weights.")
+    metrics: dict[str, Number] = Field(description="The metrics reported for exactly these weights.")
     shared_with: list[str]
 
     @property

@@ -11,7 +11,7 @@ from shoal.spec import JobSpec
 FieldPath = tuple[str, ...]
 
 _FLAT_MAPPINGS = (("labels",), ("workers", "node_labels"), ("search", "space"))
-"""A dot in one of their keys is part of the key."""
+"""Sections in which a dot in a key is part of the key."""
 _PERIODS = {"sync.local_steps", "sync.block_rounds"}
 
 
@@ -34,7 +34,7 @@ def as_written(spec: JobSpec, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def needs_default_periods(settings: Mapping[str, Any]) -> bool:
-    """Whether they alone would compress exact training, which is refused. The default periods allow it."""
+    """Whether the settings compress but give no periods. Exact training would refuse that."""
     compresses = settings.get("sync.compression", "none") != "none"
     adapts = str(settings.get("sync.auto")).lower() in ("true", "yes", "on") or settings.get("sync.qsr_alpha")
     return compresses and not adapts and all(settings.get(period, 1) == 1 for period in _PERIODS)

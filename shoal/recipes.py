@@ -20,7 +20,7 @@ class ImageClassification(Section):
     )
     model: str = Field("cnn", min_length=1, description="`cnn`, `mlp`, `resnet20`, or one of torchvision's.")
     depth: int = Field(
-        1, ge=1, le=100, description="Of `mlp`, hidden layers; of `cnn`, convolutions a stage."
+        1, ge=1, le=100, description="The hidden layers of `mlp`, or convolutions per stage of `cnn`."
     )
     image_size: int | None = Field(None, ge=8, le=1024, description="The side of the model's input.")
     augment: bool = True

@@ -31,7 +31,7 @@ class Dimension(Section):
     choice: _Values | None = _kind("One of these.")
     grid: _Values | None = _kind("Each of these, crossed with every other grid.")
     uniform: list[_Bound] | None = _kind("A number between two bounds.")
-    loguniform: list[_Bound] | None = _kind("The same, uniform in its logarithm.")
+    loguniform: list[_Bound] | None = _kind("A number between two bounds, uniform in its logarithm.")
     integer: list[_WholeBound] | None = _kind("A whole number between two bounds, both included.")
 
     @model_validator(mode="before")
@@ -69,16 +69,20 @@ class Search(Goal):
         None,
         description="Defaults to the size of the grid; or else to 16, or to the points of a smaller space.",
     )
-    worker_hours: WorkerHours | None = Field(None, description="Over all trials.")
-    time_s: Seconds | None = Field(None, description="From the first trial's start, without pauses.")
+    worker_hours: WorkerHours | None = Field(None, description="The budget of all trials together.")
+    time_s: Seconds | None = Field(
+        None, description="The time limit, from the first trial's start and without pauses."
+    )
     target: float | None = Field(None, description="The value that is good enough.")
     parallel: int | None = Field(
         None, ge=1, le=100, description="The most trials at once. By default as many as fit, up to 16."
     )
     searcher: Literal["random", "tpe"] = "random"
-    seed: int = Field(0, ge=0, lt=2**31, description="The searcher's.")
+    seed: int = Field(0, ge=0, lt=2**31, description="The searcher's random seed.")
     early_stopping: Literal["asha", "median", "none"] = "asha"
-    grace_epochs: float = Field(1, ge=1e-3, le=10**9, description="Where a trial is first judged.")
+    grace_epochs: float = Field(
+        1, ge=1e-3, le=10**9, description="The epochs before a trial is first judged."
+    )
     grace_samples: Count | None = Field(None, description="Counts in samples, in place of `grace_epochs`.")
     reduction_factor: int = Field(4, ge=2, le=100, description="ASHA lets one in this many pass each rung.")
 

@@ -15,7 +15,7 @@ class Trial(Job):
     number: int = Field(description="From 1, in the order in which they were made.")
     settings: Settings = Field(description="Its value for each field of the space.")
     value: float | None = Field(
-        description="The latest, or the best that `checkpoints.best` kept. "
+        description="Its latest value of the metric, or the best that `checkpoints.best` kept. "
         "Null if it is not finite, or the trial failed or was cancelled."
     )
     rank: int | None = Field(description="By `value`; 1 is the best.")
@@ -33,7 +33,7 @@ class SearchSummary(Reply):
     reason: str
     trials_ended: int
     trials_wanted: int
-    best: Trial | None = Field(description="Its `spec` runs it again.")
+    best: Trial | None = Field(description="The best trial so far. Submit its `spec` to run it again.")
     best_checkpoint: str | None = Field(description="The checkpoint that has the best trial's value.")
     worker_hours: float
     submitted_at: datetime
@@ -44,11 +44,11 @@ class SearchSummary(Reply):
 class Search(SearchSummary):
     """A search as it stands."""
 
-    trials: list[Trial] = Field(description="By number.")
+    trials: list[Trial] = Field(description="The trials, in the order of their numbers.")
 
     @property
     def leaderboard(self) -> list[Trial]:
-        """The best first, and those without a value last."""
+        """The trials, the best first and those without a value last."""
         return sorted(self.trials, key=lambda trial: (trial.rank is None, trial.rank, trial.number))
 
 

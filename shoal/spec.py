@@ -1,4 +1,8 @@
-"""The job spec: what a user asks for."""
+"""The job spec: what a user asks for.
+
+A new field is declared here, and gets a row in the manual. Files, request bodies, `--set`, the web form
+and the JSON Schema all follow from these models.
+"""
 
 import shlex
 from typing import Annotated, Any, Literal, Self
@@ -45,10 +49,10 @@ class Workers(Section):
     max: WorkerCount = Field(1, description="Defaults to `min`.")
     per_block: WorkerCount | None = Field(None, description="The most workers in one block.")
     gpus: int | None = Field(
-        None, ge=0, le=64, description="Per worker. By default 1 on a cluster with GPUs."
+        None, ge=0, le=64, description="GPUs per worker. By default 1 on a cluster with GPUs."
     )
-    cpus: int = Field(1, ge=1, le=4096, description="Per worker.")
-    memory_gb: float = Field(0, ge=0, le=10**6, description="Per worker.")
+    cpus: int = Field(1, ge=1, le=4096, description="CPUs per worker.")
+    memory_gb: float = Field(0, ge=0, le=10**6, description="Memory per worker.")
     gpu_type: Label | None = Field(None, description="As the cluster names it, such as `A100`.")
     node_labels: dict[Label, str] = Field({}, description="Labels that a node must have.")
     spot: bool = Field(True, description="Whether spot nodes may be used.")
@@ -74,8 +78,12 @@ class Sync(Section):
         "average", description="How the mean delta moves the anchor."
     )
     auto: bool = Field(False, description="Lengthen the periods until averaging costs only a few percent.")
-    qsr_alpha: float | None = Field(None, gt=0, description="Lengthen a round to (this / the rate)² steps.")
-    max_period: Count = Field(256, ge=2, description="The longest round that those two may choose.")
+    qsr_alpha: float | None = Field(
+        None, gt=0, description="Lengthen a round to (this / learning rate)² steps."
+    )
+    max_period: Count = Field(
+        256, ge=2, description="The most steps that `auto` or `qsr_alpha` may put in a round."
+    )
     balance: bool | None = Field(
         None,
         description="Deal a slow block fewer of a round's steps. By default on, unless the job has "
@@ -86,7 +94,7 @@ class Sync(Section):
         "none", description="How deltas are packed between blocks."
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
-    rank: int = Field(4, ge=1, le=1024, description="That of the factors that `powersgd` sends.")
+    rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
 
     @model_validator(mode="after")
     def _has_deltas_to_compress(self) -> Self:
@@ -174,7 +182,7 @@ class StartFrom(Section):
 class JobSpec(Section):
     """A job. Only the command or the recipe is required."""
 
-    name: Label | None = Field(None, description="For people; it need not be unique.")
+    name: Label | None = Field(None, description="A name to know the job by. It need not be unique.")
     tenant: Label = Field("default", description="Who owns the job, and whose quota it uses.")
     command: str | None = Field(None, max_length=32_000, description="What each worker runs.")
     recipe: Label | None = Field(None, description="A built-in training script, in place of a command.")
@@ -187,12 +195,14 @@ class JobSpec(Section):
     env: dict[str, Annotated[str, Field(max_length=32_000)]] = Field(
         {}, description="Environment variables. They are stored and shown in the clear."
     )
-    secrets: list[Variable] = Field([], max_length=100, description="The tenant's, to be set as variables.")
+    secrets: list[Variable] = Field(
+        [], max_length=100, description="The tenant's secrets to set as variables."
+    )
     requirements: list[Annotated[str, Field(min_length=1, max_length=2000)]] = Field(
         [], max_length=1000, description="Lines for pip, or the name of a file of them in the folder."
     )
     labels: dict[LabelName, Annotated[str, Field(max_length=200)]] = Field(
-        {}, max_length=50, description="For finding the job again."
+        {}, max_length=50, description="Tags by which the job can be found again."
     )
     start_from: StartFrom | None = None
     check: bool = Field(
@@ -210,7 +220,7 @@ class JobSpec(Section):
 
     @property
     def size(self) -> Workers:
-        """The workers that the job is scheduled for. A check is a miniature of the job that it stands for."""
+        """The workers that the job is scheduled for. A check gets at most two."""
         workers = self.workers
         if not self.check:
             return workers

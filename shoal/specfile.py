@@ -1,4 +1,4 @@
-"""The one reader of specs and of other requests, for the server and the command line alike."""
+"""Reads and checks specs and other requests, for the server and the command line alike."""
 
 import difflib
 import json
@@ -35,7 +35,7 @@ _KINDS = {
 def read_spec(raw: bytes, syntax: Syntax | None = None) -> JobSpec:
     """Reads a spec, and checks a recipe's name and parameters. Raises `Invalid` or `TooLarge`.
 
-    One with a `search` section is a `SearchSpec`.
+    A spec with a `search` section is a `SearchSpec`.
     """
     return spec_in(parse(raw, syntax))
 
@@ -53,12 +53,12 @@ def spec_in(document: Document) -> JobSpec:
         validate(RECIPES[spec.recipe], document, ("params",))
         spec = spec.model_copy(update={"params": params})
     if isinstance(spec, SearchSpec):
-        _mend_listed_values(spec, document)
+        _coerce_listed_values(spec, document)
         return validate(SearchSpec, document)
     return spec
 
 
-def _mend_listed_values(spec: SearchSpec, document: Document) -> None:
+def _coerce_listed_values(spec: SearchSpec, document: Document) -> None:
     """Reads each value that a space lists as its field would: `11.10` is text for a variable."""
     for name, dimension in spec.search.space.items():
         path = overrides.path_of(name, document.data)
@@ -99,7 +99,7 @@ def revised(spec: JobSpec, settings: Mapping[str, JsonValue | Document]) -> JobS
 
 
 def json_schema() -> dict[str, Any]:
-    """Of a job or a search, for editors."""
+    """The JSON Schema of a job's or a search's spec, for editors."""
     schema = SearchSpec.model_json_schema()
     del schema["required"]
     about = {"title": "Shoal spec", "description": "A job; with a `search` section, a search."}
@@ -109,15 +109,15 @@ def json_schema() -> dict[str, Any]:
 def validate(model: type[Model], document: Document, at: Location = ()) -> Model:
     """Checks a document, or its part `at` a location, strictly: `true` is not a count, nor `"2"` a number.
 
-    What can have only one meaning for its field is put right first, in the document itself.
+    A value that can mean only one thing for its field, such as 2.0 for a count, is converted in the document.
     """
     while True:
         try:
             return model.model_validate_json(json.dumps(_find(document.data, at)), strict=True)
         except ValidationError as error:
             faults = error.errors()
-        mended = [fault for fault in faults if _mend(fault, document, at)]
-        if not mended:
+        coerced = [fault for fault in faults if _coerce(fault, document, at)]
+        if not coerced:
             messages = [_explain(fault, model, at) for fault in faults[:_MOST_FAULTS_SHOWN]]
             raise Invalid(". ".join(messages).replace("?.", "?"))
 
@@ -128,7 +128,7 @@ def _find(data: Any, location: Location) -> Any:
     return data
 
 
-def _mend(fault: ErrorDetails, document: Document, at: Location) -> bool:
+def _coerce(fault: ErrorDetails, document: Document, at: Location) -> bool:
     location = (*at, *fault["loc"])
     try:
         parent, key = _find(document.data, location[:-1]), location[-1]
@@ -178,7 +178,7 @@ def _suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _suggest_field(location: Location, model: type[BaseModel], at: Location) -> str:
-    """A field of exactly this name in another section, or else the most alike in this one."""
+    """Suggests a field of exactly this name in another section, or else the most alike in this one."""
     word, siblings = str(location[-1]), _fields_at(location[:-1], model)
     elsewhere = [(*at, *path) for path in _all_fields(model) if path[-1] == word]
     if elsewhere and not difflib.get_close_matches(word, siblings, cutoff=0.8):

@@ -1,4 +1,4 @@
-"""Tables as CSV that is safe to open."""
+"""Writes tables as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -9,8 +9,8 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 def to_csv(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    """No cell is one that a spreadsheet would run."""
-    # The mark tells spreadsheets that it is UTF-8.
+    """A whole table. Text that a spreadsheet would run as a formula is escaped."""
+    # The byte order mark tells spreadsheets that it is UTF-8.
     return "\N{ZERO WIDTH NO-BREAK SPACE}" + lines([columns, *rows])
 
 

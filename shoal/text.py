@@ -1,4 +1,4 @@
-"""Text as people save it, and quantities as people read them."""
+"""Decodes users' text files, and formats quantities for people to read."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def decode(raw: bytes, what: str) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    """'1 worker', '2 workers'."""
+    """For example `1 worker` or `2 workers`."""
     return f"{count:g} {noun}" + ("" if count == 1 or " of " in noun else "s")
 
 

@@ -74,7 +74,7 @@ class Worker(Reply):
 
     node: str
     block: str
-    rank: int = Field(description="Within its block.")
+    rank: int = Field(description="Its rank within its block.")
     pid: int
 
 
@@ -86,7 +86,7 @@ class Periods(Reply):
 
 
 class Job(Reply):
-    """A job as it stands. What only a `Loop` can tell is null until one has."""
+    """A job as it stands. Fields that come from its `Loop` are null until the `Loop` has reported."""
 
     id: str
     name: str
@@ -94,8 +94,8 @@ class Job(Reply):
     state: JobState
     reason: str = Field(description="Why it is in this state, or has this size.")
     error: str | None = Field(None, description="The script's last failure, its own traceback first.")
-    metrics: dict[str, Number] = Field({}, description="The latest value of each.")
-    samples: int = Field(0, description="Committed, over all epochs.")
+    metrics: dict[str, Number] = Field({}, description="The latest value of each metric.")
+    samples: int = Field(0, description="Samples committed, over all epochs.")
     total_samples: int | None = None
     epoch: int | None = Field(None, description="How many epochs are complete.")
     epochs: int | None = None
@@ -104,7 +104,7 @@ class Job(Reply):
     samples_per_s: float | None = None
     time_left_s: float | None = None
     time_s: dict[str, float] = Field({}, description="Its workers' seconds by activity, over all attempts.")
-    sent_bytes: int = Field(0, description="Between its blocks, over all attempts.")
+    sent_bytes: int = Field(0, description="Bytes sent between its blocks, over all attempts.")
     workers: list[Worker] = []
     allocated: int = Field(0, description="Workers held, those starting and leaving included.")
     attempts: int = 0
@@ -122,10 +122,10 @@ class Job(Reply):
 class Forecast(Reply):
     """What would become of a spec if it were submitted now."""
 
-    workers: int = Field(description="How many it would get at once.")
+    workers: int = Field(description="How many workers it would get at once.")
     reason: str
     estimated_start_at: datetime | None
-    spec: JobSpec = Field(description="With its defaults filled in. For a search, that of one trial.")
+    spec: JobSpec = Field(description="The spec with its defaults. For a search, one trial's spec.")
     warnings: SpecWarnings = []
 
 
@@ -137,7 +137,7 @@ class WorkerRange(Section):
 
 
 class JobPatch(Section):
-    """What can be changed after submission."""
+    """The fields of a job that can be changed after it is submitted."""
 
     workers: WorkerRange | None = None
     priority: int | None = None
@@ -146,7 +146,7 @@ class JobPatch(Section):
 class Event(Reply):
     """Something that happened to a job."""
 
-    id: int = Field(description="As a cursor, it gives what came after this.")
+    id: int = Field(description="Pass it as `cursor` to get the later items.")
     at: datetime
     kind: str
     message: str
@@ -158,7 +158,7 @@ class Event(Reply):
 class MetricPoint(Reply):
     """One value of one metric."""
 
-    id: int = Field(description="As a cursor, it gives what came after this.")
+    id: int = Field(description="Pass it as `cursor` to get the later items.")
     at: datetime
     name: str
     samples: int
@@ -170,7 +170,7 @@ class MetricPoint(Reply):
 class LogLine(Reply):
     """A line that a worker printed."""
 
-    id: int = Field(description="As a cursor, it gives what came after this.")
+    id: int = Field(description="Pass it as `cursor` to get the later items.")
     at: datetime
     attempt: int
     block: str
@@ -316,7 +316,7 @@ class Pool(Section):
     gpu_type: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     spot: bool = False
-    max_nodes: int = Field(ge=0, le=100_000, description="Those already there included.")
+    max_nodes: int = Field(ge=0, le=100_000, description="Counting those that already run.")
 
 
 Price = Annotated[float, Field(ge=0, le=1e9)]

@@ -27,7 +27,7 @@ def install(app: FastAPI) -> None:
 
 
 def get_metrics(service: TheService, token: BearerToken) -> Response:
-    """The metrics token is checked without the database, so that an outage can be seen."""
+    """Prometheus's metrics. Their own token needs no database, so that an outage can still be seen."""
     metrics_token = service.settings.metrics_token
     if not (metrics_token and hmac.compare_digest(token.encode(), metrics_token.get_secret_value().encode())):
         auth.authenticate(service, token).require_admin()

@@ -1,4 +1,4 @@
-"""Every error leaves as an RFC 9457 problem document."""
+"""Sends every error as an RFC 9457 problem document."""
 
 from collections.abc import Mapping
 from http import HTTPMethod, HTTPStatus
@@ -49,7 +49,7 @@ def install(app: FastAPI) -> None:
 
 
 def headers_for(error: ShoalError) -> Mapping[str, str]:
-    """What a client needs in order to try again."""
+    """The headers that tell a client how to try again."""
     if isinstance(error, TooMany):
         return {"Retry-After": str(error.retry_after_s)}
     return _HEADERS.get(error.status, {})
@@ -61,7 +61,7 @@ def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None)
 
 
 def _methods_for(request: Request) -> list[str]:
-    """Starlette would name only those of the first route with this path."""
+    """The methods that a path takes. Starlette would name only those of its first route."""
     return [
         method
         for method in HTTPMethod

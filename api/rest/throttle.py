@@ -18,7 +18,7 @@ class Throttle:
         self._clock = clock
         self._lock = threading.Lock()
         self._paid_off_at: OrderedDict[str, float] = OrderedDict()
-        """By token, the least recently used first."""
+        """When each token's debt is paid off, the least recently used token first."""
 
     def admit(self, token_id: str, per_s: int) -> None:
         """Counts a request, or refuses it. A refusal is not counted."""

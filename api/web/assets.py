@@ -14,7 +14,7 @@ PLOTLY_PATH = f"/plotly-{_plotly.version}.js"
 
 
 def install(pages: FastAPI) -> None:
-    """These need no sign-in."""
+    """Serves the styles and scripts, which need no sign-in."""
     pages.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
     @pages.get(PLOTLY_PATH)

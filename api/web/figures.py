@@ -22,7 +22,7 @@ from shoal.wire import Event
 Figure = dict[str, Any]
 
 SERIES_COLOURS = 8
-MARKS = {
+EVENT_MARKERS = {
     "joined": ("triangle-up", "--good"),
     "retired": ("triangle-down", "--muted"),
     "paused": ("square", "--muted"),
@@ -39,8 +39,8 @@ _BEST_FEW = 5
 
 
 @dataclass(frozen=True)
-class Line:
-    """A curve on a chart. One that was `stopped` early is dotted, and ends in a cross."""
+class Series:
+    """A named curve on a chart. A trial that was `stopped` early is dotted, and ends in a cross."""
 
     name: str
     curve: Curve
@@ -53,7 +53,7 @@ def series_colour(index: int) -> str:
 
 
 def rank_colour(rank: int | None) -> str:
-    """The best few trials of a search stand out from the rest."""
+    """A trial's colour. The best few trials of a search stand out from the rest."""
     return series_colour(rank - 1) if rank and rank <= _BEST_FEW else "--faint"
 
 
@@ -61,11 +61,11 @@ def escaped(text: str) -> str:
     return html.escape(text, quote=False)
 
 
-def curves(lines: Sequence[Line], events: Sequence[Event] = ()) -> Figure:
+def curves(series: Sequence[Series], events: Sequence[Event] = ()) -> Figure:
     """Metrics by samples. The events, and values that are not finite, are marked along the top."""
-    data = [trace for line in lines for trace in _line_traces(line)]
+    data = [trace for one in series for trace in _series_traces(one)]
     if events:
-        symbols, colours = zip(*(MARKS[event.kind] for event in events), strict=True)
+        symbols, colours = zip(*(EVENT_MARKERS[event.kind] for event in events), strict=True)
         messages = ["<br>".join(map(escaped, wrap(event.message, 48))) for event in events]
         data.append(_along_top([event.samples for event in events], messages, symbols, colours))
     rules = [
@@ -73,7 +73,7 @@ def curves(lines: Sequence[Line], events: Sequence[Event] = ()) -> Figure:
         | {
             "layer": "below",
             "opacity": 0.6,
-            "line": {"color": MARKS[event.kind][1], "width": 1, "dash": "dot"},
+            "line": {"color": EVENT_MARKERS[event.kind][1], "width": 1, "dash": "dot"},
         }
         for event in events
     ]
@@ -140,18 +140,18 @@ def tenant_use(use: Sequence[tuple[float, float]], limits: Mapping[str, float | 
     return {"data": [held, *lines], "layout": layout}
 
 
-def _line_traces(line: Line) -> list[Figure]:
-    samples, name = line.curve.samples, escaped(line.name)
-    values = [value if math.isfinite(value) else None for value in line.curve.values]
+def _series_traces(series: Series) -> list[Figure]:
+    samples, name = series.curve.samples, escaped(series.name)
+    values = [value if math.isfinite(value) else None for value in series.curve.values]
     shared = {"name": name, "hovertemplate": "<b>%{y:.5~g}</b> at %{x:,} samples"}
     traces: list[Figure] = [
         shared
         | {"x": samples, "y": values, "mode": "lines+markers" if len(samples) <= _FEW_POINTS else "lines"}
-        | {"line": {"color": line.colour, "width": 1.75, "dash": "dot" if line.stopped else "solid"}}
+        | {"line": {"color": series.colour, "width": 1.75, "dash": "dot" if series.stopped else "solid"}}
         | {"marker": {"size": 4}}
     ]
-    if line.stopped:
-        cross = {"symbol": "x", "size": 9, "color": line.colour}
+    if series.stopped:
+        cross = {"symbol": "x", "size": 9, "color": series.colour}
         traces.append(shared | {"x": samples[-1:], "y": values[-1:], "mode": "markers", "marker": cross})
     if gaps := [at for at, value in zip(samples, values, strict=True) if value is None]:
         traces.append(_along_top(gaps, [f"{name} is not finite"] * len(gaps), "circle-open", "--bad"))

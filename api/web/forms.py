@@ -19,7 +19,7 @@ _NEXT_FAULT = re.compile(r"(?<=[.?]) (?=[\w.\[\]-]+: )")
 def document(
     form: Mapping[str, str], *, texts: Collection[str] = (), scalars: Collection[str] = ()
 ) -> Document:
-    """`texts` are taken as typed. `scalars` are read as YAML, and so just as they would be in a file."""
+    """The form's document. `texts` are taken as typed, and `scalars` are read as YAML, as in a file."""
     data: dict[str, Any] = {}
     spellings: dict[Location, str] = {}
     faults = []
@@ -42,7 +42,7 @@ def document(
 
 
 def faults_by_field(error: ShoalError, fields: Collection[str]) -> dict[str, list[str]]:
-    """Those that name no field are under the empty name."""
+    """An error's sentences, by the field that each is about. Those about no field have the key ""."""
     placed: dict[str, list[str]] = {}
     for fault in _NEXT_FAULT.split(str(error)):
         path, _, cause = fault.partition(": ")

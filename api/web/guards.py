@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 def cookie_name(request: Request) -> str:
-    """Browsers share cookies between ports, so two servers on one host would sign each other out."""
+    """The sign-in cookie's name. It has the port, or two servers on a host would sign each other out."""
     return f"shoal_{request.url.port}" if request.url.port else "shoal"
 
 
@@ -67,7 +67,7 @@ async def refuse_other_sites(request: Request) -> None:
 
 
 def with_headers(app: ASGIApp) -> ASGIApp:
-    """Gives every reply the content security policy and its kin, errors included."""
+    """Gives every reply the content security policy and related headers, errors included."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

@@ -58,12 +58,12 @@ class Manifest(BaseModel):
 
 
 def resumable(files: Container[str]) -> bool:
-    """A best checkpoint from the middle of an epoch has only weights."""
+    """Whether training can go on from these files. A best checkpoint from mid-epoch has only weights."""
     return STATE in files
 
 
 def checkpoint_name(attempt: int, number: int) -> str:
-    """Names sort by age, and any of a later attempt sorts after all of an earlier one."""
+    """A name that sorts by age: by attempt first, and then by number within the attempt."""
     return f"{attempt:05d}-{number:06d}"
 
 
@@ -123,8 +123,8 @@ class CheckpointStore:
         self._storage.put(f"{self._claims}/{attempt}", io.BytesIO())
 
     def seal(self, manifest: Manifest, attempt: int) -> None:
-        """Makes stored files a checkpoint."""
-        # One that slips in between this check and the write is sound, and sorts before the later attempt's.
+        """Adds the manifest, which makes the stored files a checkpoint."""
+        # If a later attempt starts just after this check, the checkpoint is still sound, and sorts first.
         if any(int(claim) > attempt for claim in self._storage.sizes(self._claims) if claim.isdigit()):
             raise Fenced(f"attempt {attempt} has been superseded")
         if missing := manifest.sha256.keys() - self._storage.sizes(f"{self._prefix}/{manifest.name}").keys():

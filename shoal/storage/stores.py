@@ -20,16 +20,18 @@ _S3_OPTIONS = ("endpoint", "region", "endpoint_override", "scheme")
 
 
 def upload_key(digest: str) -> str:
-    """A submitted folder, as a gzipped tar archive."""
+    """The key of a submitted folder, which is stored as a gzipped tar archive."""
     return f"uploads/{digest}.tar.gz"
 
 
 def output_prefix(job_id: str) -> str:
-    """The files that a job's workers left in their output folders."""
+    """The prefix of the files that a job's workers left in their output folders."""
     return f"jobs/{job_id}/output"
 
 
-class Stored(NamedTuple):
+class StoredVersion(NamedTuple):
+    """A stored file's size and time, which tell whether it has changed."""
+
     size: int
     modified_ns: int | None
 
@@ -55,7 +57,7 @@ class Storage:
 
     @property
     def place(self) -> str:
-        """Its folder, or its bucket and prefix, without the URL's secret."""
+        """The storage's folder, or its bucket and prefix, without the URL's secret."""
         return self._root
 
     @contextmanager
@@ -74,11 +76,11 @@ class Storage:
         """The size in bytes of each file under a prefix, by its key relative to that prefix."""
         return {key: file.size for key, file in self.listing(prefix).items()}
 
-    def listing(self, prefix: str | None = None) -> dict[str, Stored]:
+    def listing(self, prefix: str | None = None) -> dict[str, StoredVersion]:
         folder = self._root if prefix is None else self._path(prefix)
         found = self._fs.get_file_info(fs.FileSelector(folder, recursive=True, allow_not_found=True))
         return {
-            info.path.removeprefix(f"{folder}/"): Stored(info.size, info.mtime_ns)
+            info.path.removeprefix(f"{folder}/"): StoredVersion(info.size, info.mtime_ns)
             for info in found
             if info.is_file and not info.path.endswith(_PARTIAL)
         }

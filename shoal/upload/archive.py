@@ -84,7 +84,7 @@ def _plain_mode(mode: int) -> int:
 
 
 def _too_large(excess: str, members: list[tarfile.TarInfo], *, by_size: bool = True) -> TooLarge:
-    """Names the culprits: by size, whole top-level folders and the largest files inside them."""
+    """An error that names the largest top-level folders and, `by_size`, the largest files in them."""
     weights: Counter[str] = Counter()
     for member in members:
         top, slash, _ = member.name.partition("/")
@@ -99,8 +99,8 @@ def _too_large(excess: str, members: list[tarfile.TarInfo], *, by_size: bool = T
     return TooLarge(f"the folder {excess}. The largest: {largest}. List what is not needed in .shoalignore")
 
 
-class _Allowance(io.BufferedIOBase):
-    """Unzips only what is accounted for, since `tarfile` would hold a header of any size in memory."""
+class _BoundedGunzip(io.BufferedIOBase):
+    """Unzips no further than `end`, since `tarfile` would hold a header of any size in memory."""
 
     def __init__(self, source: BinaryIO) -> None:
         self._unzipped = gzip.GzipFile(fileobj=source, mode="rb")
@@ -114,7 +114,7 @@ class _Allowance(io.BufferedIOBase):
 
 
 def _unpack(source: BinaryIO, target: Path | None) -> None:
-    stream, layout, total_bytes = _Allowance(source), _Layout(), 0
+    stream, layout, total_bytes = _BoundedGunzip(source), _Layout(), 0
     try:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
             for member in archive:
@@ -146,7 +146,7 @@ def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path, root: 
 
 
 class _Layout:
-    """The entries so far. Nothing may lie under a link, so the depth of each path is its real depth."""
+    """Checks each entry against those before it. Nothing may lie under a link, so a path's depth is real."""
 
     def __init__(self) -> None:
         self._kinds = {PurePosixPath(): "folder"}
@@ -187,7 +187,7 @@ def _is_usable(name: str) -> bool:
 
 
 def _stays_inside(link: PurePosixPath, destination: str) -> bool:
-    """A link may climb and then descend. A later climb could start from wherever another link led."""
+    """Whether a link stays in the folder. `..` may only come first, or it could follow another link."""
     path = PurePosixPath(destination)
     climbs = path.parts.count("..")
     return (

@@ -20,7 +20,7 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 class Selection:
-    """As in git, `.gitignore` has no say over a tracked file. `.shoalignore` has."""
+    """The files to upload. As in git, `.gitignore` spares tracked files; `.shoalignore` does not."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,7 +45,7 @@ class Selection:
     def _walk(self, folder: Path, rules: _Rules, own_rules: _Rules, *, only_tracked: bool) -> Iterator[Path]:
         """`rules` are those of both kinds of ignore file, and `own_rules` those of `.shoalignore` alone."""
         if folder == self._folder or (folder / ".git").exists():
-            self._ask_git(folder)
+            self._note_tracked(folder)
         own = _read_patterns(folder / ".shoalignore")
         rules = [*rules, (folder, _read_patterns(folder / ".gitignore") + own)]
         own_rules = [*own_rules, (folder, own)]
@@ -76,8 +76,8 @@ class Selection:
             return "an empty submodule; run `git submodule update --init --recursive`"
         return None
 
-    def _ask_git(self, folder: Path) -> None:
-        """Outside a repository, or without git, nothing is tracked."""
+    def _note_tracked(self, folder: Path) -> None:
+        """Notes the files that git tracks. Outside a repository, or without git, there are none."""
         try:
             listing = subprocess.run(["git", "ls-files", "--stage", "-z"], cwd=folder, capture_output=True)
         except FileNotFoundError:

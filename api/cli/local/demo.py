@@ -99,36 +99,36 @@ class _Tour:
 
     def resize(self) -> str:
         note("\nResize: down to one block and back to two, while the job trains on.")
-        before, mark = self._pids(), len(self._events)
+        before, since = self._pids(), len(self._events)
         self._scale(1, 1)
-        self._until("it shrank", lambda: len(self.job.workers) == 1 and self._seen("retired", mark))
+        self._until("it shrank", lambda: len(self.job.workers) == 1 and self._seen("retired", since))
         self._scale(1, 2)
 
         def has_grown() -> bool:
-            return len(self.job.workers) == 2 and self._seen("joined", mark)
+            return len(self.job.workers) == 2 and self._seen("joined", since)
 
         self._until(
             "it grew", lambda: has_grown() or self.job.samples > _HOLD_AT * (self.job.total_samples or 0)
         )
         if has_grown():
-            return f"Resize, 2 to 1 to 2 blocks: {self._outcome(before, mark)}"
+            return f"Resize, 2 to 1 to 2 blocks: {self._outcome(before, since)}"
         note("  The block is slow to start, so the job is held for it, lest it end before the next step.")
         held_s = time.monotonic()
         self._scale(2, 2)
         self._until("it grew", has_grown)
         self._scale(1, 2)
         held = format_duration(time.monotonic() - held_s)
-        return f"Resize, 2 to 1 to 2 blocks: besides a hold of {held}, {self._outcome(before, mark)}"
+        return f"Resize, 2 to 1 to 2 blocks: besides a hold of {held}, {self._outcome(before, since)}"
 
     def preempt(self) -> str:
-        before, mark = self._pids(), len(self._events)
+        before, since = self._pids(), len(self._events)
         victim = self.job.workers[0].pid
         note(f"\nPreemption: SIGTERM to worker {victim}, as when a cloud takes back a spot node.")
         os.kill(victim, signal.SIGTERM)
-        self._until("the block left", lambda: victim not in self._pids() and self._seen("retired", mark))
+        self._until("the block left", lambda: victim not in self._pids() and self._seen("retired", since))
         left_at = self.job.samples
         self._until("training went on", lambda: self.job.samples > left_at)
-        return f"Preemption of one block: {self._outcome(before, mark)}"
+        return f"Preemption of one block: {self._outcome(before, since)}"
 
     def finish(self) -> str:
         self._until("it succeeded", lambda: self.job.state == JobState.SUCCEEDED)
@@ -143,14 +143,14 @@ class _Tour:
     def _pids(self) -> set[int]:
         return {worker.pid for worker in self.job.workers}
 
-    def _seen(self, kind: str, mark: int) -> bool:
-        return any(event.kind == kind for event in self._events[mark:])
+    def _seen(self, kind: str, since: int) -> bool:
+        return any(event.kind == kind for event in self._events[since:])
 
-    def _outcome(self, before: set[int], mark: int) -> str:
+    def _outcome(self, before: set[int], since: int) -> str:
         survivors = before & self._pids()
         if not survivors:
             raise ShoalError("no worker kept its process")
-        return f"{format_cost(self._events[mark:])}, and worker {survivors.pop()} kept its process."
+        return f"{format_cost(self._events[since:])}, and worker {survivors.pop()} kept its process."
 
     def _until(self, goal: str, is_reached: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _PATIENCE_S

@@ -12,7 +12,7 @@ from shoal.errors import Invalid
 app = typer.Typer(help="List a tenant's secrets, set one, or remove one.")
 
 Name = Annotated[str, typer.Argument(help="The name of the variable in which a job gets it.")]
-Tenant = Annotated[str | None, typer.Option(help="By default your own.")]
+Tenant = Annotated[str | None, typer.Option(help="The tenant. By default your own.")]
 
 
 @app.callback(invoke_without_command=True)

@@ -27,13 +27,13 @@ def create_user(service: TheService, caller: Caller, body: Body[NewUser]) -> Use
 
 @router.get("/users")
 def list_users(service: TheService, caller: Caller, cursor: Cursor = None, limit: Limit = 100) -> Page[User]:
-    """By name, with their roles."""
+    """Users by name, with their roles."""
     return users.list_users(service, caller, cursor=cursor, limit=limit)
 
 
 @router.patch("/users/{user}")
 def patch_user(service: TheService, caller: Caller, user: str, body: Body[UserPatch]) -> User:
-    """Makes a user a cluster admin, or ends that."""
+    """Makes a user a cluster admin, or takes that away."""
     return users.patch(service, caller, user, body)
 
 
@@ -53,7 +53,7 @@ def create_token(service: TheService, caller: Caller, body: Body[NewToken]) -> I
 def list_tokens(
     service: TheService, caller: Caller, cursor: Cursor = None, limit: Limit = 100
 ) -> Page[Token]:
-    """Those that the caller may revoke."""
+    """The tokens that the caller may revoke."""
     return tokens.list_tokens(service, caller, cursor=cursor, limit=limit)
 
 

@@ -28,7 +28,7 @@ def _upload_tenant(service: TheService, caller: Caller, tenant: str | None = Non
 
 
 UploadTenant = Annotated[str, Depends(_upload_tenant)]
-"""Put before the body, it refuses an upload before any of it is read."""
+"""The tenant that uploads. It comes before the body, so that a refused upload is never read."""
 
 
 @router.post("/uploads", status_code=201, openapi_extra=_TAKES_ARCHIVE)
@@ -43,7 +43,7 @@ def upload(service: TheService, caller: Caller, tenant: UploadTenant, body: Arch
 def list_checkpoints(
     service: TheService, caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 100
 ) -> Page[Checkpoint]:
-    """Newest first."""
+    """The job's checkpoints, newest first."""
     return files.checkpoints(service, caller, job_id, cursor=cursor, limit=limit)
 
 
@@ -84,7 +84,7 @@ def csv_attachment(table: str, stem: str) -> CsvResponse:
 
 
 def attachment(download: files.Download, name: str) -> StreamingResponse:
-    """A job's file is never shown as a page, whatever its name or content."""
+    """A file as a download. A browser never shows it as a page, whatever its name or content."""
     quoted = quote(name, safe="")
     headers = {
         "Content-Length": str(download.size_bytes),

@@ -55,7 +55,7 @@ def list_jobs(
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Page[Job]:
-    """Newest first."""
+    """Jobs, newest first."""
     return jobs.list_jobs(
         service,
         caller,
@@ -116,7 +116,7 @@ def list_metrics(
     cursor: Cursor = None,
     limit: Limit = 1000,
 ) -> Page[MetricPoint]:
-    """Oldest first."""
+    """The job's metric points, oldest first."""
     return history.metrics(
         service, caller, job_id, name=name, rolled_back=rolled_back, cursor=cursor, limit=limit
     )
@@ -124,7 +124,7 @@ def list_metrics(
 
 @router.get("/{job_id}/metrics.csv", response_class=CsvResponse)
 def export_metrics(service: TheService, caller: Caller, job_id: str, name: str | None = None) -> Response:
-    """All its points that were not undone, safe to open in a spreadsheet."""
+    """The job's metric points that were not undone, safe to open in a spreadsheet."""
     pieces = history.metrics_csv(service, caller, job_id, name=name)
     headers = {"Content-Disposition": f'attachment; filename="{job_id}.csv"'}
     return StreamingResponse(pieces, headers=headers, media_type=CsvResponse.media_type)

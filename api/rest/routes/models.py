@@ -17,8 +17,8 @@ from shoal.wire import Page
 router = APIRouter(prefix="/models", tags=["models"])
 
 Reference = Annotated[str, Path(description="`NAME:VERSION`, or `NAME` for the newest.")]
-Owner = Annotated[str | None, Query(description="Whose it is. By default the caller's own tenant's.")]
-Bound = Annotated[float | None, Query(allow_inf_nan=False, description="Of the metric.")]
+Owner = Annotated[str | None, Query(description="The tenant that owns it. By default the caller's.")]
+Bound = Annotated[float | None, Query(allow_inf_nan=False, description="A bound on the metric.")]
 
 
 @router.post("", status_code=201)
@@ -63,7 +63,7 @@ def get_model(service: TheService, caller: Caller, model: Reference, tenant: Own
 
 @router.delete("/{model}", status_code=204)
 def remove_model(service: TheService, caller: Caller, model: Reference, tenant: Owner = None) -> None:
-    """Removes the version that is named."""
+    """Removes one version of a model."""
     registry.remove(service, caller, tenant, model)
 
 
@@ -71,7 +71,7 @@ def remove_model(service: TheService, caller: Caller, model: Reference, tenant: 
 def get_weights(
     service: TheService, caller: Caller, model: Reference, tenant: Owner = None
 ) -> StreamingResponse:
-    """Its state dict."""
+    """The model's state dict."""
     return attachment(registry.weights(service, caller, tenant, model), WEIGHTS)
 
 
@@ -87,5 +87,5 @@ def share_model(
 def unshare_model(
     service: TheService, caller: Caller, model: Reference, other: str, tenant: Owner = None
 ) -> Model:
-    """Ends that. Jobs that were submitted meanwhile keep their start."""
+    """Stops sharing a version. Jobs that were already submitted from it keep their starting weights."""
     return registry.share(service, caller, tenant, model, other, shared=False)

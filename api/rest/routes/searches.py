@@ -38,7 +38,7 @@ def list_searches(
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Page[SearchSummary]:
-    """Newest first, without their trials."""
+    """Searches, newest first and without their trials."""
     return searches.list_searches(
         service, caller, tenant=tenant, states=state or (), cursor=cursor, limit=limit
     )
@@ -52,7 +52,7 @@ def get_search(service: TheService, caller: Caller, search_id: str) -> Search:
 
 @router.patch("/{search_id}")
 def extend_search(service: TheService, caller: Caller, search_id: str, body: Body[SearchPatch]) -> Search:
-    """Changes the budgets. A search that has succeeded goes on."""
+    """Changes the budgets. A search that has already succeeded runs on."""
     return searches.extend(service, caller, search_id, body)
 
 
@@ -70,7 +70,7 @@ def pause_search(service: TheService, caller: Caller, search_id: str) -> Search:
 
 @router.post("/{search_id}/resume")
 def resume_search(service: TheService, caller: Caller, search_id: str) -> Search:
-    """Goes on with a paused search. Safe to repeat."""
+    """Resumes a paused search. Safe to repeat."""
     return searches.resume(service, caller, search_id)
 
 

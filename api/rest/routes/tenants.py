@@ -75,7 +75,7 @@ def remove_member(service: TheService, caller: Caller, name: str, user: str) -> 
 def list_secrets(
     service: TheService, caller: Caller, name: str, cursor: Cursor = None, limit: Limit = 100
 ) -> Page[Secret]:
-    """Their names. No route gives a value."""
+    """The names of the tenant's secrets. No route gives a value."""
     return tenant_secrets.list_secrets(service, caller, name, cursor=cursor, limit=limit)
 
 

@@ -45,12 +45,12 @@ def show(request: Request, chosen: Chosen) -> Response:
 
 @router.get("/charts/curves")
 def curves(service: TheService, viewer: Viewer, chosen: Chosen, metric: str, zoom: Zoom) -> Response:
-    lines = [
-        figures.Line(
+    series = [
+        figures.Series(
             job.name,
             downsampling.curve(service, viewer, job.id, metric, **zoom),
             figures.series_colour(index),
         )
         for index, job in enumerate(chosen)
     ]
-    return JSONResponse(figures.curves(lines))
+    return JSONResponse(figures.curves(series))

@@ -61,9 +61,9 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
 
 @router.get("/charts/curve")
 def curve(service: TheService, viewer: Viewer, job_id: str, metric: str, zoom: Zoom) -> Response:
-    line = figures.Line(metric, downsampling.curve(service, viewer, job_id, metric, **zoom), "--accent")
-    events = timelines.latest_events(service, viewer, job_id, kinds=figures.MARKS)
-    return JSONResponse(figures.curves([line], events))
+    series = figures.Series(metric, downsampling.curve(service, viewer, job_id, metric, **zoom), "--accent")
+    events = timelines.latest_events(service, viewer, job_id, kinds=figures.EVENT_MARKERS)
+    return JSONResponse(figures.curves([series], events))
 
 
 @router.get("/charts/workers")

@@ -33,8 +33,8 @@ def show(request: Request, service: TheService, viewer: Viewer, search_id: str) 
 @router.get("/{search_id}/charts/curves")
 def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> Response:
     search = searches.get(service, viewer, search_id)
-    lines = [
-        figures.Line(
+    series = [
+        figures.Series(
             f"trial {trial.number}",
             downsampling.curve(
                 service, viewer, trial.id, search.spec.search.metric, stretches=_STRETCHES, **zoom
@@ -44,7 +44,7 @@ def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> R
         )
         for trial in reversed(search.leaderboard)  # The best is drawn last, on top.
     ]
-    return JSONResponse(figures.curves(lines))
+    return JSONResponse(figures.curves(series))
 
 
 @router.get("/{search_id}/charts/settings")

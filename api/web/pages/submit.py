@@ -30,7 +30,7 @@ _SCALARS = ("params", "workers.min", "workers.max", "workers.gpus", "workers.cpu
 
 @router.get("")
 def show(request: Request, service: TheService, viewer: Viewer, like: str = "") -> Response:
-    """Empty, or filled in `like` an earlier job."""
+    """The form: empty, or filled in `like` an earlier job."""
     if like:
         job = jobs.get(service, viewer, like)
         viewer.require(Role.MEMBER, job.tenant)

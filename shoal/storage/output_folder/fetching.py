@@ -1,4 +1,4 @@
-"""Bringing a job's stored files into a folder, whose script may already have some of them open."""
+"""Downloads a job's stored files into a folder, whose script may already have some of them open."""
 
 import filecmp
 import os
@@ -10,29 +10,29 @@ from pathlib import Path
 from typing import Literal
 
 from shoal.storage.output_folder import open_files
-from shoal.storage.output_folder.record import Record, local_files, mark_of
+from shoal.storage.output_folder.index import FolderIndex, local_files, version_of
 from shoal.storage.output_folder.stored_files import StoredFiles
-from shoal.storage.stores import Stored
+from shoal.storage.stores import StoredVersion
 
 _NOT_IN_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
 _Choice = Literal["stored", "local", "both"]
 
 
 def fetch_files(
-    files: StoredFiles, folder: Path, scratch: Path, record: Record, first_led_ns: int = 0
+    files: StoredFiles, folder: Path, scratch: Path, index: FolderIndex, first_led_ns: int = 0
 ) -> None:
     """Each stored file replaces the local one, unless `_choose` finds a reason to keep that."""
     listing = files.listing()
     open_files.flush(folder)
     local = local_files(folder)
-    untouched = {name for name, (_, mark) in local.items() if mark == record.marks.get(name)}
-    for name in (record.fetched.keys() & untouched) - listing.keys():
+    untouched = {name for name, (_, version) in local.items() if version == index.synced.get(name)}
+    for name in (index.fetched.keys() & untouched) - listing.keys():
         local[name][0].unlink()  # The leader has deleted it since the last fetch.
-        del record.fetched[name], record.marks[name]
+        del index.fetched[name], index.synced[name]
     for name, stored in listing.items():
-        if name in local and record.has_put(name, stored):
+        if name in local and index.has_put(name, stored):
             continue
-        if name in untouched and stored == record.fetched.get(name):
+        if name in untouched and stored == index.fetched.get(name):
             continue
         path = local[name][0] if name in local else folder / name
         # The file has been deleted since the listing, or the script has put a folder in its place.
@@ -44,25 +44,25 @@ def fetch_files(
                 shutil.copyfileobj(source, target)
             choice: _Choice = "stored"
             if name in local and name not in untouched:
-                choice = _choose(name, path, download, stored, record, first_led_ns)
-            record.displacing = [one for one in record.displacing if one != name] + [name] * (
-                choice == "both"
-            )
+                choice = _choose(name, path, download, stored, index, first_led_ns)
+            index.displacing = [one for one in index.displacing if one != name]
+            if choice == "both":
+                index.displacing.append(name)
             if choice != "stored":
-                record.marks.pop(name, None)
+                index.synced.pop(name, None)
             else:
                 _put_in_place(download, path)
                 if stored.modified_ns:
                     os.utime(path, ns=(stored.modified_ns, stored.modified_ns))
-                record.marks[name] = mark_of(path)
-            record.fetched[name] = stored
-            record.put.pop(name, None)
+                index.synced[name] = version_of(path)
+            index.fetched[name] = stored
+            index.put.pop(name, None)
 
 
 def _choose(
-    name: str, path: Path, download: Path, stored: Stored, record: Record, first_led_ns: int
+    name: str, path: Path, download: Path, stored: StoredVersion, index: FolderIndex, first_led_ns: int
 ) -> _Choice:
-    """Which version to keep of a file that the script has changed. With both, the local one has the name."""
+    """Which version to keep of a file that the script has changed. With `both`, the local keeps the name."""
     if _continues(path, download):
         return "local"
     # A program such as `tee` would go on at its old offset, and write over the middle of the stored text.
@@ -71,18 +71,18 @@ def _choose(
     if open_files.is_written_by_this_process(path):
         # Only text can go on at the end of another version. An archive, for one, would be damaged.
         return "both" if _NOT_IN_TEXT.search(_beginning(download)) else "stored"
-    mark = mark_of(path)
+    version = version_of(path)
     # What a script wrote on its way to the `Loop` is newer too, but knows nothing of the training so far.
-    if not record.joined_ns or mark.modified_ns <= max(record.joined_ns, stored.modified_ns or 0):
+    if not index.joined_ns or version.modified_ns <= max(index.joined_ns, stored.modified_ns or 0):
         return "stored"
-    if record.joined_ns < (stored.modified_ns or 0) and mark.size >= stored.size:
-        if record.joined_ns < first_led_ns:
+    if index.joined_ns < (stored.modified_ns or 0) and version.size >= stored.size:
+        if index.joined_ns < first_led_ns:
             return "local"
         # A worker that came later lacks the first rows of a log, and maybe the start of any file that grows.
         if not _has_lines(path):
-            return "local" if mark.size == stored.size else "both"
+            return "local" if version.size == stored.size else "both"
     if not filecmp.cmp(path, download, shallow=False):
-        record.warnings.append(
+        index.warnings.append(
             f"The new leader had written its own output file {name}, which may have lacked what came before. "
             "It was replaced by the stored version, although that is older."
         )

@@ -1,4 +1,4 @@
-"""Output files that the script is in the middle of writing."""
+"""Finds and flushes the output files that the script is in the middle of writing."""
 
 import fcntl
 import gc
@@ -47,7 +47,7 @@ def is_overwritten_by_another_process(path: Path) -> bool:
 
 
 def _descriptor_of(file: io.IOBase) -> int | None:
-    """None if it is closed, or wraps something else, such as an archive's member or a response."""
+    """A file's descriptor. None if it is closed, or wraps something such as an archive's member."""
     try:
         return file.fileno()
     except (ValueError, AttributeError, OSError):
@@ -55,7 +55,7 @@ def _descriptor_of(file: io.IOBase) -> int | None:
 
 
 def _writing_descriptors(place: Path) -> list[int]:
-    """Those of this process, for a file or for all the files in a folder."""
+    """The descriptors through which this process writes to a file, or to any file in a folder."""
     target, descriptors = os.path.realpath(place), []
     for file in psutil.Process().open_files():
         with suppress(OSError):  # Another thread has closed it since.

@@ -1,4 +1,4 @@
-"""A job's output files in storage, and the claim that says whose folder they follow."""
+"""A job's output files in storage, and the claim that says whose folder they mirror."""
 
 import io
 from contextlib import AbstractContextManager
@@ -6,11 +6,11 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from shoal.storage.stores import Storage, Stored, output_prefix
+from shoal.storage.stores import Storage, StoredVersion, output_prefix
 
 
-class Claim(BaseModel):
-    """Left by each worker that begins to lead, over that of the leader before it."""
+class LeaderClaim(BaseModel):
+    """Names the leader whose folder storage mirrors. Each new leader overwrites it."""
 
     format: int = 1
     attempt: int
@@ -25,11 +25,11 @@ class StoredFiles:
         self._prefix = output_prefix(job_id)
         self._claim_key = f"{self._prefix}-leader.json"
 
-    def listing(self) -> dict[str, Stored]:
+    def listing(self) -> dict[str, StoredVersion]:
         return self._storage.listing(self._prefix)
 
     def read(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """Refuses a name that leads out of the folder."""
+        """Opens a stored file. A name that leads out of the folder is refused."""
         return self._storage.read(f"{self._prefix}/{name}")
 
     def put(self, name: str, source: BinaryIO) -> None:
@@ -38,13 +38,13 @@ class StoredFiles:
     def delete(self, name: str) -> None:
         self._storage.delete_file(f"{self._prefix}/{name}")
 
-    def read_claim(self) -> Claim | None:
-        """None if no `Loop` has ever led the job."""
+    def read_claim(self) -> LeaderClaim | None:
+        """The latest claim, or None if no `Loop` has ever led the job."""
         try:
             with self._storage.read(self._claim_key) as file:
-                return Claim.model_validate_json(file.read())
+                return LeaderClaim.model_validate_json(file.read())
         except FileNotFoundError:
             return None
 
-    def write_claim(self, claim: Claim) -> None:
+    def write_claim(self, claim: LeaderClaim) -> None:
         self._storage.put(self._claim_key, io.BytesIO(claim.model_dump_json().encode()))

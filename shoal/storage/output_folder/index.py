@@ -1,4 +1,7 @@
-"""What a node remembers of an output folder. The supervisor and the job's process share it, under a lock."""
+"""The index of an output folder: which versions of its files were last fetched and stored.
+
+The supervisor and the job's process share it, under a lock.
+"""
 
 import fcntl
 import os
@@ -9,24 +12,24 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from shoal.storage.stores import Stored
+from shoal.storage.stores import StoredVersion
 
 
-class Mark(NamedTuple):
-    """Tells whether a local file has changed."""
+class LocalVersion(NamedTuple):
+    """A local file's size and time, which tell whether it has changed."""
 
     size: int
     modified_ns: int
 
 
-class Record(BaseModel):
-    """Files are named as in storage, by their path in the folder."""
+class FolderIndex(BaseModel):
+    """Its keys are the files' paths in the folder, which are also their names in storage."""
 
-    marks: dict[str, Mark] = {}
+    synced: dict[str, LocalVersion] = {}
     """Each local file as it was when it was unpacked, fetched or stored."""
-    put: dict[str, Stored] = {}
+    put: dict[str, StoredVersion] = {}
     """The versions in storage that came from this folder."""
-    fetched: dict[str, Stored] = {}
+    fetched: dict[str, StoredVersion] = {}
     """The versions that this folder took from storage, and has not replaced there since."""
     displacing: list[str] = []
     """Local files that do not continue their stored versions, which are therefore to be kept beside them."""
@@ -37,33 +40,33 @@ class Record(BaseModel):
     claim: str | None = None
     """The token that this worker left in storage when it began to lead."""
     warnings: list[str] = []
-    """They wait here until storing has succeeded."""
+    """Warnings for the job's events, which wait here until storing has succeeded."""
 
-    def has_put(self, name: str, stored: Stored) -> bool:
+    def has_put(self, name: str, stored: StoredVersion) -> bool:
         """Whether this version came from this folder. A new version's time is unknown until it is listed."""
-        return self.put.get(name) in (stored, Stored(stored.size, None))
+        return self.put.get(name) in (stored, StoredVersion(stored.size, None))
 
 
-def read_record(scratch: Path) -> Record:
+def read_index(scratch: Path) -> FolderIndex:
     try:
-        return Record.model_validate_json((scratch / "stored.json").read_bytes())
+        return FolderIndex.model_validate_json((scratch / "stored.json").read_bytes())
     except FileNotFoundError:
-        return Record()
+        return FolderIndex()
 
 
 @contextmanager
-def locked_record(scratch: Path) -> Iterator[Record]:
-    """Saves the caller's changes even if it fails, since the files that it moved until then stay moved."""
+def locked_index(scratch: Path) -> Iterator[FolderIndex]:
+    """Locks the index and saves its changes, even after an error: files that were moved stay moved."""
     with (scratch / "stored.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        record = read_record(scratch)
-        before = record.model_dump_json()
+        index = read_index(scratch)
+        before = index.model_dump_json()
         try:
-            yield record
+            yield index
         finally:
             try:
-                if (after := record.model_dump_json()) != before:
-                    # The job's process may be killed at any moment, and its supervisor needs the record.
+                if (after := index.model_dump_json()) != before:
+                    # The job's process may be killed at any moment, and its supervisor needs the index.
                     (scratch / "stored.draft").write_text(after, encoding="utf-8")
                     (scratch / "stored.draft").replace(scratch / "stored.json")
             finally:
@@ -71,18 +74,18 @@ def locked_record(scratch: Path) -> Iterator[Record]:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def local_files(folder: Path) -> dict[str, tuple[Path, Mark]]:
-    """By the name that each has in storage, which is always valid text."""
+def local_files(folder: Path) -> dict[str, tuple[Path, LocalVersion]]:
+    """Each file's path and version, by its name in storage, which is always valid text."""
     files = {}
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             with suppress(FileNotFoundError):
                 if path.is_file():
                     name = os.fsencode(path.relative_to(folder)).decode(errors="replace")
-                    files[name] = path, mark_of(path)
+                    files[name] = path, version_of(path)
     return files
 
 
-def mark_of(path: Path) -> Mark:
+def version_of(path: Path) -> LocalVersion:
     status = path.stat()
-    return Mark(status.st_size, status.st_mtime_ns)
+    return LocalVersion(status.st_size, status.st_mtime_ns)
