@@ -22,7 +22,12 @@ class Outcome:
 
 
 @pytest.fixture
-def service(tmp_path, monkeypatch):
+def service(app, tmp_path, monkeypatch):
+    def shared_app(service):
+        app.state.service = service
+        return app
+
+    monkeypatch.setattr("shoal.api.server.create_app", shared_app)
     monkeypatch.setattr("shoal.client.client._POLL_S", 0.01)
     with scripted_service(tmp_path) as service, served(service) as url:
         monkeypatch.setenv("SHOAL_URL", url)
