@@ -1,7 +1,7 @@
 """The parameters that many routes share: the service, the caller, and a page's cursor and size."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -13,6 +13,24 @@ from shoal.wire import MAX_PAGE
 
 Cursor = Annotated[str | None, Query(max_length=2000, description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in the page.")]
+
+
+class PageQuery(TypedDict):
+    cursor: str | None
+    limit: int
+
+
+async def _page(cursor: Cursor = None, limit: Limit = 100) -> PageQuery:
+    return {"cursor": cursor, "limit": limit}
+
+
+async def _long_page(cursor: Cursor = None, limit: Limit = 1000) -> PageQuery:
+    return {"cursor": cursor, "limit": limit}
+
+
+Paging = Annotated[PageQuery, Depends(_page)]
+LongPaging = Annotated[PageQuery, Depends(_long_page)]
+"""For lists of small items, such as the lines of a log."""
 
 
 async def _service(request: Request) -> Service:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from shoal.access_wire import AuditEntry, Identity, IssuedToken, NewToken, NewUser, Token, User, UserPatch
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, Paging, TheService
 from shoal.service.identity import audit, tokens, users
 from shoal.wire import Page
 
@@ -26,9 +26,9 @@ def create_user(service: TheService, caller: Caller, body: Body[NewUser]) -> Use
 
 
 @router.get("/users")
-def list_users(service: TheService, caller: Caller, cursor: Cursor = None, limit: Limit = 100) -> Page[User]:
+def list_users(service: TheService, caller: Caller, page: Paging) -> Page[User]:
     """Users by name, with their roles."""
-    return users.list_users(service, caller, cursor=cursor, limit=limit)
+    return users.list_users(service, caller, **page)
 
 
 @router.patch("/users/{user}")
@@ -50,11 +50,9 @@ def create_token(service: TheService, caller: Caller, body: Body[NewToken]) -> I
 
 
 @router.get("/tokens")
-def list_tokens(
-    service: TheService, caller: Caller, cursor: Cursor = None, limit: Limit = 100
-) -> Page[Token]:
+def list_tokens(service: TheService, caller: Caller, page: Paging) -> Page[Token]:
     """The tokens that the caller may revoke."""
-    return tokens.list_tokens(service, caller, cursor=cursor, limit=limit)
+    return tokens.list_tokens(service, caller, **page)
 
 
 @router.delete("/tokens/{token_id}", status_code=204)
@@ -67,14 +65,13 @@ def revoke_token(service: TheService, caller: Caller, token_id: str) -> None:
 def list_audit(
     service: TheService,
     caller: Caller,
+    page: Paging,
     tenant: str | None = None,
     actor: str | None = None,
     action: str | None = None,
     target: Annotated[str | None, Query(description="An id or a name.")] = None,
-    cursor: Cursor = None,
-    limit: Limit = 100,
 ) -> Page[AuditEntry]:
     """Who changed what, newest first."""
     return audit.list_entries(
-        service, caller, tenant=tenant, actor=actor, action=action, target=target, cursor=cursor, limit=limit
+        service, caller, tenant=tenant, actor=actor, action=action, target=target, **page
     )

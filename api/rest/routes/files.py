@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
 
 from shoal.api.rest.bodies import ArchiveBody, Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
 from shoal.service.artifacts import files
 from shoal.upload import archive
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload
@@ -40,11 +40,9 @@ def upload(service: TheService, caller: Caller, tenant: UploadTenant, body: Arch
 
 
 @router.get("/jobs/{job_id}/checkpoints")
-def list_checkpoints(
-    service: TheService, caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 100
-) -> Page[Checkpoint]:
+def list_checkpoints(service: TheService, caller: Caller, job_id: str, page: Paging) -> Page[Checkpoint]:
     """The job's checkpoints, newest first."""
-    return files.checkpoints(service, caller, job_id, cursor=cursor, limit=limit)
+    return files.checkpoints(service, caller, job_id, **page)
 
 
 @router.patch("/jobs/{job_id}/checkpoints/{name}")
@@ -66,11 +64,9 @@ def get_checkpoint_file(
 
 
 @router.get("/jobs/{job_id}/outputs")
-def list_outputs(
-    service: TheService, caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 1000
-) -> Page[Output]:
+def list_outputs(service: TheService, caller: Caller, job_id: str, page: LongPaging) -> Page[Output]:
     """The files that the job left in its output folder."""
-    return files.outputs(service, caller, job_id, cursor=cursor, limit=limit)
+    return files.outputs(service, caller, job_id, **page)
 
 
 @router.get("/jobs/{job_id}/outputs/{path:path}", response_class=StreamingResponse, responses=GIVES_FILE)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
 from shoal.api.rest.routes.files import CsvResponse
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
@@ -46,25 +46,17 @@ def dry_run_job(service: TheService, caller: Caller, spec: Body[JobSpec]) -> For
 def list_jobs(
     service: TheService,
     caller: Caller,
+    page: Paging,
     tenant: str | None = None,
     state: Annotated[list[JobState] | None, Query(description="Repeat it to allow several.")] = None,
     name: str | None = None,
     label: Annotated[
         list[str] | None, Query(max_length=50, description="`NAME=VALUE` or `NAME`. All must hold.")
     ] = None,
-    cursor: Cursor = None,
-    limit: Limit = 100,
 ) -> Page[Job]:
     """Jobs, newest first."""
     return jobs.list_jobs(
-        service,
-        caller,
-        tenant=tenant,
-        states=state or (),
-        name=name,
-        labels=label or (),
-        cursor=cursor,
-        limit=limit,
+        service, caller, tenant=tenant, states=state or (), name=name, labels=label or (), **page
     )
 
 
@@ -99,11 +91,9 @@ def resume_job(service: TheService, caller: Caller, job_id: str) -> Job:
 
 
 @router.get("/{job_id}/events")
-def list_events(
-    service: TheService, caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 1000
-) -> Page[Event]:
+def list_events(service: TheService, caller: Caller, job_id: str, page: LongPaging) -> Page[Event]:
     """What happened, why, and what it cost. Oldest first."""
-    return history.events(service, caller, job_id, cursor=cursor, limit=limit)
+    return history.events(service, caller, job_id, **page)
 
 
 @router.get("/{job_id}/metrics")
@@ -111,15 +101,12 @@ def list_metrics(
     service: TheService,
     caller: Caller,
     job_id: str,
+    page: LongPaging,
     name: str | None = None,
     rolled_back: Annotated[bool, Query(description="Also those undone by a return to a checkpoint.")] = False,
-    cursor: Cursor = None,
-    limit: Limit = 1000,
 ) -> Page[MetricPoint]:
     """The job's metric points, oldest first."""
-    return history.metrics(
-        service, caller, job_id, name=name, rolled_back=rolled_back, cursor=cursor, limit=limit
-    )
+    return history.metrics(service, caller, job_id, name=name, rolled_back=rolled_back, **page)
 
 
 @router.get("/{job_id}/metrics.csv", response_class=CsvResponse)
@@ -135,24 +122,13 @@ def list_logs(
     service: TheService,
     caller: Caller,
     job_id: str,
+    page: LongPaging,
     attempt: Annotated[int | None, Query(ge=1, le=10**9)] = None,
     block: str | None = None,
     rank: Annotated[int | None, Query(ge=0, le=MAX_WORKERS)] = None,
     tail: Annotated[
         int | None, Query(ge=1, le=MAX_PAGE, description="Start this many lines from the end.")
     ] = None,
-    cursor: Cursor = None,
-    limit: Limit = 1000,
 ) -> Page[LogLine]:
     """What the workers of every attempt printed. Oldest first."""
-    return history.logs(
-        service,
-        caller,
-        job_id,
-        attempt=attempt,
-        block=block,
-        rank=rank,
-        tail=tail,
-        cursor=cursor,
-        limit=limit,
-    )
+    return history.logs(service, caller, job_id, attempt=attempt, block=block, rank=rank, tail=tail, **page)

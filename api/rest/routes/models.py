@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Query
 from fastapi.responses import StreamingResponse
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, Paging, TheService
 from shoal.api.rest.routes.files import GIVES_FILE, attachment
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import registry
@@ -31,27 +31,17 @@ def register_model(service: TheService, caller: Caller, body: Body[NewModel]) ->
 def list_models(
     service: TheService,
     caller: Caller,
+    page: Paging,
     tenant: str | None = None,
     name: str | None = None,
     metric: Annotated[str | None, Query(description="Only those that have it, the best first.")] = None,
     mode: Mode = "max",
     min: Bound = None,
     max: Bound = None,
-    cursor: Cursor = None,
-    limit: Limit = 100,
 ) -> Page[Model]:
     """The versions that the caller's tenants own or were given. Newest first, unless a metric is named."""
     return registry.list_models(
-        service,
-        caller,
-        tenant=tenant,
-        name=name,
-        metric=metric,
-        mode=mode,
-        least=min,
-        most=max,
-        cursor=cursor,
-        limit=limit,
+        service, caller, tenant=tenant, name=name, metric=metric, mode=mode, least=min, most=max, **page
     )
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, Paging, TheService
 from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
@@ -33,15 +33,12 @@ def submit_search(
 def list_searches(
     service: TheService,
     caller: Caller,
+    page: Paging,
     tenant: str | None = None,
     state: Annotated[list[JobState] | None, Query(description="Repeat it to allow several.")] = None,
-    cursor: Cursor = None,
-    limit: Limit = 100,
 ) -> Page[SearchSummary]:
     """Searches, newest first and without their trials."""
-    return searches.list_searches(
-        service, caller, tenant=tenant, states=state or (), cursor=cursor, limit=limit
-    )
+    return searches.list_searches(service, caller, tenant=tenant, states=state or (), **page)
 
 
 @router.get("/{search_id}")

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from shoal.access_wire import Applied, Grant, Member, Secret, SecretValue, TenantsFile
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, Paging, TheService
 from shoal.service.identity import members
 from shoal.service.tenants import tenant_secrets, tenants
 from shoal.wire import NewTenant, Page, Tenant, TenantPatch
@@ -21,11 +21,9 @@ def create_tenant(service: TheService, caller: Caller, body: Body[NewTenant]) ->
 
 
 @router.get("")
-def list_tenants(
-    service: TheService, caller: Caller, cursor: Cursor = None, limit: Limit = 100
-) -> Page[Tenant]:
+def list_tenants(service: TheService, caller: Caller, page: Paging) -> Page[Tenant]:
     """The tenants that the caller may see."""
-    return tenants.list_tenants(service, caller, cursor=cursor, limit=limit)
+    return tenants.list_tenants(service, caller, **page)
 
 
 @router.patch("")
@@ -52,11 +50,9 @@ def patch_tenant(service: TheService, caller: Caller, name: str, body: Body[Tena
 
 
 @router.get("/{name}/members")
-def list_members(
-    service: TheService, caller: Caller, name: str, cursor: Cursor = None, limit: Limit = 100
-) -> Page[Member]:
+def list_members(service: TheService, caller: Caller, name: str, page: Paging) -> Page[Member]:
     """The users who have a role in the tenant."""
-    return members.list_members(service, caller, name, cursor=cursor, limit=limit)
+    return members.list_members(service, caller, name, **page)
 
 
 @router.put("/{name}/members/{user}")
@@ -72,11 +68,9 @@ def remove_member(service: TheService, caller: Caller, name: str, user: str) -> 
 
 
 @router.get("/{name}/secrets")
-def list_secrets(
-    service: TheService, caller: Caller, name: str, cursor: Cursor = None, limit: Limit = 100
-) -> Page[Secret]:
+def list_secrets(service: TheService, caller: Caller, name: str, page: Paging) -> Page[Secret]:
     """The names of the tenant's secrets. No route gives a value."""
-    return tenant_secrets.list_secrets(service, caller, name, cursor=cursor, limit=limit)
+    return tenant_secrets.list_secrets(service, caller, name, **page)
 
 
 @router.put("/{name}/secrets/{secret}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from shoal.api.rest.inputs import Caller, Cursor, Limit, TheService
+from shoal.api.rest.inputs import Caller, LongPaging, TheService
 from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.service.tenants import usage
 from shoal.wire import Usage
@@ -20,13 +20,12 @@ def get_usage(
     service: TheService,
     caller: Caller,
     name: str,
+    page: LongPaging,
     since: Moment = None,
     until: Moment = None,
-    cursor: Cursor = None,
-    limit: Limit = 1000,
 ) -> Usage:
     """Worker-hours and cost in a period: in all, and by job."""
-    return usage.of_tenant(service, caller, name, since=since, until=until, cursor=cursor, limit=limit)
+    return usage.of_tenant(service, caller, name, since=since, until=until, **page)
 
 
 @router.get("/usage.csv", response_class=CsvResponse)
