@@ -13,7 +13,7 @@ import typer
 from shoal import __version__
 from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
-from shoal.api.cli.remote import access, admin, jobs, login, models, searches, secrets, submitting
+from shoal.api.cli.remote import access, admin, jobs, models, searches, secrets, submitting
 from shoal.errors import ShoalError
 from shoal.light_client import NeedsFullInstall, explaining_missing_packages
 
@@ -48,8 +48,8 @@ for command in (
     demo.demo,
     serve.serve,
     doctor.doctor,
-    login.login,
-    login.logout,
+    access.login,
+    access.logout,
     submitting.submit,
     submitting.run,
     submitting.clone,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import httpx
 from pydantic import JsonValue
@@ -343,14 +343,14 @@ class Client:
         self, tenant: str, *, since: datetime | None = None, until: datetime | None = None
     ) -> wire.Usage:
         """A tenant's worker-hours and cost in a period, with all its jobs in `items`."""
-        pages = list(self._api.pages(wire.Usage, route("tenants", tenant, "usage", **_period(since, until))))
+        pages = list(self._api.pages(wire.Usage, route("tenants", tenant, "usage", since=since, until=until)))
         return pages[-1].model_copy(update={"items": [item for page in pages for item in page.items]})
 
     def export_usage(
         self, tenant: str | None = None, *, since: datetime | None = None, until: datetime | None = None
     ) -> bytes:
         """What each job used in a period, as a CSV file: of one tenant, or of all that this token sees."""
-        return self._api.request("GET", route("usage.csv", tenant=tenant, **_period(since, until)))
+        return self._api.request("GET", route("usage.csv", tenant=tenant, since=since, until=until))
 
     def whoami(self) -> access_wire.Identity:
         """Who holds this token, and their roles."""
@@ -445,10 +445,6 @@ def _pack(folder: str | Path, target: IO[bytes]) -> None:
 
     for omission in archive.pack(Path(folder), target):
         _log.warning("%s", omission)
-
-
-def _period(since: datetime | None, until: datetime | None) -> dict[str, Any]:
-    return {"since": since and since.isoformat(), "until": until and until.isoformat()}
 
 
 def _model_route(reference: str, *parts: str) -> httpx.URL:

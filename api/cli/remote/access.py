@@ -1,4 +1,4 @@
-"""The commands for users, members, tokens and the audit trail."""
+"""The commands for logging in, and for users, members, tokens and the audit trail."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,14 +8,10 @@ from typing import Annotated
 
 import typer
 
+from shoal import home
 from shoal.access_wire import DAY_S, Member, NewToken, NewUser, Role, Token, User, UserPatch
-from shoal.api.cli.inputs import AsJson, Limit, validated
-from shoal.api.cli.output import (
-    format_fields,
-    format_table,
-    note,
-    print_result,
-)
+from shoal.api.cli.inputs import AsJson, Limit, read_hidden, validated
+from shoal.api.cli.output import format_fields, format_table, note, print_result, say
 from shoal.client import Client
 from shoal.errors import Invalid
 
@@ -28,6 +24,16 @@ UserName = Annotated[str, typer.Argument(metavar="USER", help="The user's name."
 ClusterAdmin = Annotated[bool, typer.Option(help="Whether they may do everything, in every tenant.")]
 
 _UNITS_S = {"m": 60, "h": 3600, "d": DAY_S}
+
+
+def login(url: Annotated[str, typer.Argument(help="The server's address.")]) -> None:
+    """Keep a server's URL and your token for later commands. The token is asked for, or read from stdin."""
+    say(f"Logged in as {Client(url, read_hidden('Token')).login().name}")
+
+
+def logout() -> None:
+    """Forget what `shoal login` has kept. The token itself stays valid."""
+    (home.default() / home.LOGIN_FILE).unlink(missing_ok=True)
 
 
 def whoami(as_json: AsJson = False) -> None:

@@ -10,13 +10,7 @@ import typer
 from shoal import wire
 from shoal.access_wire import TenantsFile
 from shoal.api.cli.inputs import AsJson, validated
-from shoal.api.cli.output import (
-    format_fields,
-    format_table,
-    print_json,
-    print_result,
-    say,
-)
+from shoal.api.cli.output import format_fields, format_table, print_json, print_result, say
 from shoal.api.formats import short_id
 from shoal.client import Client
 from shoal.document import parse, parse_file

@@ -9,15 +9,7 @@ import typer
 
 from shoal.api.cli import views
 from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant
-from shoal.api.cli.output import (
-    EXIT_STATUS,
-    INTERRUPTED,
-    format_table,
-    note,
-    print_json,
-    print_result,
-    say,
-)
+from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, print_json, print_result, say
 from shoal.api.formats import format_log
 from shoal.client import Client
 from shoal.errors import Invalid, NotFound

@@ -7,13 +7,7 @@ from typing import Annotated
 import typer
 
 from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant, validated
-from shoal.api.cli.output import (
-    format_fields,
-    format_metrics,
-    format_table,
-    print_result,
-    say,
-)
+from shoal.api.cli.output import format_fields, format_metrics, format_table, print_result, say
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
 

@@ -9,14 +9,7 @@ from typing import Annotated
 import typer
 
 from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant
-from shoal.api.cli.output import (
-    EXIT_STATUS,
-    INTERRUPTED,
-    format_table,
-    note,
-    print_json,
-    print_result,
-)
+from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, print_json, print_result
 from shoal.client import Client
 from shoal.document import parse
 from shoal.errors import Invalid, NotFound
@@ -30,11 +23,7 @@ app = typer.Typer(help="Watch and steer searches.", no_args_is_help=True)
 
 
 @app.command("list")
-def list_searches(
-    tenant: OnlyTenant = None,
-    limit: Limit = 50,
-    as_json: AsJson = False,
-) -> None:
+def list_searches(tenant: OnlyTenant = None, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List searches, newest first."""
     found = list(islice(Client().searches(tenant=tenant), limit))
     rows = [

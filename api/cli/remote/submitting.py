@@ -10,11 +10,7 @@ import typer
 
 from shoal.api.cli import views
 from shoal.api.cli.inputs import AsJson, JobId
-from shoal.api.cli.output import (
-    note,
-    print_json,
-    print_result,
-)
+from shoal.api.cli.output import note, print_json, print_result
 from shoal.api.cli.remote import jobs, searches
 from shoal.client import Client
 from shoal.document import Document, parse
