@@ -14,7 +14,8 @@ from shoal.access_wire import Role
 from shoal.errors import NotFound, Unavailable
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate_names
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.storage.checkpoints import CheckpointStore
@@ -63,10 +64,11 @@ def checkpoints(
     with context.database.read() as session:
         job = find_job(session, caller, job_id)
         kept = retention.listed(session, job_id)
-    found = [row for row in kept if not cursor or row.name < cursor][: paging.with_lookahead(limit)]
-    rows, following = paging.cut(found, limit, lambda row: row.name)
-    champion = retention.best(kept, job.spec.checkpoints.best)
-    return wire.Page[wire.Checkpoint](items=[_describe(row, champion) for row in rows], next=following)
+    by_name, best = {row.name: row for row in kept}, retention.best(kept, job.spec.checkpoints.best)
+    page = paginate_names(by_name, cursor, limit, descending=True)
+    return wire.Page[wire.Checkpoint](
+        items=[_describe(by_name[name], best) for name in page.items], next=page.next
+    )
 
 
 def pin(context: Context, caller: Caller, job_id: str, name: str, pinned: bool) -> wire.Checkpoint:
@@ -103,10 +105,9 @@ def outputs(
         find_job(session, caller, job_id)
     with _outage_reported():
         sizes = context.storage.sizes(output_prefix(job_id))
-    found = sorted(path for path in sizes if path > (cursor or ""))[: paging.with_lookahead(limit)]
-    paths, following = paging.cut(found, limit, str)
-    items = [wire.Output(path=path, size_bytes=sizes[path]) for path in paths]
-    return wire.Page[wire.Output](items=items, next=following)
+    page = paginate_names(sizes, cursor, limit)
+    items = [wire.Output(path=path, size_bytes=sizes[path]) for path in page.items]
+    return wire.Page[wire.Output](items=items, next=page.next)
 
 
 def output_file(context: Context, caller: Caller, job_id: str, path: str) -> Download:

@@ -13,7 +13,8 @@ from shoal.errors import Invalid, NotFound
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import files, retention
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.spec import Mode
@@ -84,11 +85,9 @@ def list_models(
         query = query.order_by(_metric.value.desc() if mode == "max" else _metric.value)
     elif least is not None or most is not None:
         raise Invalid("A bound needs a metric.")
-    skipped = paging.numeric(cursor or "0")
-    query = query.order_by(_model.id.desc()).offset(skipped).limit(paging.with_lookahead(limit))
     with context.database.read() as session:
-        rows, following = paging.cut(session.scalars(query).all(), limit, lambda _: skipped + limit)
-        return Page[Model](items=_describe(session, caller, rows), next=following)
+        page = paginate(session, query.order_by(_model.id.desc()), None, cursor, limit)
+        return Page[Model](items=_describe(session, caller, page.items), next=page.next)
 
 
 def weights(context: Context, caller: Caller, tenant: str | None, model: str) -> files.Download:

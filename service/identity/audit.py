@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import AuditEntry, Change, Role
 from shoal.errors import Forbidden
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
 from shoal.service.db.database import insert_many
+from shoal.service.db.paging import paginate
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.wire import Page
 
@@ -48,17 +49,14 @@ def list_entries(
     table = tables.AuditEntry
     filters = {"tenant": tenant, "actor": actor, "action": action, "target": target}
     query = select(table).filter_by(**{name: value for name, value in filters.items() if value is not None})
-    query = query.where(caller.sees(table.tenant, Role.ADMIN)).order_by(table.id.desc())
-    if cursor:
-        query = query.where(table.id < paging.numeric(cursor))
+    query = query.where(caller.sees(table.tenant, Role.ADMIN))
     with context.database.read() as session:
         if tenant is not None:
             find_tenant(session, caller, tenant, Role.ADMIN)
         elif not caller.has_anywhere(Role.ADMIN):
             raise Forbidden("Only admins may read the audit trail.")
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda entry: entry.id)
-    return Page[AuditEntry].model_validate({"items": rows, "next": following}, from_attributes=True)
+        page = paginate(session, query, table.id, cursor, limit, descending=True)
+    return Page[AuditEntry].model_validate(page, from_attributes=True)
 
 
 def _row(action: str, caller: Caller, tenant: str | None, target: str, detail: str) -> dict[str, object]:

@@ -8,7 +8,8 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import Member, NewUser, Role
 from shoal.errors import NotFound
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit, users
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.wire import Page
@@ -18,13 +19,12 @@ def list_members(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Member]:
     """A tenant's users, by name."""
-    user = tables.Member.user
-    query = select(tables.Member).filter_by(tenant=tenant).where(user > (cursor or "")).order_by(user)
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda member: member.user)
-    return Page[Member](items=[Member(user=row.user, role=row.role) for row in rows], next=following)
+        page = paginate(
+            session, select(tables.Member).filter_by(tenant=tenant), tables.Member.user, cursor, limit
+        )
+    return Page[Member].model_validate(page, from_attributes=True)
 
 
 def grant(context: Context, caller: Caller, tenant: str, user: str, role: Role) -> Member:

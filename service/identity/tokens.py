@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import IssuedToken, NewToken, Role, Token
 from shoal.errors import Conflict, Forbidden, Invalid, NotFound
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit, users
 from shoal.service.identity.auth import FIRST_ADMIN, Caller, find_tenant, new_secret, sha256
 from shoal.wire import Page
@@ -47,11 +48,11 @@ def list_tokens(
     context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Token]:
     """Those that the caller may revoke, by id."""
-    query = select(tables.Token).where(_managed_by(caller), tables.Token.id > (cursor or ""))
     with context.database.read() as session:
-        found = session.scalars(query.order_by(tables.Token.id).limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda token: token.id)
-    return Page[Token].model_validate({"items": rows, "next": following}, from_attributes=True)
+        page = paginate(
+            session, select(tables.Token).where(_managed_by(caller)), tables.Token.id, cursor, limit
+        )
+    return Page[Token].model_validate(page, from_attributes=True)
 
 
 def revoke(context: Context, caller: Caller, token_id: str) -> None:

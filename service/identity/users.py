@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import Identity, NewUser, User, UserPatch
 from shoal.errors import Conflict, NotFound
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import FIRST_ADMIN, Caller
 from shoal.wire import Page
@@ -45,11 +46,9 @@ def list_users(
 ) -> Page[User]:
     """Users, by name."""
     caller.require_admin()
-    query = select(tables.User).where(tables.User.name > (cursor or "")).order_by(tables.User.name)
     with context.database.read() as session:
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-        rows, following = paging.cut(found, limit, lambda user: user.name)
-        return Page[User](items=_describe(session, rows), next=following)
+        page = paginate(session, select(tables.User), tables.User.name, cursor, limit)
+        return Page[User](items=_describe(session, page.items), next=page.next)
 
 
 def patch(context: Context, caller: Caller, name: str, change: UserPatch) -> User:

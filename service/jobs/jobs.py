@@ -14,8 +14,9 @@ from sqlalchemy.orm import Session
 from shoal import wire
 from shoal.errors import Conflict, Invalid
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
 from shoal.service.db.job_state import add_event, set_state, set_wanted
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, sha256
 from shoal.service.jobs import admission, spec_warnings, submission
@@ -58,20 +59,16 @@ def list_jobs(
     limit: int = 100,
 ) -> wire.Page[wire.Job]:
     """Jobs, newest first."""
-    query = select(tables.Job).where(caller.sees(tables.Job.tenant)).order_by(tables.Job.number.desc())
-    query = query.where(*map(labelled, labels))
+    query = select(tables.Job).where(caller.sees(tables.Job.tenant), *map(labelled, labels))
     if tenant is not None:
         query = query.where(tables.Job.tenant == tenant)
     if states:
         query = query.where(tables.Job.state.in_(states))
     if name is not None:
         query = query.where(tables.Job.name == name)
-    if cursor:
-        query = query.where(tables.Job.number < paging.numeric(cursor))
     with context.database.read() as session:
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda job: job.number)
-    return wire.Page[wire.Job](items=[describe(job) for job in rows], next=following)
+        page = paginate(session, query, tables.Job.number, cursor, limit, descending=True)
+    return wire.Page[wire.Job](items=[describe(job) for job in page.items], next=page.next)
 
 
 def labelled(label: str) -> ColumnElement[bool]:

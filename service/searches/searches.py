@@ -18,7 +18,8 @@ from shoal.errors import Conflict, Invalid, NotFound
 from shoal.search_spec import Search, SearchSpec
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
 from shoal.service.jobs import admission, jobs, starting_weights, submission
@@ -67,13 +68,11 @@ def list_searches(
         caller.sees(table.tenant),
         *([table.tenant == tenant] if tenant is not None else []),
         *([table.state.in_(states)] if states else []),
-        *([table.number < paging.numeric(cursor)] if cursor else []),
     )
     with context.database.read() as session:
-        found = session.scalars(query.order_by(table.number.desc()).limit(paging.with_lookahead(limit))).all()
-        rows, following = paging.cut(found, limit, lambda search: search.number)
-        items = [_summarise(session, search, _best(session, search)) for search in rows]
-    return Page[wire.SearchSummary](items=items, next=following)
+        page = paginate(session, query, table.number, cursor, limit, descending=True)
+        items = [_summarise(session, search, _best(session, search)) for search in page.items]
+    return Page[wire.SearchSummary](items=items, next=page.next)
 
 
 def cancel(context: Context, caller: Caller, search_id: str) -> wire.Search:

@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import MIN_SECRET_CHARS, Role, Secret
 from shoal.errors import Invalid, NotFound
 from shoal.service.context import Context
-from shoal.service.db import paging, tables
+from shoal.service.db import tables
+from shoal.service.db.paging import paginate
 from shoal.service.db.vault import Vault
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_tenant
@@ -52,13 +53,12 @@ def list_secrets(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Secret]:
     """By name, without their values."""
-    name = tables.Secret.name
-    query = select(tables.Secret).filter_by(tenant=tenant).where(name > (cursor or "")).order_by(name)
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda secret: secret.name)
-    return Page[Secret].model_validate({"items": rows, "next": following}, from_attributes=True)
+        page = paginate(
+            session, select(tables.Secret).filter_by(tenant=tenant), tables.Secret.name, cursor, limit
+        )
+    return Page[Secret].model_validate(page, from_attributes=True)
 
 
 def require(session: Session, spec: JobSpec) -> None:

@@ -11,8 +11,9 @@ from shoal.access_wire import Applied, TenantsFile
 from shoal.errors import Conflict, Invalid
 from shoal.schedulers import Resources
 from shoal.service.context import Context
-from shoal.service.db import paging, scheduler_inputs, tables
+from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
+from shoal.service.db.paging import paginate
 from shoal.service.identity import audit, members
 from shoal.service.identity.auth import Caller, find_tenant
 
@@ -57,11 +58,9 @@ def list_tenants(
 ) -> wire.Page[wire.Tenant]:
     """Tenants, by name."""
     name = tables.Tenant.name
-    query = select(tables.Tenant).where(caller.sees(name), name > (cursor or "")).order_by(name)
     with context.database.read() as session:
-        found = session.scalars(query.limit(paging.with_lookahead(limit))).all()
-        rows, following = paging.cut(found, limit, lambda tenant: tenant.name)
-        return wire.Page[wire.Tenant](items=_describe(session, rows), next=following)
+        page = paginate(session, select(tables.Tenant).where(caller.sees(name)), name, cursor, limit)
+        return wire.Page[wire.Tenant](items=_describe(session, page.items), next=page.next)
 
 
 def apply(context: Context, caller: Caller, file: TenantsFile, *, dry_run: bool = False) -> Applied:

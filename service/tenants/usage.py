@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 
 from shoal import spreadsheet, wire
 from shoal.service.context import Context
-from shoal.service.db import paging, stored, tables
+from shoal.service.db import stored, tables
+from shoal.service.db.paging import paginate
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.service.tenants.tenants import HOUR_S
 
@@ -68,14 +69,12 @@ def of_tenant(
 ) -> wire.Usage:
     """In all, and by job."""
     wanted = [_used.tenant == name, *_period(since, until)]
-    by_job = _BY_JOB.add_columns(_job.number).where(*wanted, _job.number > paging.numeric(cursor or "0"))
     with context.database.read() as session:
         find_tenant(session, caller, name)
         total = session.execute(select(*_SUMS).where(*wanted)).one()
-        found = session.execute(by_job.order_by(_job.number).limit(paging.with_lookahead(limit))).all()
-    rows, following = paging.cut(found, limit, lambda row: row.number)
-    items = [wire.JobUsage.model_validate(row, from_attributes=True) for row in rows]
-    return wire.Usage(tenant=name, items=items, next=following, **total._asdict())
+        page = paginate(session, _BY_JOB.add_columns(_job.number).where(*wanted), _job.number, cursor, limit)
+    items = [wire.JobUsage.model_validate(row, from_attributes=True) for row in page.items]
+    return wire.Usage(tenant=name, items=items, next=page.next, **total._asdict())
 
 
 def to_csv(
