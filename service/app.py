@@ -19,7 +19,7 @@ from shoal.service.cluster import checked_policy
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import Database
-from shoal.service.db.leader import RENEW_S, Lease
+from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
 from shoal.service.history import expiry
 from shoal.service.identity import auth
@@ -31,7 +31,7 @@ from shoal.service.telemetry import prometheus
 from shoal.storage.stores import Storage
 
 _TURN_S = 0.5
-_TIDY_S = 1.0
+_CLEAN_UP_S = 1.0
 _EXPIRE_S = 60.0
 _STOP_S = 10.0
 _STUCK_S = 120.0
@@ -56,7 +56,7 @@ class Service(Context):
             _claim_home(settings.home, opened)
             database = Database(settings.database_url)
             opened.callback(database.close)
-            lease = Lease(database, holder=f"{socket.gethostname()}:{settings.home}")
+            lease = LeaderLease(database, holder=f"{socket.gethostname()}:{settings.home}")
             super().__init__(
                 database, _open_storage(settings.storage_url), lease, settings, _open_vault(settings)
             )
@@ -64,9 +64,9 @@ class Service(Context):
 
             self.token_file = None if settings.admin_token else settings.home / "admin-token"
             given = settings.admin_token.get_secret_value() if settings.admin_token else ""
-            self.admin_token = auth.kept_token(self.token_file) if self.token_file else given
-            with database.alone() as session:
-                self._installation = _settle_in(session, settings, self.admin_token)
+            self.admin_token = auth.read_or_create_secret(self.token_file) if self.token_file else given
+            with database.write_exclusively() as session:
+                self._installation = _create_first_rows(session, settings, self.admin_token)
 
             self._given_runtime = runtime
             self._prepare_to_lead()
@@ -82,19 +82,19 @@ class Service(Context):
 
         self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
-        self._more_expires = threading.Event()
+        self._more_to_expire = threading.Event()
         self._cleaning = [
-            PeriodicTask("clean-up", self._tidy, _TIDY_S),
-            PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_expires),
+            PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
+            PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
         ]
 
     def start(self) -> None:
         """Takes the first turn itself, so that no request is answered from an earlier server's view."""
         self._renewing.start()
         self._turning.run_once()
-        self._more_expires.set()
-        for chore in (self._turning, *self._cleaning):
-            chore.start()
+        self._more_to_expire.set()
+        for task in (self._turning, *self._cleaning):
+            task.start()
 
     def not_ready(self) -> str | None:
         """Why this replica should not be sent jobs now, if there is a reason."""
@@ -117,13 +117,13 @@ class Service(Context):
         if self._stopping:
             return
         self._stopping = True
-        chores = (self._renewing, self._turning, *self._cleaning)
-        for chore in chores:
-            chore.stop()
+        tasks = (self._renewing, self._turning, *self._cleaning)
+        for task in tasks:
+            task.stop()
         # Storage can hang, and whatever is left behind is fenced.
         deadline = time.monotonic() + _STOP_S
-        for chore in chores:
-            chore.join(deadline)
+        for task in tasks:
+            task.join(deadline)
         self.reconciler.close()
         with suppress(Unavailable):
             self.lease.release()
@@ -140,7 +140,7 @@ class Service(Context):
         self.close()
 
     def _prepare_to_lead(self) -> None:
-        """Neither touches the cluster before the first turn."""
+        """Makes a runtime and a reconciler. Neither touches the cluster before the first turn."""
         self.runtime = self._given_runtime or _open_runtime(self._installation, self.settings)
         self.reconciler = Reconciler(self, self.runtime, self.settings)
 
@@ -165,14 +165,14 @@ class Service(Context):
         if self.lease.epoch is not None and time.monotonic() - self._turn_began < _STUCK_S:
             self.lease.renew()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         if self.lease.epoch is not None:
-            retention.tidy(self)
+            retention.clean_up(self)
 
     def _expire(self) -> None:
         days = self.settings.history_days
         if days and self.lease.epoch is not None and expiry.expire(self, days):
-            self._more_expires.set()
+            self._more_to_expire.set()
 
 
 def _claim_home(home: Path, opened: ExitStack) -> None:
@@ -194,10 +194,12 @@ def _open_storage(url: str) -> Storage:
 
 def _open_vault(settings: Settings) -> Vault:
     given = settings.secrets_key
-    return Vault(given.get_secret_value() if given else auth.kept_token(settings.home / "secrets-key"))
+    return Vault(
+        given.get_secret_value() if given else auth.read_or_create_secret(settings.home / "secrets-key")
+    )
 
 
-def _settle_in(session: Session, settings: Settings, admin_token: str) -> str:
+def _create_first_rows(session: Session, settings: Settings, admin_token: str) -> str:
     """Makes the rows that every installation has, and returns its id."""
     cluster = session.scalar(select(tables.Cluster))
     if cluster is None:

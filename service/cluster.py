@@ -102,12 +102,9 @@ def checked_policy(name: str) -> str:
 
 
 def _why_closed(caller: Caller, node: tables.Node, reason: str | None) -> str | None:
-    """The reason for which a node is avoided quotes the failure of a job, which may be any tenant's."""
-    return (
-        "It has had failures lately."
-        if reason == node.avoided_for and not caller.is_cluster_admin
-        else reason
-    )
+    """Only an admin sees why a node is avoided, since that quotes the failure of any tenant's job."""
+    is_hidden = reason == node.avoided_for and not caller.is_cluster_admin
+    return "It has had failures lately." if is_hidden else reason
 
 
 def _state(

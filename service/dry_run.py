@@ -21,18 +21,19 @@ _ID = "new"
 
 
 def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
-    """Refuses what a submit would. For a search it tells of one trial."""
+    """Refuses whatever a submit would. The forecast for a search is that of one trial."""
     spec, now = admission.with_tenant(caller, spec), time.time()
     with context.database.read() as session:
-        gate = admission.Gate(session)
+        checker = admission.Checker(session)
         is_search = isinstance(spec, SearchSpec)
         first, *others = [
-            gate.admit(caller, one) for one in (space.check(spec) if isinstance(spec, SearchSpec) else [spec])
+            checker.admit(caller, one)
+            for one in (space.check(spec) if isinstance(spec, SearchSpec) else [spec])
         ]
-        gate.take_place(
+        checker.reserve_queue_place(
             tables.Search if is_search else tables.Job, spec.tenant, context.limits.max_queued_jobs
         )
-        first = starting_weights.settle(session, first, hold=False)
+        first = starting_weights.resolve(session, first, hold=False)
         rows, curves = ActiveRows(session, now, context.limits, failures=None), CurveCache()
         curves.refresh(rows)
         situation = snapshot.take(rows, curves)

@@ -6,23 +6,23 @@ import time
 from collections.abc import Callable
 
 from shoal.errors import ShoalError
-from shoal.service.db.leader import Deposed
+from shoal.service.db.leader import NotLeader
 from shoal.service.telemetry import prometheus
 
-_SHORTEST_REST_S = 0.02
-_LONGEST_REST_S = 5.0
-_GLANCE_S = 0.1
+_SHORTEST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 5.0
+_LOAD_SAMPLE_S = 0.1
 _log = logging.getLogger(__name__)
 
 
 class PeriodicTask:
-    """Runs `every_s`, and sooner when `wake` is set."""
+    """Calls `work` every `every_s` seconds, and sooner when `wake` is set."""
 
     def __init__(
         self, name: str, work: Callable[[], None], every_s: float, wake: threading.Event | None = None
     ) -> None:
         self.error: str | None = None
-        """Why it failed the last time, if it did."""
+        """Why the last run failed, if it did."""
         self._name = name
         self._work = work
         self._every_s = every_s
@@ -32,12 +32,12 @@ class PeriodicTask:
         self._thread = threading.Thread(target=self._repeat, name=name, daemon=True)
 
     def run_once(self) -> None:
-        """An error is logged unless it is the last one again."""
+        """Does the work once. An error is logged unless it repeats the previous run's."""
         self._wake.clear()
         message = None
         try:
             self._work()
-        except Deposed:
+        except NotLeader:
             pass
         except Exception as error:
             self._failures.inc()
@@ -66,13 +66,13 @@ class PeriodicTask:
             cpu_before_s = time.thread_time()
             self.run_once()
             ended, cpu_s = time.monotonic(), time.thread_time() - cpu_before_s
-            # However many requests wake it, they get as much of the interpreter, and of SQLite, as it does.
-            self._stopping.wait(min(max(cpu_s, _SHORTEST_REST_S), self._every_s))
-            self._give_way(until=ended + min(7 * cpu_s, _LONGEST_REST_S))
+            # However often requests wake the task, they get an equal share of the interpreter and SQLite.
+            self._stopping.wait(min(max(cpu_s, _SHORTEST_PAUSE_S), self._every_s))
+            self._wait_while_busy(until=ended + min(7 * cpu_s, _LONGEST_PAUSE_S))
 
-    def _give_way(self, until: float) -> None:
+    def _wait_while_busy(self, until: float) -> None:
         """Waits while other threads keep the interpreter busy. A long turn would all but stop them."""
-        while time.monotonic() + _GLANCE_S < until:
+        while time.monotonic() + _LOAD_SAMPLE_S < until:
             before = time.process_time()
-            if self._stopping.wait(_GLANCE_S) or time.process_time() - before < _GLANCE_S / 2:
+            if self._stopping.wait(_LOAD_SAMPLE_S) or time.process_time() - before < _LOAD_SAMPLE_S / 2:
                 return

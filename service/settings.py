@@ -1,4 +1,4 @@
-"""What the service is started with."""
+"""The settings that the service is started with."""
 
 from pathlib import Path
 from typing import Literal
@@ -56,7 +56,7 @@ class Settings(Limits):
     @field_validator("admin_token", "metrics_token", "secrets_key")
     @classmethod
     def _trimmed(cls, token: SecretStr | None) -> SecretStr | None:
-        """A secret that was made from a file often ends in a newline."""
+        """Strips a secret, since one that was made from a file often ends in a newline."""
         if token is None:
             return None
         if not (text := token.get_secret_value().strip()):

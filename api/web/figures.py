@@ -16,7 +16,7 @@ from typing import Any
 
 from shoal.api.formats import short_id
 from shoal.service.history.downsampling import Curve
-from shoal.service.history.timelines import Stint
+from shoal.service.history.timelines import WorkPeriod
 from shoal.wire import Event
 
 Figure = dict[str, Any]
@@ -86,7 +86,7 @@ def curves(series: Sequence[Series], events: Sequence[Event] = ()) -> Figure:
     return {"data": data, "layout": layout}
 
 
-def workers(stints: Sequence[Stint]) -> Figure:
+def workers(stints: Sequence[WorkPeriod]) -> Figure:
     """Blocks over time, stacked so that their height is the job's workers, and coloured by node."""
     now = time.time()
     spans = [(stint.began_at, stint.ended_at or now, stint) for stint in stints if stint.began_at]
@@ -177,7 +177,7 @@ def _along_top(
 class _Box:
     """A part of a stint in which the blocks below it stayed the same."""
 
-    stint: Stint
+    stint: WorkPeriod
     floor: int
     start: float
     end: float

@@ -9,7 +9,7 @@ from shoal.service.db import tables
 from shoal.service.db.database import is_outage
 from shoal.service.telemetry import prometheus
 
-Row = TypeVar("Row", bound=tables.Job | tables.Search)
+Row = TypeVar("Row", bound=tables.Submitted)
 Savepoint = Callable[[], AbstractContextManager[None]]
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class StepFailures:
     def begin_turn(self) -> None:
         self._last_turn, self._this_turn = self._this_turn, {}
 
-    def has_failed(self, row: tables.Job | tables.Search) -> bool:
+    def has_failed(self, row: tables.Submitted) -> bool:
         """Whether a step of this turn has failed on the row. If so, the row's reason says which."""
         return row.id in self._this_turn
 
@@ -52,10 +52,9 @@ class StepFailures:
         return failed
 
     def _report(self, savepoint: Savepoint, row: Row, purpose: str, error: Exception) -> None:
-        kind = "job" if isinstance(row, tables.Job) else "search"
-        prometheus.failures.labels(kind).inc()
+        prometheus.failures.labels(row.kind).inc()
         if purpose not in self._last_turn.get(row.id, ()):
-            _log.error("Could not %s, for %s %s.", purpose, kind, row.id, exc_info=error)
+            _log.error("Could not %s, for %s %s.", purpose, row.kind, row.id, exc_info=error)
         self._this_turn.setdefault(row.id, set()).add(purpose)
         # The error's own text is for admins only, since it may quote the rows of another tenant.
         reason = (

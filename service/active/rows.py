@@ -89,7 +89,7 @@ class ActiveRows:
         held_back = job.retry_at > self.now or job.id in self._not_to_grow
         return job.wanted == "run" and not held_back and not self.is_concluding(job)
 
-    def has_failed(self, row: tables.Job | tables.Search) -> bool:
+    def has_failed(self, row: tables.Submitted) -> bool:
         return self._failures is not None and self._failures.has_failed(row)
 
     # Running a step of the turn.
@@ -165,7 +165,7 @@ class ActiveRows:
             # A supervisor kills its command when the coordinator goes, which leaves the block fit for more.
             self.end_assignment(assignment, keep_block=assignment.called_in and assignment.phase != "dead")
         attempt = self.attempts[job.id]
-        attempt.ended_at, attempt.ending, job.tidy_at = self.now, ending, self.now
+        attempt.ended_at, attempt.ending, job.clean_up_at = self.now, ending, self.now
         self.attempts = {job_id: other for job_id, other in self.attempts.items() if other is not attempt}
         self._needs_follow_up = True
 

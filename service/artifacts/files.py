@@ -63,7 +63,7 @@ def checkpoints(
     """A job's checkpoints, newest first."""
     with context.database.read() as session:
         job = find_job(session, caller, job_id)
-        kept = retention.listed(session, job_id)
+        kept = retention.list_kept(session, job_id)
     by_name, best = {row.name: row for row in kept}, retention.best(kept, job.spec.checkpoints.best)
     page = paginate_names(by_name, cursor, limit, descending=True)
     return wire.Page[wire.Checkpoint](
@@ -75,10 +75,10 @@ def pin(context: Context, caller: Caller, job_id: str, name: str, pinned: bool) 
     """Exempts a checkpoint from clean-up, or ends that."""
     with context.database.write() as session:
         job = find_job(session, caller, job_id, to_change=True)
-        kept = retention.listed(session, job_id)
-        row = retention.named(job, kept, name)
+        kept = retention.list_kept(session, job_id)
+        row = retention.find(job, kept, name)
         if row.pinned != pinned:
-            row.pinned, job.tidy_at = pinned, time.time()
+            row.pinned, job.clean_up_at = pinned, time.time()
             action = "checkpoint.pin" if pinned else "checkpoint.unpin"
             audit.record(session, caller, action, job.tenant, job.id, row.name)
         return _describe(row, retention.best(kept, job.spec.checkpoints.best))
@@ -87,12 +87,12 @@ def pin(context: Context, caller: Caller, job_id: str, name: str, pinned: bool) 
 def checkpoint_file(context: Context, caller: Caller, job_id: str, name: str, file: str) -> Download:
     """One of a checkpoint's files. The name may also be `latest` or `best`."""
     with context.database.read() as session:
-        row = retention.named(find_job(session, caller, job_id), retention.listed(session, job_id), name)
+        row = retention.find(find_job(session, caller, job_id), retention.list_kept(session, job_id), name)
     return of_checkpoint(context, job_id, row.name, file)
 
 
 def of_checkpoint(context: Context, job_id: str, name: str, file: str) -> Download:
-    """For a caller whose right to it has been checked."""
+    """A checkpoint's file, for a caller whose right to it has been checked already."""
     folder = CheckpointStore(context.storage, job_id).key(name, "").rstrip("/")
     return _download(context, folder, file, f"Checkpoint {name}")
 
@@ -117,9 +117,9 @@ def output_file(context: Context, caller: Caller, job_id: str, path: str) -> Dow
     return _download(context, output_prefix(job_id), path, f"Job {job_id}")
 
 
-def _describe(row: tables.Checkpoint, champion: tables.Checkpoint | None) -> wire.Checkpoint:
+def _describe(row: tables.Checkpoint, best: tables.Checkpoint | None) -> wire.Checkpoint:
     described = wire.Checkpoint.model_validate(row, from_attributes=True)
-    described.best, described.held = row is champion, row.holds > 0
+    described.best, described.held = row is best, row.holds > 0
     return described
 
 

@@ -25,18 +25,18 @@ _model, _share, _metric = tables.Model, tables.ModelShare, tables.ModelMetric
 
 
 def register(context: Context, caller: Caller, new: NewModel) -> Model:
-    """The same checkpoint under the same name again gives the version that it gave at first."""
+    """Registers a checkpoint as a model's next version. Repeating that gives the same version."""
     with context.database.write() as session:
         job = find_job(session, caller, new.job, to_change=True)
         find_tenant(session, caller, job.tenant, lock=True)  # So that two get different versions.
-        checkpoint = retention.named(job, retention.listed(session, job.id, lock=True), new.checkpoint)
-        namesakes = select(_model).filter_by(tenant=job.tenant, name=new.name)
-        row = session.scalar(namesakes.filter_by(job_id=job.id, checkpoint=checkpoint.name, removed=False))
+        checkpoint = retention.find(job, retention.list_kept(session, job.id, lock=True), new.checkpoint)
+        same_name = select(_model).filter_by(tenant=job.tenant, name=new.name)
+        row = session.scalar(same_name.filter_by(job_id=job.id, checkpoint=checkpoint.name, removed=False))
         if row is None:
             row = _model(
                 tenant=job.tenant,
                 name=new.name,
-                version=1 + (session.scalar(namesakes.with_only_columns(func.max(_model.version))) or 0),
+                version=1 + (session.scalar(same_name.with_only_columns(func.max(_model.version))) or 0),
                 description=new.description,
                 created_at=time.time(),
                 created_by=caller.name,
@@ -55,7 +55,7 @@ def register(context: Context, caller: Caller, new: NewModel) -> Model:
 
 
 def get(context: Context, caller: Caller, tenant: str | None, model: str) -> Model:
-    """`model` is `NAME:VERSION`, or `NAME` for the newest that the caller sees."""
+    """A model, given as `NAME:VERSION`, or as `NAME` for the newest that the caller sees."""
     with context.database.read() as session:
         return _describe(session, caller, [find(session, caller, tenant, model)])[0]
 
@@ -73,7 +73,7 @@ def list_models(
     cursor: str | None = None,
     limit: int = 100,
 ) -> Page[Model]:
-    """Newest first; or those that have a metric, within its bounds, the best first."""
+    """Models, newest first. With `metric`, those whose value is within the bounds, the best first."""
     filters = {
         column: value for column, value in {"tenant": tenant, "name": name}.items() if value is not None
     }
@@ -91,7 +91,7 @@ def list_models(
 
 
 def weights(context: Context, caller: Caller, tenant: str | None, model: str) -> files.Download:
-    """Its safetensors file."""
+    """A model's safetensors file."""
     with context.database.read() as session:
         row = find(session, caller, tenant, model)
     return files.of_checkpoint(context, row.job_id, row.checkpoint, WEIGHTS)
@@ -111,26 +111,20 @@ def share(
                 session.delete(grant)
             else:
                 session.add(_share(model_id=row.id, tenant=other))
-            audit.record(
-                session,
-                caller,
-                "model.share" if shared else "model.unshare",
-                row.tenant,
-                row.reference,
-                other,
-            )
+            action = "model.share" if shared else "model.unshare"
+            audit.record(session, caller, action, row.tenant, row.reference, other)
         return _describe(session, caller, [row])[0]
 
 
 def remove(context: Context, caller: Caller, tenant: str | None, model: str) -> None:
-    """Its number is never used again, and its checkpoint may be cleaned up."""
+    """Removes a version. Its number is never used again, and its checkpoint may be cleaned up."""
     with context.database.write() as session:
         row = _to_change(session, caller, tenant, model)
         if ":" not in model:
             raise Invalid(f"Say which version to remove, such as {row.name}:{row.version}.")
         row.removed = True
         session.get_one(tables.Checkpoint, (row.job_id, row.checkpoint), with_for_update=True).holds -= 1
-        find_job(session, caller, row.job_id).tidy_at = time.time()
+        find_job(session, caller, row.job_id).clean_up_at = time.time()
         audit.record(session, caller, "model.remove", row.tenant, row.reference)
 
 
@@ -146,7 +140,7 @@ def find(session: Session, caller: Caller, tenant: str | None, model: str) -> ta
 
 
 def _to_change(session: Session, caller: Caller, tenant: str | None, model: str) -> tables.Model:
-    """Changes to a model take turns on the lock of its job."""
+    """Finds a model and locks its job, which is the lock that changes to a model take."""
     row = find(session, caller, tenant, model)
     caller.require(Role.MEMBER, row.tenant)
     find_job(session, caller, row.job_id, to_change=True)

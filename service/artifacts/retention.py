@@ -26,15 +26,15 @@ _RETRY_S = 10
 _log = logging.getLogger(__name__)
 
 
-def listed(session: Session, job_id: str, *, lock: bool = False) -> Sequence[tables.Checkpoint]:
+def list_kept(session: Session, job_id: str, *, lock: bool = False) -> Sequence[tables.Checkpoint]:
     """A job's checkpoints, newest first. Whoever holds or discards one must `lock` them."""
     query = select(tables.Checkpoint).where(tables.Checkpoint.job_id == job_id, ~tables.Checkpoint.discarded)
     query = query.order_by(tables.Checkpoint.name.desc())
     return session.scalars(query.with_for_update() if lock else query).all()
 
 
-def named(job: tables.Job, kept: Sequence[tables.Checkpoint], name: str) -> tables.Checkpoint:
-    """The name may also be `latest` or `best`."""
+def find(job: tables.Job, kept: Sequence[tables.Checkpoint], name: str) -> tables.Checkpoint:
+    """The checkpoint with this name, which may also be `latest` or `best`."""
     aliases = {"latest": latest(kept), "best": best(kept, job.spec.checkpoints.best)}
     row = aliases.get(name) or next((row for row in kept if row.name == name), None)
     if row is None:
@@ -47,7 +47,7 @@ def latest(kept: Sequence[tables.Checkpoint]) -> tables.Checkpoint | None:
 
 
 def best(checkpoints: Sequence[tables.Checkpoint], goal: Goal | None) -> tables.Checkpoint | None:
-    """Of equals the earliest wins: a later one may only carry the value along, on weights not yet scored."""
+    """In a tie the earliest wins, since a later one may only repeat the value for weights not yet scored."""
     if goal is None:
         return None
     scored = [one for one in checkpoints if math.isfinite(one.metrics.get(goal.metric, math.nan))]
@@ -71,14 +71,14 @@ def register(session: Session, job_id: str, manifest: Manifest) -> None:
         )
 
 
-def tidy(context: Context) -> None:
+def clean_up(context: Context) -> None:
     """Cleans up after every job that is due. Storage can be slow, so this runs apart from the reconciler."""
     with context.database.read() as session:
-        due = session.scalars(select(tables.Job).where(tables.Job.tidy_at <= time.time())).all()
+        due = session.scalars(select(tables.Job).where(tables.Job.clean_up_at <= time.time())).all()
     for job in due:
         again_at = None
         try:
-            _tidy_job(context, job.id)
+            _clean_up_job(context, job.id)
         except Unavailable:
             raise
         except Exception as error:  # One job's trouble must not hold up the others'.
@@ -86,11 +86,11 @@ def tidy(context: Context) -> None:
             again_at = time.time() + _RETRY_S
         with context.lease.write() as session:
             # If it has come due again meanwhile, it stays due.
-            unchanged = update(tables.Job).filter_by(id=job.id, tidy_at=job.tidy_at)
-            session.execute(unchanged.values(tidy_at=again_at))
+            unchanged = update(tables.Job).filter_by(id=job.id, clean_up_at=job.clean_up_at)
+            session.execute(unchanged.values(clean_up_at=again_at))
 
 
-def _tidy_job(context: Context, job_id: str) -> None:
+def _clean_up_job(context: Context, job_id: str) -> None:
     store = CheckpointStore(context.storage, job_id)
     with context.database.read() as session:
         known = set(session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job_id)))
@@ -98,14 +98,14 @@ def _tidy_job(context: Context, job_id: str) -> None:
         first_open = checkpoint_name(max(session.scalars(ended), default=0) + 1, 0)
     folders, sealed = store.names(unsealed=True), store.names()
 
-    # A coordinator can seal a checkpoint and die before it has told of it.
-    untold = []
+    # A coordinator can seal a checkpoint and die before it has reported it.
+    unreported = []
     for name in set(sealed) - known:
         with suppress(DamagedCheckpoint, NewerFormat):
-            untold.append(store.manifest(name))
+            unreported.append(store.manifest(name))
     with context.lease.write() as session:
         job = session.scalars(select(tables.Job).filter_by(id=job_id).with_for_update()).one()
-        for manifest in untold:
+        for manifest in unreported:
             register(session, job_id, manifest)
         discarded = _discard_surplus(session, job)
 
@@ -120,9 +120,9 @@ def _tidy_job(context: Context, job_id: str) -> None:
 
 
 def _discard_surplus(session: Session, job: tables.Job) -> Sequence[str]:
-    checkpoints = listed(session, job.id, lock=True)
-    champion = best(checkpoints, job.spec.checkpoints.best)
-    wanted = [champion, *[one for one in checkpoints if resumable(one.files)][: job.spec.checkpoints.keep]]
+    checkpoints = list_kept(session, job.id, lock=True)
+    best_one = best(checkpoints, job.spec.checkpoints.best)
+    wanted = [best_one, *[one for one in checkpoints if resumable(one.files)][: job.spec.checkpoints.keep]]
     for checkpoint in checkpoints:
         checkpoint.discarded = not (checkpoint.pinned or checkpoint.holds or checkpoint in wanted)
     return session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job.id, discarded=True)).all()

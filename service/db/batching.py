@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Work = Callable[[list[Item]], Sequence[Result | Exception]]
-"""Gives each item's outcome. If it raises, that is the outcome of all."""
+"""Returns each item's outcome. An exception that it raises is the outcome of every item."""
 
 
 class Batcher:
-    """Nothing waits for company: a batch is whatever came while the one before was at work."""
+    """No item waits for others to arrive: a batch is whatever came while the previous one was running."""
 
     def __init__(self, name: str) -> None:
         self._waiting: deque[tuple[Any, Future[Any]]] = deque()
         self._thread = ThreadPoolExecutor(1, name)
 
     def add(self, item: Item, work: Work[Item, Result]) -> Future[Result]:
-        """All callers must give the same `work`."""
+        """Queues an item. All callers of one batcher must give the same `work`."""
         future: Future[Result] = Future()
         self._waiting.append((item, future))
         self._thread.submit(self._run, work)

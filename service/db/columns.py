@@ -14,8 +14,8 @@ Serial = BigInteger().with_variant(Integer(), "sqlite")
 """SQLite numbers rows by itself only in a column that is declared as INTEGER."""
 
 
-class Prose(TypeDecorator[str]):
-    """Text. A NUL, which PostgreSQL refuses, is stored as its symbol."""
+class SafeText(TypeDecorator[str]):
+    """Text in which a NUL, which PostgreSQL refuses, is replaced by its printable symbol."""
 
     impl = Text
     cache_ok = True
@@ -24,7 +24,7 @@ class Prose(TypeDecorator[str]):
         return value and value.replace("\0", "\N{SYMBOL FOR NULL}").encode(errors="replace").decode()
 
 
-class Verbatim(TypeDecorator[str]):
+class ExactText(TypeDecorator[str]):
     """Text that comes back exactly, NULs included."""
 
     impl = LargeBinary
@@ -37,7 +37,7 @@ class Verbatim(TypeDecorator[str]):
         return None if value is None else value.decode()
 
 
-class Reading(TypeDecorator[float]):
+class FloatOrNan(TypeDecorator[float]):
     """A number that may be NaN. SQLite turns NaN into NULL, so both databases are given NULL."""
 
     impl = Double
@@ -50,7 +50,7 @@ class Reading(TypeDecorator[float]):
         return math.nan if value is None else value
 
 
-class Document(TypeDecorator[Any]):
+class Json(TypeDecorator[Any]):
     """A value of a given type, as JSON in a text column: PostgreSQL's JSON types refuse NaN.
 
     Unknown fields are ignored at any depth, since a replica of a later release may have written the row.
@@ -80,7 +80,7 @@ class Document(TypeDecorator[Any]):
         return self._adapter.validate_python(data, extra="ignore")
 
 
-class Versioned(Document):
+class VersionedJson(Json):
     """A JSON object with a `version`, which rises when an earlier reader would misread the object.
 
     Release 0.1.0 wrote version 1, without the field. Unless `marked`, it is still left out: that release

@@ -42,12 +42,12 @@ _START_UP_LOCK = int.from_bytes(b"shoal")
 
 
 class Database:
-    """SQLite or PostgreSQL. No network call may be made inside a transaction."""
+    """A SQLite or PostgreSQL database. No network call may be made inside a transaction."""
 
     def __init__(self, url: str) -> None:
         self.engine = _engine(url)
         self.is_shared = self.engine.name == "postgresql"
-        """Whether several replicas can use it."""
+        """Whether several replicas can share the database."""
         # At its default isolation, PostgreSQL gives reads nothing for the two round trips of a transaction.
         reading = {"isolation_level": "AUTOCOMMIT"} if self.is_shared else {}
         self._reader = self.engine.execution_options(**reading)
@@ -59,7 +59,7 @@ class Database:
 
     def migrate(self) -> None:
         """Brings the tables up to this release's."""
-        with self.alone() as session:
+        with self.write_exclusively() as session:
             try:
                 command.upgrade(alembic_config(session.connection()), "head")
             except CommandError as error:
@@ -72,7 +72,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        """Commits at the end. Read `with_for_update` any row that is changed because of what it holds."""
+        """A transaction that commits at the end. A row that is read in order to change it must be locked."""
         with (
             self._write_lock,
             self._outage_reported(),
@@ -82,8 +82,8 @@ class Database:
             yield session
 
     @contextmanager
-    def alone(self) -> Iterator[Session]:
-        """A write that replicas which start together make one after another."""
+    def write_exclusively(self) -> Iterator[Session]:
+        """A write transaction that only one replica can be in at a time, for work at start-up."""
         with self.write() as session:
             if self.is_shared:
                 session.execute(text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
@@ -118,7 +118,7 @@ def is_outage(error: Exception) -> bool:
 
 
 def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
-    """Inserts rows that have the same columns, in order. There must be some."""
+    """Inserts rows that have the same columns, in order. There must be at least one."""
     connection = session.connection()
     if connection.dialect.name != "postgresql":
         connection.execute(insert(table), rows)
@@ -131,7 +131,7 @@ def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str,
 
 @cache
 def _from_arrays(table: type[Base], names: tuple[str, ...]) -> Insert:
-    """The driver would send a statement for each row. An array for each column is several times quicker."""
+    """An INSERT from one array for each column, which is several times quicker than one for each row."""
     types = {name: ARRAY(table.__table__.c[name].type, dimensions=1) for name in names}
     columns = [func.unnest(bindparam(f"{name}_of", type_=kind)) for name, kind in types.items()]
     return insert(table).from_select(names, select(*columns))

@@ -1,4 +1,4 @@
-"""The one way in which a job's state changes."""
+"""The functions that change a job's state and record its events. Nothing else sets the state."""
 
 from sqlalchemy.orm import Session
 

@@ -26,7 +26,7 @@ _EVICT = text("""
 """)
 
 
-class Deposed(Unavailable):
+class NotLeader(Unavailable):
     """This replica does not lead, or no longer does."""
 
     def __init__(self) -> None:
@@ -34,28 +34,28 @@ class Deposed(Unavailable):
 
 
 class LeaseRow(Base):
-    """One row, which its migration makes."""
+    """The lease's only row, which its migration makes."""
 
     __tablename__ = "lease"
     epoch: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
-    """As the key, it can be locked against a takeover while renewals go on."""
+    """The epoch is the key, so that it can be locked against a takeover while renewals go on."""
     holder: Mapped[str]
     expires_at: Mapped[float]
 
 
-class Lease:
-    """One replica's claim. `holder` must be a name that no two living replicas share."""
+class LeaderLease:
+    """One replica's claim to lead. `holder` must be a name that no two living replicas share."""
 
     def __init__(self, database: Database, holder: str) -> None:
         self.epoch: int | None = None
-        """The epoch that it leads in, as far as it knows."""
+        """The epoch in which this replica leads, as far as it knows."""
         self._database = database
         self._holder = holder
         self._now = _clock(database)
         self._safe_until = 0.0
 
     def take(self, *, starting: bool = False) -> bool:
-        """Takes the lease if it has run out. A replica that is `starting` need not wait for its past self."""
+        """Takes the lease if it has run out. A `starting` replica also takes back its own lease."""
         free = LeaseRow.expires_at <= self._now
         if starting:
             # SQLite has only ever one service.
@@ -74,7 +74,7 @@ class Lease:
         return epoch is not None
 
     def renew(self) -> None:
-        """Works even after the term is over, if nobody has taken the lease meanwhile."""
+        """Extends the lease, even one that has run out, if nobody has taken the lease meanwhile."""
         asked_at = time.monotonic()
         with self.write() as session:
             session.connection().execute(update(LeaseRow).values(expires_at=self._now + TERM_S))
@@ -96,11 +96,11 @@ class Lease:
             if session.scalar(fence) is None:
                 if self.epoch == epoch:
                     self.epoch = None
-                raise Deposed
+                raise NotLeader
             yield session
 
     def confirm(self) -> None:
-        """Call it before acting outside the database. It asks only if the term may be over."""
+        """Checks the lease before an action outside the database. Only one that may be over needs a query."""
         if self.epoch is None or time.monotonic() > self._safe_until:
             self.renew()
 

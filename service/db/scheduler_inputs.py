@@ -1,4 +1,4 @@
-"""Rows and specs, put in the scheduler's terms."""
+"""Converts rows and specs into the scheduler's types."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from shoal.service.db.stored import Node, WorkerShape
 from shoal.spec import JobSpec
 
 FARTHEST_S = 10 * 365 * 86400
-"""An estimate that lies further off is none."""
+"""An estimated time that lies further off than this is treated as unknown."""
 
 
 def resources(of: WorkerShape | Node | wire.Pool) -> schedulers.Resources:
@@ -23,8 +23,12 @@ def worker_shape(spec: JobSpec) -> WorkerShape:
     return WorkerShape(cpus=spec.workers.cpus, gpus=spec.workers.gpus or 0, memory_gb=spec.workers.memory_gb)
 
 
+def worker_resources(spec: JobSpec) -> schedulers.Resources:
+    return resources(worker_shape(spec))
+
+
 def with_default_gpus(spec: JobSpec, cluster: tables.Cluster, nodes: Collection[tables.Node]) -> JobSpec:
-    """Gives each worker one GPU if any node has some. It stays open while no node or pool is known."""
+    """Gives each worker one GPU if any node has some. That is left open while no node or pool is known."""
     if spec.workers.gpus is not None:
         return spec
     gpus = [node.offer.gpus for node in nodes if node.offer.cpus] + [pool.gpus for pool in cluster.pools]
@@ -35,7 +39,7 @@ def with_default_gpus(spec: JobSpec, cluster: tables.Cluster, nodes: Collection[
 
 
 def request(job_id: str, spec: JobSpec) -> schedulers.Job:
-    """A job as far as its spec tells."""
+    """The scheduler's view of a job, from its spec alone."""
     return schedulers.Job(
         id=job_id,
         tenant=spec.tenant,
@@ -43,7 +47,7 @@ def request(job_id: str, spec: JobSpec) -> schedulers.Job:
         min_workers=spec.size.min,
         max_workers=spec.size.max,
         preferred_workers=spec.size.max if spec.check else 0,
-        worker=resources(worker_shape(spec)),
+        worker=worker_resources(spec),
         per_block=spec.size.per_block,
         elastic=spec.elastic,
         gpu_type=spec.workers.gpu_type,
@@ -84,7 +88,7 @@ def pools(cluster: tables.Cluster) -> tuple[schedulers.Pool, ...]:
 
 
 def closed_nodes(nodes: Collection[tables.Node], now: float) -> dict[str, str]:
-    """Why each node that takes nothing new does not. A doubtful node is better than none at all."""
+    """The nodes that take no new blocks, with the reasons. Nodes are not avoided if none would be left."""
     unusable = {node.id: why for node in nodes if (why := node.offer.why_closed)}
     avoided = {node.id: node.avoided_for for node in nodes if node.avoided_until > now}
     closed = avoided | unusable

@@ -1,6 +1,6 @@
 """The types of the JSON in the tables.
 
-They are apart from the messages between processes, which can so change without changing what is stored.
+They are apart from the messages between processes, so that those can change without changing what is stored.
 A field may be added if it has a default. Any other change needs a new version of its column.
 """
 
@@ -53,7 +53,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class TrainingStatus:
-    """Where a job with a `Loop` last stood."""
+    """The progress that a job with a `Loop` last reported."""
 
     samples: int
     total_samples: int
@@ -73,7 +73,7 @@ class TrainingStatus:
     time_s: dict[str, float] = field(default_factory=dict)
     """Its workers' seconds by activity, over all attempts."""
     sent_bytes: int = 0
-    """Between its blocks, over all attempts."""
+    """The bytes sent between its blocks, over all attempts."""
     earlier_time_s: dict[str, float] = field(default_factory=dict)
     earlier_sent_bytes: int = 0
     """The parts of those two totals that are from before the latest attempt."""

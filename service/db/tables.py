@@ -1,4 +1,7 @@
-"""The tables. Times are seconds since the Unix epoch. A change here needs a migration."""
+"""The tables. Times are seconds since the Unix epoch. A change here needs a migration.
+
+A few columns keep a name from the first release, which is given where it differs from the attribute's.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -9,7 +12,7 @@ from shoal import wire
 from shoal.access_wire import Role
 from shoal.search_spec import SearchSpec, Settings
 from shoal.service.db import stored
-from shoal.service.db.columns import Document, Prose, Reading, Serial, Verbatim, Versioned
+from shoal.service.db.columns import ExactText, FloatOrNan, Json, SafeText, Serial, VersionedJson
 from shoal.spec import JobSpec
 
 Wanted = Literal["run", "pause", "cancel"]
@@ -29,7 +32,7 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map: ClassVar[dict[Any, Any]] = {str: Prose, int: BigInteger, float: Double}
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: SafeText, int: BigInteger, float: Double}
 
 
 class Cluster(Base):
@@ -37,23 +40,23 @@ class Cluster(Base):
 
     __tablename__ = "cluster"
     id: Mapped[str] = mapped_column(primary_key=True)
-    """Marks all that this service starts, so that it sweeps up nothing of another's."""
+    """The id marks all that this service starts on Ray, so that it stops nothing of another service's."""
     policy: Mapped[str] = mapped_column(default="shoal")
     max_nodes: Mapped[int | None]
-    pools: Mapped[list[wire.Pool]] = mapped_column(Document(list[wire.Pool]), default=list)
-    prices: Mapped[wire.Prices] = mapped_column(Document(wire.Prices), default=wire.Prices())
+    pools: Mapped[list[wire.Pool]] = mapped_column(Json(list[wire.Pool]), default=list)
+    prices: Mapped[wire.Prices] = mapped_column(Json(wire.Prices), default=wire.Prices())
     reachable: Mapped[bool] = mapped_column(default=False)
-    nodes_wanted: Mapped[dict[str, int]] = mapped_column(Document(dict[str, int]), default=dict)
+    nodes_wanted: Mapped[dict[str, int]] = mapped_column(Json(dict[str, int]), default=dict)
 
 
 class Node(Base):
-    """A node as last seen, and its record."""
+    """A node as last seen, and its recent failures."""
 
     __tablename__ = "nodes"
     id: Mapped[str] = mapped_column(primary_key=True)
-    offer: Mapped[stored.Node] = mapped_column(Versioned(stored.Node, version=1))
-    losses: Mapped[list[float]] = mapped_column(Document(list[float]), default=list)
-    """When it recently lost a block."""
+    offer: Mapped[stored.Node] = mapped_column(VersionedJson(stored.Node, version=1))
+    losses: Mapped[list[float]] = mapped_column(Json(list[float]), default=list)
+    """The times at which it recently lost a block."""
     avoided_until: Mapped[float] = mapped_column("shunned_until", default=0)
     avoided_for: Mapped[str] = mapped_column("shunned_for", default="")
 
@@ -61,8 +64,8 @@ class Node(Base):
 class Tenant(Base):
     __tablename__ = "tenants"
     name: Mapped[str] = mapped_column(primary_key=True)
-    guarantee: Mapped[wire.Quota] = mapped_column(Document(wire.Quota), default=wire.Quota())
-    ceiling: Mapped[wire.Quota] = mapped_column(Document(wire.Quota), default=wire.Quota())
+    guarantee: Mapped[wire.Quota] = mapped_column(Json(wire.Quota), default=wire.Quota())
+    ceiling: Mapped[wire.Quota] = mapped_column(Json(wire.Quota), default=wire.Quota())
     weight: Mapped[float] = mapped_column(default=1)
     recent_share: Mapped[float] = mapped_column(default=0)
     recent_share_at: Mapped[float] = mapped_column(default=0)
@@ -84,7 +87,7 @@ class Member(Base):
 
 
 class Token(Base):
-    """It acts as its user, or else as a service with one role in one tenant. Revoking it deletes it."""
+    """A token acts as its user, or else as a service with one role in one tenant. Revoking deletes it."""
 
     __tablename__ = "tokens"
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -109,7 +112,7 @@ class SignIn(Base):
 
 
 class AuditEntry(Base):
-    """It refers to no other row, so that it outlives them all."""
+    """An entry has no foreign keys, so that it outlives whatever it is about."""
 
     __tablename__ = "audit_entries"
     __table_args__ = (Index(None, "tenant", "id"), Index(None, "target", "id"), _NEW_IDS)
@@ -140,7 +143,29 @@ class Upload(Base):
     created_at: Mapped[float]
 
 
-class Job(Base):
+class Submitted(Base):
+    """The columns that a job and a search have in common."""
+
+    __abstract__ = True
+    number: Mapped[int] = mapped_column(Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
+    name: Mapped[str]
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str]
+    submitted_at: Mapped[float]
+    wanted: Mapped[Wanted] = mapped_column(SafeText, default="run")
+    state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
+    reason: Mapped[str]
+    finished_at: Mapped[float | None]
+    worker_s: Mapped[float] = mapped_column(default=0)
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+
+class Job(Submitted):
     __tablename__ = "jobs"
     __table_args__ = (
         UniqueConstraint("tenant", "idempotency_key"),
@@ -152,39 +177,27 @@ class Job(Base):
         Index(None, "fingerprint", "started_at"),
         _NEW_IDS,
     )
-    number: Mapped[int] = mapped_column(Serial, primary_key=True)
-    id: Mapped[str] = mapped_column(unique=True)
-    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
-    name: Mapped[str]
-    idempotency_key: Mapped[str | None]
-    request_sha256: Mapped[str]
     fingerprint: Mapped[str]
-    """Equal for runs of the same program, which will have the same speeds."""
-    submitted_at: Mapped[float]
+    """This is equal for runs of the same program, which will have the same speeds."""
 
     # What the user wants.
-    spec: Mapped[JobSpec] = mapped_column(Versioned(JobSpec, version=1, marked=False))
-    wanted: Mapped[Wanted] = mapped_column(Prose, default="run")
+    spec: Mapped[JobSpec] = mapped_column(VersionedJson(JobSpec, version=1, marked=False))
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""
 
-    # How it stands.
-    state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
-    reason: Mapped[str]
+    # Its status.
     error: Mapped[str | None]
     started_at: Mapped[float | None]
-    finished_at: Mapped[float | None]
-    workers: Mapped[list[stored.Worker]] = mapped_column(Document(list[stored.Worker]), default=list)
+    workers: Mapped[list[stored.Worker]] = mapped_column(Json(list[stored.Worker]), default=list)
     allocated: Mapped[int] = mapped_column(default=0)
     training: Mapped[stored.TrainingStatus | None] = mapped_column(
-        Versioned(stored.TrainingStatus, version=1)
+        VersionedJson(stored.TrainingStatus, version=1)
     )
-    metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]), default=dict)
+    metrics: Mapped[dict[str, float]] = mapped_column(Json(dict[str, float]), default=dict)
     rollbacks: Mapped[int] = mapped_column(default=0)
-    worker_s: Mapped[float] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=0)
-    tidy_at: Mapped[float | None] = mapped_column(index=True)
+    clean_up_at: Mapped[float | None] = mapped_column("tidy_at", index=True)
     """When its checkpoints are next due to be cleaned up."""
 
     # How much of its history is stored.
@@ -192,7 +205,7 @@ class Job(Base):
     log_full: Mapped[bool] = mapped_column(default=False)
     metric_points: Mapped[int] = mapped_column(default=0)
     metrics_reach: Mapped[int] = mapped_column(default=-1)
-    """No point stands at more samples, so one that does replaces none."""
+    """No stored point is at more samples than this, so a new point beyond it replaces none."""
     metrics_full: Mapped[bool] = mapped_column(default=False)
     history_expired: Mapped[bool] = mapped_column(default=False)
     """Its logs and metric points have been deleted, because of their age."""
@@ -200,7 +213,7 @@ class Job(Base):
     # What has gone wrong.
     attempts: Mapped[int] = mapped_column(default=0)
     failures: Mapped[int] = mapped_column(default=0)
-    """The script's own, which alone count against `retries`."""
+    """The script's own failures, which alone count against `retries`."""
     losses_in_a_row: Mapped[int] = mapped_column("setbacks", default=0)
     """How many of its blocks or coordinators have been lost with no progress between the losses."""
     last_loss: Mapped[str] = mapped_column("last_setback", default="")
@@ -236,7 +249,7 @@ class JobLabel(Base):
 
 
 class Attempt(Base):
-    """The life of one coordinator."""
+    """An attempt is the life of one of a job's coordinators."""
 
     __tablename__ = "attempts"
     job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
@@ -263,10 +276,10 @@ class Block(Base):
     __table_args__ = _NEW_IDS
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
-    nodes: Mapped[list[str]] = mapped_column(Document(list[str]))
-    worker: Mapped[stored.WorkerShape] = mapped_column(Versioned(stored.WorkerShape, version=1))
+    nodes: Mapped[list[str]] = mapped_column(Json(list[str]))
+    worker: Mapped[stored.WorkerShape] = mapped_column(VersionedJson(stored.WorkerShape, version=1))
     seen: Mapped[bool] = mapped_column(default=False)
-    """Tells a block that has vanished from one that is yet to be started."""
+    """Whether the cluster has shown the block, which tells one that has vanished from one yet to start."""
     idle_since: Mapped[float | None]
     stopping_since: Mapped[float | None]
 
@@ -276,11 +289,14 @@ class Block(Base):
 
 
 Phase = Literal["wanted", "superseded", "retiring", "dead"]
-"""In the plan; to retire once its replacement works; to leave at a round's edge; to end at once."""
+"""A `wanted` block is in the plan, and a `superseded` one retires once its replacement works.
+
+A `retiring` block leaves at the next round boundary, and a `dead` one is ended at once.
+"""
 
 
 class Assignment(Base):
-    """One stretch of a block's work for a job. It is planned first, and given a block when there is room."""
+    """A period of a block's work for one job. It is planned first, and given a block when there is room."""
 
     __tablename__ = "assignments"
     __table_args__ = _NEW_IDS
@@ -288,19 +304,19 @@ class Assignment(Base):
     job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), index=True)
     attempt: Mapped[int]
     block_id: Mapped[int | None]
-    nodes: Mapped[list[str]] = mapped_column(Document(list[str]))
-    """By rank."""
-    phase: Mapped[Phase] = mapped_column(Prose, default="wanted")
+    nodes: Mapped[list[str]] = mapped_column(Json(list[str]))
+    """The node of each worker, by rank."""
+    phase: Mapped[Phase] = mapped_column(SafeText, default="wanted")
     phase_at: Mapped[float]
     reason: Mapped[str] = mapped_column(default="")
-    reported_state: Mapped[stored.BlockState | None] = mapped_column("standing", Prose)
+    reported_state: Mapped[stored.BlockState | None] = mapped_column("standing", SafeText)
     """The block's state as its coordinator last reported it."""
-    pids: Mapped[list[int]] = mapped_column(Document(list[int]), default=list)
+    pids: Mapped[list[int]] = mapped_column(Json(list[int]), default=list)
     working: Mapped[bool] = mapped_column(default=False)
     working_at: Mapped[float | None]
     samples_at_start: Mapped[int] = mapped_column(default=0)
     launched_at: Mapped[float | None]
-    """When it was given its block, until that block trains."""
+    """When the assignment was given its block. It is cleared once that block trains."""
     charged_at: Mapped[float | None]
     ended_at: Mapped[float | None] = mapped_column(index=True)
 
@@ -328,7 +344,7 @@ class Event(JobRecord):
     __tablename__ = "events"
     __table_args__ = (Index(None, "job_id", "id"), _NEW_IDS)
     kind: Mapped[str]
-    """Any word: a coordinator may have kinds that this release does not know."""
+    """This may be any word, since a coordinator may have kinds that this release does not know."""
     message: Mapped[str]
     samples: Mapped[int]
     cost_s: Mapped[float] = mapped_column(default=0)
@@ -345,7 +361,7 @@ class MetricPoint(JobRecord):
     attempt: Mapped[int]
     name: Mapped[str]
     samples: Mapped[int]
-    value: Mapped[float] = mapped_column(Reading, nullable=True)
+    value: Mapped[float] = mapped_column(FloatOrNan, nullable=True)
     rolled_back: Mapped[bool] = mapped_column(default=False)
 
 
@@ -355,7 +371,7 @@ class LogLine(JobRecord):
     attempt: Mapped[int]
     block: Mapped[str]
     rank: Mapped[int]
-    text: Mapped[str] = mapped_column(Verbatim)
+    text: Mapped[str] = mapped_column(ExactText)
 
 
 class Checkpoint(Base):
@@ -365,18 +381,18 @@ class Checkpoint(Base):
     created_at: Mapped[float]
     epoch: Mapped[int]
     samples: Mapped[int]
-    metrics: Mapped[dict[str, float]] = mapped_column(Document(dict[str, float]))
+    metrics: Mapped[dict[str, float]] = mapped_column(Json(dict[str, float]))
     size_bytes: Mapped[int]
-    files: Mapped[list[str]] = mapped_column(Document(list[str]))
+    files: Mapped[list[str]] = mapped_column(Json(list[str]))
     pinned: Mapped[bool] = mapped_column(default=False)
     discarded: Mapped[bool] = mapped_column(default=False)
-    """Set before its files are deleted, so that nobody pins what is half gone."""
+    """This is set before its files are deleted, so that nobody pins what is half gone."""
     holds: Mapped[int] = mapped_column(default=0)
-    """How many models it is, and how many jobs and searches have been submitted to start from it."""
+    """How many models refer to it, plus the jobs and searches that were submitted to start from it."""
 
 
 class Model(Base):
-    """A version. Its row outlives its removal, so that its number is never given to other weights."""
+    """A model's version. The row outlives its removal, so that its number is never given to other weights."""
 
     __tablename__ = "models"
     __table_args__ = (UniqueConstraint("tenant", "name", "version"),)
@@ -423,7 +439,7 @@ class StepTiming(Base):
     local_steps: Mapped[int] = mapped_column(primary_key=True)
     block_rounds: Mapped[int] = mapped_column(primary_key=True)
     steps: Mapped[int]
-    """How many the mean stands on; none if it was taken over from an earlier run."""
+    """How many steps the mean is over. It is 0 if the mean was taken over from an earlier run."""
     step_s: Mapped[float]
     sync_s: Mapped[float]
     measured_at: Mapped[float]
@@ -442,32 +458,20 @@ class Usage(Base):
     cost: Mapped[float]
 
 
-class Search(Base):
+class Search(Submitted):
     __tablename__ = "searches"
     __table_args__ = (UniqueConstraint("tenant", "idempotency_key"), Index(None, "state", "number"), _NEW_IDS)
-    number: Mapped[int] = mapped_column(Serial, primary_key=True)
-    id: Mapped[str] = mapped_column(unique=True)
-    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
-    name: Mapped[str]
-    idempotency_key: Mapped[str | None]
-    request_sha256: Mapped[str]
-    submitted_at: Mapped[float]
 
     # What the user wants.
-    spec: Mapped[SearchSpec] = mapped_column(Versioned(SearchSpec, version=1, marked=False))
-    wanted: Mapped[Wanted] = mapped_column(Prose, default="run")
+    spec: Mapped[SearchSpec] = mapped_column(VersionedJson(SearchSpec, version=1, marked=False))
     wanted_passed_on: Mapped[bool] = mapped_column("wish_passed_on", default=True)
     """Whether the open trials have been asked for what `wanted` says."""
 
-    # How it stands.
-    state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
-    reason: Mapped[str]
-    finished_at: Mapped[float | None]
+    # Its status.
     made: Mapped[int] = mapped_column(default=0)
     ended: Mapped[int] = mapped_column(default=0)
     peak: Mapped[float | None]
     """The best value that any trial has ever reported."""
-    worker_s: Mapped[float] = mapped_column(default=0)
     elapsed_s: Mapped[float] = mapped_column(default=0)
     """How long it had run before `running_since`."""
     running_since: Mapped[float | None]
@@ -482,8 +486,8 @@ class Trial(Base):
     search_id: Mapped[str] = mapped_column(ForeignKey(Search.id), primary_key=True)
     number: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), unique=True)
-    settings: Mapped[Settings] = mapped_column(Document(Settings))
-    results: Mapped[list[stored.TrialResult]] = mapped_column(Document(stored.TrialResults), default=list)
+    settings: Mapped[Settings] = mapped_column(Json(Settings))
+    results: Mapped[list[stored.TrialResult]] = mapped_column(Json(stored.TrialResults), default=list)
     read_through: Mapped[int] = mapped_column(default=0)
     """The id of the last of its job's metric points that has been looked at."""
     value: Mapped[float | None]

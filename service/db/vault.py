@@ -7,7 +7,7 @@ from cryptography.fernet import Fernet, InvalidToken
 
 
 class Vault:
-    """A Fernet token names its own format, and shows any tampering."""
+    """Seals values as Fernet tokens, which name their own format and show any tampering."""
 
     def __init__(self, key: str) -> None:
         self._fernet = Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
@@ -16,7 +16,7 @@ class Vault:
         return self._fernet.encrypt(value.encode()).decode()
 
     def open(self, sealed: str) -> str | None:
-        """None if it was sealed under another key."""
+        """The value, or None if it was sealed under another key."""
         try:
             return self._fernet.decrypt(sealed).decode()
         except InvalidToken:

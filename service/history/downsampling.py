@@ -32,11 +32,11 @@ def curve(
     *,
     start: int = 0,
     end: int = MOST_SAMPLES,
-    stretches: int = 500,
+    buckets: int = 500,
 ) -> Curve:
-    """A metric from `start` to `end` samples, and one point beyond each so that the line reaches the edges.
+    """A metric from `start` to `end` samples, and one point beyond each so that the line reaches both ends.
 
-    A long curve is cut into equal stretches, and only the lowest and the highest point of each are kept.
+    A long curve is cut into equal buckets, and only the lowest and the highest point of each are kept.
     Unlike a mean or every nth point, that loses no spike. A NaN counts as the lowest.
     """
     of_curve = (_point.job_id == job_id) & (_point.name == metric) & ~_point.rolled_back
@@ -49,26 +49,26 @@ def curve(
         first, last = session.scalar(before.limit(1)), session.scalar(after.limit(1))
         within = _point.samples.between(start if first is None else first, end if last is None else last)
 
-        rows = session.execute(points.where(within).limit(2 * stretches + 1)).all()
-        if len(rows) > 2 * stretches:
+        rows = session.execute(points.where(within).limit(2 * buckets + 1)).all()
+        if len(rows) > 2 * buckets:
             first = rows[0].samples
             last = session.scalars(positions.where(within).order_by(_point.samples.desc()).limit(1)).one()
-            kept = _extremes(session, of_curve, max(first, start), min(last, end), stretches)
+            kept = _extremes(session, of_curve, max(first, start), min(last, end), buckets)
             rows = session.execute(points.where(_point.samples.in_([first, *kept, last]))).all()
     return Curve([row.samples for row in rows], [row.value for row in rows])
 
 
 def _extremes(
-    session: Session, of_curve: ColumnElement[bool], first: int, last: int, stretches: int
+    session: Session, of_curve: ColumnElement[bool], first: int, last: int, buckets: int
 ) -> Sequence[int]:
-    """Where each stretch is lowest and highest. Each is a run along the index; GROUP BY would sort it all."""
-    width = max(1, math.ceil((last - first + 1) / stretches))
+    """Where each bucket is lowest and highest. Each is a run along the index; GROUP BY would sort it all."""
+    width = max(1, math.ceil((last - first + 1) / buckets))
     starts = select(cast(literal(first), BigInteger).label("at")).cte("starts", recursive=True)
     starts = starts.union_all(select(starts.c.at + width).where(starts.c.at + width <= last))
-    stretch = select(_point.samples).where(
+    bucket = select(_point.samples).where(
         of_curve, _point.samples >= starts.c.at, _point.samples < starts.c.at + width
     )
-    lowest = stretch.order_by(_point.value.asc().nulls_first()).limit(1).scalar_subquery()
-    highest = stretch.order_by(_point.value.desc().nulls_last()).limit(1).scalar_subquery()
+    lowest = bucket.order_by(_point.value.asc().nulls_first()).limit(1).scalar_subquery()
+    highest = bucket.order_by(_point.value.desc().nulls_last()).limit(1).scalar_subquery()
     found = session.execute(select(lowest, highest).select_from(starts))
     return [samples for pair in found for samples in pair if samples is not None and samples <= last]

@@ -11,11 +11,11 @@ from shoal.service.db.job_state import add_event
 
 _JOBS = 20
 _ROWS = 5000
-"""The most in one transaction, which on SQLite holds up every other writer."""
+"""The most rows to delete in one transaction, which on SQLite holds up every other writer."""
 
 
 def expire(context: Context, days: float) -> bool:
-    """Does a little of what is due, and returns whether there was any."""
+    """Deletes a part of what is due, and returns whether there was any."""
     now, rows_left = time.time(), _ROWS
     due = select(tables.Job).filter_by(history_expired=False)
     due = due.where(tables.Job.finished_at < now - days * 86400).order_by(tables.Job.finished_at)

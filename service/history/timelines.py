@@ -14,21 +14,21 @@ from shoal.service.identity.auth import Caller, find_job, find_tenant
 
 
 @dataclass(frozen=True)
-class Stint:
+class WorkPeriod:
     """The time for which one block worked for a job."""
 
     block: str
     nodes: list[str]
-    """By rank."""
+    """The node of each worker, by rank."""
     began_at: float | None
-    """None if it never got to work."""
+    """This is None if the block never began to work."""
     ended_at: float | None
 
 
 def latest_events(
     context: Context, caller: Caller, job_id: str, *, kinds: Collection[str] = (), limit: int = 200
 ) -> list[wire.Event]:
-    """Newest first."""
+    """A job's latest events, newest first."""
     query = select(tables.Event).filter_by(job_id=job_id).order_by(tables.Event.id.desc()).limit(limit)
     if kinds:
         query = query.where(tables.Event.kind.in_(kinds))
@@ -37,13 +37,15 @@ def latest_events(
         return [wire.Event.model_validate(row, from_attributes=True) for row in session.scalars(query)]
 
 
-def stints(context: Context, caller: Caller, job_id: str) -> list[Stint]:
-    """Of every block that the job has been given, oldest first."""
+def work_periods(context: Context, caller: Caller, job_id: str) -> list[WorkPeriod]:
+    """The period of every block that the job has been given, oldest first."""
     work = tables.Assignment
     query = select(work).where(work.job_id == job_id, work.block_id.is_not(None)).order_by(work.id)
     with context.database.read() as session:
         find_job(session, caller, job_id)
-        return [Stint(row.name, row.nodes, row.working_at, row.ended_at) for row in session.scalars(query)]
+        return [
+            WorkPeriod(row.name, row.nodes, row.working_at, row.ended_at) for row in session.scalars(query)
+        ]
 
 
 def tenant_use(

@@ -1,4 +1,4 @@
-"""Who changed what. An entry is written in the transaction of its change, so neither exists alone."""
+"""The audit trail. An entry is written in the transaction of its change, so neither exists alone."""
 
 import time
 
@@ -45,7 +45,7 @@ def list_entries(
     cursor: str | None = None,
     limit: int = 100,
 ) -> Page[AuditEntry]:
-    """Newest first. A tenant's admin reads that tenant's entries, and a cluster admin all."""
+    """The entries, newest first. A tenant's admin reads that tenant's entries, and a cluster admin all."""
     table = tables.AuditEntry
     filters = {"tenant": tenant, "actor": actor, "action": action, "target": target}
     query = select(table).filter_by(**{name: value for name, value in filters.items() if value is not None})

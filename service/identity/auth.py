@@ -40,7 +40,7 @@ class Caller:
 
     name: str
     roles: Mapping[str, Role] | None = None
-    """By tenant. None for a cluster admin, who may do everything."""
+    """The caller's role in each tenant. It is None for a cluster admin, who may do everything."""
     is_service: bool = False
     token_id: str = field(default="", compare=False)
     expires_at: float | None = field(default=None, compare=False)
@@ -51,7 +51,7 @@ class Caller:
 
     @property
     def home_tenant(self) -> str:
-        """Where work that names no tenant goes."""
+        """The tenant for work that names none."""
         choices = self._tenants(Role.MEMBER) or self._tenants(Role.VIEWER)
         return choices[0] if len(choices) == 1 else "default"
 
@@ -66,7 +66,7 @@ class Caller:
         return true() if self.is_cluster_admin else tenant.in_(self._tenants(role))
 
     def require(self, role: Role, tenant: str) -> None:
-        """For a tenant that the caller is known to see, since the refusal names it."""
+        """Refuses a caller without the role. The refusal names the tenant, so the caller must see that."""
         if not self.has(role, tenant):
             raise Forbidden(f"This needs the role {role} in tenant {tenant}.")
 
@@ -101,7 +101,7 @@ def _holders(context: Context, hashes: list[str]) -> list[Caller | Exception]:
 
 
 def caller_from(rows: Sequence[Row[*tuple[Any, ...]]]) -> Caller:
-    """From the rows that `HOLDERS` has for one token."""
+    """The caller, from the rows that `HOLDERS` gives for one token."""
     if not rows:
         raise Unauthorized("The token is not valid.")
     token = rows[0]
@@ -117,7 +117,7 @@ def caller_from(rows: Sequence[Row[*tuple[Any, ...]]]) -> Caller:
 
 
 def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:
-    """`to_change` locks it, and takes a member."""
+    """A job that the caller may see. With `to_change` it is locked, and the caller must be a member."""
     query = select(tables.Job).where(tables.Job.id == job_id, caller.sees(tables.Job.tenant))
     job = session.scalar(query.with_for_update() if to_change else query)
     if job is None:
@@ -146,12 +146,12 @@ def sha256(text: str) -> str:
 
 
 def new_secret() -> str:
-    """Too random to be guessed, which is why a quick hash protects it."""
+    """A secret that is too random to be guessed, which is why a fast hash is enough to protect it."""
     return f"shoal_{secrets.token_urlsafe(32)}"
 
 
-def kept_token(path: Path) -> str:
-    """The token in a file, which is made on first use and is readable by its owner alone."""
+def read_or_create_secret(path: Path) -> str:
+    """The secret in a file, which is made on first use and is readable by its owner alone."""
     if path.exists() and (token := decode(path.read_bytes(), str(path)).strip()):
         return token
     token = new_secret()
@@ -170,13 +170,5 @@ def install_admin_token(session: Session, token: str) -> None:
         delete(tables.Token).filter_by(id=FIRST_ADMIN).where(tables.Token.sha256 != sha256(token))
     )
     if session.get(tables.Token, FIRST_ADMIN) is None:
-        session.add(
-            tables.Token(
-                id=FIRST_ADMIN,
-                sha256=sha256(token),
-                name="first",
-                user=FIRST_ADMIN,
-                created_by=FIRST_ADMIN,
-                created_at=time.time(),
-            )
-        )
+        first_admin = dict.fromkeys(("id", "user", "created_by"), FIRST_ADMIN)
+        session.add(tables.Token(**first_admin, sha256=sha256(token), name="first", created_at=time.time()))

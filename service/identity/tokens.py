@@ -16,7 +16,7 @@ from shoal.service.identity.auth import FIRST_ADMIN, Caller, find_tenant, new_se
 from shoal.wire import Page
 
 MAX_TOKENS = 100
-"""For one user, or for the services of one tenant. Without it, a limit for each token would be no limit."""
+"""The most for one user, or for one tenant's services. More tokens would get round each one's rate limit."""
 
 
 def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
@@ -47,7 +47,7 @@ def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
 def list_tokens(
     context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Token]:
-    """Those that the caller may revoke, by id."""
+    """The tokens that the caller may revoke, by id."""
     with context.database.read() as session:
         page = paginate(
             session, select(tables.Token).where(_managed_by(caller)), tables.Token.id, cursor, limit

@@ -1,4 +1,4 @@
-"""People. Only a cluster admin adds or removes one, since a user may belong to several tenants."""
+"""Users. Only a cluster admin adds or removes one, since a user may belong to several tenants."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def patch(context: Context, caller: Caller, name: str, change: UserPatch) -> Use
     with context.database.write() as session:
         user = find(session, name)
         if user.cluster_admin != change.cluster_admin:
-            _spare_first_admin(user)
+            _refuse_for_first_admin(user)
             user.cluster_admin = change.cluster_admin
             audit.record(session, caller, "user.update", None, name, change.model_dump_json())
         return _describe(session, [user])[0]
@@ -68,7 +68,7 @@ def remove(context: Context, caller: Caller, name: str) -> None:
     caller.require_admin()
     with context.database.write() as session:
         user = find(session, name)
-        _spare_first_admin(user)
+        _refuse_for_first_admin(user)
         for member in session.scalars(select(tables.Member).filter_by(user=name)).all():
             audit.record(session, caller, "member.remove", member.tenant, name)
         session.delete(user)
@@ -88,7 +88,7 @@ def find(session: Session, name: str) -> tables.User:
     raise NotFound(f"There is no user {name!r}. A cluster admin adds users.")
 
 
-def _spare_first_admin(user: tables.User) -> None:
+def _refuse_for_first_admin(user: tables.User) -> None:
     if user.name == FIRST_ADMIN:
         raise Conflict(f"The user {FIRST_ADMIN} stays a cluster admin, so that there is always one.")
 

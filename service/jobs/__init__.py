@@ -1,4 +1,4 @@
-"""Checking, submitting, listing and steering jobs. It writes what is wanted, and runs nothing.
+"""Checking, submitting, listing and controlling jobs. It writes what is wanted, and runs nothing.
 
 It may use `artifacts`, `tenants`, `identity` and `db`.
 """

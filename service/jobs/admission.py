@@ -1,11 +1,11 @@
-"""What is checked and settled before a job is accepted."""
+"""The checks that a job or search must pass to be accepted, and the defaults that are filled in."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from sqlalchemy import bindparam, func, insert, literal, select
+from sqlalchemy import Select, bindparam, func, insert, literal, select
 from sqlalchemy.orm import Session
 
 from shoal import schedulers
@@ -19,13 +19,11 @@ from shoal.wire import JobState
 
 Spec = TypeVar("Spec", bound=JobSpec)
 
-Queue = type[tables.Job | tables.Search]
-
 _QUEUE_RETRY_S = 10
 
 # These are built once, since building one takes longer than running it.
 _CLUSTER, _NODES = select(tables.Cluster), select(tables.Node)
-_WAITING = {
+_WAITING: dict[type[tables.Submitted], Select[int]] = {
     queue: select(func.count()).where(
         queue.tenant == bindparam("tenant"), queue.state.in_([JobState.QUEUED, JobState.PAUSED])
     )
@@ -37,35 +35,35 @@ _LAST_RUN = (
     .order_by(tables.Job.started_at.desc())
     .limit(1)
 )
-_HEIR = tables.Job.__table__.alias()
-_INHERITED = dict(tables.StepTiming.__table__.c.items()) | {"job_id": _HEIR.c.id, "steps": literal(0)}
+_NEW_JOB = tables.Job.__table__.alias()
+_INHERITED = dict(tables.StepTiming.__table__.c.items()) | {"job_id": _NEW_JOB.c.id, "steps": literal(0)}
 _INHERIT = insert(tables.StepTiming).from_select(
     list(_INHERITED),
     select(*_INHERITED.values())
-    .join_from(tables.StepTiming, _HEIR, _HEIR.c.id.in_(bindparam("heirs")))
+    .join_from(tables.StepTiming, _NEW_JOB, _NEW_JOB.c.id.in_(bindparam("new_ids")))
     .where(tables.StepTiming.job_id == _LAST_RUN.scalar_subquery()),
 )
 
 
 def with_tenant(caller: Caller, spec: Spec) -> Spec:
-    """A spec that names no tenant is for the caller's own."""
+    """Gives a spec that names no tenant the caller's own."""
     return (
         spec if "tenant" in spec.model_fields_set else spec.model_copy(update={"tenant": caller.home_tenant})
     )
 
 
-class Gate:
-    """Admits work within one transaction, and reads what it judges by only once."""
+class Checker:
+    """Admits work within one transaction. It reads the cluster and each tenant only once."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._cluster = session.scalars(_CLUSTER).one()
         self._nodes = session.scalars(_NODES).all()
         self._tenants: dict[str, tables.Tenant] = {}
-        self._waiting: dict[tuple[Queue, str], int] = {}
+        self._waiting: dict[tuple[type[tables.Submitted], str], int] = {}
 
     def admit(self, caller: Caller, spec: JobSpec) -> JobSpec:
-        """The spec with its defaults resolved, unless it can never run."""
+        """Returns the spec with its defaults resolved, and refuses one that can never run."""
         tenant, cluster = self._tenant(caller, spec.tenant), self._cluster
         if spec.code and not self._session.get(tables.Upload, {"digest": spec.code, "tenant": tenant.name}):
             raise NotFound(
@@ -82,7 +80,7 @@ class Gate:
             raise Invalid(refusal)
         return spec
 
-    def take_place(self, queue: Queue, tenant: str, most: int) -> None:
+    def reserve_queue_place(self, queue: type[tables.Submitted], tenant: str, most: int) -> None:
         """Refuses to lengthen a full queue. It takes no lock, so transactions together may pass the limit."""
         if (queue, tenant) not in self._waiting:
             self._waiting[queue, tenant] = self._session.scalars(_WAITING[queue], {"tenant": tenant}).one()
@@ -101,17 +99,17 @@ class Gate:
 
 
 def fingerprint(spec: JobSpec) -> str:
-    """Equal for two runs of the same program on the same kind of worker."""
+    """A digest that is equal for two runs of the same program on the same kind of worker."""
     worker = {"gpus", "cpus", "gpu_type"}
     program = dict.fromkeys(("tenant", "command", "recipe", "code", "params"), True)
     return sha256(json.dumps(spec.model_dump(include={**program, "workers": worker}), sort_keys=True))
 
 
-def inherit_paces(session: Session, fingerprints: Mapping[str, str]) -> None:
-    """Starts the scheduler off with the speeds of the same program's last run, for the jobs of these ids."""
+def inherit_timings(session: Session, fingerprints: Mapping[str, str]) -> None:
+    """Copies to each new job, given by id, the step timings of the last run with the same fingerprint."""
     for program in set(fingerprints.values()):
-        heirs = [job_id for job_id, own in fingerprints.items() if own == program]
-        session.connection().execute(_INHERIT, {"fingerprint": program, "heirs": heirs})
+        new_ids = [job_id for job_id, own in fingerprints.items() if own == program]
+        session.connection().execute(_INHERIT, {"fingerprint": program, "new_ids": new_ids})
 
 
 def _within_cap(

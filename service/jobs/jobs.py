@@ -1,4 +1,4 @@
-"""Submitting, reading and steering jobs. These write what is wanted; the reconciler brings it about."""
+"""Submitting, reading and controlling jobs. These write what is wanted; the reconciler brings it about."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def begin_submit(context: Context, caller: Caller, spec: JobSpec, key: str | Non
 
 
 def get(context: Context, caller: Caller, job_id: str) -> wire.Job:
-    """A job as it stands."""
+    """A job's present state."""
     with context.database.read() as session:
         return describe(find_job(session, caller, job_id))
 
@@ -82,23 +82,23 @@ def cancel(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Ends a job. One that holds workers becomes `cancelled` once they have gone."""
     with _changing(context, caller, job_id) as (session, job):
         if not job.state.final and job.wanted != "cancel":
-            _halt(session, caller, job, "cancel")
+            _pause_or_cancel(session, caller, job, "cancel")
     return describe(job)
 
 
 def pause(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Has a job save a checkpoint and give up its workers."""
     with _changing(context, caller, job_id) as (session, job):
-        _require_open(job, "paused")
+        require_open(job, "paused")
         if job.wanted != "pause":
-            _halt(session, caller, job, "pause")
+            _pause_or_cancel(session, caller, job, "pause")
     return describe(job)
 
 
 def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Puts a paused job back in the queue."""
     with _changing(context, caller, job_id) as (session, job):
-        _require_open(job, "resumed")
+        require_open(job, "resumed")
         if job.wanted == "pause":
             set_wanted(session, job, "run", f"Resumed by {caller.name}.", time.time())
             audit.record(session, caller, "job.resume", job.tenant, job.id)
@@ -108,19 +108,14 @@ def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
 def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) -> wire.Job:
     """Changes a job's bounds or priority."""
     with _changing(context, caller, job_id) as (session, job):
-        _require_open(job, "changed")
-        now = time.time()
+        require_open(job, "changed")
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
-            job.spec = admission.Gate(session).admit(caller, _revised(job.spec, workers=workers))
+            job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
             size = f"between {workers.min} and {workers.max}" if job.spec.elastic else workers.min
-            message = f"Workers set to {size} by {caller.name}."
-            add_event(session, job, "requested", message, now)
-            audit.record(session, caller, "job.update", job.tenant, job.id, message)
+            _record_update(session, caller, job, f"Workers set to {size} by {caller.name}.")
         if change.priority not in (None, job.spec.priority):
             job.spec = _revised(job.spec, priority=change.priority)
-            message = f"Priority set to {change.priority} by {caller.name}."
-            add_event(session, job, "requested", message, now)
-            audit.record(session, caller, "job.update", job.tenant, job.id, message)
+            _record_update(session, caller, job, f"Priority set to {change.priority} by {caller.name}.")
     return describe(job)
 
 
@@ -131,13 +126,16 @@ def _changing(context: Context, caller: Caller, job_id: str) -> Iterator[tuple[S
     context.changed.set()
 
 
-def _require_open(job: tables.Job, changed: str) -> None:
-    if job.state.final or job.wanted == "cancel":
-        standing = f"is in state {job.state}" if job.state.final else "is being cancelled"
-        raise Conflict(f"Job {job.id} {standing}, and cannot be {changed}.")
+def require_open(row: tables.Submitted, changed: str) -> None:
+    """Refuses a change to a job or search that has ended, or is being cancelled."""
+    if row.state.final or row.wanted == "cancel":
+        status = f"is in state {row.state}" if row.state.final else "is being cancelled"
+        raise Conflict(f"{row.kind.capitalize()} {row.id} {status}, and cannot be {changed}.")
 
 
-def _halt(session: Session, caller: Caller, job: tables.Job, wanted: Literal["pause", "cancel"]) -> None:
+def _pause_or_cancel(
+    session: Session, caller: Caller, job: tables.Job, wanted: Literal["pause", "cancel"]
+) -> None:
     now = time.time()
     state = JobState.PAUSED if wanted == "pause" else JobState.CANCELLED
     set_wanted(session, job, wanted, f"Asked to {wanted} by {caller.name}.", now)
@@ -147,6 +145,11 @@ def _halt(session: Session, caller: Caller, job: tables.Job, wanted: Literal["pa
         set_state(session, job, state, f"{state.capitalize()} on request.", now)
     else:
         set_state(session, job, job.state, "Pausing." if wanted == "pause" else "Cancelling.", now)
+
+
+def _record_update(session: Session, caller: Caller, job: tables.Job, message: str) -> None:
+    add_event(session, job, "requested", message, time.time())
+    audit.record(session, caller, "job.update", job.tenant, job.id, message)
 
 
 def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
@@ -172,7 +175,7 @@ def _revised(spec: JobSpec, **fields: object) -> JobSpec:
 
 
 def describe(job: tables.Job) -> wire.Job:
-    """A row, as the API gives it."""
+    """A job's row in the form that the API returns."""
     described = wire.Job(
         id=job.id,
         name=job.name,
@@ -188,10 +191,10 @@ def describe(job: tables.Job) -> wire.Job:
         worker_hours=job.worker_s / 3600,
         cost=job.cost,
         submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
-        started_at=_moment(job.started_at),
-        finished_at=_moment(job.finished_at),
-        estimated_start_at=_moment(job.estimated_start_at),
-        estimated_finish_at=_moment(job.estimated_finish_at),
+        started_at=to_datetime(job.started_at),
+        finished_at=to_datetime(job.finished_at),
+        estimated_start_at=to_datetime(job.estimated_start_at),
+        estimated_finish_at=to_datetime(job.estimated_finish_at),
         spec=job.spec,
         warnings=spec_warnings.find(job.spec),
     )
@@ -207,5 +210,5 @@ def describe(job: tables.Job) -> wire.Job:
     return described
 
 
-def _moment(at: float | None) -> datetime | None:
+def to_datetime(at: float | None) -> datetime | None:
     return None if at is None else datetime.fromtimestamp(at, UTC)

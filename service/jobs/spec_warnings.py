@@ -13,7 +13,7 @@ _NEED_TWO_BLOCKS = ("overlap", "compression", "balance")
 
 
 def find(spec: JobSpec) -> list[str]:
-    """A sentence for each. A value that equals its default is never warned of, since copies spell it out."""
+    """A sentence for each such setting. A default is never warned of, since copied specs spell those out."""
     return [*_about_fixed_size(spec), *_about_sync(spec), *_about_metrics(spec), *_about_recipe(spec)]
 
 

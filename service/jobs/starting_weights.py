@@ -1,4 +1,4 @@
-"""What a spec's `start_from` stands for."""
+"""Finds the checkpoint that a spec's `start_from` refers to."""
 
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from shoal.spec import JobSpec, StartFrom
 Spec = TypeVar("Spec", bound=JobSpec)
 
 
-def settle(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
+def resolve(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
     """The spec with an exact checkpoint or version, which `hold` keeps from ever being cleaned up."""
     if (start := spec.start_from) is None:
         return spec
@@ -27,7 +27,7 @@ def settle(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
     else:
         job_id, wanted = find_job(session, tenant, start.job or "").id, start.checkpoint or "latest"
     job = session.scalars(select(tables.Job).filter_by(id=job_id)).one()
-    checkpoint = retention.named(job, retention.listed(session, job_id, lock=hold), wanted)
+    checkpoint = retention.find(job, retention.list_kept(session, job_id, lock=hold), wanted)
     if hold:
         checkpoint.holds += 1
     exact = (
@@ -37,7 +37,7 @@ def settle(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
 
 
 def source(session: Session, spec: JobSpec) -> tuple[str, str] | None:
-    """The job and checkpoint of a settled spec, even if its model has since been removed or withdrawn."""
+    """The job and checkpoint of a resolved spec, even if its model has since been removed or withdrawn."""
     if (start := spec.start_from) is None:
         return None
     if start.job and start.checkpoint:

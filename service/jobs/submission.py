@@ -52,7 +52,7 @@ class _NewJob:
 
 
 def accept(context: Context, requests: list[Request]) -> Sequence[tables.Job | Exception]:
-    """Each request's job, or why it is refused. They share a transaction, but no fate."""
+    """Returns each request's job or refusal. They share a transaction, and are tried alone if it fails."""
     try:
         return _accept(context, requests)
     except Unavailable:
@@ -90,12 +90,12 @@ def _accept(context: Context, requests: list[Request]) -> list[tables.Job | Exce
     outcomes: list[str | Exception] = []
     new: list[tuple[_NewJob, Caller]] = []
     with context.database.write() as session:
-        gate, known = admission.Gate(session), _earlier_jobs(session, requests)
+        checker, known = admission.Checker(session), _earlier_jobs(session, requests)
         for request in requests:
             try:
-                job_id = _repeated(request, known)
+                job_id = _find_repeated(request, known)
                 if job_id is None:
-                    job = _admitted(session, request, gate, context.limits.max_queued_jobs)
+                    job = _admit(session, request, checker, context.limits.max_queued_jobs)
                     job_id, known[job.spec.tenant, job.key] = job.id, (job.id, job.digest)
                     new.append((job, request.caller))
                 outcomes.append(job_id)
@@ -119,7 +119,7 @@ def _earlier_jobs(session: Session, requests: list[Request]) -> _ByKey:
     return {(tenant, key): (job_id, digest) for tenant, key, job_id, digest in rows}
 
 
-def _repeated(request: Request, known: _ByKey) -> str | None:
+def _find_repeated(request: Request, known: _ByKey) -> str | None:
     place = request.spec.tenant, request.key
     if not (request.key and place in known and request.caller.has(Role.MEMBER, request.spec.tenant)):
         return None
@@ -129,10 +129,10 @@ def _repeated(request: Request, known: _ByKey) -> str | None:
     return job_id
 
 
-def _admitted(session: Session, request: Request, gate: admission.Gate, most_queued: int) -> _NewJob:
-    spec = gate.admit(request.caller, request.spec)
-    gate.take_place(tables.Job, spec.tenant, most_queued)
-    spec = starting_weights.settle(session, spec)
+def _admit(session: Session, request: Request, checker: admission.Checker, most_queued: int) -> _NewJob:
+    spec = checker.admit(request.caller, request.spec)
+    checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
+    spec = starting_weights.resolve(session, spec)
     return _NewJob(spec, request.caller.name, request.key, request_digest(request.spec))
 
 
@@ -161,4 +161,4 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         for text in spec_warnings.find(job.spec)
     ]
     insert_many(session, tables.Event, events)
-    admission.inherit_paces(session, programs)
+    admission.inherit_timings(session, programs)

@@ -68,7 +68,7 @@ def _calls_for_job(
 
 
 def _attempt_settings(rows: ActiveRows, job: tables.Job, storage: str) -> AttemptSettings:
-    kept, goal = retention.listed(rows.session, job.id), job.spec.checkpoints.best
+    kept, goal = retention.list_kept(rows.session, job.id), job.spec.checkpoints.best
     latest, best = retention.latest(kept), retention.best(kept, goal)
     return AttemptSettings(
         job_id=job.id,

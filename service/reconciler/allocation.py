@@ -105,7 +105,7 @@ def _room(rows: ActiveRows, node: str, blocks: Iterable[tables.Block]) -> Resour
 
 
 def _worker(rows: ActiveRows, assignment: tables.Assignment) -> Resources:
-    return scheduler_inputs.resources(scheduler_inputs.worker_shape(rows.jobs[assignment.job_id].spec))
+    return scheduler_inputs.worker_resources(rows.jobs[assignment.job_id].spec)
 
 
 def _move_to_idle_blocks(rows: ActiveRows, waiting: list[tables.Assignment]) -> None:

@@ -54,11 +54,11 @@ def store(rows: ActiveRows, job: tables.Job, attempt: tables.Attempt, records: c
     _store_points(rows, job, points)
     for manifest in records.checkpoints:
         retention.register(session, job.id, manifest)
-        job.tidy_at = rows.now
+        job.clean_up_at = rows.now
     for damaged in records.damaged:  # It must not push an intact one out of those that are kept.
         unheld = update(tables.Checkpoint).filter_by(job_id=job.id, name=damaged.name, pinned=False, holds=0)
         session.execute(unheld.values(discarded=True))
-        job.tidy_at = rows.now
+        job.clean_up_at = rows.now
 
 
 def _event_row(job: tables.Job, event: control.Event) -> tables.Event:

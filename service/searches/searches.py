@@ -1,4 +1,4 @@
-"""Submitting, reading and steering searches. These write what is wanted; the reconciler brings it about."""
+"""Submitting, reading and controlling searches. These write what is wanted, for the reconciler to do."""
 
 import json
 import secrets
@@ -42,7 +42,7 @@ def submit(
 
 
 def get(context: Context, caller: Caller, search_id: str) -> wire.Search:
-    """A search as it stands, with all its trials."""
+    """A search's present state, with all its trials."""
     with context.database.read() as session:
         search = _find(session, caller, search_id)
         found, goal = trials.load(session, search), search.spec.search
@@ -79,23 +79,23 @@ def cancel(context: Context, caller: Caller, search_id: str) -> wire.Search:
     """Ends a search and its open trials. Those that have ended keep their results."""
     with _changing(context, caller, search_id) as (session, search):
         if not search.state.final:
-            _want(session, caller, search, "cancel")
+            _set_wanted(session, caller, search, "cancel")
     return get(context, caller, search_id)
 
 
 def pause(context: Context, caller: Caller, search_id: str) -> wire.Search:
     """Pauses a search's open trials, and makes no more."""
     with _changing(context, caller, search_id) as (session, search):
-        _require(search, "paused")
-        _want(session, caller, search, "pause")
+        jobs.require_open(search, "paused")
+        _set_wanted(session, caller, search, "pause")
     return get(context, caller, search_id)
 
 
 def resume(context: Context, caller: Caller, search_id: str) -> wire.Search:
     """Goes on with a paused search."""
     with _changing(context, caller, search_id) as (session, search):
-        _require(search, "resumed")
-        _want(session, caller, search, "run")
+        jobs.require_open(search, "resumed")
+        _set_wanted(session, caller, search, "run")
     return get(context, caller, search_id)
 
 
@@ -104,7 +104,7 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
     budgets = change.model_dump(exclude_unset=True, exclude=set() if change.trials else {"trials"})
     with _changing(context, caller, search_id) as (session, search):
         if search.state != JobState.SUCCEEDED:
-            _require(search, "extended")
+            jobs.require_open(search, "extended")
         try:
             goal = Search.model_validate(search.spec.search.model_dump() | budgets)
         except ValidationError as error:
@@ -129,17 +129,17 @@ def _reopen(search: tables.Search) -> None:
 
 
 def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | None) -> str:
-    extremes, request, table = space.check(spec), submission.request_digest(spec), tables.Search
+    trial_specs, request, table = space.check(spec), submission.request_digest(spec), tables.Search
     same_key = select(table).filter_by(tenant=spec.tenant, idempotency_key=key)
     with context.database.write() as session:
         if key and caller.has(Role.MEMBER, spec.tenant) and (earlier := session.scalar(same_key)):
             if earlier.request_sha256 != request:
                 raise Conflict(f"This idempotency key was used for search {earlier.id}, with another spec.")
             return earlier.id
-        gate = admission.Gate(session)
-        for extreme in extremes:
-            gate.admit(caller, extreme)
-        gate.take_place(table, spec.tenant, context.limits.max_queued_jobs)
+        checker = admission.Checker(session)
+        for trial_spec in trial_specs:
+            checker.admit(caller, trial_spec)
+        checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
         now, search_id = time.time(), f"s{secrets.token_hex(5)}"
         name = spec.name or spec.recipe or search_id
         session.add(
@@ -150,7 +150,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 idempotency_key=key,
                 request_sha256=request,
                 submitted_at=now,
-                spec=starting_weights.settle(session, space.settled(spec)),
+                spec=starting_weights.resolve(session, space.with_defaults(spec)),
                 state=JobState.QUEUED,
                 reason="Starting Tune.",
             )
@@ -175,13 +175,7 @@ def _changing(context: Context, caller: Caller, search_id: str) -> Iterator[tupl
     context.changed.set()
 
 
-def _require(search: tables.Search, changed: str) -> None:
-    if search.state.final or search.wanted == "cancel":
-        state = f"is in state {search.state}" if search.state.final else "is being cancelled"
-        raise Conflict(f"Search {search.id} {state}, and cannot be {changed}.")
-
-
-def _want(session: Session, caller: Caller, search: tables.Search, wanted: tables.Wanted) -> None:
+def _set_wanted(session: Session, caller: Caller, search: tables.Search, wanted: tables.Wanted) -> None:
     if search.wanted != wanted:
         action = "search.resume" if wanted == "run" else f"search.{wanted}"
         audit.record(session, caller, action, search.tenant, search.id)
@@ -218,7 +212,7 @@ def _winning_checkpoint(session: Session, search: tables.Search, best: wire.Tria
     kept = trials.best_checkpoint(session, goal, job)
     if kept and kept.metrics[goal.metric] == best.value:
         return kept.name
-    return next((checkpoint.name for checkpoint in retention.listed(session, job.id)), None)
+    return next((checkpoint.name for checkpoint in retention.list_kept(session, job.id)), None)
 
 
 def _summarise(session: Session, search: tables.Search, best: wire.Trial | None) -> wire.SearchSummary:
@@ -234,6 +228,6 @@ def _summarise(session: Session, search: tables.Search, best: wire.Trial | None)
         best_checkpoint=_winning_checkpoint(session, search, best) if best else None,
         worker_hours=search.worker_s / 3600,
         submitted_at=datetime.fromtimestamp(search.submitted_at, UTC),
-        finished_at=datetime.fromtimestamp(search.finished_at, UTC) if search.finished_at else None,
+        finished_at=jobs.to_datetime(search.finished_at),
         spec=search.spec,
     )

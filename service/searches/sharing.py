@@ -13,9 +13,9 @@ Predictions = Mapping[str, float | None]
 
 
 def max_open_trials(
-    search: Search, trial: Job, situation: Snapshot, others: Collection[Job], searches: int
+    search: Search, trial: Job, situation: Snapshot, other_jobs: Collection[Job], searches: int
 ) -> int:
-    """How many trials may be open, beside the tenant's `others` jobs. It has that many `searches` in all."""
+    """How many trials may be open, given the tenant's other jobs and its number of running `searches`."""
     pools = [pool for pool in situation.pools if trial.accepts(pool)]
     nodes = [node for node in situation.nodes if trial.accepts(node) and node.pool is None]
     room = sum(node.capacity.fits(trial.worker) for node in nodes)
@@ -25,7 +25,7 @@ def max_open_trials(
 
     demands = [
         Resources().plus(job.worker, job.most_workers).fits(trial.worker)
-        for job in others
+        for job in other_jobs
         if job.priority >= trial.priority
     ]
     demands = [demand for demand in demands if demand]

@@ -15,8 +15,8 @@ from shoal.spec import JobSpec, Sync
 _SHARED = ("name", "tenant", "code", "secrets", "start_from", "check", "search")
 
 
-def settled(spec: SearchSpec) -> SearchSpec:
-    """The search as it is stored. That fills in every field, so what depends on omissions is decided here."""
+def with_defaults(spec: SearchSpec) -> SearchSpec:
+    """Resolves the defaults that depend on which fields were left out, since storing fills them all in."""
     search, changes = spec.search, dict[str, object]()
     varies_sync = any(name.startswith("sync.") for name in search.space)
     if varies_sync and "sync" not in spec.model_fields_set and not _needs_default_periods(search):
@@ -46,14 +46,14 @@ def _varies_min_below_given_max(spec: SearchSpec) -> bool:
 
 
 def common_spec(spec: SearchSpec) -> JobSpec:
-    """What the trials have in common."""
+    """The spec that all the trials have in common."""
     data = overrides.without_implied_max(spec)
     del data["search"]
     return JobSpec.model_validate(data)
 
 
 def trial_spec(spec: SearchSpec, settings: Settings) -> JobSpec:
-    """Raises `Invalid` if the settings do not make a spec."""
+    """The spec of a trial with these settings. Raises `Invalid` if they do not make a valid one."""
     common, search = common_spec(spec), spec.search
     defaults: Settings = {}
     if search.target is not None and spec.stop is None:
@@ -69,7 +69,7 @@ def trial_spec(spec: SearchSpec, settings: Settings) -> JobSpec:
 
 def check(spec: SearchSpec) -> list[JobSpec]:
     """Tries each listed value and each bound. Returns one of those specs for each kind of workers."""
-    spec, search = settled(spec), spec.search
+    spec, search = with_defaults(spec), spec.search
     if spec.recipe and search.metric not in (known := RECIPE_METRICS[spec.recipe]):
         raise Invalid(f"search.metric: {spec.recipe} reports {' and '.join(known)}, not {search.metric!r}")
     for name in search.space:

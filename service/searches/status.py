@@ -9,7 +9,7 @@ from shoal.text import format_duration
 from shoal.wire import JobState
 
 ALIKE_FAILURES = 5
-"""After this many, with nothing reported by any trial, the fault is taken to lie in the spec."""
+"""After this many equal failures, with nothing reported by any trial, the spec is taken to be at fault."""
 _DRIVER_FAILS = "Its driver keeps failing; see ray.log in the server's home."
 
 
@@ -38,7 +38,7 @@ def spent_budget(search: tables.Search, now: float) -> str | None:
 
 
 def find_unreported_metric(search: tables.Search, ended: list[Trial]) -> str | None:
-    """The fault, if a trial has run to its end without reporting the metric."""
+    """Says so if a trial has run to its end without reporting the metric."""
     metric = search.spec.search.metric
     for trial in ended:
         if trial.job.state == JobState.SUCCEEDED and not trial.job.stop and metric not in trial.job.metrics:
@@ -48,7 +48,7 @@ def find_unreported_metric(search: tables.Search, ended: list[Trial]) -> str | N
 
 
 def find_common_failure(ended: list[Trial]) -> str | None:
-    """The fault, if enough trials have ended, and all with one error apart from its numbers.
+    """Says so if enough trials have ended, all with the same error apart from its numbers.
 
     Trials that diverged are left out: their settings were poor, and others may do well.
     """

@@ -101,7 +101,7 @@ def best_checkpoint(session: Session, goal: Search, job: tables.Job) -> tables.C
     kept_by = job.spec.checkpoints.best
     if kept_by is None or (kept_by.metric, kept_by.mode) != (goal.metric, goal.mode):
         return None
-    return retention.best(retention.listed(session, job.id), goal)
+    return retention.best(retention.list_kept(session, job.id), goal)
 
 
 def stop(rows: ActiveRows, job: tables.Job, reason: str) -> None:

@@ -27,12 +27,12 @@ records = Counter("shoal_records_stored", "Records taken in from jobs.", ["kind"
 
 
 def exposition(context: Context) -> bytes:
-    """All of it, in Prometheus's text format."""
+    """All the metrics, in Prometheus's text format."""
     return generate_latest(_process) + generate_latest(_Installation(context))
 
 
 class _Installation(Collector):
-    """Every replica tells the same, so that a change of leader leaves no gap. No finished job is read."""
+    """Metrics from the database, which are alike on every replica. No finished job is read."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -78,11 +78,11 @@ class _Installation(Collector):
         used = CounterMetricFamily("shoal_worker_seconds", "Workers' time charged.", labels=["tenant"])
         cost = CounterMetricFamily("shoal_cost", "What that time has cost.", labels=["tenant"])
         for tenant in tenants:
-            standing = {state: found.get((tenant.name, state), [0, 0, now]) for state in UNFINISHED}
-            for state, (count, _, _) in standing.items():
+            by_state = {state: found.get((tenant.name, state), [0, 0, now]) for state in UNFINISHED}
+            for state, (count, _, _) in by_state.items():
                 jobs.add_metric([tenant.name, state], count)
-            workers.add_metric([tenant.name], sum(held for _, held, _ in standing.values()))
-            oldest.add_metric([tenant.name], now - standing[JobState.QUEUED][2])
+            workers.add_metric([tenant.name], sum(held for _, held, _ in by_state.values()))
+            oldest.add_metric([tenant.name], now - by_state[JobState.QUEUED][2])
             used.add_metric([tenant.name], tenant.worker_s)
             cost.add_metric([tenant.name], tenant.cost)
         return [jobs, workers, oldest, used, cost]

@@ -40,7 +40,7 @@ def put(context: Context, caller: Caller, tenant: str, name: str, value: str) ->
 
 
 def remove(context: Context, caller: Caller, tenant: str, name: str) -> None:
-    """A job that names it fails when it next starts a worker."""
+    """Removes a secret. A job that names it fails when it next starts a worker."""
     with context.database.write() as session:
         find_tenant(session, caller, tenant, Role.MEMBER, lock=True)
         if (row := session.get(tables.Secret, (tenant, name))) is None:
@@ -52,7 +52,7 @@ def remove(context: Context, caller: Caller, tenant: str, name: str) -> None:
 def list_secrets(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Secret]:
-    """By name, without their values."""
+    """A tenant's secrets by name, without their values."""
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
         page = paginate(
@@ -70,6 +70,6 @@ def require(session: Session, spec: JobSpec) -> None:
 
 
 def values(session: Session, vault: Vault, spec: JobSpec) -> dict[str, str]:
-    """Those of a spec's secrets that can still be read."""
+    """The values of those of a spec's secrets that can still be read."""
     rows = filter(None, (session.get(tables.Secret, (spec.tenant, name)) for name in spec.secrets))
     return {row.name: value for row in rows if (value := vault.open(row.sealed))}

@@ -1,4 +1,4 @@
-"""Tenants: their terms, and what they hold."""
+"""Adding, changing and listing tenants, with their quotas and what they hold."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from shoal.service.identity import audit, members
 from shoal.service.identity.auth import Caller, find_tenant
 
 HOUR_S = 3600
-_TERMS = {"guarantee", "ceiling", "weight"}
+_SETTINGS = {"guarantee", "ceiling", "weight"}
 
 
 def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant:
@@ -33,22 +33,20 @@ def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant
 
 
 def get(context: Context, caller: Caller, name: str) -> wire.Tenant:
-    """A tenant as it stands."""
+    """A tenant's present state."""
     with context.database.read() as session:
         return _describe(session, [find_tenant(session, caller, name)])[0]
 
 
 def patch(context: Context, caller: Caller, name: str, change: wire.TenantPatch) -> wire.Tenant:
-    """Changes a tenant's terms. Its running jobs are resized to fit them."""
+    """Changes a tenant's quotas or weight. Its running jobs are resized to fit them."""
     with context.database.write() as session:
         tenant = find_tenant(session, caller, name, lock=True)
         caller.require_admin()
         quotas = {"guarantee": tenant.guarantee, "ceiling": tenant.ceiling}
-        for term in change.model_fields_set & quotas.keys():
-            quotas[term] = _merged(quotas[term], getattr(change, term))
-        _set_terms(
-            session, caller, wire.NewTenant(name=name, weight=change.weight or tenant.weight, **quotas)
-        )
+        for setting in change.model_fields_set & quotas.keys():
+            quotas[setting] = _merged(quotas[setting], getattr(change, setting))
+        _update(session, caller, wire.NewTenant(name=name, weight=change.weight or tenant.weight, **quotas))
     context.changed.set()
     return get(context, caller, name)
 
@@ -77,7 +75,7 @@ def _apply(context: Context, caller: Caller, file: TenantsFile, dry_run: bool) -
     with context.database.write() as session:
         for entry in sorted(file.tenants, key=lambda entry: entry.name):  # So that two lock in one order.
             if session.get(tables.Tenant, entry.name, with_for_update={"key_share": True}):
-                _set_terms(session, caller, entry)
+                _update(session, caller, entry)
             else:
                 _add(session, caller, entry)
             if entry.members is not None:
@@ -91,21 +89,21 @@ def _apply(context: Context, caller: Caller, file: TenantsFile, dry_run: bool) -
 
 def _add(session: Session, caller: Caller, new: wire.NewTenant) -> None:
     _check(new)
-    session.add(tables.Tenant(name=new.name, **{term: getattr(new, term) for term in _TERMS}))
+    session.add(tables.Tenant(name=new.name, **{setting: getattr(new, setting) for setting in _SETTINGS}))
     session.flush()
-    audit.record(session, caller, "tenant.create", new.name, new.name, _spelled(new, _TERMS))
+    audit.record(session, caller, "tenant.create", new.name, new.name, _as_json(new, _SETTINGS))
 
 
-def _set_terms(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
+def _update(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
     _check(wanted)
     tenant = session.get_one(tables.Tenant, wanted.name)
-    if changed := {term for term in _TERMS if getattr(tenant, term) != getattr(wanted, term)}:
-        for term in changed:
-            setattr(tenant, term, getattr(wanted, term))
-        audit.record(session, caller, "tenant.update", tenant.name, tenant.name, _spelled(wanted, changed))
+    if changed := {setting for setting in _SETTINGS if getattr(tenant, setting) != getattr(wanted, setting)}:
+        for setting in changed:
+            setattr(tenant, setting, getattr(wanted, setting))
+        audit.record(session, caller, "tenant.update", tenant.name, tenant.name, _as_json(wanted, changed))
 
 
-def _spelled(tenant: wire.NewTenant, which: set[str]) -> str:
+def _as_json(tenant: wire.NewTenant, which: set[str]) -> str:
     return tenant.model_dump_json(include=which, exclude_none=True)
 
 
@@ -140,8 +138,6 @@ def _describe(session: Session, rows: Sequence[tables.Tenant]) -> list[wire.Tena
     for name, state, allocated, spec in session.execute(unfinished):
         if tenant := described.get(name):
             tenant.jobs[state] = tenant.jobs.get(state, 0) + 1
-            held = Resources(**dict(tenant.in_use)).plus(
-                scheduler_inputs.resources(scheduler_inputs.worker_shape(spec)), allocated
-            )
+            held = Resources(**dict(tenant.in_use)).plus(scheduler_inputs.worker_resources(spec), allocated)
             tenant.in_use = wire.Resources(**held._asdict())
     return list(described.values())

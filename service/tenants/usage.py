@@ -67,7 +67,7 @@ def of_tenant(
     cursor: str | None = None,
     limit: int = 1000,
 ) -> wire.Usage:
-    """In all, and by job."""
+    """A tenant's usage in all, and by job."""
     wanted = [_used.tenant == name, *_period(since, until)]
     with context.database.read() as session:
         find_tenant(session, caller, name)

@@ -51,7 +51,7 @@ def test_reconciling_and_cleaning_up_change_no_job_search_or_model(installation)
     }
     with scripted(installation) as (service, url):
         settle(service)
-        retention.tidy(service)
+        retention.clean_up(service)
         assert_answers_as_recorded(url, service.admin_token, answers)
 
 

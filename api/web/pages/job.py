@@ -52,7 +52,7 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
         events_shown=_EVENTS_SHOWN,
         warnings=timelines.latest_events(service, viewer, job_id, kinds=WARNING_KINDS, limit=_WARNINGS_SHOWN),
         warnings_shown=_WARNINGS_SHOWN,
-        stints=timelines.stints(service, viewer, job_id)[-_BLOCKS_SHOWN:],
+        stints=timelines.work_periods(service, viewer, job_id)[-_BLOCKS_SHOWN:],
         checkpoints=files.checkpoints(service, viewer, job_id).items,
         outputs=outputs,
         storage_error=storage_error,
@@ -68,7 +68,7 @@ def curve(service: TheService, viewer: Viewer, job_id: str, metric: str, zoom: Z
 
 @router.get("/charts/workers")
 def workers(service: TheService, viewer: Viewer, job_id: str) -> Response:
-    return JSONResponse(figures.workers(timelines.stints(service, viewer, job_id)[-_BLOCKS_SHOWN:]))
+    return JSONResponse(figures.workers(timelines.work_periods(service, viewer, job_id)[-_BLOCKS_SHOWN:]))
 
 
 @router.get("/log")

@@ -37,7 +37,7 @@ def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> R
         figures.Series(
             f"trial {trial.number}",
             downsampling.curve(
-                service, viewer, trial.id, search.spec.search.metric, stretches=_STRETCHES, **zoom
+                service, viewer, trial.id, search.spec.search.metric, buckets=_STRETCHES, **zoom
             ),
             figures.rank_colour(trial.rank),
             stopped=trial.stopped_early is not None,

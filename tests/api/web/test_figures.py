@@ -1,9 +1,13 @@
 from shoal.api.web import figures
-from shoal.service.history.timelines import Stint
+from shoal.service.history.timelines import WorkPeriod
 
 
 def test_blocks_are_stacked_to_the_number_of_workers():
-    stints = [Stint("b1", ["a", "a"], 10, 30), Stint("b2", ["b"], 20, 40), Stint("b3", ["b"], None, 25)]
+    stints = [
+        WorkPeriod("b1", ["a", "a"], 10, 30),
+        WorkPeriod("b2", ["b"], 20, 40),
+        WorkPeriod("b3", ["b"], None, 25),
+    ]
     boxes = {
         (bars["name"], block, start / 1000, (start + length) / 1000, middle - height / 2, middle + height / 2)
         for bars in figures.workers(stints)["data"]

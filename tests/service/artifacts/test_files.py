@@ -46,7 +46,7 @@ class Saver:
     def kept(self):
         """The numbers of the folders in storage, and of the checkpoints listed, after a clean-up."""
         settle(self.service)
-        retention.tidy(self.service)
+        retention.clean_up(self.service)
         listed = [checkpoint.name for checkpoint in files.checkpoints(self.service, ADMIN, self.job).items]
         return [[int(name[-6:]) for name in names] for names in (self.store.names(unsealed=True), listed)]
 

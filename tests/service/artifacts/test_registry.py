@@ -13,7 +13,7 @@ from tests.support.served import start_job, store_checkpoint
 
 def save(service, job, number, **metrics):
     store_checkpoint(service, job, f"00001-00000{number}", b"weights %d" % number, **metrics)
-    retention.tidy(service)
+    retention.clean_up(service)
 
 
 def register(service, job, name="net", **fields):
@@ -47,7 +47,7 @@ def test_a_start_and_a_model_survive_the_clean_up_of_a_job_that_keeps_one(servic
     with pytest.raises(Invalid, match="such as net:1"):
         registry.remove(service, ADMIN, None, "net")
     registry.remove(service, ADMIN, None, "net:1")
-    retention.tidy(service)
+    retention.clean_up(service)
     assert kept(service, first) == [5, 3, 1]
     assert [register(service, first).version for _ in range(2)] == [2, 2]
 

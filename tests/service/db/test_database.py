@@ -134,7 +134,7 @@ def test_a_backup_of_sqlite_that_was_taken_under_a_running_job_restores_elsewher
         restored = settle(service, job)
         assert (restored.state, restored.attempts) == ("running", 2)
         with service.database.read() as session:
-            assert [one.name for one in retention.listed(session, job)] == ["00001-000001"]
+            assert [one.name for one in retention.list_kept(session, job)] == ["00001-000001"]
 
 
 def test_a_started_service_is_ready_once_its_cluster_answers_and_acts_by_itself(tmp_path):

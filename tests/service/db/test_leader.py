@@ -11,7 +11,7 @@ from shoal.errors import Unavailable
 from shoal.service.app import Service
 from shoal.service.artifacts import retention
 from shoal.service.db import tables
-from shoal.service.db.leader import Deposed, Lease, LeaseRow
+from shoal.service.db.leader import LeaderLease, LeaseRow, NotLeader
 from shoal.service.history import expiry
 from shoal.service.jobs import jobs
 from shoal.service.settings import Settings
@@ -110,7 +110,10 @@ def test_a_leader_whose_turn_hangs_stops_renewing(pair, monkeypatch):
 
 
 def test_a_service_that_was_killed_does_not_wait_for_its_own_lease(tmp_path, database_url):
-    with mock.patch.object(Lease, "release"), scripted_service(tmp_path, database=database_url) as killed:
+    with (
+        mock.patch.object(LeaderLease, "release"),
+        scripted_service(tmp_path, database=database_url) as killed,
+    ):
         end_term(killed, 3600)
     with scripted_service(tmp_path, database=database_url) as service:
         assert settle(service, submit(service)).state == "running"
@@ -123,9 +126,13 @@ def test_a_former_leader_changes_nothing(pair):
     settle(leader)
     waiting, epoch = submit(follower), leader.lease.epoch
     take_over(follower)
-    for work in (leader.reconciler.turn, lambda: retention.tidy(leader), lambda: expiry.expire(leader, 0)):
+    for work in (
+        leader.reconciler.turn,
+        lambda: retention.clean_up(leader),
+        lambda: expiry.expire(leader, 0),
+    ):
         leader.lease.epoch = epoch  # It has not heard yet.
-        with pytest.raises(Deposed):
+        with pytest.raises(NotLeader):
             work()
     leader.lease.epoch = epoch
     leader.lease.release()
@@ -133,7 +140,7 @@ def test_a_former_leader_changes_nothing(pair):
     assert jobs.get(leader, ADMIN, waiting).state == "queued"
     with leader.database.read() as session:
         row = session.scalars(select(tables.Job).filter_by(id=done)).one()
-    assert row.tidy_at
+    assert row.clean_up_at
     assert not row.history_expired
 
 
@@ -163,7 +170,7 @@ def test_a_leader_frozen_between_deciding_and_acting_does_not_act(pair, monkeypa
         return []
 
     monkeypatch.setattr("shoal.service.reconciler.autoscaling.demand", freeze)
-    with pytest.raises(Deposed):
+    with pytest.raises(NotLeader):
         leader.reconciler.turn()
     assert (leader.runtime.blocks, leader.runtime.coordinators) == ({}, {})
 

@@ -10,7 +10,7 @@ from shoal.errors import Unavailable
 from shoal.service import cluster
 from shoal.service.coordinator.control import Event, LogLine, MetricPoint
 from shoal.service.db import tables
-from shoal.service.db.columns import Document
+from shoal.service.db.columns import Json
 from shoal.service.history import history
 from shoal.service.jobs import jobs
 from shoal.service.searches import searches
@@ -62,7 +62,7 @@ def test_unknown_fields_at_any_depth_change_nothing(service):
         column
         for table in tables.Base.metadata.sorted_tables
         for column in table.columns
-        if isinstance(column.type, Document)
+        if isinstance(column.type, Json)
     ]
 
     def read_all():

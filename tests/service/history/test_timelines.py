@@ -8,12 +8,15 @@ from tests.support.cluster import scale, settle, submit
 from tests.support.served import start_job
 
 
-def test_a_block_that_has_left_keeps_its_stint(service, admin):
+def test_a_block_that_has_left_keeps_its_period(service, admin):
     job_id, _ = start_job(service, workers={"min": 1, "max": 4})
     scale(service, job_id, max=2)
     settle(service)
-    stints = timelines.stints(service, admin, job_id)
-    assert sorted((len(stint.nodes), stint.ended_at is None) for stint in stints) == [(2, False), (2, True)]
+    periods = timelines.work_periods(service, admin, job_id)
+    assert sorted((len(period.nodes), period.ended_at is None) for period in periods) == [
+        (2, False),
+        (2, True),
+    ]
     [latest] = timelines.latest_events(service, admin, job_id, kinds=["scheduled"], limit=1)
     assert latest.message.startswith("Workers: 4 → 2.")
 

@@ -54,7 +54,7 @@ def test_a_mapping_that_looks_like_a_distribution_can_be_given_as_the_refusal_ad
 
 
 def test_compression_is_compared_at_the_default_periods_if_no_period_is_given():
-    spec = space.settled(search_over("sync.compression: {grid: [none, bf16]}"))
+    spec = space.with_defaults(search_over("sync.compression: {grid: [none, bf16]}"))
     for compression in ("none", "bf16"):
         sync = space.trial_spec(spec, {"sync.compression": compression}).sync
         assert (sync.local_steps, sync.block_rounds, sync.compression) == (2, 4, compression)
@@ -65,4 +65,4 @@ def test_one_local_step_is_exact_unless_every_trial_is_compressed(compressions, 
     spec = search_over(f"sync.local_steps: {{grid: [1, 4]}}, sync.compression: {{grid: {compressions}}}")
     space.check(spec)
     settings = {"sync.local_steps": 1, "sync.compression": compressions[0]}
-    assert space.trial_spec(space.settled(spec), settings).sync.block_rounds == block_rounds
+    assert space.trial_spec(space.with_defaults(spec), settings).sync.block_rounds == block_rounds
