@@ -1,12 +1,9 @@
 """Checks what a `Loop` is given. What could not be resized is refused, with the reason."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.protocol.progress import Budget
 
@@ -18,33 +15,16 @@ def check_count(name: str, count: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number from {least} up, not {count!r}")
 
 
-def check_dataset(dataset: Any) -> None:
-    if isinstance(dataset, DataLoader):
-        raise TypeError(
-            "Pass the data set, not a DataLoader: the loop deals the samples and makes the batches"
-        )
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(dataset, n) for n in ("__len__", "__getitem__")
-    ):
-        raise TypeError(
-            f"The loop deals samples to workers by index, so it needs a data set with __len__ and "
-            f"__getitem__, not a {type(dataset).__name__}"
-        )
-    if not len(dataset):
-        raise ValueError("The data set is empty")
-
-
-def budget(model: nn.Module, dataset: Any, batch_size: int, **lengths: int | None) -> Budget:
-    check_dataset(dataset)
+def budget(model: nn.Module, dataset_size: int, batch_size: int, **lengths: int | None) -> Budget:
     check_count("batch_size", batch_size)
     given = [(unit, count) for unit, count in lengths.items() if count is not None]
     if len(given) != 1:
         raise ValueError("Give exactly one of epochs, steps and samples")
     ((unit, count),) = given
     check_count(unit, count)
-    samples = count * {"epochs": len(dataset), "steps": batch_size, "samples": 1}[unit]
+    samples = count * {"epochs": dataset_size, "steps": batch_size, "samples": 1}[unit]
     norms = [any(_is_a(module, kind) for module in model.modules()) for kind in ("_BatchNorm", "BatchNorm1d")]
-    return Budget(len(dataset), batch_size, samples, unit == "epochs", *norms)
+    return Budget(dataset_size, batch_size, samples, unit == "epochs", *norms)
 
 
 def plain_model(model: nn.Module) -> nn.Module:
@@ -86,5 +66,5 @@ def check_optimizer(optimizer: Optimizer, schedule: LRScheduler | None) -> None:
 
 
 def _is_a(thing: object, *names: str) -> bool:
-    """By name, because importing these classes takes a second or more."""
+    """Compares by name, because importing these classes takes a second or more."""
     return any(kind.__name__ in names for kind in type(thing).__mro__)

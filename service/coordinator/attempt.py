@@ -110,7 +110,7 @@ class Attempt:
     def _link_failed(self, training: TrainingController, error: str) -> None:
         rounds = training.rounds
         # Timing out on a peer that is still computing is no sign of a broken link.
-        if all(round.worked for round in rounds.open):
+        if all(round.trained for round in rounds.open):
             round, failures = self._link_failures
             self._link_failures = (rounds.dealt, failures + 1 if round == rounds.dealt else 1)
         if self._link_failures == (rounds.dealt, _LINK_TRIES):

@@ -21,8 +21,10 @@ from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.metrics.rungs import RungWait
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.check import CheckPlan
+from shoal.service.coordinator.rounds.discipline import discipline_for
 from shoal.service.coordinator.rounds.pacing import Pacing
-from shoal.service.coordinator.rounds.transaction import RoundPlan, Rounds
+from shoal.service.coordinator.rounds.plan import RoundPlan
+from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
 from shoal.storage.checkpoints import Manifest
 from shoal.text import counted
@@ -66,7 +68,7 @@ class TrainingController:
         self.position_known = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
-        self.rounds = Rounds()
+        self.rounds = Rounds(spec.sync)
         self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
         self.saver = CheckpointSaver(settings, outbox, self.events, seal)
         self.pacing = Pacing(spec, outbox)
@@ -285,12 +287,11 @@ class TrainingController:
         """Whether to deal the next round while this one travels, which puts off the next edge."""
         rounds, state = self.rounds, self.state
         return (
-            self._spec.sync.overlap
-            and len(rounds.open) == 1
+            len(rounds.open) == 1
+            and rounds.open[0].overlaps
             and len(rounds.members) > 1
-            and not rounds.open[0].plan.exact
             and bool(state.ledger.pending)
-            and not self._next_plan().exact
+            and discipline_for(self._spec.sync, self._next_plan()).overlaps
             and not (self._stop_reason or state.skipping_epoch or self._newcomers())
             and not (self.saver.due or self.saver.held_due)
             and not (self._check and self._check.restore_due(rounds.dealt, over=False))
@@ -302,9 +303,7 @@ class TrainingController:
     def _commit(self) -> None:
         state = self.state
         round = self.rounds.commit(state.ledger)
-        # A step that the leader left out too, as after a `break`, puts nobody behind it.
-        if round.plan.exact and self.rounds.members[0].name not in round.idle_blocks:
-            state.behind |= round.idle_blocks
+        state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:

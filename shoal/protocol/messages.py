@@ -17,6 +17,9 @@ Activity = Literal[
 ]
 """What a worker's training thread can be doing. `waiting` is for the link and for other blocks."""
 
+Discipline = Literal["exact", "local_sgd", "overlapped"]
+"""When a round closes, and what its commit applies."""
+
 Comparison = Literal["nothing", "networks", "everything"]
 """Which parts of their state workers compare. `networks` leaves out what is registered and holds no
 weights, which within an epoch may rightly be each worker's own running sums."""
@@ -273,7 +276,7 @@ class Train:
     """The samples of the whole job that come before each step, and before the step after the last."""
     batch_size: int
     local_steps: int = 1
-    exact: bool = True
+    discipline: Discipline = "exact"
     noise_scale: float | None = None
     measure_noise: bool = False
     largest_pass: int | None = None

@@ -13,7 +13,7 @@ class Gate:
 
     def wait(self, loop):
         """For the script."""
-        while loop._cursor.position >= (position := self._position.value):
+        while loop._session._cursor.position >= (position := self._position.value):
             self._reached.value = position
             time.sleep(0.001)
 

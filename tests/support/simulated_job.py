@@ -93,7 +93,7 @@ class ModelBlock:
                 work = self.open.setdefault(order.round, Counter())
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     steps = own.steps
-                    if order.round <= self.hurried and not order.exact:
+                    if order.round <= self.hurried and order.discipline != "exact":
                         steps = steps[: job.random.randint(0, len(steps))]
                     samples = [(order.epoch, at) for step in steps for span in step for at in range(*span)]
                     work.update(samples)

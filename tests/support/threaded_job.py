@@ -20,10 +20,16 @@ class ThreadedJob(Poller):
         self._numbers = itertools.count()
         self._results = {}
         self._patches = [
-            patch("shoal.trainers.loop.read_worker_settings", lambda: getattr(self._local, "settings", None)),
+            *(
+                patch(
+                    f"shoal.trainers.{module}.read_worker_settings",
+                    lambda: getattr(self._local, "settings", None),
+                )
+                for module in ("loop", "engine.session")
+            ),
             # These two act on the whole process.
             patch("shoal.trainers.coordinator_client._cut_off"),
-            patch("shoal.trainers.loop.atexit"),
+            patch("shoal.trainers.engine.session.atexit"),
         ]
         self._before = set(threading.enumerate())
 

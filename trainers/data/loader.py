@@ -1,8 +1,7 @@
-"""From positions in an epoch's order to a collated batch on the worker's device."""
+"""Turns positions into a collated batch on the worker's device."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,8 @@ from torch.utils.data import default_collate
 
 from shoal.protocol.progress import Span
 from shoal.trainers.data.prefetch import Prefetcher
-from shoal.trainers.data.shuffle import Shuffle
+from shoal.trainers.data.source import SampleSource, samples_at
 from shoal.trainers.seeds import Purpose, Seeds, seed_all
-
-_shuffle = lru_cache(1)(Shuffle)
 
 
 class _Load(NamedTuple):
@@ -29,14 +26,13 @@ class _Load(NamedTuple):
 class BatchLoader:
     def __init__(
         self,
-        dataset: Any,
+        source: SampleSource,
         collate: Callable[[list[Any]], Any] | None,
         seeds: Seeds,
         device: torch.device,
         processes: int,
     ) -> None:
-        self._dataset = dataset
-        self._size = len(dataset)
+        self._source, self._size = source, len(source)
         self._collate = collate or default_collate
         self._seeds = seeds
         self._device = device
@@ -55,28 +51,23 @@ class BatchLoader:
         return self._on_device(self._samples(load_of(positions)))
 
     def in_order(self, dataset: Any, spans: list[Span], size: int) -> Iterator[tuple[Any, int]]:
-        """Batches of another data set, each with its number of samples."""
+        """Yields the batches of an evaluation's data set, each with its number of samples."""
         for start, end in spans:
             for first in range(start, end, size):
                 self._seeds.use(Purpose.EVALUATION, first)
                 indices = list(range(first, min(first + size, end)))
-                yield self._on_device(self._collated(dataset, indices)), len(indices)
+                yield self._on_device(self._collate(samples_at(dataset, indices))), len(indices)
 
     def _on_device(self, batch: Any) -> Any:
         return batch if self._device.type == "cpu" else to_device(batch, self._device)
 
     def _load(self, load: _Load) -> Any:
-        """In a loader process."""
+        """Runs in a loader process."""
         seed_all(load.seed)
         return self._samples(load)
 
     def _samples(self, load: _Load) -> Any:
-        order = _shuffle(self._size, load.order_seed, load.epoch)
-        return self._collated(self._dataset, order[load.positions].tolist())
-
-    def _collated(self, dataset: Any, indices: list[int]) -> Any:
-        fetch_many = getattr(dataset, "__getitems__", None)
-        return self._collate(fetch_many(indices) if fetch_many else [dataset[index] for index in indices])
+        return self._collate(self._source.read(load.order_seed, load.epoch, load.positions))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

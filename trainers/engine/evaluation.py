@@ -11,11 +11,11 @@ from shoal.protocol import messages as m
 from shoal.protocol.progress import Span
 from shoal.trainers.coordinator_client import CoordinatorClient
 
+Scorer = Callable[[Any], Mapping[str, SupportsFloat]]
+
 
 @torch.no_grad()
-def sums(
-    model: nn.Module, score: Callable[[Any], Mapping[str, SupportsFloat]], batches: Iterable[tuple[Any, int]]
-) -> dict[str, float]:
+def sums(model: nn.Module, score: Scorer, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
     """Each metric's sum over the samples, in evaluation mode. Each module then gets its own mode back."""
     modes = {module: module.training for module in model.modules()}
     totals: dict[str, float] = defaultdict(float)

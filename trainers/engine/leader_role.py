@@ -1,4 +1,4 @@
-"""Whether this worker leads, and so has the job's output files."""
+"""Tracks whether this worker is the leader, and gives a leader the job's output files."""
 
 import time
 from contextlib import suppress
@@ -27,13 +27,13 @@ class LeaderRole:
                 with suppress(OSError):  # They are fetched again, more patiently, when it does lead.
                     self._folder.fetch()
 
-    def note(self, first_block: str | None) -> None:
+    def note_first_block(self, first_block: str | None) -> None:
         """The first worker of the oldest block leads."""
         self.leads = first_block == self._block.name and self._block.rank == 0
         self._files_due = self.leads and not self._has_files
 
     def await_files(self) -> None:
-        """On a new leader, waits for what the last one wrote. To be called when the script may need it."""
+        """On a new leader, waits for the last leader's files. Call it before the script may need them."""
         while self._folder and self._files_due:
             self._coordinator.may_take_files.wait()
             try:
@@ -44,7 +44,7 @@ class LeaderRole:
                 time.sleep(_RETRY_S)
 
     def store_files(self) -> None:
-        """A checkpoint's registered state may speak of files, such as the best weights so far."""
+        """A checkpoint's registered state may refer to files, such as the best weights so far."""
         if self._folder and self._has_files:
             with suppress(OSError):  # The supervisor stores them later, and the checkpoint must not wait.
                 for warning in self._folder.store_now():

@@ -1,9 +1,9 @@
-"""Carries out a `Train`: has the script compute each step's gradients, and reports the work."""
+"""Carries out a round's three orders, `Train`, `Exchange` and `Commit`, by the round's discipline."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from shoal.trainers.step.micro_batches import MicroBatcher, positions_in
 from shoal.trainers.step.nonfinite import NonFiniteGuard, refuse_scaled
 from shoal.trainers.step.stepper import Stepper, estimate_noise
 from shoal.trainers.stopwatch import Stopwatch
+from shoal.trainers.sync.discipline import STRATEGIES, SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
 
@@ -34,16 +35,20 @@ class RoundTrainer:
     cursor: LoopCursor
     stopwatch: Stopwatch
     skipping: bool = False
-    """The script wants no more of this epoch's batches."""
+    """Whether the script wants no more of this epoch's batches."""
+    _open_rounds: list[SyncStrategy] = field(default_factory=list)
     _round: int = 0
     _noise: tuple[float, float] | None = None
     _has_stepped: bool = False
 
     def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
+        """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
         stepper, resumed = self.stepper, order.round == self._round
         if not resumed:
             self._round = order.round
-            self.exchanger.begin(order)
+            strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
+            self._open_rounds.append(strategy)
+            strategy.begin(order)
             stepper.use_batch(order.batch_size, order.noise_scale)
             self._move_to(order.positions[0])
         self._noise = None
@@ -54,34 +59,37 @@ class RoundTrainer:
             if not self.skipping and order.round > self.coordinator.cut_short:
                 measure = order.measure_noise and step == 0
                 batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
-            if not order.exact:
-                self.seeds.use(Purpose.OPTIMIZER, self.cursor.position)
-                self.exchanger.step(order, step)
+            if self._open_rounds[-1].end_step(order, step):
                 self._move_to(order.positions[step + 1])
         samples, loss = sum(len(batch.positions) for batch in batches), self._mean_loss(order, batches)
         self.coordinator.send(
             m.Trained(samples, self.stopwatch.take(), loss, self._noise, stepper.rate, stepper.rates)
         )
 
-    def backward(self, batch: MicroBatch, loss: Tensor) -> None:
+    def backward(self, batch: MicroBatch, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
+        strategy = self._open_rounds[-1]
         if not self._has_stepped:
             refuse_scaled(loss)
             self._has_stepped = True
         if not self.stepper.samples:
-            if batch.order.exact:
-                self.exchanger.lay_out(batch.order)
+            strategy.before_first_backward(batch.order)
             if own := self.stepper.rates:
                 self.hand_set_rates.note_step(own)
-        with self.exchanger.last_backward(batch.order) if batch.last else nullcontext():
-            self.stepper.backward(loss, len(batch.positions))
+        with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
+            self.stepper.show_gradients()
+            backward(self.stepper.weighted(loss, len(batch.positions)))
+        batch.loss = loss.detach()
+
+    def exchange(self, order: m.Exchange) -> None:
+        self._open_rounds[0].exchange(order)
 
     def commit(self, order: m.Commit) -> None:
         if order.rates == self.stepper.rates:
             self.hand_set_rates.restarted = None
-        elif order.rates and self.exchanger.commits_gradients:
-            self.stepper.use_rates(order.rates)
         self.seeds.use(Purpose.OPTIMIZER, self.cursor.position)
-        if self.exchanger.commit():
+        self._open_rounds[0].commit(order)
+        del self._open_rounds[0]
+        if not self._open_rounds:
             self._move_to(order.samples)
 
     def _accumulate(
@@ -116,19 +124,19 @@ class RoundTrainer:
     def _extra_pass(self, batch: MicroBatch) -> Iterator[MicroBatch | LoopEvent]:
         """A lost block's samples take the script round its loop once more within one step.
 
-        What it does on each turn, such as counting, or stepping a schedule or an average, must count once.
+        What the script does each time, such as counting or stepping a schedule, must take effect only once.
         """
         undo = self.state.undo_point()
-        for turn in (LoopEvent.ROUND_BOUNDARY, batch):
-            yield turn
+        for event in (LoopEvent.ROUND_BOUNDARY, batch):
+            yield event
             if not self.skipping:
                 undo()
 
     def _mean_loss(self, order: m.Train, batches: list[MicroBatch]) -> float | None:
-        """Losses stay on the device until here. That of a pass that is all padding is NaN, and left out."""
+        """Losses stay on the device until here. A pass that is all padding has a NaN, which is left out."""
         losses = [(batch.loss, len(batch.positions)) for batch in batches if batch.loss is not None]
-        alone = order.exact and self.exchanger.alone(order.membership, exact=True)
-        values = self.stepper.read_back([loss for loss, _ in losses], steps_alone=alone)
+        with_norm = self._open_rounds[-1].commits_own_gradient(order)
+        values = self.stepper.read_back([loss for loss, _ in losses], with_norm=with_norm)
         finite = [(value, n) for value, (_, n) in zip(values, losses, strict=True) if math.isfinite(value)]
         return sum(value * n for value, n in finite) / sum(n for _, n in finite) if finite else None
 

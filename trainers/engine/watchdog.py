@@ -15,8 +15,10 @@ from typing import Any
 from shoal.protocol.messages import Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.sync.block_group import BlockGroup
 
-_WAITING_ROOMS = {"shoal.trainers.coordinator_client", "shoal.trainers.sync.block_group"}
+_WAITING_MODULES = {CoordinatorClient.__module__, BlockGroup.__module__}
+"""A thread that stays in one of these is waiting for other workers, and is not stuck."""
 _LOOKING = threading.Lock()
 
 
@@ -30,7 +32,7 @@ class Watchdog:
         self._hang_after_s = hang_after_s
         self._position = position
         self._watched = threading.get_ident()
-        self._scripts_own: Any = None
+        self._script_handler: Any = None
         self._terminated = self.loop_over = False
         # A signal handler may interrupt a send, so it only puts on this queue, which is reentrant.
         self._signals: queue.SimpleQueue[Preempted] = queue.SimpleQueue()
@@ -43,19 +45,19 @@ class Watchdog:
         """
         if threading.current_thread() is not threading.main_thread():
             return
-        if (scripts_own := signal.getsignal(signal.SIGTERM)) == self._on_sigterm:
+        if (script_handler := signal.getsignal(signal.SIGTERM)) == self._on_sigterm:
             return
-        self._scripts_own = scripts_own
+        self._script_handler = script_handler
         signal.signal(signal.SIGTERM, self._on_sigterm)
         # The script's own children, such as a pool's, must still die when it terminates them.
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, scripts_own))
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, script_handler))
 
     def pass_sigterm_on(self) -> bool:
         """Calls the script's handler, if SIGTERM has come. Returns whether that tried to exit."""
-        if self._terminated and callable(scripts_own := self._scripts_own):
-            self._scripts_own = None  # It may call the handler that it replaced, which is this one.
+        if self._terminated and callable(script_handler := self._script_handler):
+            self._script_handler = None  # It may call the handler that it replaced, which is this one.
             try:
-                scripts_own(signal.SIGTERM, None)
+                script_handler(signal.SIGTERM, None)
             except SystemExit:
                 return True
         return False
@@ -77,7 +79,7 @@ class Watchdog:
                 if frame is None:
                     continue
                 now = (self._position(), [(id(f.f_code), line) for f, line in traceback.walk_stack(frame)])
-                if now != seen or frame.f_globals.get("__name__") in _WAITING_ROOMS:
+                if now != seen or frame.f_globals.get("__name__") in _WAITING_MODULES:
                     seen, since, flagged = now, time.monotonic(), False
                 elif not flagged and time.monotonic() - since >= self._hang_after_s:
                     flagged = True

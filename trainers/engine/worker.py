@@ -40,18 +40,18 @@ class Worker:
     trainer: RoundTrainer
     state: WorkerState
     role: LeaderRole
-    checkpointer: Checkpointer | None
-    watchdog: Watchdog | None
     budget: Budget
     cursor: LoopCursor
     stopwatch: Stopwatch
+    checkpointer: Checkpointer | None = None
+    watchdog: Watchdog | None = None
     closing_epoch: bool = False
-    """The coordinator is waiting for the code that follows an epoch's batches."""
-    _may_restart_rightly: bool = True
-    """Whether a hand-set schedule that begins again on this worker could be one that is meant to."""
+    """Whether the coordinator is waiting for the code that follows an epoch's batches."""
+    _restart_may_be_meant: bool = True
+    """Whether the script may really mean a hand-set schedule to begin again on this worker."""
 
     def run(self) -> Generator[MicroBatch | LoopEvent, None, None]:
-        """Ends when training is over, and raises `SystemExit` when the block retires."""
+        """Yields whenever the script must run. Raises `SystemExit` when the block retires."""
         # A newcomer pays for first-time imports now, and not while the job waits for it.
         from_bytes(to_bytes({"warm": torch.zeros(1)}))
         if self.checkpointer:
@@ -66,7 +66,7 @@ class Worker:
             if isinstance(order, m.Settle | m.Leave | m.Finish):
                 yield LoopEvent.ROUND_BOUNDARY
             if isinstance(order, m.Train | m.Settle | m.CloseEpoch | m.CopyState | m.Finish):
-                self.role.note(order.membership.first)
+                self.role.note_first_block(order.membership.first)
             self.stopwatch.switch(_ACTIVITIES.get(type(order), "resize"))
             if isinstance(order, m.Finish):
                 self.cursor.position = order.samples
@@ -81,7 +81,7 @@ class Worker:
             case m.Train():
                 yield from self._train(order)
             case m.Exchange():
-                self.trainer.exchanger.exchange(order)
+                self.trainer.exchange(order)
             case m.Commit():
                 self.trainer.commit(order)
             case m.Settle(membership, compare):
@@ -95,11 +95,11 @@ class Worker:
             case m.Restore():
                 yield from self._restore(order)
             case m.CopyState():
-                self.trainer.exchanger.regroup(order, self.state)
+                self.trainer.exchanger.copy_state(order, self.state)
             case m.LoadState(None):
-                yield from self._take_over(self._from_first_worker(self.trainer.exchanger.take_state()))
+                yield from self._load_state(self._from_first_worker(self.trainer.exchanger.take_state()))
             case m.LoadState(parts):
-                self._take_leaders(parts)
+                self._load_leaders_parts(parts)
             case m.Save(name) if self.checkpointer and self.block.rank == 0:
                 started = time.monotonic()
                 self.role.store_files()
@@ -110,10 +110,10 @@ class Worker:
                 if (
                     not self.coordinator.may_take_files.is_set()
                 ):  # It never got the files, and now never will.
-                    self.role.note(None)
+                    self.role.note_first_block(None)
                 if self.watchdog:
                     self.watchdog.pass_sigterm_on()
-                self.role.note(None)
+                self.role.note_first_block(None)
                 raise SystemExit(0)
 
     def _train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
@@ -126,7 +126,7 @@ class Worker:
         yield from self.trainer.train(order)
         if beginning := self.trainer.hand_set_rates.restarted:
             # A worker that knows the schedule gives its rates to the rest. None does if this one leads.
-            if self.role.leads and beginning == "job" and not self._may_restart_rightly:
+            if self.role.leads and beginning == "job" and not self._restart_may_be_meant:
                 raise RuntimeError(hand_set_rates.ADVICE)
             self.coordinator.send(m.Warned(f"{hand_set_rates.ADVICE}."))
 
@@ -147,7 +147,7 @@ class Worker:
     def _restore(self, order: m.Restore) -> Iterator[LoopEvent]:
         assert self.checkpointer is not None
         if self.block.rank:
-            yield from self._take_over(self._from_first_worker(None))
+            yield from self._load_state(self._from_first_worker(None))
             return
         try:
             restored, tree = self.checkpointer.restore(order, self.budget)
@@ -157,16 +157,16 @@ class Worker:
         if self.block.size > 1:
             self.block.broadcast_bytes(to_bytes(tree or self.state.capture()))
         if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
-            self.role.note(self.block.name)
+            self.role.note_first_block(self.block.name)
         self.coordinator.send(restored)
         if tree:
-            yield from self._take_over(tree)
+            yield from self._load_state(tree)
 
-    def _take_over(self, tree: Tree) -> Iterator[LoopEvent]:
+    def _load_state(self, tree: Tree) -> Iterator[LoopEvent]:
         """Within an epoch, the script's code before the batches runs again, and must not count twice."""
         stepper = self.trainer.stepper
         late = tree.get("place", {}).get("in_epoch", False) and not self.cursor.in_epoch
-        self._may_restart_rightly = not late or bool(self.state.registered)
+        self._restart_may_be_meant = not late or bool(self.state.registered)
         stepper.awaits_groups = late
         self.state.load(tree)
         if late:
@@ -174,7 +174,7 @@ class Worker:
             stepper.awaits_groups = False
             self.state.load(tree)
 
-    def _take_leaders(self, parts: list[str] | None) -> None:
+    def _load_leaders_parts(self, parts: list[str] | None) -> None:
         if not self.role.leads:
             self.state.load(self._from_first_worker(self.trainer.exchanger.take_state()), whole=False)
         elif self.block.size > 1:

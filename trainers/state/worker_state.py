@@ -32,7 +32,9 @@ class Stateful(Protocol):
 class WorkerState:
     """The loop's own parts, and whatever the script has registered."""
 
-    def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device, **parts: Stateful) -> None:
+    def __init__(
+        self, model: nn.Module, stepper: Stepper, device: torch.device, parts: dict[str, Stateful]
+    ) -> None:
         self._model = model
         self._stepper = stepper
         self._device = device

@@ -1,4 +1,4 @@
-"""Cuts a worker's samples for a step into forward passes."""
+"""Cuts a worker's samples for a step into micro-batches, one for each forward pass."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class MicroBatcher:
         self._micro_batch = micro_batch
 
     def cut(self, positions: list[int], order: m.Train, *, halves: bool = False) -> list[list[int]]:
-        """`halves` asks for two passes at least."""
+        """`halves` asks for at least two micro-batches, which measuring the gradient's noise needs."""
         limits = [len(positions), self._micro_batch, order.largest_pass, halves and -(-len(positions) // 2)]
         size = min(filter(None, limits), default=1)
         if self._budget.batch_norm_1d and self._micro_batch != 1:
@@ -28,8 +28,8 @@ class MicroBatcher:
             parts[-2:] = [last[:-2], last[-2:]] if size > 2 else [last]
         return parts
 
-    def from_on(self, first: list[int], order: m.Train) -> Iterator[list[int]]:
-        """A pass, and those that will follow it in its epoch unless the job changes."""
+    def predict(self, first: list[int], order: m.Train) -> Iterator[list[int]]:
+        """Yields a micro-batch, and then those that will follow it in its epoch unless the job changes."""
         yield first
         for shift in itertools.count(0, max(1, order.positions[-1] - order.positions[0])):
             for spans in order.steps:

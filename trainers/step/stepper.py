@@ -1,6 +1,7 @@
-"""A worker's own optimiser steps: accumulation, clipping, and the learning rate's schedule."""
+"""A worker's own optimiser steps: accumulation, when to step, and the learning rate's schedule."""
 
 import math
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from shoal.trainers.step.model_state import plain_name
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizer_state import load_optimizer, schedulers_of
+
+Update = Callable[[list[Tensor]], None]
+"""Called with the trained parameters, which hold mean gradients: it clips, steps and clears the gradients."""
 
 
 def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
@@ -35,7 +39,7 @@ def estimate_noise(small: int, small_norm: float, large: int, large_norm: float)
 
 
 class GradientStatus(Enum):
-    """What a step has to go on."""
+    """Whether a step has a gradient, and can use it."""
 
     NONE = auto()
     FINITE = auto()
@@ -43,11 +47,20 @@ class GradientStatus(Enum):
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
-    """It is not finite if any element is not, or is too large for an optimiser to square."""
+    """The joint norm. It is not finite if any element is not, or is too large to square."""
     if not all(one.is_cpu and one.is_contiguous() and one.element_size() >= 4 for one in tensors):
         return nn.utils.get_total_norm(tensors)
     # On a CPU the dot product is several times quicker than torch's norm.
     return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)))
+
+
+def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
+    """The gradients that exist. A sparse one is coalesced, and stands as its values."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    return [one.values() if one.is_sparse else one for one in gradients]
 
 
 class Stepper:
@@ -59,13 +72,13 @@ class Stepper:
         optimizer: Optimizer,
         schedule: LRScheduler | None,
         batch_size: int,
-        max_grad_norm: float | None,
+        update: Update,
         guard: NonFiniteGuard,
     ) -> None:
         self._optimizer = optimizer
         self._schedule = schedule
         self._batch_size = batch_size
-        self._max_grad_norm = max_grad_norm
+        self._update = update
         self._guard = guard
         self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
         self._known = set(map(id, self._named.values()))
@@ -79,20 +92,11 @@ class Stepper:
         """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
 
     def _loose_parameters(self) -> list[Tensor]:
-        """Those that the optimiser has and the model does not, such as a loss's temperature."""
+        """Parameters that the optimiser has and the model does not, such as a loss's temperature."""
         return [p for group in self.groups for p in group["params"] if id(p) not in self._known]
 
     def trained(self) -> list[Tensor]:
         return [p for p in (*self._named.values(), *self._loose_parameters()) if p.requires_grad]
-
-    def _gradients(self) -> list[Tensor]:
-        """Of a sparse one, the values."""
-        parameters = self.trained()
-        for parameter in parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        return [one.values() if one.is_sparse else one for one in gradients]
 
     # Learning rates.
 
@@ -107,7 +111,7 @@ class Stepper:
 
     @property
     def rates(self) -> list[float] | None:
-        """Each group's, where they are the script's to set and can be read without waiting for a device."""
+        """Each group's rate, if the script sets them and they can be read without waiting for a device."""
         rates = [group.get("lr") for group in self.groups]
         plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
         return [float(rate or 0) for rate in rates] if plain else None
@@ -131,7 +135,7 @@ class Stepper:
             self.unit = max(samples, 1)
 
     def hide_gradients(self) -> None:
-        """From the script's own `zero_grad()`, which would throw away the step's earlier passes."""
+        """Keeps the gradients of the step's earlier passes safe from the script's own `zero_grad()`."""
         if self.samples:
             self._hidden = [(p, p.grad) for p in self.trained() if p.grad is not None]
             for parameter, _ in self._hidden:
@@ -142,18 +146,17 @@ class Stepper:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
-    def backward(self, loss: Tensor, samples: int) -> None:
-        self.show_gradients()
-        torch.autograd.backward(loss if samples == self.unit else loss * (samples / self.unit))
+    def weighted(self, loss: Tensor, samples: int) -> Tensor:
+        return loss if samples == self.unit else loss * (samples / self.unit)
 
     def squared_norm(self) -> float:
-        """Of the mean gradient so far."""
-        return (float(norm_of(self._gradients())) * self.unit / self.samples) ** 2
+        """The squared norm of the mean gradient so far."""
+        return (float(norm_of(gradients_of(self.trained()))) * self.unit / self.samples) ** 2
 
-    def read_back(self, losses: list[Tensor], *, steps_alone: bool) -> list[float]:
+    def read_back(self, losses: list[Tensor], *, with_norm: bool) -> list[float]:
         """Reads the losses, and all else that a round needs from the device, with one wait for it."""
         flags = self._guard.unread
-        norms = [norm_of(self._gradients())] if steps_alone and self.samples else []
+        norms = [norm_of(gradients_of(self.trained()))] if with_norm and self.samples else []
         values = _read([*losses, *flags, *norms])
         self._norm_read = values.pop() if norms else None
         self._guard.note_read(values[len(losses) :])
@@ -166,13 +169,13 @@ class Stepper:
         if not self.samples:
             self.step(GradientStatus.NONE)
             return
-        gradients = self._gradients()
+        gradients = gradients_of(self.trained())
         if self.samples != self.unit and gradients:
             torch._foreach_mul_(gradients, self.unit / self.samples)
         norm = norm_of(gradients) if self._norm_read is None else self._norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
             self._guard.mask(norm.isfinite(), gradients, self.samples)
-            self._update()
+            self._take_step()
         else:
             self.step(GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE)
 
@@ -181,35 +184,24 @@ class Stepper:
         if gradient is not GradientStatus.NONE:
             self._guard.note(gradient is GradientStatus.FINITE, self.samples)
         if gradient is GradientStatus.FINITE:
-            self._update()
+            self._take_step()
             return
         for parameter in self.trained():  # Also those that are another optimiser's to step on.
             parameter.grad = None
         self.samples, self._norm_read = 0, None
 
-    def _update(self) -> None:
-        if self._max_grad_norm is not None:
-            norm = nn.utils.get_total_norm(self._gradients())
-            nn.utils.clip_grads_with_norm_(self.trained(), self._max_grad_norm, norm)
-        if self._gain == 1:
-            self._optimizer.step()
-        else:
-            self._step_with_gain()
-        self._optimizer.zero_grad()
+    def _take_step(self) -> None:
+        # Schedules compute each rate from the last, so they must never see the one that the gain has scaled.
+        unscaled = [(group, group["lr"]) for group in self.groups] if self._gain != 1 else []
+        for group, rate in unscaled:
+            group["lr"] = rate * self._gain
+        self._update(self.trained())
+        for group, rate in unscaled:
+            group["lr"] = rate
         self.samples, self._norm_read = 0, None
 
-    def _step_with_gain(self) -> None:
-        # Schedules compute each rate from the last, so they must never see the scaled one.
-        groups = self.groups
-        rates = [group["lr"] for group in groups]
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate * self._gain
-        self._optimizer.step()
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
-
     def move_to(self, position: int) -> None:
-        """Brings the schedule up to this many samples. When work is dealt again it waits for the job."""
+        """Advances the schedule to this many samples. It never goes back when samples are dealt again."""
         while self._schedule and self._schedule_steps < position // self._batch_size:
             self._schedule.step()
             self._schedule_steps += 1
@@ -217,7 +209,7 @@ class Stepper:
     # State.
 
     def settings(self) -> dict[str, Any]:
-        """What must be the same on every worker. Under local SGD the optimiser's running averages are not."""
+        """The state that all workers must share. Under local SGD their running averages rightly differ."""
         return {
             "groups": [{**group, "params": len(group["params"])} for group in self.groups],
             "loose_parameters": self._loose_parameters(),

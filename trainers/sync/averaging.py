@@ -14,7 +14,7 @@ from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatte
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
 _IDLE = 2.0**-60
-"""The weight of a worker with no samples: nothing beside any other, yet idle workers alone have a mean."""
+"""The weight of a worker with no samples. It is negligible, yet gives a block of idle workers a mean."""
 _DRIFT_KEPT = 0.5
 """With overlap, the share of a block's distance from the mean that a commit leaves.
 
@@ -44,29 +44,29 @@ class Averager:
 
     @property
     def _origin(self) -> Tensor:
-        """What this block's delta is counted from: the anchor, except in a round that overlapped the last."""
+        """The weights that the delta is counted from: the anchor, unless this round overlapped the last."""
         origin = self._anchor if self._start is None else self._start
         assert origin is not None
         return origin
 
-    def begin(self, *, exact: bool) -> None:
-        """Readies a round that starts from the anchor."""
+    def update_layout(self) -> bool:
+        """Prepares for a round. Returns whether the script has frozen or thawed parameters since the last."""
         trained = self._trained()
-        frozen_or_thawed = list(map(id, trained)) != list(map(id, self.layout.parameters))
-        if frozen_or_thawed:
+        changed = list(map(id, trained)) != list(map(id, self.layout.parameters))
+        if changed:
             self.layout = VectorLayout(self._model, trained, self._block.device)
             self._anchor = None
             self._vectors.clear()
-        layout = self.layout
-        if exact:
-            self._anchor = None
-        elif self._anchor is None:
-            self._anchor = layout.flatten(layout.parameters)
         if self._buffer_anchor is None:
-            self._buffer_anchor = _finite(layout.flatten(layout.floats))
+            self._buffer_anchor = _finite(self.layout.flatten(self.layout.floats))
+        return changed
+
+    def hold_anchor(self) -> None:
+        if self._anchor is None:
+            self._anchor = self.layout.flatten(self.layout.parameters)
 
     def forget(self, *, buffers: bool) -> None:
-        """The next round takes the model as it stands for its anchor."""
+        """Drops the anchor, so that the next round takes the model as it then stands."""
         self._anchor = self._start = None
         if buffers:
             self._buffer_anchor = None
@@ -107,7 +107,7 @@ class Averager:
             self._set_buffers(parts, total)
 
     def take_gradients(self, vector: Tensor, *, commit: bool = False) -> GradientStatus:
-        """Gives this worker the mean of a sum of gradients. All who have the sum come to the same verdict."""
+        """Sets this worker's gradients to the mean. Every worker with this sum returns the same status."""
         parts = self.layout.split(vector)
         # They are read together, so that a GPU is waited for once.
         *users, total, norm = torch.cat(
@@ -146,29 +146,35 @@ class Averager:
     # Between blocks, given the sum over all of them.
 
     @torch.no_grad()
-    def commit_weights(self, summed: Tensor, blocks: int, sent: Tensor | None) -> None:
-        """Moves the anchor. If training has gone on since, `sent` is the block's part of the sum.
+    def commit_weights(self, summed: Tensor, blocks: int) -> None:
+        """Moves the anchor, and sets this worker's weights to it.
 
-        That later progress is kept, on top of a new starting point near the anchor. Buffers get neither this
-        correction nor the outer step, as either could make a variance negative.
+        Buffers get the plain mean, because an outer step could make a variance negative.
         """
         assert self._anchor is not None
-        layout = self.layout
-        parts = layout.split(summed)
+        parts = self.layout.split(summed)
+        total = parts.samples.item()
+        self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
+        scatter(self._anchor, self.layout.parameters)
+        self._set_buffers(parts, total)
+        self._start, self._buffer_anchor = None, _finite(self._mean_buffers(parts, total))
+
+    @torch.no_grad()
+    def commit_overlapped(self, summed: Tensor, blocks: int, sent: Tensor) -> None:
+        """Moves the anchor when training has gone on since the block contributed `sent` to the sum.
+
+        That later progress is kept, on top of a new starting point near the anchor. Buffers are not
+        corrected, because that too could make a variance negative.
+        """
+        assert self._anchor is not None
+        parameters, parts, own = self.layout.parameters, self.layout.split(summed), self.layout.split(sent)
         total = parts.samples.item()
         mean = parts.parameters.div_(total)
-        if sent is None:
-            self.outer.step(self._anchor, mean, blocks)
-            scatter(self._anchor, layout.parameters)
-            self._set_buffers(parts, total)
-            self._start = None
-        else:
-            own = layout.split(sent)
-            weights_sent = own.parameters.div_(own.samples.item()).add_(self._origin)
-            start = torch.sub(weights_sent, self._anchor, out=self._start).sub_(mean).mul_(_DRIFT_KEPT)
-            self.outer.step(self._anchor, mean, blocks)
-            self._start = start.add_(self._anchor)
-            torch._foreach_sub_(layout.parameters, views(weights_sent.sub_(start), layout.parameters))
+        weights_sent = own.parameters.div_(own.samples.item()).add_(self._origin)
+        start = torch.sub(weights_sent, self._anchor, out=self._start).sub_(mean).mul_(_DRIFT_KEPT)
+        self.outer.step(self._anchor, mean, blocks)
+        self._start = start.add_(self._anchor)
+        torch._foreach_sub_(parameters, views(weights_sent.sub_(start), parameters))
         self._buffer_anchor = _finite(self._mean_buffers(parts, total))
 
     def state_dict(self) -> dict[str, Any]:

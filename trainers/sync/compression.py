@@ -1,38 +1,38 @@
-"""Ways to sum a flat vector of deltas over all blocks in fewer bytes."""
+"""Compressors: ways to sum a flat vector of deltas over all blocks in fewer bytes.
+
+A new compressor is a subclass of `Compressor` and a case in `compressor_for`. The spec accepts its name once
+that is listed in `Sync.compression`.
+"""
 
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from shoal.spec import Sync
+from shoal.trainers.sync.transport import Transport
 
 _BUCKET = 512
 """How many values share a scale, so that a layer of small deltas is not drowned by one of large ones."""
 
 
-class Transport(Protocol):
-    """The collectives between blocks."""
+class Compressor(ABC):
+    feedback = False
+    """Whether what it leaves out must be added to the next round's delta. If unbiased, it need not."""
 
-    def add(self, tensor: Tensor) -> None:
-        """Replaces the tensor with its sum over all blocks."""
+    def __init__(self) -> None:
+        self.random = torch.Generator()
+        """Seeded for each round and block. The global generator is the script's, which draws meanwhile."""
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every block's tensor, in an order that all agree on."""
-
-
-class Compressor(Protocol):
-    feedback: bool
-    """Whether what it leaves out must be added to the next round's delta. An unbiased one needs none."""
-
+    @abstractmethod
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
-        """Returns the sum of what all blocks sent, and what this block's `values` were sent as."""
+        """Returns the sum of what all blocks sent, and this block's `values` as they were sent."""
 
 
 def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
-    """For a vector that is made of tensors of these shapes."""
+    """The spec's compressor, for a vector that is made of tensors of these shapes."""
     match sync.compression:
         case "bf16":
             return Bf16()
@@ -51,34 +51,26 @@ def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
     raise ValueError(f"{sync.compression} is not a compressor")
 
 
-class Bf16:
-    feedback = False
-
+class Bf16(Compressor):
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         half = values.to(torch.bfloat16, copy=True)
         own = half.to(values.dtype)
-        transport.add(half)
+        transport.all_reduce(half)
         return half.to(values.dtype), own
 
 
-class PackedCompressor:
-    """A code that cannot be summed as it is, so every block unpacks every other's bytes."""
+class PackedCompressor(Compressor):
+    """Sends a code that cannot be summed as it is, so every block unpacks every other block's bytes."""
 
-    feedback = False
+    @abstractmethod
+    def pack(self, values: Tensor) -> Tensor: ...
 
-    def __init__(self) -> None:
-        self.random = torch.Generator()
-        """Its own, since the script is drawing from the global one meanwhile. The link seeds it."""
-
-    def pack(self, values: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def unpack(self, packed: Tensor, size: int) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def unpack(self, packed: Tensor, size: int) -> Tensor: ...
 
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         packed, total = self.pack(values.float()), torch.zeros_like(values)
-        for piece in transport.gather(packed):
+        for piece in transport.all_gather(packed):
             decoded = self.unpack(piece, len(values))
             total += decoded
             if piece is packed:
@@ -86,7 +78,7 @@ class PackedCompressor:
         return total, own
 
     def _round(self, scaled: Tensor, levels: int) -> Tensor:
-        """Codes from 0 to twice `levels` for values within ±`levels`, each of them right on average."""
+        """Rounds values within ±`levels` at random, without bias, to codes from 0 to twice `levels`."""
         noise = torch.rand(scaled.shape, generator=self.random)
         return scaled.nan_to_num_(0).add_(noise).add_(levels).clamp_(0, 2 * levels).to(torch.uint8)
 
@@ -105,7 +97,7 @@ class Qsgd(PackedCompressor):
         return _join(steps, _pack_bits(codes.flatten()[: len(values)], self._bits))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
-        steps, codes = _part(packed, math.ceil(size / _BUCKET))
+        steps, codes = _split(packed, math.ceil(size / _BUCKET))
         levels = _bucketed(_unpack_bits(codes, self._bits)[:size].float()).sub_(self._levels)
         return levels.mul_(steps[:, None]).flatten()[:size]
 
@@ -126,7 +118,7 @@ class TernGrad(PackedCompressor):
         return _join(scales, _pack_bits(self._round(scaled.clamp_(-1, 1), 1), 2))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
-        scales, codes = _part(packed, len(self._sizes))
+        scales, codes = _split(packed, len(self._sizes))
         values = _unpack_bits(codes, 2)[:size].float().sub_(1)
         torch._foreach_mul_(values.split_with_sizes(self._sizes), scales.tolist())
         return values
@@ -148,7 +140,7 @@ class OneBit(PackedCompressor):
         return _join(means, _pack_bits(positive.flatten()[: len(values)].to(torch.uint8), 1))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
-        means, codes = _part(packed, 2 * math.ceil(size / _BUCKET))
+        means, codes = _split(packed, 2 * math.ceil(size / _BUCKET))
         signs = _bucketed(_unpack_bits(codes, 1)[:size]).long()
         return means.view(-1, 2).gather(1, signs).flatten()[:size]
 
@@ -167,11 +159,11 @@ class TopK(PackedCompressor):
         return _join(values[places], places.to(_index_type(len(values))).view(torch.uint8))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
-        values, places = _part(packed, math.ceil(self._density * size))
+        values, places = _split(packed, math.ceil(self._density * size))
         return torch.zeros(size).index_put_((places.clone().view(_index_type(size)),), values)
 
 
-class PowerSgd:
+class PowerSgd(Compressor):
     """Sends each matrix as two thin factors, from one step of power iteration that starts at the last result.
 
     Tensors that this would not shrink go as they are.
@@ -180,10 +172,11 @@ class PowerSgd:
     feedback = True
 
     def __init__(self, shapes: list[torch.Size], rank: int) -> None:
+        super().__init__()
         self._shapes = shapes
-        alike = torch.Generator().manual_seed(0)
+        same_everywhere = torch.Generator().manual_seed(0)
         self._right = {
-            index: torch.randn(shape[1:].numel(), rank, generator=alike)
+            index: torch.randn(shape[1:].numel(), rank, generator=same_everywhere)
             for index, shape in enumerate(shapes)
             if len(shape) > 1 and 2 * rank * (shape[0] + shape[1:].numel()) < shape.numel()
         }
@@ -194,7 +187,7 @@ class PowerSgd:
         totals, owns = total.split_with_sizes(sizes), own.split_with_sizes(sizes)
         matrices = {index: owns[index].view(self._shapes[index][0], -1) for index in self._right}
         lefts = [matrix @ self._right[index].to(matrix.dtype) for index, matrix in matrices.items()]
-        _add_together(
+        _all_reduce_together(
             lefts + [piece for index, piece in enumerate(totals) if index not in matrices], transport
         )
 
@@ -202,7 +195,7 @@ class PowerSgd:
         rights = [matrix.T @ left for matrix, left in zip(matrices.values(), lefts, strict=True)]
         for matrix, left, right in zip(matrices.values(), lefts, rights, strict=True):
             torch.mm(left, right.T, out=matrix)
-        _add_together(rights, transport)
+        _all_reduce_together(rights, transport)
         for index, left, right in zip(matrices, lefts, rights, strict=True):
             torch.mm(left, right.T, out=totals[index].view(len(left), -1))
             # From a column of zeros the iteration would never get away.
@@ -210,10 +203,10 @@ class PowerSgd:
         return total, own
 
 
-def _add_together(tensors: list[Tensor], transport: Transport) -> None:
+def _all_reduce_together(tensors: list[Tensor], transport: Transport) -> None:
     if tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        transport.add(flat)
+        transport.all_reduce(flat)
         for tensor, piece in zip(
             tensors, flat.split_with_sizes([tensor.numel() for tensor in tensors]), strict=True
         ):
@@ -232,7 +225,7 @@ def _join(floats: Tensor, rest: Tensor) -> Tensor:
     return torch.cat([floats.flatten().view(torch.uint8), rest])
 
 
-def _part(packed: Tensor, floats: int) -> tuple[Tensor, Tensor]:
+def _split(packed: Tensor, floats: int) -> tuple[Tensor, Tensor]:
     return packed[: 4 * floats].view(torch.float32), packed[4 * floats :]
 
 

@@ -27,7 +27,7 @@ if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
         link: TransportThread, layout: VectorLayout, vector: Tensor, span: slice = slice(None), *rest: object
     ) -> None:
         if not span.start:  # Once in each round.
-            link._jobs.put(lambda _: time.sleep(delay_s))
+            link._tasks.put(lambda _: time.sleep(delay_s))
         prompt_sum(link, layout, vector, span, *rest)
 
     TransportThread.sum = late_sum

@@ -20,9 +20,9 @@ from shoal.trainers.sync.exchange import Exchanger
 CHECKS: dict[object, list[str]] = {
     averaging: ["norm_of"],
     round_trainer: ["refuse_scaled"],
-    Exchanger: ["lay_out"],
+    Exchanger: ["update_layout"],
     HandSetRates: ["before_step", "note_step"],
-    LeaderRole: ["note", "await_files"],
+    LeaderRole: ["note_first_block", "await_files"],
     Seeds: ["use"],
     NonFiniteGuard: ["begin_step", "note"],
     WorkerState: ["check", "digests"],

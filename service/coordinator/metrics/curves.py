@@ -8,7 +8,7 @@ from statistics import fmean
 from shoal.protocol.messages import Report
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.outbox import Outbox
-from shoal.service.coordinator.rounds.transaction import Round
+from shoal.service.coordinator.rounds.discipline import Round
 
 LOSS = "loss"
 _LOSS_EVERY_S = 0.5

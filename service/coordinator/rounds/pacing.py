@@ -6,9 +6,10 @@ from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
+from shoal.service.coordinator.rounds.discipline import Round
 from shoal.service.coordinator.rounds.periods import Periods
+from shoal.service.coordinator.rounds.plan import RoundPlan
 from shoal.service.coordinator.rounds.stragglers import Stragglers
-from shoal.service.coordinator.rounds.transaction import Round, RoundPlan
 from shoal.spec import JobSpec
 
 _PACE_EVERY_S = 2.0
@@ -28,7 +29,7 @@ class Pacing:
         self.sent_bytes = 0
         self._periods = Periods(spec.sync)
         self._stragglers = Stragglers()
-        self._setting: tuple[int, int, bool] | None = None
+        self._setting: tuple[int, int, str] | None = None
         self._since = 0.0
         self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         self._variance, self._squared_norm, self._estimates = 0.0, 0.0, 0
@@ -81,7 +82,7 @@ class Pacing:
         now, plan = self._outbox.clock(), round.plan
         elapsed_s, self._since = now - self._since, now
         compute_s = max(lease.work.compute_s for lease in round.leases if lease.work)
-        setting = (membership.number, plan.batch_size, plan.exact)
+        setting = (membership.number, plan.batch_size, round.discipline)
         if setting != self._setting:
             # The first round after a change pays for connecting and for cold caches.
             self._setting = setting

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from shoal.protocol.messages import Activity, Membership
-from shoal.service.coordinator.rounds.transaction import Round
+from shoal.service.coordinator.rounds.discipline import Round
 from shoal.spec import Sync
 
 _SHARE = 0.02
@@ -53,7 +53,7 @@ class Periods:
 
     def note_commit(self, round: Round, membership: Membership) -> None:
         works = [lease.work for lease in round.leases if lease.work and lease.work.samples]
-        self._gone_local |= not round.plan.exact
+        self._gone_local |= round.splits_optimizer_states
         if works and works[0].lr is not None:
             self._rate, self._peak_rate = works[0].lr, max(self._peak_rate, works[0].lr)
         if membership.number != self._membership:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from shoal.service.coordinator.rounds.transaction import Round
+from shoal.service.coordinator.rounds.discipline import Round
 
 _EVIDENCE_S = 1.0
 _CLEARLY_SLOWER = 0.8

@@ -23,7 +23,7 @@ def checked(fault=None, epochs=30):
     if fault:
         loop.register("faulty", fault)
     list(epochs_of(model, loop))
-    keep(loop, loop._trainer.exchanger._averager._anchor is not None)
+    keep(loop, loop._session._trainer.exchanger.averager._anchor is not None)
 
 
 def check(folder, blocks, *arguments):

@@ -48,7 +48,7 @@ def test_when_one_worker_gives_up_no_other_runs_the_code_after_the_loop(tmp_path
 
 def handles_sigterm(gate, set_in_loop, marks):
     def handler(*_):
-        marks.write_text(str(loop._cursor.position))
+        marks.write_text(str(loop._session._cursor.position))
         sys.exit(0)
 
     model, loop = linear_loop()

@@ -27,7 +27,7 @@ def carry(source, target, source_model=None, target_model=None):
     for registered, model in ((source, source_model), (target, target_model)):
         _, loop = linear_loop(model=model)
         loop.register("kept", registered)
-        states.append(loop._worker.state)
+        states.append(loop._session._worker.state)
     states[1].load(from_bytes(to_bytes(states[0].capture())))
     return target
 

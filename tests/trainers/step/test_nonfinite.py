@@ -1,6 +1,7 @@
 """Steps, losses and weights that are not finite."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from shoal.service.reconciler.diagnosis import diagnose
 from shoal.trainers import Loop
+from shoal.trainers.loop import _clip_and_step
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.stepper import Stepper
 from tests.support import toy
@@ -63,15 +65,16 @@ def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later(monk
     model, sent = toy.network(batch_norm=True), []
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     skips = NonFiniteGuard(model, sent.append)
-    stepper = Stepper(model, torch.optim.SGD(model.parameters(), lr=1), None, 40, 1.0, skips)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    stepper = Stepper(model, optimizer, None, 40, partial(_clip_and_step, optimizer, 1.0), skips)
     skips.begin_step(80)
     stepper.expect(40)
-    stepper.backward(toy.loss(model, poisoned()[:]), 40)
+    toy.loss(model, poisoned()[:]).backward()
     stepper.samples = 40
     stepper.step_alone(may_wait=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not sent
-    stepper.read_back([], steps_alone=False)
+    stepper.read_back([], with_norm=False)
     assert [(skipped.position, skipped.samples) for skipped in sent] == [(80, 40)]
 
 

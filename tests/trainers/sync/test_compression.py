@@ -1,6 +1,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 import torch
@@ -23,14 +24,14 @@ BITS_A_VALUE = {
 }
 
 
-class Wire:
+class ThreadTransport:
     """One of several ends, each on its own thread."""
 
     def __init__(self, rank=0, slots=None, barrier=None):
         self.rank, self.slots, self.barrier = rank, slots or [None], barrier or threading.Barrier(1)
         self.bytes = 0
 
-    def gather(self, tensor):
+    def all_gather(self, tensor):
         self.bytes += tensor.nbytes
         self.slots[self.rank] = tensor.clone()
         self.barrier.wait(10)
@@ -38,14 +39,13 @@ class Wire:
         self.barrier.wait(10)
         return pieces
 
-    def add(self, tensor):
-        tensor.copy_(sum(self.gather(tensor)))
+    def all_reduce(self, tensor):
+        tensor.copy_(sum(self.all_gather(tensor)))
 
 
 def compressor(name, shapes, **options):
     made = compressor_for(Sync(local_steps=2, compression=name, **options), list(map(torch.Size, shapes)))
-    if hasattr(made, "random"):
-        made.random.manual_seed(0)
+    made.random.manual_seed(0)
     return made
 
 
@@ -53,10 +53,14 @@ def noise(size, seed=0):
     return torch.randn(size, generator=torch.Generator().manual_seed(seed))
 
 
+def test_every_compressor_in_the_spec_is_tested_here():
+    assert set(get_args(Sync.model_fields["compression"].annotation)) == {"none", *BITS_A_VALUE}
+
+
 @pytest.mark.parametrize("name", BITS_A_VALUE)
 def test_every_block_gets_the_sum_of_what_all_sent(name):
-    def exchange(wire, shapes, values):
-        return compressor(name, shapes).sum(values, wire)
+    def exchange(transport, shapes, values):
+        return compressor(name, shapes).sum(values, transport)
 
     with ThreadPoolExecutor(3) as threads:
         for seed in range(8):
@@ -67,8 +71,8 @@ def test_every_block_gets_the_sum_of_what_all_sent(name):
             size = sum(torch.Size(shape).numel() for shape in shapes)
             inputs = [noise(size, 3 * seed + rank) for rank in range(3)]
             slots, barrier = [None] * 3, threading.Barrier(3)
-            wires = [Wire(rank, slots, barrier) for rank in range(3)]
-            totals, sent = zip(*threads.map(exchange, wires, [shapes] * 3, inputs), strict=True)
+            transports = [ThreadTransport(rank, slots, barrier) for rank in range(3)]
+            totals, sent = zip(*threads.map(exchange, transports, [shapes] * 3, inputs), strict=True)
             assert all(torch.equal(total, totals[0]) for total in totals)
             torch.testing.assert_close(totals[0], sum(sent), rtol=0, atol=0.05 if name == "bf16" else 1e-4)
             assert torch.equal(inputs[0], noise(size, 3 * seed))
@@ -76,9 +80,9 @@ def test_every_block_gets_the_sum_of_what_all_sent(name):
 
 @pytest.mark.parametrize(("name", "bits"), BITS_A_VALUE.items())
 def test_values_are_really_packed(name, bits):
-    wire = Wire()
-    compressor(name, [(256, 256), (64,)]).sum(noise(65_600), wire)
-    assert 8 * wire.bytes / 65_600 <= bits
+    transport = ThreadTransport()
+    compressor(name, [(256, 256), (64,)]).sum(noise(65_600), transport)
+    assert 8 * transport.bytes / 65_600 <= bits
 
 
 @pytest.mark.parametrize("name", BITS_A_VALUE)
@@ -88,7 +92,7 @@ def test_zero_and_tiny_tensors_stay_so(name, shapes, scale):
     values = scale * noise(sum(torch.Size(shape).numel() for shape in shapes))
     made = compressor(name, shapes)
     for _ in range(2):
-        total, _ = made.sum(values, Wire())
+        total, _ = made.sum(values, ThreadTransport())
         assert total.shape == values.shape
         assert (total.abs() <= 10 * scale).all()
 
@@ -97,7 +101,7 @@ def test_zero_and_tiny_tensors_stay_so(name, shapes, scale):
 def test_random_rounding_is_right_on_average(name):
     values = torch.linspace(-1, 2, 600)  # None lies beyond TernGrad's clipping.
     made = compressor(name, [(600,)])
-    errors = torch.stack([made.sum(values, Wire())[0] - values for _ in range(400)])
+    errors = torch.stack([made.sum(values, ThreadTransport())[0] - values for _ in range(400)])
     assert not made.feedback
     assert errors.mean(dim=0).abs().max() < 6 * errors.std(dim=0).max() / 400**0.5
     assert errors.mean().abs() < 4 * errors.std() / errors.numel() ** 0.5
@@ -109,18 +113,18 @@ def test_what_is_left_out_is_less_than_what_went_in(name):
     for seed in range(10):
         values, made = noise(1605, seed), compressor(name, [(40, 40), (5,)])
         assert made.feedback
-        assert (values - made.sum(values, Wire())[1]).norm() < values.norm()
+        assert (values - made.sum(values, ThreadTransport())[1]).norm() < values.norm()
 
 
 def test_each_code_is_exact_on_what_it_is_made_for():
     sparse = torch.zeros(300).index_put_((torch.tensor([7, 299]),), torch.tensor([-3.0, 2.0]))
-    assert torch.equal(compressor("topk", [(300,)]).sum(sparse, Wire())[0], sparse)
+    assert torch.equal(compressor("topk", [(300,)]).sum(sparse, ThreadTransport())[0], sparse)
     two_valued = noise(700).sign() * 2 + 1
-    assert torch.equal(compressor("onebit", [(700,)]).sum(two_valued, Wire())[0], two_valued)
+    assert torch.equal(compressor("onebit", [(700,)]).sum(two_valued, ThreadTransport())[0], two_valued)
     low_rank = (noise(100).view(50, 2) @ noise(120, 1).view(2, 60)).flatten()
     made = compressor("powersgd", [(50, 6, 10)], rank=2)
-    made.sum(torch.zeros(3000), Wire())
-    torch.testing.assert_close(made.sum(low_rank, Wire())[0], low_rank, rtol=0, atol=1e-3)
+    made.sum(torch.zeros(3000), ThreadTransport())
+    torch.testing.assert_close(made.sum(low_rank, ThreadTransport())[0], low_rank, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["onebit", "topk", "powersgd"])
@@ -137,7 +141,7 @@ def test_what_was_sent_plus_the_residuals_is_all_that_was_learnt(tmp_path, name,
         for _ in loop.epochs():
             for inputs, _ in loop.batches():
                 loop.step((model(inputs) * inputs[:, :3].repeat(1, 10)).mean())
-        residuals.append(loop._trainer.exchanger._residual)
+        residuals.append(loop._session._trainer.exchanger._residual)
         return model.weight.detach().flatten()
 
     sync = {"local_steps": 3, "compression": name, "rank": 1, "overlap": overlap, "balance": False}

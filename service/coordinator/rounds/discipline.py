@@ -1,0 +1,99 @@
+"""The coordinator's half of each discipline: when a round closes, and what may happen while it is open.
+
+A new discipline is a subclass of `Round` and a case in `discipline_for`, with the worker's half in
+`trainers/sync/discipline.py`.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from shoal.protocol import messages as m
+from shoal.protocol.ledger import count
+from shoal.protocol.progress import Span
+from shoal.service.coordinator.rounds.plan import RoundPlan
+from shoal.spec import Sync
+
+
+@dataclass
+class SampleLease:
+    """One worker's samples in one `Train`."""
+
+    block: str
+    spans: list[Span]
+    steps: int
+    work: m.Trained | None = None
+
+
+@dataclass
+class Round:
+    """A round from its deal to its commit. Each subclass is a discipline, and sets the rules below."""
+
+    discipline: ClassVar[m.Discipline]
+    can_be_cut_short: ClassVar[bool] = True
+    """Whether workers may skip their remaining samples when the job needs a round boundary soon."""
+    redeals_lost_samples: ClassVar[bool] = False
+    """Whether the survivors train on a lost block's samples in this round, and not in a later one."""
+    overlaps: ClassVar[bool] = False
+    """Whether the next round, if it overlaps too, may be dealt before this one is committed."""
+    splits_optimizer_states: ClassVar[bool] = True
+    """Whether workers' optimisers step on different gradients."""
+
+    number: int
+    plan: RoundPlan
+    position: int
+    best_score: float | None = None
+    leases: list[SampleLease] = field(default_factory=list)
+    exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> int:
+        return sum(count(lease.spans) for lease in self.leases)
+
+    @property
+    def trained(self) -> bool:
+        return all(lease.work for lease in self.leases)
+
+    @property
+    def rates(self) -> list[float] | None:
+        """The learning rates of the oldest worker that trained."""
+        return next((one.work.rates for one in self.leases if one.work and one.work.samples), None)
+
+    def can_commit(self, membership: m.Membership) -> bool:
+        return len(self.exchanged) == len(membership.blocks) and self.trained
+
+    def blocks_left_behind(self, leader: str) -> set[str]:
+        """The blocks whose scripts have missed a step that the leader's took, and so cannot lead."""
+        return set()
+
+
+class ExactRound(Round):
+    """One step on one global batch, which stays whole whatever happens to the blocks."""
+
+    discipline = "exact"
+    can_be_cut_short = False
+    redeals_lost_samples = True
+    splits_optimizer_states = False
+
+    def blocks_left_behind(self, leader: str) -> set[str]:
+        busy = {lease.block for lease in self.leases if lease.spans}
+        # A step that the leader left out too, as after a `break`, puts nobody behind it.
+        return {lease.block for lease in self.leases} - busy if leader in busy else set()
+
+
+class LocalSgdRound(Round):
+    """Several steps on each worker, and then a mean of their weights, for which all wait."""
+
+    discipline = "local_sgd"
+
+
+class OverlappedRound(Round):
+    """Local SGD in which workers train on while the mean travels."""
+
+    discipline = "overlapped"
+    overlaps = True
+
+
+def discipline_for(sync: Sync, plan: RoundPlan) -> type[Round]:
+    if plan.steps == 1:
+        return ExactRound
+    return OverlappedRound if sync.overlap else LocalSgdRound

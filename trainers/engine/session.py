@@ -1,0 +1,228 @@
+"""The one object that every training loop drives: it deals samples, takes gradients and holds the state."""
+
+import atexit
+import inspect
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget, Span
+from shoal.protocol.worker_settings import read_worker_settings
+from shoal.trainers.coordinator_client import CoordinatorClient, RemoteCoordinator
+from shoal.trainers.data.loader import BatchLoader
+from shoal.trainers.data.source import SampleSource
+from shoal.trainers.engine import evaluation
+from shoal.trainers.engine.cursor import LoopCursor
+from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.loop_events import LoopEvent, MicroBatch
+from shoal.trainers.engine.round_trainer import RoundTrainer
+from shoal.trainers.engine.standalone import StandaloneCoordinator
+from shoal.trainers.engine.watchdog import Watchdog
+from shoal.trainers.engine.worker import Worker
+from shoal.trainers.seeds import Purpose, Seeds, preserving_random_state
+from shoal.trainers.state.checkpointing import Checkpointer
+from shoal.trainers.state.worker_state import Stateful, WorkerState
+from shoal.trainers.step.hand_set_rates import HandSetRates
+from shoal.trainers.step.micro_batches import MicroBatcher
+from shoal.trainers.step.nonfinite import NonFiniteGuard
+from shoal.trainers.step.stepper import Stepper, Update
+from shoal.trainers.stopwatch import Stopwatch
+from shoal.trainers.sync.averaging import Averager
+from shoal.trainers.sync.block_group import BlockGroup
+from shoal.trainers.sync.exchange import Exchanger
+from shoal.trainers.sync.outer_optimizer import OuterOptimizer
+
+
+class Session:
+    """A worker as a training loop sees it. The loop owns autocast, backward, clipping and the optimiser.
+
+        session = Session(model, optimizer, source, budget, update=clip_and_step, device=device)
+        for epoch in session.epochs():
+            for inputs in session.batches():
+                session.step(loss_of(inputs), backward=torch.autograd.backward)
+
+    The session calls `update` when an optimiser step is due. The loop cannot take the step in line, because
+    one also falls due on a worker that was dealt no samples, or whose script has left the loop.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        source: SampleSource,
+        budget: Budget,
+        *,
+        update: Update,
+        device: torch.device,
+        schedule: LRScheduler | None = None,
+        micro_batch: int | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        loader_workers: int = 0,
+        seed: int = 0,
+    ) -> None:
+        # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
+        self._settings = settings = read_worker_settings()
+        self._model, self._device = model, device
+        self._seeds = seeds = Seeds(seed, device, model)
+        self._cursor = cursor = LoopCursor()
+        # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
+        self._loader = BatchLoader(source, collate, seeds, device, loader_workers)
+        data = {"data": source.fingerprint()} if settings else {}
+        coordinator: CoordinatorClient
+        coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
+
+        block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(), HandSetRates()
+        guard = NonFiniteGuard(model, coordinator.send)
+        stepper = Stepper(model, optimizer, schedule, budget.batch_size, update, guard)
+        averager = Averager(model, stepper.trained, block, OuterOptimizer(coordinator.welcome.sync.outer))
+        exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
+        # Checkpoints hold each part under its name here.
+        parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}
+        state = WorkerState(model, stepper, device, parts | data)
+        batcher, role = MicroBatcher(budget, micro_batch), LeaderRole(coordinator, block, settings)
+        self._trainer = RoundTrainer(
+            coordinator, state, stepper, exchanger, batcher, guard, rates, seeds, cursor, stopwatch
+        )
+        self._worker = Worker(coordinator, block, self._trainer, state, role, budget, cursor, stopwatch)
+        if settings:
+            self._worker.checkpointer = Checkpointer(state, settings, coordinator)
+            self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, lambda: cursor.position)
+
+        self._coordinator = coordinator
+        self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None
+        self._upcoming: MicroBatch | LoopEvent | None = None
+        self._batch: MicroBatch | None = None
+        self._in_epoch = self._stopping = False
+
+    @property
+    def is_leader(self) -> bool:
+        self._worker.role.await_files()
+        return self._worker.role.leads
+
+    @property
+    def output_dir(self) -> Path:
+        self._worker.role.await_files()
+        folder = self._settings.output_dir if self._settings else Path("output")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
+        if self._events:
+            raise RuntimeError("Register state before loop.epochs(), where a newcomer receives the job's")
+        self._worker.state.register(name, target)
+
+    def epochs(self) -> Iterator[int]:
+        """Joins the job, and yields the number of each epoch, from the one that the job is in."""
+        if self._events:
+            raise RuntimeError("loop.epochs() can be gone through only once")
+        self._events = self._worker.run()
+        if watchdog := self._worker.watchdog:
+            watchdog.catch_sigterm()
+            atexit.register(self._leave_early)
+        while (event := self._next_event()) is not None:
+            if event is LoopEvent.EPOCH_START and not self._stopping:
+                self._in_epoch, self._trainer.skipping = True, False
+                self._seeds.use(Purpose.BEFORE_EPOCH, self._cursor.epoch)
+                yield self._cursor.epoch
+                self._skip_rest_of_epoch()
+        self._seeds.use(Purpose.AFTER_LOOP, 0)
+        if watchdog:
+            watchdog.loop_over = True
+
+    def batches(self) -> Generator[Any, None, None]:
+        """Yields this worker's batches, on its device, until the epoch is committed."""
+        if not self._in_epoch:
+            raise RuntimeError("Go through loop.batches() once in each turn of `for epoch in loop.epochs()`")
+        if self._worker.watchdog:
+            self._worker.watchdog.catch_sigterm()  # The script may have set a handler since the loop began.
+        while (event := self._next_event()) is not None and event is not LoopEvent.EPOCH_END:
+            if isinstance(event, MicroBatch) and not self._stopping:
+                with self._worker.stopwatch.during("input"):
+                    guesses = self._trainer.batcher.predict(event.positions, event.order)
+                    inputs = self._loader.fetch(event.order.epoch, event.positions, guesses)
+                self._seed_for(Purpose.PASS, event)
+                self._batch, event.taken = event, True
+                try:
+                    yield inputs
+                except GeneratorExit:
+                    if self._batch is event:  # The script left without training on it.
+                        self._upcoming, event.taken = event, False
+                    raise
+                finally:
+                    self._batch = None
+        self._in_epoch = False
+        self._seeds.use(Purpose.AFTER_EPOCH, self._cursor.epoch)
+
+    def step(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
+        """Weights the batch's mean loss by its samples, calls `backward` on it, and does all that is due."""
+        batch, self._batch = self._batch, None
+        if batch is None:
+            raise RuntimeError("Call loop.step() once for each batch from loop.batches()")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise TypeError("loop.step() takes the batch's mean loss, as a tensor with one element")
+        self._trainer.backward(batch, loss, backward)
+        self._upcoming = self._next_event()
+        self._seed_for(Purpose.AFTER_STEP, batch)
+
+    def evaluate(self, key: str, dataset: Any, score: evaluation.Scorer, batch_size: int) -> dict[str, float]:
+        """After an epoch's batches, workers that give the same `key` share the samples."""
+
+        def sums(spans: list[Span]) -> dict[str, float]:
+            with preserving_random_state(self._device):
+                return evaluation.sums(self._model, score, self._loader.in_order(dataset, spans, batch_size))
+
+        size = len(dataset)
+        if self._settings and self._worker.closing_epoch and not self._in_epoch:
+            return evaluation.share(self._coordinator, m.Evaluate(key, size), sums)
+        return {name: total / size for name, total in sums([(0, size)]).items()}
+
+    def report(self, values: dict[str, float]) -> None:
+        report, worker = m.Report(self._cursor.position, values), self._worker
+        # After an epoch the coordinator judges first, and saves the whole state if it is the best.
+        within_epoch = self._cursor.in_epoch and not (worker.closing_epoch or self._ended)
+        if within_epoch and worker.checkpointer and worker.role.leads:
+            report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
+        self._coordinator.send(report)
+
+    def stop(self, *, exiting: bool = False) -> None:
+        self._stopping = self._trainer.skipping = True
+        self._coordinator.send(m.Stop(exiting, self._worker.role.leads))
+
+    @property
+    def _ended(self) -> bool:
+        return self._events is not None and inspect.getgeneratorstate(self._events) == inspect.GEN_CLOSED
+
+    def _seed_for(self, purpose: Purpose, batch: MicroBatch) -> None:
+        self._seeds.use(purpose, batch.order.epoch * self._worker.budget.dataset_size + batch.positions[0])
+
+    def _next_event(self) -> MicroBatch | LoopEvent | None:
+        """Carries out orders until the script is needed. None means that training is over."""
+        assert self._events is not None
+        event, self._upcoming = self._upcoming, None
+        return next(self._events, None) if event is None else event
+
+    def _skip_rest_of_epoch(self) -> None:
+        if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
+            self._trainer.skipping = True
+            if not self._stopping:
+                self._coordinator.send(m.SkipEpoch())
+        while self._in_epoch:
+            self._in_epoch = self._next_event() not in (None, LoopEvent.EPOCH_END)
+
+    def _leave_early(self) -> None:
+        """Breaking out of the epochs stops the job. Only at exit can that be told from an exception."""
+        if hasattr(sys, "last_value") or self._ended:
+            return
+        self.stop(exiting=True)
+        with suppress(SystemExit):
+            while self._next_event() is not None:
+                pass

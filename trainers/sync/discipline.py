@@ -1,0 +1,176 @@
+"""The worker's half of each discipline: what it does within a round, and what a commit applies.
+
+The coordinator's half, in `service/coordinator/rounds/discipline.py`, chooses each round's discipline.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor
+
+from shoal.protocol import messages as m
+from shoal.trainers.seeds import Purpose
+from shoal.trainers.sync.exchange import Exchanger
+
+
+class SyncStrategy(ABC):
+    """A worker's part in one round, from `Train` to `Commit`. The methods are called in this order."""
+
+    def __init__(self, exchanger: Exchanger, position: int, open_rounds: list["SyncStrategy"]) -> None:
+        self._exchanger = exchanger
+        self._block, self._averager, self._stepper = exchanger.block, exchanger.averager, exchanger.stepper
+        self._position = position
+        self._open_rounds = open_rounds
+        """The worker's uncommitted rounds, oldest first, with this one among them."""
+        self._contribution: Tensor | None = None
+        """The block's sum. It stays None on a worker that has nobody to average with."""
+
+    @abstractmethod
+    def begin(self, order: m.Train) -> None: ...
+
+    def before_first_backward(self, order: m.Train) -> None:  # noqa: B027
+        """Called in each step in which this worker has samples."""
+
+    @abstractmethod
+    def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]: ...
+
+    def end_step(self, order: m.Train, step: int) -> bool:
+        """Returns whether the optimiser step is done with, and not left for the commit."""
+        return False
+
+    def commits_own_gradient(self, order: m.Train) -> bool:
+        """If so, the gradient's norm is read along with the losses, which saves a wait for the device."""
+        return False
+
+    @abstractmethod
+    def exchange(self, order: m.Exchange) -> None:
+        """Starts the sum over all blocks. It is called again if a block is lost."""
+
+    @abstractmethod
+    def commit(self, order: m.Commit) -> None: ...
+
+
+class ExactSync(SyncStrategy):
+    """The round is one step. Its gradients are averaged over all workers, and the commit takes the step."""
+
+    def begin(self, order: m.Train) -> None:
+        if not self._exchanger.is_alone(order.membership):
+            self._exchanger.update_layout()
+            self._averager.forget(buffers=False)  # Gradients need no anchor.
+
+    def before_first_backward(self, order: m.Train) -> None:
+        self.begin(order)  # The script may have frozen or thawed parameters since the round began.
+
+    def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
+        if order.membership.workers == 1:
+            return nullcontext()
+        return self._exchanger.sending_gradients(self._averager.vector("contribution"), order.membership)
+
+    def commits_own_gradient(self, order: m.Train) -> bool:
+        return self._exchanger.is_alone(order.membership)
+
+    def exchange(self, order: m.Exchange) -> None:
+        # A repeated exchange sums afresh, because the gradients have taken in a lost block's samples.
+        self._contribution = None
+        with self._exchanger.timing("block_averaging" if self._block.size > 1 else "global_averaging"):
+            if not self._exchanger.is_alone(order.membership):
+                vector = self._averager.vector("contribution")
+                self._contribution = self._exchanger.sum_gradients(vector, order.membership)
+        self._exchanger.announce(order)
+
+    def commit(self, order: m.Commit) -> None:
+        if order.rates and order.rates != self._stepper.rates:
+            self._stepper.use_rates(order.rates)
+        if self._contribution is None:
+            self._averager.forget(buffers=True)
+            with self._exchanger.stopwatch.during("compute"):
+                self._stepper.step_alone(may_wait=True)
+        else:
+            status = self._averager.take_gradients(self._exchanger.take_sum(self._contribution), commit=True)
+            with self._exchanger.stopwatch.during("compute"):
+                self._stepper.step(status)
+
+
+class LocalSgdSync(SyncStrategy):
+    """Each worker takes its own steps, and the commit moves the anchor by the mean of their deltas."""
+
+    _samples = 0
+    _samples_since_block_average = 0
+
+    def begin(self, order: m.Train) -> None:
+        if self._needs_anchor(order.membership):
+            self._exchanger.update_layout()
+            self._averager.hold_anchor()
+
+    def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
+        if self._block.size == 1 or order.local_steps > 1:
+            return nullcontext()
+        return self._exchanger.sending_gradients(self._scratch(), None)
+
+    def end_step(self, order: m.Train, step: int) -> bool:
+        exchanger, stepper = self._exchanger, self._stepper
+        exchanger.seeds.use(Purpose.OPTIMIZER, order.positions[step])
+        self._samples += stepper.samples
+        self._samples_since_block_average += stepper.samples
+        if self._block.size > 1 and order.local_steps == 1:
+            # Only the mean of gradients, not that of weights, makes Adam take the whole block's step.
+            with exchanger.timing("block_averaging"):
+                status = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
+            stepper.step(status)
+            return True
+        stepper.step_alone(may_wait=False)
+        if self._block.size > 1 and (step + 1) % order.local_steps == 0 and step + 1 < len(order.steps):
+            with exchanger.timing("block_averaging"):
+                self._averager.sum_weights(self._scratch(), self._samples_since_block_average)
+            self._samples_since_block_average = 0
+        return True
+
+    def exchange(self, order: m.Exchange) -> None:
+        if self._contribution is None:  # A repeated exchange sends the same sum again.
+            with self._exchanger.timing("block_averaging" if self._block.size > 1 else "global_averaging"):
+                if self._needs_anchor(order.membership):
+                    self._contribution = self._averager.vector("contribution")
+                    self._averager.sum_weights(self._contribution, self._samples)
+        if self._contribution is not None:
+            self._exchanger.send_deltas(self._contribution, order.membership, self._position)
+        self._exchanger.announce(order)
+
+    def commit(self, order: m.Commit) -> None:
+        if self._contribution is None:
+            self._averager.forget(buffers=True)
+        else:
+            summed = self._exchanger.take_sum(self._contribution)
+            self._averager.commit_weights(summed, self._exchanger.blocks)
+
+    def _needs_anchor(self, membership: m.Membership) -> bool:
+        """Outer momentum acts even on the delta of a job's only worker."""
+        return not (self._exchanger.is_alone(membership) and self._averager.outer.plain)
+
+    def _scratch(self) -> Tensor:
+        return self._averager.vector("contribution")
+
+
+class OverlappedSync(LocalSgdSync):
+    """Local SGD in which the next round may be trained while this one's deltas travel."""
+
+    def begin(self, order: m.Train) -> None:
+        if self is self._open_rounds[0]:  # Otherwise the earlier round still needs its layout and anchor.
+            super().begin(order)
+
+    def commit(self, order: m.Commit) -> None:
+        if self is self._open_rounds[-1] or self._contribution is None:
+            super().commit(order)
+        else:
+            summed = self._exchanger.take_sum(self._contribution, keep_contribution=True)
+            self._averager.commit_overlapped(summed, self._exchanger.blocks, self._contribution)
+
+    def _scratch(self) -> Tensor:
+        """An earlier round keeps its contribution until its commit, so that its exchange can be repeated."""
+        return self._averager.vector("contribution" if self is self._open_rounds[0] else "spare")
+
+
+STRATEGIES: dict[m.Discipline, type[SyncStrategy]] = {
+    "exact": ExactSync,
+    "local_sgd": LocalSgdSync,
+    "overlapped": OverlappedSync,
+}
