@@ -1,11 +1,12 @@
-"""A worker's line to its job's coordinator."""
+"""A worker's connection to its job's coordinator."""
 
 import os
 import queue
 import sys
 import threading
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from shoal.protocol import messages as m
 from shoal.protocol.channel import Channel, Decoder
@@ -14,7 +15,7 @@ from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
 
 class AddressBook:
-    """What the blocks of each membership have published."""
+    """The addresses at which the blocks of each membership can be reached."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, str], bytes] = {}
@@ -40,26 +41,29 @@ class AddressBook:
             self._changed.notify_all()
 
 
-class CoordinatorClient(Protocol):
+class CoordinatorClient(ABC):
     welcome: m.Welcome
-    addresses: AddressBook
-    host: str
-    cut_short: int
-    """The last round whose remaining samples are to be skipped."""
-    may_take_files: threading.Event
+    host = "127.0.0.1"
+    """This worker's address, as other blocks can reach it."""
 
+    def __init__(self) -> None:
+        self.addresses = AddressBook()
+        self.cut_short = 0
+        """The last round whose remaining samples are to be skipped."""
+        self.may_take_files = threading.Event()
+
+    @abstractmethod
     def send(self, message: object) -> None: ...
 
+    @abstractmethod
     def next_order(self) -> m.Order: ...
 
 
-class RemoteCoordinator:
-    """The connection of a worker in a job. When it ends the worker has been written off, and exits."""
+class RemoteCoordinator(CoordinatorClient):
+    """A job's real coordinator. If the connection ends, the worker is presumed dead, and so exits."""
 
     def __init__(self, settings: WorkerSettings, budget: Budget) -> None:
-        self.addresses = AddressBook()
-        self.cut_short = 0
-        self.may_take_files = threading.Event()
+        super().__init__()
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         try:
             self._channel: Channel[m.ToWorker] = Channel(settings.coordinator, Decoder(m.ToWorker))

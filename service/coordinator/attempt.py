@@ -1,26 +1,23 @@
-"""One attempt at a job: its blocks' comings and goings, and how it ends. No sockets, threads or clock."""
+"""One attempt at a job: takes in all that happens, and decides how the job ends. It does no I/O."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from shoal.protocol import messages as m
 from shoal.protocol.version import PROTOCOL
+from shoal.service.coordinator import decisions
 from shoal.service.coordinator import supervision as s
-from shoal.service.coordinator.block import (
-    KILL_GRACE_S,
-    BlockHandle,
-    SupervisorHandle,
-    WorkerHandle,
-    describe_exit,
-)
+from shoal.service.coordinator.block import KILL_GRACE_S, BlockHandle, SupervisorHandle, WorkerHandle
+from shoal.service.coordinator.block_failures import BlockFailures
+from shoal.service.coordinator.boundary.saving import Seal
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Event, Poll, Status
 from shoal.service.coordinator.outbox import Clock, Outbox
+from shoal.service.coordinator.status import block_status, training_status
 from shoal.service.coordinator.training import TrainingController
 from shoal.storage.checkpoints import Manifest
 
 TICK_S = 0.1
 _GRACE_S = 20.0
-_LINK_TRIES = 3
 _EARLY_EXITS = 3
 """How many blocks may exit before their loop, while the job has training to do, until that fails it."""
 CHECK_S = 30.0
@@ -30,24 +27,23 @@ CHECK_S = 30.0
 class Attempt:
     """Each public method is one thing that can happen. Replies go out through the callers' own `send`."""
 
-    def __init__(self, settings: AttemptSettings, clock: Clock, seal: Callable[[Manifest], None]) -> None:
+    def __init__(self, settings: AttemptSettings, clock: Clock, seal: Seal) -> None:
         self._settings = settings
         self._clock = clock
         self._seal = seal
         self._outbox = Outbox(clock)
         self._blocks: dict[str, BlockHandle] = {}
         self._live: list[BlockHandle] = []
-        """Those that have not ended."""
+        """The blocks that have not ended."""
         self._unannounced: list[BlockHandle] = []
         self._training: TrainingController | None = None
         self._desired = DesiredState(settings.spec.size.min)
-        self._verdict: Literal["succeeded", "failed"] | None = None
+        self._outcome: Literal["succeeded", "failed"] | None = None
         self._error: str | None = None
         self._warnings: set[str] = set()
         self._ticked_at = clock()
         self._early_exits = 0
-        self._link_failures = (0, 0)
-        """The round they happened in, and how many."""
+        self._failures = BlockFailures(clock, settings.silence_s)
 
     # Workers.
 
@@ -57,7 +53,7 @@ class Attempt:
             worker.hang_up()
             return
         if self._training is None:
-            self._training = TrainingController(
+            self._training = self._failures.training = TrainingController(
                 self._settings, hello.budget, self._blocks, self._outbox, self._seal
             )
             self._training.note_desired_state(self._desired)
@@ -91,34 +87,21 @@ class Attempt:
             case m.Preempted():
                 self._notice(block, f"worker {rank} was sent SIGTERM", _GRACE_S)
             case m.NodeUnfit(reason):
-                self._lose(block, reason, external_fault=True)
+                self._failures.lose(block, reason)
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
             case m.TransportFailed(membership, error) if membership == training.rounds.membership.number:
-                self._link_failed(training, error)
+                self._failures.transport_failed(training, error)
             case _:
                 training.handle(block, rank, message)
         self._advance()
 
     def worker_hung_up(self, name: str, rank: int) -> None:
-        # Before its loop a script may simply have ended, and its supervisor will tell.
+        # Before its loop a script may simply have ended, and its supervisor will say so.
         if (block := self._blocks[name]).out is None and block.workers[rank].ready:
-            self._lose(block, f"worker {rank} is gone")
+            self._failures.lose(block, f"worker {rank} is gone", external_fault=False)
             self._advance()
-
-    def _link_failed(self, training: TrainingController, error: str) -> None:
-        rounds = training.rounds
-        # Timing out on a peer that is still computing is no sign of a broken link.
-        if all(round.trained for round in rounds.open):
-            round, failures = self._link_failures
-            self._link_failures = (rounds.dealt, failures + 1 if round == rounds.dealt else 1)
-        if self._link_failures == (rounds.dealt, _LINK_TRIES):
-            self._link_failures = (0, 0)
-            youngest = self._blocks[list(rounds.membership.blocks)[-1]]
-            self._lose(youngest, f"the blocks cannot reach each other: {error}", external_fault=True)
-        else:
-            training.retry_under_new_membership()
 
     # Supervisors.
 
@@ -156,38 +139,30 @@ class Attempt:
                 self._warnings.add(text)
                 self._event("warning", text)
             case s.Exited():
-                self._exited(block, rank, message)
+                self._failures.command_exited(block, rank, message)
+                if block.out is None and len(block.exits) == block.size:
+                    self._finished_without_loop(block)
             case s.Closing(error):
                 supervisor.over, supervisor.error = True, error
                 if supervisor.exit is None:
-                    self._lose(block, error or f"worker {rank} was not started", external_fault=True)
+                    self._failures.lose(block, error or f"worker {rank} was not started")
         self._advance()
 
     def supervisor_hung_up(self, name: str, rank: int) -> None:
         block = self._blocks[name]
         if not block.supervisors[rank].over:
             block.supervisors[rank].over = True
-            self._lose(block, f"the supervisor of worker {rank} is gone", external_fault=True)
+            self._failures.lose(block, f"the supervisor of worker {rank} is gone")
             self._advance()
 
-    def _exited(self, block: BlockHandle, rank: int, exit: s.Exited) -> None:
-        block.note_exit(rank, exit)
-        if self._training and block.supervisors[rank].started_at is None:
-            # They have worked on another node, so this one or the package index is at fault.
-            self._lose(block, "the requirements could not be installed on its node", external_fault=True)
-        if block.out is None and (exit.code != 0 or block.ready):
-            self._lose(block, describe_exit(rank, exit))
-        elif block.out is None and len(block.exits) == block.size:
-            self._finished_without_loop(block)
-
     def _finished_without_loop(self, block: BlockHandle) -> None:
-        """That is a success only for a job that does not train."""
+        """Exiting with status 0 before the loop is a success only for a job that does not train."""
         if not (self._settings.newest_checkpoint or any(one.entered_loop for one in self._blocks.values())):
             block.finish()
             return
         self._early_exits += 1
         reason = "its script exited with status 0 before its loop, while the job had training to do"
-        self._lose(block, reason, external_fault=True)
+        self._failures.lose(block, reason)
         if self._early_exits >= _EARLY_EXITS:
             self._fail(f"Block {block.name}: {reason}")
 
@@ -209,15 +184,11 @@ class Attempt:
             self._apply_desired_state(block)
         self._advance()
         training = self._training
-        members = training.rounds.members if training else []
-        began = bool(training and training.rounds.dealt)
         return Status(
-            outcome=None if self._live else self._verdict,
+            outcome=None if self._live else self._outcome,
             error=self._error,
-            blocks=[
-                block.status(member=block in members, training_began=began) for block in self._blocks.values()
-            ],
-            training=training.status() if training and training.position_known else None,
+            blocks=[block_status(block, training) for block in self._blocks.values()],
+            training=training_status(training) if training and training.position_known else None,
             storage_error=training.saver.error if training else None,
             records=self._outbox.after(poll.acknowledged),
             conclusion=self._conclusion(),
@@ -234,23 +205,16 @@ class Attempt:
         self._advance()
 
     def tick(self) -> None:
-        """To be called every `TICK_S`."""
+        """Call it every `TICK_S`."""
         now = self._clock()
-        # While this process was held up it heard nobody, which must not count against them.
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
         self._ticked_at = now
         for block in self._live:
-            for rank, supervisor in block.supervisors.items():
-                supervisor.heard_at = min(supervisor.heard_at + deaf_s, now)
-                silent_s = now - supervisor.heard_at
-                if not supervisor.over and silent_s > self._settings.silence_s:
-                    supervisor.over = True
-                    self._lose(block, f"worker {rank} was silent for {silent_s:.1f} s", external_fault=True)
-                    supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
+            self._failures.check_heartbeats(block, deaf_s)
             if block.terminate_at is not None and now >= block.terminate_at:
                 block.terminate(KILL_GRACE_S)
             if self._has_passed_check(block):
-                self._verdict = "succeeded"
+                self._outcome = "succeeded"
                 self._retire(block, f"a check takes {CHECK_S:g} s", KILL_GRACE_S)
         self._advance()
 
@@ -274,12 +238,12 @@ class Attempt:
 
     def _apply_desired_state(self, block: BlockHandle) -> None:
         if block.name in self._desired.dead and not block.external_fault:
-            self._lose(block, self._desired.dead[block.name], external_fault=True)
+            self._failures.lose(block, self._desired.dead[block.name])
         elif block.name in self._desired.retire and not block.retiring:
             self._retire(block, self._desired.retire[block.name], _GRACE_S)
 
     def _retire(self, block: BlockHandle, reason: str, grace_s: float) -> None:
-        """A member leaves at the next edge. Any other block has nothing to hand over."""
+        """A member leaves at the next round boundary. Any other block has nothing to hand over."""
         if block.out:
             return
         block.retiring = reason
@@ -289,52 +253,41 @@ class Attempt:
             self._training.remove(block)
         block.dismiss(reason, grace_s)
 
-    def _lose(self, block: BlockHandle, reason: str, *, external_fault: bool = False) -> None:
-        if self._training and block.out is None:
-            self._training.remove(block)
-        block.break_off(reason, self._clock(), external_fault=external_fault)
-        # All would take the next leader's counts and averages. If no block has them whole, a checkpoint does.
-        training = self._training
-        if training and (members := training.rounds.members) and members[0].name in training.state.behind:
-            self._lose(
-                members[0], "it had no samples in a step, and so could not take the lead", external_fault=True
-            )
-
     def _fail(self, error: str | None) -> None:
         if self._error is None:
-            self._verdict, self._error = "failed", error
+            self._outcome, self._error = "failed", error
 
     def _advance(self) -> None:
         for block in [block for block in self._live if block.ended]:
             self._live.remove(block)
-            self._judge(block)
+            self._note_ended(block)
         training = self._training
-        if training and (self._verdict is None or (self._verdict == "succeeded" and training.finishing)):
-            training.advance()
+        if training and (self._outcome is None or (self._outcome == "succeeded" and training.finishing)):
+            decisions.advance(training)
             if training.failure:
                 self._fail(training.failure)
-        if self._verdict == "failed":
+        if self._outcome == "failed":
             for block in self._live:
                 if not block.external_fault and block.out != "broken":
-                    self._lose(block, "the job failed", external_fault=True)
-        elif training and (self._verdict or training.finishing):
+                    self._failures.lose(block, "the job failed")
+        elif training and (self._outcome or training.finishing):
             for block in self._live:
                 self._retire(block, "training is over", 0)
         self._announce_departures()
 
     def _announce_departures(self) -> None:
-        """Each is announced once it is known why the block left, and what that cost."""
+        """A departure is announced once it is known why the block left, and what that cost."""
         for block in [block for block in self._unannounced if block.out and block.cost_s is not None]:
             if block.out == "dismissed":
                 self._event("retired", f"Block {block.name} retired: {block.cause}", block.cost_s or 0)
             elif not block.ended:
                 continue
-            elif block.ending() == "lost" and self._verdict is None:
+            elif block.ending() == "lost" and self._outcome is None:
                 message = f"Block {block.name} was lost: {block.cause}"
                 self._event("lost", message, block.cost_s or 0, block.cost_samples)
             self._unannounced.remove(block)
 
-    def _judge(self, block: BlockHandle) -> None:
+    def _note_ended(self, block: BlockHandle) -> None:
         ending, training = block.ending(), self._training
         # A script without a loop, or one that never entered it, has no leader to wait for.
         decisive = not (training and block.entered_loop) or (
@@ -342,8 +295,8 @@ class Attempt:
         )
         if ending == "failed":
             self._fail(block.script_error())
-        elif ending == "finished" and self._verdict is None and decisive:
-            self._verdict = "succeeded"
+        elif ending == "finished" and self._outcome is None and decisive:
+            self._outcome = "succeeded"
         if training:
             training.note_ended(block)
 

@@ -1,4 +1,4 @@
-"""A block as its coordinator knows it: who has called in, who has exited, and whose fault that was."""
+"""A block as its coordinator knows it: its processes, how to reach them, and how each has ended."""
 
 import signal
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Literal
 
 from shoal.protocol.messages import Leave, Stop, ToWorker
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
-from shoal.service.coordinator.control import BlockState, BlockStatus, Ending
+from shoal.service.coordinator.control import Ending
 from shoal.service.coordinator.supervision import Exited, Terminate
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
-_LAST_WORDS_S = 5.0
+_SELF_EXIT_S = 5.0
 """How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
 KILL_GRACE_S = 3.0
 
@@ -26,7 +26,7 @@ class WorkerHandle:
     hang_up: Callable[[], None]
     ready: bool = False
     exiting: Stop | None = None
-    """What it said when its script left the loop. It waits at its exit for training to be wound up."""
+    """The message that it sent when its script left the loop. It then waits for training to be wound up."""
 
 
 @dataclass
@@ -40,7 +40,7 @@ class SupervisorHandle:
     exit: Exited | None = None
     error: str | None = None
     over: bool = False
-    """It has closed, or is presumed dead."""
+    """Whether it has closed, or is presumed dead."""
 
     @property
     def clean(self) -> bool:
@@ -50,7 +50,7 @@ class SupervisorHandle:
 
 @dataclass(eq=False)
 class BlockHandle:
-    """It goes out once, by `finish`, `dismiss` or `break_off`, and has ended when its commands have."""
+    """A block leaves the job once, by `finish`, `dismiss` or `break_off`. It ends when its commands do."""
 
     name: str
     size: int
@@ -64,7 +64,7 @@ class BlockHandle:
     """Why it will never train again."""
     reason: str = ""
     external_fault: bool = False
-    """Something outside hit it, so errors that its other workers then raise are not the script's fault."""
+    """Whether something outside broke it. Errors that its workers then raise are not the script's fault."""
     terminate_at: float | None = None
     cost_s: float | None = 0
     """How long the others waited in the round that it left. None until that round is over."""
@@ -87,7 +87,7 @@ class BlockHandle:
         return self.out is not None and all(supervisor.over for supervisor in self.supervisors.values())
 
     def finish(self) -> None:
-        """What is left of its scripts is the code after the loop."""
+        """Notes that its scripts have only the code after the loop left to run."""
         self.out = "finishing"
 
     def dismiss(self, reason: str, grace_s: float = 0) -> None:
@@ -100,12 +100,12 @@ class BlockHandle:
             self.cut_off()
 
     def break_off(self, reason: str, now: float, *, external_fault: bool) -> None:
-        """Cuts it off at once. Whose fault it was is settled when it has ended."""
+        """Cuts the block off at once. `script_error` decides whose fault it was when it has ended."""
         if external_fault and not self.external_fault:
             self.external_fault, self.reason = True, reason
         if self.out is None:
             self.out, self.reason = "broken", self.reason or reason
-            self.terminate_at = now + _LAST_WORDS_S
+            self.terminate_at = now + _SELF_EXIT_S
             self.cut_off()
         if self.external_fault:
             self.terminate(KILL_GRACE_S)
@@ -115,7 +115,7 @@ class BlockHandle:
             worker.send(message)
 
     def cut_off(self) -> None:
-        """A worker exits when its connection ends."""
+        """Closes the workers' connections, which makes them exit."""
         for worker in self.workers.values():
             worker.hang_up()
 
@@ -149,7 +149,7 @@ class BlockHandle:
         return None
 
     def ending(self) -> Ending | None:
-        """How it ended, or how it looks like ending."""
+        """How the block ended, or how it is likely to end."""
         if self.out is None:
             return None
         if self.script_error():
@@ -159,30 +159,6 @@ class BlockHandle:
         if self.out == "finishing" and all(s.clean for s in self.supervisors.values()):
             return "finished"
         return "lost" if self.external_fault or self.ended else None
-
-    def status(self, *, member: bool, training_began: bool) -> BlockStatus:
-        state: BlockState
-        if self.out:
-            state = "ended" if self.ended else "ending"
-        else:
-            state = "training" if member else "ready" if self.ready else "starting"
-        pids = {rank: s.pid for rank, s in self.supervisors.items()} | {
-            r: w.pid for r, w in self.workers.items()
-        }
-        if self.out:
-            working = self.out == "finishing" and not self.ended
-        else:
-            installing = any(one.started_at is None for one in self.supervisors.values())
-            working = member or (not (training_began or installing) and len(pids) == self.size)
-        return BlockStatus(
-            block=self.name,
-            state=state,
-            pids=[pid for _, pid in sorted(pids.items())],
-            working=working,
-            ending=self.ending(),
-            reason=self.cause,
-            notice=self.notice,
-        )
 
 
 def describe_exit(rank: int, exit: Exited) -> str:

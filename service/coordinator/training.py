@@ -1,6 +1,5 @@
-"""Decides what a job's members do next: another round, or one of the things that happen between rounds."""
+"""The phases of the round protocol: how each begins, what it waits for, and how it ends."""
 
-from collections.abc import Callable
 from enum import Enum, auto
 
 from shoal.protocol import divergence
@@ -14,19 +13,16 @@ from shoal.service.coordinator.boundary.best_weights import HeldWeights
 from shoal.service.coordinator.boundary.evaluation import SharedEvaluations
 from shoal.service.coordinator.boundary.finishing import LoopExit, conclusion
 from shoal.service.coordinator.boundary.handover import LeaderHandover
-from shoal.service.coordinator.boundary.saving import CheckpointSaver
+from shoal.service.coordinator.boundary.saving import CheckpointSaver, Seal
 from shoal.service.coordinator.boundary.transfer import StateTransfer
 from shoal.service.coordinator.boundary.waiting import WorkerWait
 from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.metrics.rungs import RungWait
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.check import CheckPlan
-from shoal.service.coordinator.rounds.discipline import discipline_for
 from shoal.service.coordinator.rounds.pacing import Pacing
-from shoal.service.coordinator.rounds.plan import RoundPlan
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
-from shoal.storage.checkpoints import Manifest
 from shoal.text import counted
 
 _LAST_SAVE_S = 60.0
@@ -48,7 +44,7 @@ class Phase(Enum):
 
 
 class TrainingController:
-    """The state machine of the round protocol. Call `advance` after anything has changed."""
+    """The state machine of the round protocol. `decisions.py` chooses which phase it enters next."""
 
     def __init__(
         self,
@@ -56,13 +52,12 @@ class TrainingController:
         budget: Budget,
         blocks: dict[str, BlockHandle],
         outbox: Outbox,
-        seal: Callable[[Manifest], None],
+        seal: Seal,
     ) -> None:
         self._settings = settings
         self._spec = spec = settings.spec
-        self._blocks = blocks
-        self._outbox = outbox
-        self._clock = outbox.clock
+        self.blocks = blocks
+        self._outbox, self._clock = outbox, outbox.clock
         self.phase = Phase.BOUNDARY
         self.state = TrainingState(budget, m.Restored(), spec.stop, outbox)
         self.position_known = settings.attempt == 1
@@ -72,12 +67,12 @@ class TrainingController:
         self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
         self.saver = CheckpointSaver(settings, outbox, self.events, seal)
         self.pacing = Pacing(spec, outbox)
-        self._rung_wait = RungWait(budget.dataset_size, outbox.clock)
+        self.rung_wait = RungWait(budget.dataset_size, outbox.clock)
         self._handover = LeaderHandover(outbox.clock)
-        self._check = CheckPlan(spec) if spec.check else None
-        self._desired = control.DesiredState(spec.size.min)
+        self.check = CheckPlan(spec) if spec.check else None
+        self.desired = control.DesiredState(spec.size.min)
         self._departed: list[BlockHandle] = []
-        self._waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
+        self.waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
         # What the present phase waits for.
         self._transfer = StateTransfer(since=0)
         self._barrier = SettleBarrier([], "nothing")
@@ -111,7 +106,7 @@ class TrainingController:
                 self._transfer.awaited.discard(block.name)
             case m.PeerAddress(membership.number):
                 for name in membership.blocks.keys() - {block.name}:
-                    self._blocks[name].workers[0].send(message)
+                    self.blocks[name].workers[0].send(message)
             case m.SkipEpoch():
                 state.skipping_epoch = True
                 self.rounds.cut_short()
@@ -129,17 +124,17 @@ class TrainingController:
                 self.events.once("warning", text)
 
     def note_report(self, block: BlockHandle, report: m.Report) -> None:
-        # Before it is a member, a worker has only its script's initial weights to speak of.
+        # Before it is a member, a worker has only its script's initial weights to report on.
         if block in self.rounds.members or block.out == "finishing":
             self.state.curves.note_report(block.name, report)
         if report.weights_held and block in self.rounds.members:
             self.saver.best.note_held(HeldWeights(block, self.state.ledger.epoch, report))
 
     def note_desired_state(self, desired: control.DesiredState) -> None:
-        self._desired, self.pacing.wanted_batch_size = desired, desired.batch_size
+        self.desired, self.pacing.wanted_batch_size = desired, desired.batch_size
 
     def remove(self, block: BlockHandle) -> None:
-        """Goes on without a block."""
+        """Goes on without a block, whether it has retired, finished or been lost."""
         member = block in self.rounds.members
         if self.phase is Phase.COPYING and (member or block in self._transfer.newcomers):
             self.retry_under_new_membership()
@@ -154,7 +149,7 @@ class TrainingController:
         self._departed.append(block)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
             self.phase = Phase.BOUNDARY
-            self._waiting.note_no_members()
+            self.waiting.note_no_members()
 
     def retry_under_new_membership(self) -> None:
         """Repeats whatever the blocks were doing together, under a new membership."""
@@ -168,33 +163,29 @@ class TrainingController:
         if block.ending() != "retired":
             self.saver.note_failure()
         if self.finishing:
-            if not any(other.out == "finishing" and not other.ended for other in self._blocks.values()):
+            if not any(other.out == "finishing" and not other.ended for other in self.blocks.values()):
                 self.state.curves.flush()
             if block is self.finishing.leader and not self.finishing.completed_by(block):
                 # The code after the loop has to run again, from the last checkpoint.
                 self.finishing.abandon()
                 self.phase, self.finishing = Phase.BOUNDARY, None
-                self._waiting.note_no_members()
+                self.waiting.note_no_members()
 
-    # What to do about it.
+    # Moving on.
 
-    def advance(self) -> None:
-        if self.failure:
-            return
+    def end_phase_if_done(self) -> None:
         match self.phase:
             case Phase.ROUNDS if self.rounds.committable:
                 self._commit()
             case Phase.SETTLING | Phase.CLOSING_EPOCH if self._barrier.passed:
                 self._settled()
             case Phase.COPYING if not self._transfer.awaited:
-                self._adopt()
+                self._copied()
             case Phase.RESTORING if not self._transfer.awaited:
                 self.phase = Phase.BOUNDARY
-        self._announce_stop()
-        if self.phase is Phase.BOUNDARY:
-            self._at_boundary()
-        if self._may_overlap():
-            self._deal()
+
+    def follow_up_departures(self) -> None:
+        """Does what has to wait until other blocks have left their round, their loop or the job."""
         if not self.rounds.open:
             self._charge_departures(0)
         if self.finishing:
@@ -203,102 +194,23 @@ class TrainingController:
         elif self.rounds.members:
             self._handover.pass_to(self.rounds.members[0])
 
-    def _at_boundary(self) -> None:
-        state, members, newcomers = self.state, self.rounds.members, self._newcomers()
-        over = state.ledger.done or self._stop_reason is not None
-        # The code after the batches runs for an epoch that is cut short too, and may report a best value.
-        cut_short = over and state.ledger.samples > 0 and not (state.between_epochs or state.ledger.done)
-        closing = state.epoch_over or (cut_short and not self._exiting)
-        if not members:
-            if newcomers and not self.saver.busy:
-                self._restore(newcomers[:1])
-        elif state.differing:
-            self._copy(StateTransfer.to_members(self.rounds, sorted(state.differing), self._clock()))
-        elif closing and self.rounds.membership.workers > 1 and not state.is_settled("networks"):
-            self._settle("networks")
-        elif closing:
-            self._close_epoch()
-        elif (compared := self._comparison_due(over=over)) and not state.is_settled(compared):
-            self._settle(compared)
-        elif self._check and self._check.restore_due(self.rounds.dealt, over=over):
-            self._rehearse_restore(self._check)
-        elif over:
-            self._finish()
-        elif newcomers:
-            self._copy(StateTransfer.to_newcomers(self.rounds, newcomers, self._held_up_since()))
-        elif self._best_is_safe():
-            self._retire_or_train()
-
-    def _comparison_due(self, *, over: bool) -> m.Comparison | None:
-        """All but a plain next round waits until each script has had its say about the last one."""
-        members = self.rounds.members
-        if over or members[0].retiring:
-            return "everything"
-        changing = self._newcomers() or any(block.retiring for block in members) or self._short_of_workers()
-        return "nothing" if changing or self.saver.due or self._check else None
-
-    def _retire_or_train(self) -> None:
-        members, saver = self.rounds.members, self.saver
-        leaving = [block for block in members if block.retiring]
-        if leaving == members and not self._saved():
-            self._waiting.reason = "saving a checkpoint before the last block retires"
-        elif members[0].retiring and saver.best.unstored and not saver.error:
-            saver.order_held(self.state)
-        elif leaving:
-            for block in leaving:
-                self.remove(block)
-                block.dismiss(block.retiring or "")
-            self._at_boundary()
-        elif self._short_of_workers():
-            self._saved()
-            self._waiting.wait_for_minimum()
-        elif not (self._gathering() or self._rung_wait.awaited(self._desired.rung, self.state.curves)):
-            # A save can fall due at any moment, even since this edge was found to need no settling.
-            if saver.due and self.state.is_settled("nothing"):
-                self._saved()
-            saver.order_held(self.state)
-            self._waiting.note_training()
-            self.pacing.note_boundary()
-            self._deal()
-
     # Rounds.
 
-    def _next_plan(self) -> RoundPlan:
-        if self._check:
-            return self._check.plan(
-                self.state.ledger.budget, self.rounds.dealt, self.rounds.membership.workers
-            )
-        return self.pacing.plan(self.state.ledger)
+    def next_plan(self) -> m.RoundPlan:
+        ledger, rounds = self.state.ledger, self.rounds
+        if self.check:
+            return self.check.plan(ledger.budget, rounds.dealt, rounds.membership.workers)
+        return self.pacing.plan(ledger)
 
-    def _deal(self) -> None:
-        if loss := self.saver.best.loss():
-            self.events.once("warning", loss)
-        plan = self._next_plan()
-        if (
-            self.state.ledger.budget.batch_norm_1d
-            and plan.batch_size < 2 * self.rounds.membership.workers > 2
-        ):
+    def deal(self) -> None:
+        if warning := self.saver.best.warning_if_lost():
+            self.events.once("warning", warning)
+        ledger, plan = self.state.ledger, self.next_plan()
+        if ledger.budget.batch_norm_1d and plan.batch_size < 2 * self.rounds.membership.workers > 2:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
-        self.rounds.deal(self.state.ledger, plan, self.saver.best.score)
-
-    def _may_overlap(self) -> bool:
-        """Whether to deal the next round while this one travels, which puts off the next edge."""
-        rounds, state = self.rounds, self.state
-        return (
-            len(rounds.open) == 1
-            and rounds.open[0].overlaps
-            and len(rounds.members) > 1
-            and bool(state.ledger.pending)
-            and discipline_for(self._spec.sync, self._next_plan()).overlaps
-            and not (self._stop_reason or state.skipping_epoch or self._newcomers())
-            and not (self.saver.due or self.saver.held_due)
-            and not (self._check and self._check.restore_due(rounds.dealt, over=False))
-            and not self._rung_wait.awaited(self._desired.rung, state.curves)
-            and not any(block.retiring for block in rounds.members)
-            and not self._short_of_workers()
-        )
+        self.rounds.deal(ledger, plan, self.saver.best.score)
 
     def _commit(self) -> None:
         state = self.state
@@ -315,11 +227,11 @@ class TrainingController:
 
     # Settling.
 
-    def _settle(self, compared: m.Comparison) -> None:
+    def settle(self, compared: m.Comparison) -> None:
         self.phase, self._barrier = Phase.SETTLING, SettleBarrier(self.rounds.members, compared)
         self.rounds.broadcast(m.Settle(self.rounds.membership, compared))
 
-    def _close_epoch(self) -> None:
+    def close_epoch(self) -> None:
         self.phase, self._barrier = Phase.CLOSING_EPOCH, SettleBarrier(self.rounds.members, "everything")
         self._evaluations = SharedEvaluations(self.rounds.members)
         self.rounds.broadcast(m.CloseEpoch(self.rounds.membership))
@@ -330,22 +242,24 @@ class TrainingController:
             self.saver.note_changed()
         self.phase = Phase.BOUNDARY
         # A script that is exiting has run its code after the loop, which may have done anything to its state.
-        self.state.settle(self._barrier.compared, set() if self._exiting else self._barrier.differing())
+        differing = set() if self.rounds.script_exiting else self._barrier.differing()
+        self.state.settle(self._barrier.compared, differing)
         for part in sorted(self.state.differing):
             self.events.differed(part)
 
     # Bringing state to blocks.
 
-    def _newcomers(self) -> list[BlockHandle]:
-        blocks, members = self._blocks.values(), self.rounds.members
+    @property
+    def newcomers(self) -> list[BlockHandle]:
+        blocks, members = self.blocks.values(), self.rounds.members
         return [block for block in blocks if block.ready and not block.retiring and block not in members]
 
     def _held_up_since(self, *, restoring: bool = False) -> float:
         """A wait for workers is part of a transfer's cost, once there has been training to hold up."""
-        since = self._waiting.since
+        since = self.waiting.since
         return since if since is not None and (restoring or self.rounds.dealt) else self._clock()
 
-    def _restore(self, blocks: list[BlockHandle]) -> None:
+    def restore(self, blocks: list[BlockHandle]) -> None:
         order = m.Restore(self._settings.attempt, self.saver.may_exist, self.saver.newest)
         self.phase = Phase.RESTORING
         self._transfer = StateTransfer.from_storage(blocks, order, self._held_up_since(restoring=True))
@@ -360,7 +274,7 @@ class TrainingController:
         self.state = TrainingState(before.budget, restored, self._spec.stop, self._outbox)
         self.saver.note_restored(restored, self.state)
         self.position_known = True
-        self._waiting.note_restored()
+        self.waiting.note_restored()
         self.rounds.members.append(block)
         self.rounds.renumber()
         if restored.checkpoint or before.samples or self._settings.attempt > 1:
@@ -372,112 +286,61 @@ class TrainingController:
             for warning in spec_warnings.at_start(self._spec, before.budget):
                 self.events.once("warning", warning)
 
-    def _rehearse_restore(self, check: CheckPlan) -> None:
-        if self.saver.error:
-            self.failure = self.saver.error
-        elif self._saved():
-            check.restored = True
-            self._restore(self.rounds.members)
+    def admit(self, newcomers: list[BlockHandle]) -> None:
+        self.phase = Phase.COPYING
+        self._transfer = StateTransfer.to_newcomers(self.rounds, newcomers, self._held_up_since())
 
-    def _copy(self, transfer: StateTransfer) -> None:
-        self.phase, self._transfer = Phase.COPYING, transfer
+    def copy_differing_parts(self) -> None:
+        self.phase = Phase.COPYING
+        self._transfer = StateTransfer.to_members(self.rounds, sorted(self.state.differing), self._clock())
 
-    def _adopt(self) -> None:
+    def _copied(self) -> None:
         self.phase = Phase.BOUNDARY
-        self._transfer.adopt(self.rounds, self.events, self._clock())
+        self._transfer.complete(self.rounds, self.events, self._clock())
         if self._transfer.newcomers:
             self.state.unsettle()
         else:
             self.state.settle(self._barrier.compared, set())
 
-    # Waiting.
+    # Saving, and the end.
 
-    def _short_of_workers(self) -> bool:
-        return self._waiting.short_of_workers(self._desired.min_workers)
-
-    def _gathering(self) -> bool:
-        return self._waiting.gathering(self._blocks, self._desired.assigned if self._check else None)
-
-    # Saving.
-
-    def _saved(self) -> bool:
-        """Whether storage holds the present state, and the best weights. If not, sees to it that it will."""
-        saver = self.saver
-        if saver.able and not saver.holds(self.state):
-            saver.order(self.rounds.members[0], self.state, provisional=self._exiting)
-        saver.order_held(self.state)
-        return saver.holds(self.state) and not saver.best.unstored
-
-    def _best_is_safe(self) -> bool:
-        """Whether training may leave these weights behind. It waits for a save, but not for an outage."""
-        state, saver = self.state, self.saver
-        if state.between_epochs and saver.best.claim(state.curves.at(state.ledger.samples)):
-            if not saver.able:
-                return saver.error is not None
-            saver.order(self.rounds.members[0], state)
-        return True
-
-    # The end.
+    def ensure_saved(self) -> bool:
+        return self.saver.ensure_saved(self.rounds.members[0], self.state, self.rounds.script_exiting)
 
     @property
-    def _exiting(self) -> bool:
-        return any(worker.exiting for block in self.rounds.members for worker in block.workers.values())
-
-    @property
-    def _stop_reason(self) -> str | None:
-        """Only the first is saved. The control plane asks again, and an exit may yet prove an error."""
+    def stop_reason(self) -> str | None:
+        """Checkpoints hold only the first: the control plane asks again, and an exit may prove an error."""
         return (
             self.state.verdicts.stop_reason
-            or self._desired.stop
-            or ("the check is complete" if self._check and self._check.complete(self.rounds.dealt) else None)
-            or ("the script left its loop, by `break` or by exiting" if self._exiting else None)
+            or self.desired.stop
+            or ("the check is complete" if self.check and self.check.complete(self.rounds.dealt) else None)
+            or ("the script left its loop, by `break` or by exiting" if self.rounds.script_exiting else None)
         )
 
-    def _announce_stop(self) -> None:
+    def announce_stop(self) -> None:
         state = self.state
-        if self.rounds.members and not (state.stop_announced or state.ledger.done) and self._stop_reason:
+        if self.rounds.members and not (state.stop_announced or state.ledger.done) and self.stop_reason:
             state.stop_announced = True
-            self.events.add("stopping", f"Training ends early: {self._stop_reason}")
-            if not self._check:
+            self.events.add("stopping", f"Training ends early: {self.stop_reason}")
+            if not self.check:
                 self.rounds.cut_short()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         state, members = self.state, list(self.rounds.members)
         if failure := divergence.at_end(state.verdicts.skipped_samples, state.ledger.samples):
             self.failure = failure
             return
         if state.over_at is None:
             state.over_at = self._clock()
-        if not (saved := self._saved()):
+        if not (saved := self.ensure_saved()):
             if not self.saver.error or self._clock() - state.over_at < _LAST_SAVE_S:
                 return
             self.events.add("storage", "Finishing without a last checkpoint")
         for warning in spec_warnings.at_end(self._spec, state, self.saver.best):
             self.events.once("warning", warning)
         finish = m.Finish(self.rounds.membership, state.ledger.samples)
-        self.finishing = LoopExit(members, finish, conclusion(state, self._stop_reason, saved=saved))
-        self.phase, self._waiting.reason = Phase.FINISHING, None
+        self.finishing = LoopExit(members, finish, conclusion(state, self.stop_reason, saved=saved))
+        self.phase, self.waiting.reason = Phase.FINISHING, None
         for block in members:
             self.remove(block)
             block.finish()
-
-    def status(self) -> control.TrainingStatus:
-        ledger, holding = self.state.ledger, self._waiting.reason
-        plan = self.rounds.open[0].plan if self.rounds.open else self._next_plan()
-        return control.TrainingStatus(
-            samples=ledger.samples,
-            total_samples=ledger.total,
-            dataset_size=ledger.budget.dataset_size,
-            epoch=min(ledger.epoch, ledger.budget.epochs - 1),
-            epochs=ledger.budget.epochs,
-            base_batch_size=ledger.budget.batch_size,
-            batch_size=plan.batch_size,
-            local_steps=plan.local_steps,
-            block_rounds=plan.block_rounds,
-            samples_per_s=self.pacing.samples_per_s if self.rounds.members and not holding else None,
-            noise_scale=self.pacing.noise_scale,
-            holding=holding,
-            finishing=self.phase is Phase.FINISHING,
-            time_s=dict(self.pacing.time_s),
-            sent_bytes=self.pacing.sent_bytes,
-        )

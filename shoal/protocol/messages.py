@@ -22,7 +22,7 @@ Discipline = Literal["exact", "local_sgd", "overlapped"]
 
 Comparison = Literal["nothing", "networks", "everything"]
 """Which parts of their state workers compare. `networks` leaves out what is registered and holds no
-weights, which within an epoch may rightly be each worker's own running sums."""
+weights, such as running sums, which within an epoch may rightly differ between workers."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,25 @@ class Membership:
     @property
     def workers(self) -> int:
         return sum(self.blocks.values())
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    """How a round is to be trained."""
+
+    batch_size: int
+    local_steps: int = 1
+    block_rounds: int = 1
+    noise_scale: float | None = None
+    measure_noise: bool = False
+    speeds: dict[str, float] = field(default_factory=dict)
+    """The speed of each block that is to take fewer steps, as a share of the fastest block's."""
+    largest_pass: int | None = None
+    """A worker's share at the job's smallest size, which is what it is known to have memory for."""
+
+    @property
+    def steps(self) -> int:
+        return self.local_steps * self.block_rounds
 
 
 # From a worker.
@@ -70,7 +89,7 @@ class Restored:
     problems: list[str] = field(default_factory=list)
     """Why each newer checkpoint was passed over."""
     damaged: list[str] = field(default_factory=list)
-    """The names of those that failed their checksums."""
+    """The names of the checkpoints that failed their checksums."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +111,9 @@ class Trained:
     """The answer to a `Train`."""
 
     samples: int
-    """The worker trained on this many of its samples, from the first on."""
+    """How many of its samples the worker trained on, counted from the first."""
     seconds: dict[Activity, float] = field(default_factory=dict)
-    """Since its last answer."""
+    """The time spent on each activity since the worker's last answer."""
     loss: float | None = None
     noise: tuple[float, float] | None = None
     """Estimates of the gradient's variance per sample and of its squared norm."""
@@ -114,7 +133,7 @@ class Skipped:
 
     position: int
     samples: int
-    """The worker's own."""
+    """How many of the step's samples were this worker's."""
     in_a_row: int
 
 
@@ -153,10 +172,10 @@ class Scored:
 
 @dataclass(frozen=True)
 class Settled:
-    """The answer to a `Settle` or a `CloseEpoch`. All that the script had to say has gone before it."""
+    """The answer to a `Settle` or a `CloseEpoch`. It follows all of the script's own messages."""
 
     digests: dict[str, str] = field(default_factory=dict)
-    """Of each part of the state that is to be compared."""
+    """A hash of each part of the state that is to be compared."""
     seconds: dict[Activity, float] = field(default_factory=dict)
 
 
@@ -185,9 +204,9 @@ class Stop:
     """The script wants training to end."""
 
     exiting: bool = False
-    """It has left its loop and is exiting, with a status that only its supervisor will learn."""
+    """Whether it has left its loop and is exiting, with a status that only its supervisor will learn."""
     led: bool = False
-    """It ran the code after the loop as the leader."""
+    """Whether it ran the code after the loop as the leader."""
 
 
 @dataclass(frozen=True)
@@ -210,7 +229,7 @@ class Saved:
     sha256: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     diverged: bool = False
-    """The error is that the weights are not finite."""
+    """Whether the error is that the weights are not finite."""
     held: Report | None = None
     """For a `SaveBest`: the report that earned the weights."""
 
@@ -231,7 +250,7 @@ class Welcome:
 
     sync: Sync
     leads: bool
-    """Whether the block is the leader's until a membership says otherwise."""
+    """Whether this block leads, until a membership says otherwise."""
     refusal: str | None = None
     best: Goal | None = None
     check: bool = False
@@ -249,7 +268,7 @@ class Restore:
 
 @dataclass(frozen=True)
 class CopyState:
-    """At a round's edge: the first block sends its state, or these parts of it, to the receivers."""
+    """At a round boundary: the first block sends its state, or these parts of it, to the receivers."""
 
     membership: Membership
     receivers: list[str]
@@ -258,7 +277,7 @@ class CopyState:
 
 @dataclass(frozen=True)
 class LoadState:
-    """Load the state received. A newcomer is now a member. Mere parts go to every block, the first too."""
+    """Load the state received, which makes a newcomer a member. With `parts`, every block gets this."""
 
     parts: list[str] | None = None
 
@@ -269,20 +288,15 @@ class Train:
 
     membership: Membership
     round: int
+    discipline: Discipline
+    plan: RoundPlan
     epoch: int
     steps: list[list[Span]]
     """For each step, this worker's samples."""
     positions: list[int]
-    """The samples of the whole job that come before each step, and before the step after the last."""
-    batch_size: int
-    local_steps: int = 1
-    discipline: Discipline = "exact"
-    noise_scale: float | None = None
-    measure_noise: bool = False
-    largest_pass: int | None = None
-    """A worker's share at the job's smallest size, which is what it is known to have memory for."""
+    """The job's position before each step, and after the last."""
     best_score: float | None = None
-    """What a value must beat for its weights to be kept."""
+    """The score that a reported value must beat for its weights to be kept."""
 
 
 @dataclass(frozen=True)
@@ -344,19 +358,19 @@ class Finish:
 
 @dataclass(frozen=True)
 class CutShort:
-    """Skip the samples left in this round and those before. Unlike an order, it is heeded on arrival."""
+    """Skip the samples left in this round and those before. Unlike an order, it acts on arrival."""
 
     round: int
 
 
 @dataclass(frozen=True)
 class TakeOverFiles:
-    """To a new leader, heeded on arrival: the last one's files are in storage, or never will be."""
+    """To a new leader: the last leader's files are in storage, or never will be. It acts on arrival."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """Evaluate these samples. It goes only to a worker that waits in an evaluation, as does `Evaluated`."""
+    """Evaluate these samples. Like `Evaluated`, it goes only to a worker that waits in an evaluation."""
 
     spans: list[Span]
 
@@ -370,50 +384,20 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class PeerAddress:
-    """How blocks find each other: what one publishes, the coordinator passes on to the rest."""
+    """How blocks find each other. The coordinator passes each block's on to the other blocks."""
 
     membership: int
     key: str
     hex: str
 
 
-FromWorker = (
-    Hello
-    | Ready
-    | Restored
-    | NodeUnfit
-    | StateCopied
-    | Trained
-    | Skipped
-    | Exchanged
-    | TransportFailed
-    | Evaluate
-    | Scored
-    | Settled
-    | Report
-    | Warned
-    | SkipEpoch
-    | Stop
-    | Preempted
-    | Stuck
-    | Saved
-    | StorageTrouble
-    | PeerAddress
-)
-Order = (
-    Restore
-    | CopyState
-    | LoadState
-    | Train
-    | Exchange
-    | Commit
-    | Settle
-    | CloseEpoch
-    | Save
-    | SaveBest
-    | Leave
-    | Finish
-    | Score
-    | Evaluated
-)
+_Answer = Restored | StateCopied | Trained | Exchanged | Scored | Settled | Saved
+_Request = Hello | Ready | Evaluate | Report | SkipEpoch | Stop | PeerAddress
+_Trouble = NodeUnfit | Skipped | TransportFailed | Warned | Preempted | Stuck | StorageTrouble
+FromWorker = _Answer | _Request | _Trouble
+
+_RoundOrder = Train | Exchange | Commit
+_StateOrder = Restore | CopyState | LoadState | Save | SaveBest
+_ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
+Order = _RoundOrder | _StateOrder | _ScriptOrder
 ToWorker = Welcome | Order | CutShort | TakeOverFiles | PeerAddress

@@ -49,7 +49,7 @@ class RoundTrainer:
             strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
             self._open_rounds.append(strategy)
             strategy.begin(order)
-            stepper.use_batch(order.batch_size, order.noise_scale)
+            stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
             self._move_to(order.positions[0])
         self._noise = None
         batches: list[MicroBatch] = []
@@ -57,7 +57,7 @@ class RoundTrainer:
             if not resumed:
                 self.guard.begin_step(order.positions[step])
             if not self.skipping and order.round > self.coordinator.cut_short:
-                measure = order.measure_noise and step == 0
+                measure = order.plan.measure_noise and step == 0
                 batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
             if self._open_rounds[-1].end_step(order, step):
                 self._move_to(order.positions[step + 1])

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Span
 from shoal.protocol.worker_settings import read_worker_settings
-from shoal.trainers.coordinator_client import CoordinatorClient, RemoteCoordinator
+from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine import evaluation
@@ -77,7 +77,6 @@ class Session:
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
         self._loader = BatchLoader(source, collate, seeds, device, loader_workers)
         data = {"data": source.fingerprint()} if settings else {}
-        coordinator: CoordinatorClient
         coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
 
         block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(), HandSetRates()

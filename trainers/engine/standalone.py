@@ -1,6 +1,5 @@
 """Stands in for the coordinator when a script runs without Shoal: one worker, one step a round."""
 
-import threading
 from collections import deque
 
 from shoal.protocol import divergence
@@ -8,18 +7,15 @@ from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger, count, cut
 from shoal.protocol.progress import Budget, Span
 from shoal.spec import Sync
-from shoal.trainers.coordinator_client import AddressBook
+from shoal.trainers.coordinator_client import CoordinatorClient
 
 _MEMBERSHIP = m.Membership(1, {"": 1})
 
 
-class StandaloneCoordinator:
+class StandaloneCoordinator(CoordinatorClient):
     def __init__(self, budget: Budget) -> None:
+        super().__init__()
         self.welcome = m.Welcome(Sync(), leads=True)
-        self.addresses = AddressBook()
-        self.host = "127.0.0.1"
-        self.cut_short = 0
-        self.may_take_files = threading.Event()
         self._ledger = Ledger(budget)
         self._orders: deque[m.Order] = deque()
         self._round = self._skipped_samples = 0
@@ -60,9 +56,8 @@ class StandaloneCoordinator:
         self._batch = ledger.lease(ledger.budget.batch_size)
         self._orders.append(m.Exchange(_MEMBERSHIP, self._round))
         positions = [ledger.samples, ledger.samples + count(self._batch)]
-        return m.Train(
-            _MEMBERSHIP, self._round, ledger.epoch, [self._batch], positions, ledger.budget.batch_size
-        )
+        plan = m.RoundPlan(ledger.budget.batch_size)
+        return m.Train(_MEMBERSHIP, self._round, "exact", plan, ledger.epoch, [self._batch], positions)
 
 
 def _raise_if(failure: str | None) -> None:

@@ -18,7 +18,8 @@ class MicroBatcher:
 
     def cut(self, positions: list[int], order: m.Train, *, halves: bool = False) -> list[list[int]]:
         """`halves` asks for at least two micro-batches, which measuring the gradient's noise needs."""
-        limits = [len(positions), self._micro_batch, order.largest_pass, halves and -(-len(positions) // 2)]
+        half = -(-len(positions) // 2) if halves else None
+        limits = [len(positions), self._micro_batch, order.plan.largest_pass, half]
         size = min(filter(None, limits), default=1)
         if self._budget.batch_norm_1d and self._micro_batch != 1:
             size = max(size, 2)

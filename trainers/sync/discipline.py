@@ -103,7 +103,7 @@ class LocalSgdSync(SyncStrategy):
             self._averager.hold_anchor()
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
-        if self._block.size == 1 or order.local_steps > 1:
+        if self._block.size == 1 or order.plan.local_steps > 1:
             return nullcontext()
         return self._exchanger.sending_gradients(self._scratch(), None)
 
@@ -112,14 +112,14 @@ class LocalSgdSync(SyncStrategy):
         exchanger.seeds.use(Purpose.OPTIMIZER, order.positions[step])
         self._samples += stepper.samples
         self._samples_since_block_average += stepper.samples
-        if self._block.size > 1 and order.local_steps == 1:
+        if self._block.size > 1 and order.plan.local_steps == 1:
             # Only the mean of gradients, not that of weights, makes Adam take the whole block's step.
             with exchanger.timing("block_averaging"):
                 status = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
             stepper.step(status)
             return True
         stepper.step_alone(may_wait=False)
-        if self._block.size > 1 and (step + 1) % order.local_steps == 0 and step + 1 < len(order.steps):
+        if self._block.size > 1 and (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps):
             with exchanger.timing("block_averaging"):
                 self._averager.sum_weights(self._scratch(), self._samples_since_block_average)
             self._samples_since_block_average = 0

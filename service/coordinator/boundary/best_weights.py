@@ -18,7 +18,7 @@ class HeldWeights:
 
 
 class BestWeights:
-    """It outlives a restore, because stored weights have earned their value for good."""
+    """A restore does not roll this back, because stored weights keep the value that they earned."""
 
     def __init__(self, goal: Goal | None, stored_value: float | None) -> None:
         self._goal = goal
@@ -30,17 +30,17 @@ class BestWeights:
 
     @property
     def score(self) -> float | None:
-        """Of the best weights that are stored, or on their way."""
-        return self._in_hand if math.isfinite(self._in_hand) else None
+        """The score of the best weights that are stored, or are on their way to storage."""
+        return self._secured if math.isfinite(self._secured) else None
 
     @property
     def unstored(self) -> bool:
-        return self._in_hand > self._stored
+        return self._secured > self._stored
 
     def claim(self, metrics: dict[str, float]) -> bool:
         """Whether weights with these metrics are the best so far, and so must be saved."""
         self._claimed = max(self._claimed, self._score(metrics))
-        return self._score(metrics) > self._in_hand
+        return self._score(metrics) > self._secured
 
     def note_held(self, held: HeldWeights) -> None:
         if self.claim(held.report.values):
@@ -55,15 +55,15 @@ class BestWeights:
         if self.held and self.held.leader is block:
             self.held = None
 
-    def loss(self) -> str | None:
-        """Says so, once, if weights that were the best can no longer be saved."""
-        if self._goal is None or self._claimed <= self._in_hand:
+    def warning_if_lost(self) -> str | None:
+        """Returns a warning, once, if weights that were the best can no longer be saved."""
+        if self._goal is None or self._claimed <= self._secured:
             return None
         value, self._claimed = self._goal.score(self._claimed), -math.inf
         return f"The weights that earned {self._goal.metric} {value:.6g} could not be saved as the best."
 
     @property
-    def _in_hand(self) -> float:
+    def _secured(self) -> float:
         held = self.held.report.values if self.held else {}
         return max(self._stored, self._score(self.being_written), self._score(held))
 

@@ -18,6 +18,9 @@ _ASSUMED_UPTIME_S = 3600
 _SHORTEST_S, _LONGEST_S = 30, 1800
 _LONGEST_RETRY_S = 30
 
+Seal = Callable[[Manifest], None]
+"""Starts to store a manifest, which must lead to a call of `note_sealed`."""
+
 
 def young_daly_s(cost_s: float, uptime_s: float, failures: int) -> float:
     """The interval that balances time spent saving against work lost: √(2 · cost · time between failures).
@@ -30,27 +33,17 @@ def young_daly_s(cost_s: float, uptime_s: float, failures: int) -> float:
 
 @dataclass
 class _PendingCheckpoint:
-    name: str
+    manifest: Manifest
+    """It lacks the size and the checksums until the files are saved."""
     writer: BlockHandle
-    progress: Progress
-    verdicts: Verdicts
-    metrics: dict[str, float]
-    ordered_at: float
-    weights_only: bool
-    resume_from: str | None = None
+    order: Save | SaveBest
     saved: Saved | None = None
 
 
 class CheckpointSaver:
-    """One checkpoint is written at a time. `seal` stores a manifest, and must lead to `note_sealed`."""
+    """Has the leader write one checkpoint at a time."""
 
-    def __init__(
-        self,
-        settings: AttemptSettings,
-        outbox: Outbox,
-        events: EventRecorder,
-        seal: Callable[[Manifest], None],
-    ) -> None:
+    def __init__(self, settings: AttemptSettings, outbox: Outbox, events: EventRecorder, seal: Seal) -> None:
         self._settings = settings
         self._clock = outbox.clock
         self._outbox = outbox
@@ -78,7 +71,7 @@ class CheckpointSaver:
         return self._pending is not None
 
     @property
-    def able(self) -> bool:
+    def can_save(self) -> bool:
         return not self.busy and self._clock() >= self._retry_at
 
     @property
@@ -86,67 +79,76 @@ class CheckpointSaver:
         now = self._clock()
         every_s = self._settings.spec.checkpoints.every_s
         every_s = every_s or young_daly_s(self._cost_s, now - self._started_at, self._failures)
-        return self.able and now - self._saved_at >= every_s
-
-    def holds(self, state: TrainingState) -> bool:
-        return self._latest == (state.ledger.progress(), state.verdicts)
+        return self.can_save and now - self._saved_at >= every_s
 
     @property
     def held_due(self) -> bool:
-        return self.best.held is not None and self.able
+        return self.best.held is not None and self.can_save
 
-    def order(self, writer: BlockHandle, state: TrainingState, *, provisional: bool = False) -> None:
-        metrics = state.curves.at(state.ledger.samples)
-        pending = self._begin(writer, state.ledger.progress(), state.verdicts, metrics)
-        if provisional:
-            pending.resume_from = self.newest or ""
-        writer.send(Save(pending.name))
+    def ensure_saved(self, leader: BlockHandle, state: TrainingState, script_exiting: bool) -> bool:
+        """Returns whether storage holds the present state and the best weights. If not, orders a save."""
+        stored = self._latest == (state.ledger.progress(), state.verdicts)
+        if self.can_save and not stored:
+            manifest = self._order_state(leader, state)
+            manifest.resume_from = (self.newest or "") if script_exiting else None
+        self.order_held(state)
+        return stored and not self.best.unstored
+
+    def secure_best(self, leader: BlockHandle, state: TrainingState) -> bool:
+        """Saves an epoch's weights if they are the best, and returns whether training may go on.
+
+        Training waits for an earlier save to finish, but not for an outage to end.
+        """
+        if state.between_epochs and self.best.claim(state.curves.at(state.ledger.samples)):
+            if not self.can_save:
+                return self.error is not None
+            self._order_state(leader, state)
+        return True
 
     def order_held(self, state: TrainingState) -> None:
         """Saves the best weights that a leader holds, if there are any and storage is free."""
-        if (held := self.best.held) and self.able:
+        if (held := self.best.held) and self.can_save:
             progress = Progress(held.epoch, held.report.samples, state.ledger.budget.dataset_size, [])
-            pending = self._begin(held.leader, progress, Verdicts(), held.report.values, weights_only=True)
-            held.leader.send(SaveBest(pending.name))
+            self._order(held.leader, SaveBest, progress, Verdicts(), held.report.values)
 
-    def _begin(
+    def _order_state(self, leader: BlockHandle, state: TrainingState) -> Manifest:
+        metrics = state.curves.at(state.ledger.samples)
+        return self._order(leader, Save, state.ledger.progress(), state.verdicts, metrics)
+
+    def _order(
         self,
         writer: BlockHandle,
+        kind: type[Save | SaveBest],
         progress: Progress,
         verdicts: Verdicts,
         metrics: dict[str, float],
-        *,
-        weights_only: bool = False,
-    ) -> _PendingCheckpoint:
+    ) -> Manifest:
         self._number += 1
-        name = checkpoint_name(self._settings.attempt, self._number)
-        self._pending = _PendingCheckpoint(
-            name, writer, progress, verdicts, metrics, self._clock(), weights_only
+        order = kind(checkpoint_name(self._settings.attempt, self._number))
+        manifest = Manifest(
+            name=order.name,
+            created_at=self._clock(),
+            progress=progress,
+            verdicts=verdicts,
+            metrics=metrics,
+            size_bytes=0,
+            sha256={},
         )
-        self.best.being_written = metrics
-        return self._pending
+        self._pending, self.best.being_written = _PendingCheckpoint(manifest, writer, order), metrics
+        writer.send(order)
+        return manifest
 
     def note_saved(self, saved: Saved) -> None:
-        pending = self._pending
-        if not pending or pending.name != saved.name:
+        if not self._pending or self._pending.order.name != saved.name:
             return
         if saved.error:
             self._fail(saved.error)
             return
-        pending.saved = saved
+        self._pending.saved, manifest = saved, self._pending.manifest
+        manifest.size_bytes, manifest.sha256 = saved.size_bytes, saved.sha256
         if saved.held:  # The leader may have found better weights since the order was sent.
-            pending.progress = replace(pending.progress, samples=saved.held.samples)
-            pending.metrics = self.best.being_written = saved.held.values
-        manifest = Manifest(
-            name=saved.name,
-            created_at=pending.ordered_at,
-            progress=pending.progress,
-            verdicts=pending.verdicts,
-            resume_from=pending.resume_from,
-            metrics=pending.metrics,
-            size_bytes=saved.size_bytes,
-            sha256=saved.sha256,
-        )
+            manifest.progress = replace(manifest.progress, samples=saved.held.samples)
+            manifest.metrics = self.best.being_written = saved.held.values
         self._seal(manifest)
 
     def note_sealed(self, manifest: Manifest, error: str | None) -> None:
@@ -160,8 +162,8 @@ class CheckpointSaver:
         if self.error:
             self._outbox.add(Event(now, "storage", "Storage works again", samples))
         # The whole write counts as the cost: it competes with training although it does not stop it.
-        cost_s = now - pending.ordered_at
-        if not pending.weights_only:
+        cost_s = now - manifest.created_at
+        if isinstance(pending.order, Save):
             self._cost_s, self._saved_at = cost_s, now
             self._latest, self.newest = (manifest.progress, manifest.verdicts), manifest.name
         self._end()
@@ -180,11 +182,11 @@ class CheckpointSaver:
             self._events.add("checkpoint", problem)
 
     def note_changed(self) -> None:
-        """The script has run code, and perhaps reported, without the ledger moving."""
+        """Notes that the script has run code, and perhaps reported, without the ledger moving."""
         self._latest = None
 
     def note_failure(self) -> None:
-        """A block has been lost, so it pays to save more often."""
+        """Notes that a block has been lost, so it pays to save more often."""
         self._failures += 1
 
     def note_trouble(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""What to tell the owner of a job that cannot do as its spec says."""
+"""Warnings for the owner of a job that cannot do as its spec says."""
 
 from collections.abc import Iterator
 
@@ -31,8 +31,8 @@ def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
 
 
 def at_end(spec: JobSpec, state: TrainingState, best: BestWeights) -> Iterator[str]:
-    if loss := best.loss():
-        yield loss
+    if warning := best.warning_if_lost():
+        yield warning
     if not (reported := state.curves.names) or spec.check:
         return
     names = ", ".join(reported[:10])

@@ -11,14 +11,14 @@ from shoal.text import counted
 
 @dataclass
 class StateTransfer:
-    """State that is on its way. It has arrived when no block is awaited."""
+    """State that is on its way to blocks. It has arrived when no block is awaited."""
 
     since: float
     """When the job stopped training for it."""
     awaited: set[str] = field(default_factory=set)
     newcomers: list[BlockHandle] = field(default_factory=list)
     parts: list[str] = field(default_factory=list)
-    """What the members take from the leader, because theirs differs."""
+    """The parts of the state that members take from the leader, because theirs differ."""
 
     @classmethod
     def from_storage(cls, blocks: list[BlockHandle], order: m.Restore, since: float) -> "StateTransfer":
@@ -40,7 +40,7 @@ class StateTransfer:
         rounds.broadcast(m.CopyState(rounds.membership, names[1:], parts))
         return cls(since, set(names), parts=parts)
 
-    def adopt(self, rounds: Rounds, events: EventRecorder, now: float) -> None:
+    def complete(self, rounds: Rounds, events: EventRecorder, now: float) -> None:
         """Has the receivers use what came from the leader, which makes members of the newcomers."""
         if self.parts:
             rounds.broadcast(m.LoadState(self.parts))

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from shoal.protocol.messages import RoundPlan
 from shoal.protocol.progress import Budget
-from shoal.service.coordinator.rounds.plan import RoundPlan
 from shoal.spec import JobSpec
 
 _ROUNDS_BEFORE_RESTORE, _ROUNDS = 3, 5

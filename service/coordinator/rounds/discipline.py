@@ -10,7 +10,6 @@ from typing import ClassVar
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import count
 from shoal.protocol.progress import Span
-from shoal.service.coordinator.rounds.plan import RoundPlan
 from shoal.spec import Sync
 
 
@@ -39,7 +38,7 @@ class Round:
     """Whether workers' optimisers step on different gradients."""
 
     number: int
-    plan: RoundPlan
+    plan: m.RoundPlan
     position: int
     best_score: float | None = None
     leases: list[SampleLease] = field(default_factory=list)
@@ -93,7 +92,7 @@ class OverlappedRound(Round):
     overlaps = True
 
 
-def discipline_for(sync: Sync, plan: RoundPlan) -> type[Round]:
+def discipline_for(sync: Sync, plan: m.RoundPlan) -> type[Round]:
     if plan.steps == 1:
         return ExactRound
     return OverlappedRound if sync.overlap else LocalSgdRound

@@ -3,12 +3,11 @@
 from collections import defaultdict
 
 from shoal.protocol.ledger import Ledger
-from shoal.protocol.messages import Activity, Membership
+from shoal.protocol.messages import Activity, Membership, RoundPlan
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.discipline import Round
 from shoal.service.coordinator.rounds.periods import Periods
-from shoal.service.coordinator.rounds.plan import RoundPlan
 from shoal.service.coordinator.rounds.stragglers import Stragglers
 from shoal.spec import JobSpec
 

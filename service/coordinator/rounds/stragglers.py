@@ -1,7 +1,9 @@
-"""Finds the blocks that are slower than the rest, so that they can be dealt fewer steps."""
+"""Finds the blocks that are slower than the rest, and gives them fewer of a round's steps."""
 
 from collections import Counter, defaultdict
 
+from shoal.protocol.messages import RoundPlan
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.rounds.discipline import Round
 
 _EVIDENCE_S = 1.0
@@ -11,7 +13,7 @@ _CLEARLY_SLOWER = 0.8
 class Stragglers:
     def __init__(self) -> None:
         self.speeds: dict[str, float] = {}
-        """Of each slow block, as a share of the fastest's."""
+        """The speed of each slow block, as a share of the fastest block's."""
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._steps: Counter[str] = Counter()
 
@@ -31,3 +33,11 @@ class Stragglers:
         self.speeds = {block: fastest / s for block, s in step_s.items() if fastest < _CLEARLY_SLOWER * s}
         self._seconds.clear()
         self._steps.clear()
+
+
+def participants(plan: RoundPlan, step: int, blocks: list[BlockHandle]) -> list[BlockHandle]:
+    """The blocks that train in a step. A slow block's steps are spread evenly, from the first on."""
+    speeds = [plan.speeds.get(block.name, 1) for block in blocks]
+    fastest = max(speeds)
+    counts = [max(1, round(plan.steps * speed / fastest)) if fastest else plan.steps for speed in speeds]
+    return [block for block, own in zip(blocks, counts, strict=True) if step * own % plan.steps < own]

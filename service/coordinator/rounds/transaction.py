@@ -7,7 +7,7 @@ from shoal.protocol.ledger import Ledger, count, cut, share
 from shoal.protocol.progress import Span
 from shoal.service.coordinator.block import BlockHandle, WorkerId
 from shoal.service.coordinator.rounds.discipline import Round, SampleLease, discipline_for
-from shoal.service.coordinator.rounds.plan import RoundPlan
+from shoal.service.coordinator.rounds.stragglers import participants
 from shoal.spec import Sync
 
 _Batch = tuple[list[Span], list[BlockHandle]]
@@ -18,12 +18,17 @@ class Rounds:
     """The members, and the rounds they have open: one that is being exchanged, and perhaps the next."""
 
     def __init__(self, sync: Sync) -> None:
-        self._sync = sync
+        self.sync = sync
         self.members: list[BlockHandle] = []
         self.membership = m.Membership(0, {})
         self.open: list[Round] = []
         self.dealt = 0
         self._unanswered: dict[WorkerId, deque[SampleLease]] = defaultdict(deque)
+
+    @property
+    def script_exiting(self) -> bool:
+        """Whether some member's script has left its loop."""
+        return any(worker.exiting for block in self.members for worker in block.workers.values())
 
     def renumber(self, newcomers: list[BlockHandle] | None = None) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
@@ -32,14 +37,14 @@ class Rounds:
             self.membership.number + 1, {block.name: block.size for block in blocks}
         )
 
-    def deal(self, ledger: Ledger, plan: RoundPlan, best_score: float | None = None) -> None:
+    def deal(self, ledger: Ledger, plan: m.RoundPlan, best_score: float | None = None) -> None:
         self.dealt += 1
-        round = discipline_for(self._sync, plan)(self.dealt, plan, ledger.position, best_score)
+        round = discipline_for(self.sync, plan)(self.dealt, plan, ledger.position, best_score)
         batches: list[_Batch] = []
         while ledger.pending and len(batches) < plan.steps:
-            participants = plan.participants(len(batches), self.members)
-            size = plan.batch_size * sum(block.size for block in participants) // self.membership.workers
-            batches.append((ledger.lease(_without_lone_samples(ledger, size)), participants))
+            blocks = participants(plan, len(batches), self.members)
+            size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
+            batches.append((ledger.lease(_without_lone_samples(ledger, size)), blocks))
         self._train(round, ledger, batches)
         self.open.append(round)
         if len(self.open) == 1:
@@ -48,10 +53,10 @@ class Rounds:
     def _train(self, round: Round, ledger: Ledger, batches: list[_Batch]) -> None:
         positions = [round.position + round.samples]
         plan, shares = round.plan, []
-        for spans, participants in batches:
+        for spans, blocks in batches:
             positions.append(positions[-1] + count(spans))
-            workers = [(block.name, rank) for block in participants for rank in range(block.size)]
-            # A script that never meets a lone sample in a full batch, or by itself, may not survive one.
+            workers = [(block.name, rank) for block in blocks for rank in range(block.size)]
+            # A script that would never get a lone sample from a full batch may fail on one.
             if ledger.budget.batch_norm_1d or plan.batch_size >= 2 * self.membership.workers:
                 del workers[max(1, count(spans) // 2) :]
             shares.append(dict(zip(workers, share(spans, len(workers)), strict=True)))
@@ -64,18 +69,14 @@ class Rounds:
                 round.leases.append(lease)
                 self._unanswered[block.name, rank].append(lease)
                 order = m.Train(
-                    membership=self.membership,
-                    round=round.number,
-                    epoch=ledger.epoch,
-                    steps=steps,
-                    positions=positions,
-                    batch_size=plan.batch_size,
-                    local_steps=plan.local_steps,
-                    discipline=round.discipline,
-                    noise_scale=plan.noise_scale,
-                    measure_noise=plan.measure_noise,
-                    largest_pass=plan.largest_pass,
-                    best_score=round.best_score,
+                    self.membership,
+                    round.number,
+                    round.discipline,
+                    plan,
+                    ledger.epoch,
+                    steps,
+                    positions,
+                    round.best_score,
                 )
                 block.workers[rank].send(order)
 
@@ -138,7 +139,7 @@ class Rounds:
 
 
 def _without_lone_samples(ledger: Ledger, size: int) -> int:
-    """Work that is dealt again shifts the batches, and must not leave BatchNorm a last one of one sample."""
+    """Samples that are dealt again shift the batches, which must not leave BatchNorm a batch of one."""
     if not ledger.budget.batch_norm or ledger.budget.batch_size == 1:
         return max(1, size)
     size = max(2, size)

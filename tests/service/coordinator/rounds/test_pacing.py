@@ -37,7 +37,8 @@ class Job:
                     steps = self.steps[block.name] = sum(map(bool, order.steps))
                     seconds = {
                         "compute": steps * own_s,
-                        "block_averaging": block_s * steps / order.local_steps + rank * sibling_s * steps,
+                        "block_averaging": block_s * steps / order.plan.local_steps
+                        + rank * sibling_s * steps,
                     }
                     work = m.Trained(sum(map(count, order.steps)), seconds, lr=lr)
                     self.rounds.note_work(self.ledger, block, rank, work)

@@ -1,0 +1,65 @@
+"""What happens when a block dies: each way in which that is noticed, and how the job goes on without it."""
+
+from dataclasses import dataclass
+
+from shoal.service.coordinator.block import BlockHandle, describe_exit
+from shoal.service.coordinator.outbox import Clock
+from shoal.service.coordinator.supervision import Exited
+from shoal.service.coordinator.training import TrainingController
+
+_TRANSPORT_TRIES = 3
+
+
+@dataclass
+class BlockFailures:
+    clock: Clock
+    silence_s: float
+    training: TrainingController | None = None
+    """None until a worker has built its `Loop`."""
+    _transport_failures: tuple[int, int] = (0, 0)
+    """The round that they happened in, and how many there were."""
+
+    def lose(self, block: BlockHandle, reason: str, *, external_fault: bool = True) -> None:
+        """Every loss comes here. Without an external fault, the block's exit codes may yet fail the job.
+
+        The survivors get a new membership and the block's samples, and its processes are cut off.
+        """
+        training = self.training
+        if training and block.out is None:
+            training.remove(block)
+        block.break_off(reason, self.clock(), external_fault=external_fault)
+        # All would take the next leader's counts and averages. If no block has them whole, a checkpoint does.
+        if training and (members := training.rounds.members) and members[0].name in training.state.behind:
+            self.lose(members[0], "it had no samples in a step, and so could not take the lead")
+
+    def command_exited(self, block: BlockHandle, rank: int, exit: Exited) -> None:
+        block.note_exit(rank, exit)
+        if self.training and block.supervisors[rank].started_at is None:
+            # The requirements have installed on another node, so this one or the package index is at fault.
+            self.lose(block, "the requirements could not be installed on its node")
+        if block.out is None and (exit.code != 0 or block.ready):
+            self.lose(block, describe_exit(rank, exit), external_fault=False)
+
+    def check_heartbeats(self, block: BlockHandle, deaf_s: float) -> None:
+        """`deaf_s` is how long this process was held up and heard nobody, which must not count as silence."""
+        now = self.clock()
+        for rank, supervisor in block.supervisors.items():
+            supervisor.heard_at = min(supervisor.heard_at + deaf_s, now)
+            if not supervisor.over and (silent_s := now - supervisor.heard_at) > self.silence_s:
+                supervisor.over = True
+                self.lose(block, f"worker {rank} was silent for {silent_s:.1f} s")
+                supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
+
+    def transport_failed(self, training: TrainingController, error: str) -> None:
+        """The blocks try again. If that keeps failing in one round, the youngest is given up."""
+        rounds = training.rounds
+        # Timing out on a peer that is still computing is no sign of a broken link.
+        if all(round.trained for round in rounds.open):
+            round, failures = self._transport_failures
+            self._transport_failures = (rounds.dealt, failures + 1 if round == rounds.dealt else 1)
+        if self._transport_failures == (rounds.dealt, _TRANSPORT_TRIES):
+            self._transport_failures = (0, 0)
+            youngest = training.blocks[list(rounds.membership.blocks)[-1]]
+            self.lose(youngest, f"the blocks cannot reach each other: {error}")
+        else:
+            training.retry_under_new_membership()

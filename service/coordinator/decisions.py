@@ -1,0 +1,111 @@
+"""Decides what a job's members do next: another round, or one of the things that happen between rounds."""
+
+from shoal.protocol import messages as m
+from shoal.service.coordinator.rounds.discipline import discipline_for
+from shoal.service.coordinator.training import Phase, TrainingController
+
+
+def advance(training: TrainingController) -> None:
+    """Call it after anything has changed."""
+    if training.failure:
+        return
+    training.end_phase_if_done()
+    training.announce_stop()
+    if training.phase is Phase.BOUNDARY:
+        _at_boundary(training)
+    if _may_overlap(training):
+        training.deal()
+    training.follow_up_departures()
+
+
+def _at_boundary(training: TrainingController) -> None:
+    """The cases are in order of precedence."""
+    state, rounds, check, newcomers = training.state, training.rounds, training.check, training.newcomers
+    over = state.ledger.done or training.stop_reason is not None
+    # The code after the batches runs for an epoch that is cut short too, and may report a best value.
+    cut_short = over and state.ledger.samples > 0 and not (state.between_epochs or state.ledger.done)
+    closing = state.epoch_over or (cut_short and not rounds.script_exiting)
+    if not rounds.members:
+        if newcomers and not training.saver.busy:
+            training.restore(newcomers[:1])
+    elif state.differing:
+        training.copy_differing_parts()
+    elif closing and rounds.membership.workers > 1 and not state.is_settled("networks"):
+        training.settle("networks")
+    elif closing:
+        training.close_epoch()
+    elif (compared := _comparison_due(training, over=over)) and not state.is_settled(compared):
+        training.settle(compared)
+    elif check and check.restore_due(rounds.dealt, over=over):
+        if training.saver.error:
+            training.failure = training.saver.error
+        elif training.ensure_saved():
+            check.restored = True
+            training.restore(rounds.members)
+    elif over:
+        training.finish()
+    elif newcomers:
+        training.admit(newcomers)
+    elif training.saver.secure_best(rounds.members[0], state):
+        _retire_or_train(training)
+
+
+def _comparison_due(training: TrainingController, *, over: bool) -> m.Comparison | None:
+    """Anything but another round must wait until each script has run the code after its last step."""
+    members = training.rounds.members
+    if over or members[0].retiring:
+        return "everything"
+    changing = training.newcomers or any(block.retiring for block in members) or _short_of_workers(training)
+    return "nothing" if changing or training.saver.due or training.check else None
+
+
+def _retire_or_train(training: TrainingController) -> None:
+    members, saver, waiting = training.rounds.members, training.saver, training.waiting
+    leaving = [block for block in members if block.retiring]
+    required = training.desired.assigned if training.check else None
+    if leaving == members and not training.ensure_saved():
+        waiting.reason = "saving a checkpoint before the last block retires"
+    elif members[0].retiring and saver.best.unstored and not saver.error:
+        saver.order_held(training.state)
+    elif leaving:
+        for block in leaving:
+            training.remove(block)
+            block.dismiss(block.retiring or "")
+        _at_boundary(training)
+    elif _short_of_workers(training):
+        training.ensure_saved()
+        waiting.wait_for_minimum()
+    elif not (waiting.gathering(training.blocks, required) or _awaits_verdict(training)):
+        # A save can fall due at any moment, even since this boundary was found to need no settling.
+        if saver.due and training.state.is_settled("nothing"):
+            training.ensure_saved()
+        saver.order_held(training.state)
+        waiting.note_training()
+        training.pacing.note_boundary()
+        training.deal()
+
+
+def _may_overlap(training: TrainingController) -> bool:
+    """Whether to deal the next round while this one travels, which puts off the next round boundary."""
+    rounds, state = training.rounds, training.state
+    return (
+        len(rounds.open) == 1
+        and rounds.open[0].overlaps
+        and len(rounds.members) > 1
+        and bool(state.ledger.pending)
+        and discipline_for(rounds.sync, training.next_plan()).overlaps
+        and not (training.stop_reason or state.skipping_epoch or training.newcomers)
+        and not (training.saver.due or training.saver.held_due)
+        and not (training.check and training.check.restore_due(rounds.dealt, over=False))
+        and not _awaits_verdict(training)
+        and not any(block.retiring for block in rounds.members)
+        and not _short_of_workers(training)
+    )
+
+
+def _short_of_workers(training: TrainingController) -> bool:
+    return training.waiting.short_of_workers(training.desired.min_workers)
+
+
+def _awaits_verdict(training: TrainingController) -> bool:
+    return training.rung_wait.awaited(training.desired.rung, training.state.curves)
