@@ -35,7 +35,7 @@ class _LayerWise(Optimizer):
     def _updates(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         raise NotImplementedError
 
-    def _kept(self, weights: list[Tensor], name: str) -> list[Tensor]:
+    def _buffers(self, weights: list[Tensor], name: str) -> list[Tensor]:
         for weight in weights:
             if name not in self.state[weight]:
                 self.state[weight][name] = torch.zeros_like(weight)
@@ -72,7 +72,7 @@ class LARS(_LayerWise):
             size, slope = _norms(weights), _norms(gradients)
             ratios = group["trust"] * size / (slope + group["weight_decay"] * size + group["eps"])
             torch._foreach_mul_(decayed, ratios.where((size > 0) & (slope > 0), 1).unbind())
-        velocities = self._kept(weights, "momentum_buffer")
+        velocities = self._buffers(weights, "momentum_buffer")
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_add_(velocities, decayed)
         return velocities
@@ -100,7 +100,7 @@ class LAMB(_LayerWise):
 
     def _updates(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         first, second = group["betas"]
-        means, squares = self._kept(weights, "exp_avg"), self._kept(weights, "exp_avg_sq")
+        means, squares = self._buffers(weights, "exp_avg"), self._buffers(weights, "exp_avg_sq")
         for weight in weights:
             self.state[weight]["step"] = self.state[weight].get("step", 0) + 1
         steps = [self.state[weight]["step"] for weight in weights]

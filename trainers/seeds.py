@@ -33,11 +33,11 @@ class Purpose(IntEnum):
 
 
 class Seeds:
-    """The job's are those of its first leader: its Loop's `seed`, and whatever its script gave torch."""
+    """A job's seeds come from its first leader: its Loop's `seed`, and the seed its script gave torch."""
 
     def __init__(self, order: int, device: torch.device, model: nn.Module) -> None:
         self.order = order
-        """Decides each epoch's order of samples."""
+        """The seed of each epoch's order of samples."""
         self._base = _hashed(order, torch.initial_seed())
         self._device = device
         # After each seeding cuDNN waits to rebuild an RNN's dropout, so such a model gets one an epoch.
@@ -50,7 +50,7 @@ class Seeds:
     def use(self, purpose: Purpose, position: int) -> None:
         each_step = purpose <= Purpose.OPTIMIZER
         spared = self._spares_device and each_step and self._device_has_own_stream
-        # Optimisers draw from torch alone, so the other two go on with the pass's own numbers.
+        # Optimisers draw from torch alone, so NumPy and Python go on with the pass's own numbers.
         seed = _seed_torch if purpose in (Purpose.OPTIMIZER, Purpose.AFTER_STEP) else seed_all
         seed(self.of(purpose, position), _CPU if spared else self._device)
         if purpose is not Purpose.EVALUATION and not spared:
@@ -81,7 +81,7 @@ def _seed_numpy_and_python(seed: int) -> None:
 
 @contextmanager
 def preserving_random_state(device: torch.device = _CPU) -> Iterator[None]:
-    """Whatever is seeded or drawn within, the script's own streams go on where they were."""
+    """Restores the random generators on exit, whatever was seeded or drawn meanwhile."""
     torchs = {generator: generator.get_state() for generator in _torch_generators(device)}
     numpys: Any = np.random.get_state()
     pythons = random.getstate()
@@ -95,7 +95,7 @@ def preserving_random_state(device: torch.device = _CPU) -> Iterator[None]:
 
 
 def seed_what_is_unseeded() -> None:
-    """Has a job's workers agree on what a script draws before its loop, such as a `random_split`."""
+    """Makes a job's workers agree on what a script draws before its loop, such as a `random_split`."""
     if (settings := read_worker_settings()) is None:
         return
     seed = _hashed(settings.job_id)

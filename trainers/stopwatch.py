@@ -1,4 +1,4 @@
-"""Where a worker's time goes."""
+"""Measures where a worker's time goes."""
 
 import time
 from collections import defaultdict
@@ -23,7 +23,7 @@ class Stopwatch:
         self._activity, self._since = activity, now
 
     def rename(self, activity: Activity) -> None:
-        """The time since the last switch turns out to have gone on this."""
+        """Charges the time since the last switch to this activity instead."""
         self._activity = activity
 
     @contextmanager
@@ -36,7 +36,7 @@ class Stopwatch:
             self.switch(interrupted)
 
     def take(self) -> dict[Activity, float]:
-        """The seconds since the last call."""
+        """Returns the seconds spent on each activity since the last call."""
         self.switch(self._activity)
         seconds, self._seconds = self._seconds, defaultdict(float)
         return dict(seconds)

@@ -1,4 +1,4 @@
-"""The events of training."""
+"""Records the events of a job's training."""
 
 from collections.abc import Callable, Hashable
 
@@ -11,20 +11,20 @@ _MOST_ONCE_ONLY = 100
 
 
 class EventRecorder:
-    """Records each at the job's present position, and keeps those that recur from flooding the rest."""
+    """Each event is at the job's present position. Events that recur are thinned out."""
 
     def __init__(self, outbox: Outbox, position: Callable[[], int]) -> None:
         self._outbox = outbox
         self._position = position
-        self._told: set[Hashable] = set()
+        self._recorded: set[Hashable] = set()
         self._skipped_steps: set[int] = set()
 
     def add(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
         self._outbox.add(Event(self._outbox.clock(), kind, message, self._position(), cost_s, cost_samples))
 
     def once(self, kind: str, message: str) -> None:
-        if (kind, message) not in self._told and len(self._told) < _MOST_ONCE_ONLY:
-            self._told.add((kind, message))
+        if (kind, message) not in self._recorded and len(self._recorded) < _MOST_ONCE_ONLY:
+            self._recorded.add((kind, message))
             self.add(kind, message)
 
     def skipped(self, step: Skipped) -> None:

@@ -1,4 +1,4 @@
-"""What a coordinator has to tell the control plane, kept until that is acknowledged."""
+"""Keeps a coordinator's logs, metrics and events until the control plane has acknowledged them."""
 
 from collections import deque
 from collections.abc import Callable

@@ -25,7 +25,7 @@ class TrainingState:
         self.skipping_epoch = False
         self.between_epochs = False
         self.differing: set[str] = set()
-        """Parts of the workers' state that are not the leader's."""
+        """The parts of the state in which some worker differs from the leader."""
         self.behind: set[str] = set()
         """Blocks that had no samples in an exact step, so that their scripts have missed it."""
         self.stop_announced = False
@@ -39,11 +39,11 @@ class TrainingState:
         return not self.ledger.leased and (self.skipping_epoch or not self.ledger.pending)
 
     def is_settled(self, compared: m.Comparison) -> bool:
-        """Whether every worker has had its say since the last round, and this much has been compared."""
+        """Whether every worker has settled since the last round, with at least this much compared."""
         return _THOROUGHNESS.index(self._settled) >= _THOROUGHNESS.index(compared)
 
     def unsettle(self) -> None:
-        """A script is about to run, and may have more to say."""
+        """Notes that a script is about to run, and so may report, stop or change its state."""
         self._settled = None
 
     def settle(self, compared: m.Comparison, differing: set[str]) -> None:
@@ -70,8 +70,8 @@ class TrainingState:
     def note_skipped(self, samples: int) -> None:
         self.verdicts = replace(self.verdicts, skipped_samples=self.verdicts.skipped_samples + samples)
 
-    def _judge(self, point: MetricPoint, in_passing: bool) -> None:
+    def _judge(self, point: MetricPoint, within_epoch: bool) -> None:
         if self._rule:
             self.verdicts = stop_rule.after_value(
-                self._rule, self.ledger.budget, self.verdicts, point, target_only=in_passing
+                self._rule, self.ledger.budget, self.verdicts, point, target_only=within_epoch
             )

@@ -1,4 +1,4 @@
-"""Samples: their order, their loading, and the node's cache of data sets.
+"""Samples: their source, their order, their loading, and the node's cache of data sets.
 
 It uses no other folder of `shoal.trainers`.
 """

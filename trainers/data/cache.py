@@ -61,7 +61,7 @@ def entry(name: str, fill: Callable[[Path], object], size: int = 0) -> Path:
 
 
 def _make_room(root: Path, name: str, size: int) -> None:
-    """Deletes the folders that have gone unused for longest, and books the room."""
+    """Deletes the folders that have gone unused for longest, and reserves the room."""
     limit = _limit()
     with (root / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""A few samples of a data set, boiled down so that a worker can tell whether it has the job's data."""
+"""A summary of a few samples of a data set, by which a worker can tell whether it has the job's data."""
 
 import time
 import zlib
@@ -16,37 +16,39 @@ from shoal.trainers.seeds import preserving_random_state, seed_all
 _SAMPLES, _LEAVES, _VALUES = 16, 32, 4096
 _LONGEST_S = 2.0
 _TOLERANCE = 1e-3
-"""Other processors round an image's resizing otherwise."""
+"""Processors differ in how they round when they resize an image."""
 
-_Print = dict[str, tuple[float, float]]
+_Summary = dict[str, tuple[float, float]]
 """For each leaf of a sample, by its path: a weighted sum, and the size against which sums are compared."""
 
 
 class DatasetFingerprint:
-    """Augmentation passes: global generators are pinned, and what still varies is left out."""
+    """Augmentation does not change it: global generators are seeded, and what still varies is left out."""
 
     def __init__(self, dataset: Any) -> None:
-        self._prints: dict[int, _Print] = {}
-        unsteady: set[str] = set()
+        self._summaries: dict[int, _Summary] = {}
+        varying: set[str] = set()
         deadline_s = time.monotonic() + _LONGEST_S
         with preserving_random_state():
             for index in np.random.RandomState(0).randint(len(dataset), size=_SAMPLES).tolist():
                 first, second = _read(dataset, index), _read(dataset, index)
-                unsteady |= {path for path in first | second if first.get(path) != second.get(path)}
-                self._prints[index] = first
+                varying |= {path for path in first | second if first.get(path) != second.get(path)}
+                self._summaries[index] = first
                 if time.monotonic() > deadline_s:
                     break
-        for own in self._prints.values():
-            for path in unsteady & own.keys():
+        for own in self._summaries.values():
+            for path in varying & own.keys():
                 del own[path]
 
-    def state_dict(self) -> dict[int, _Print]:
-        return self._prints
+    def state_dict(self) -> dict[int, _Summary]:
+        return self._summaries
 
-    def load_state_dict(self, jobs: dict[int, _Print]) -> None:
-        shared = self._prints.keys() & jobs.keys()
+    def load_state_dict(self, job_summaries: dict[int, _Summary]) -> None:
+        shared = self._summaries.keys() & job_summaries.keys()
         differing = {
-            index: path for index in sorted(shared) if (path := _differs(self._prints[index], jobs[index]))
+            index: path
+            for index in sorted(shared)
+            if (path := _differs(self._summaries[index], job_summaries[index]))
         }
         # A generator of the data set's own may augment one sample alike twice, by chance.
         if len(differing) >= min(2, max(1, len(shared))):
@@ -56,10 +58,10 @@ class DatasetFingerprint:
                 f"such as dataset[{index}]{path.strip()}. Seed any random split, sort lists of files and "
                 "labels, and give every node the same data"
             )
-        self._prints = jobs
+        self._summaries = job_summaries
 
 
-def _differs(own: _Print, theirs: _Print) -> str | None:
+def _differs(own: _Summary, theirs: _Summary) -> str | None:
     for path in sorted(own.keys() & theirs.keys()):
         (total, size), (other, _) = own[path], theirs[path]
         if abs(total - other) > _TOLERANCE * size:
@@ -67,7 +69,7 @@ def _differs(own: _Print, theirs: _Print) -> str | None:
     return None
 
 
-def _read(dataset: Any, index: int) -> _Print:
+def _read(dataset: Any, index: int) -> _Summary:
     seed_all(index % 2**32)
     try:
         return dict(islice(_leaves(dataset[index], ""), _LEAVES))
@@ -88,12 +90,12 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, tuple[float, float]]]:
         case Tensor():
             flat = value.detach().to_dense().reshape(-1)
             kind = torch.float64 if flat.is_floating_point() else torch.int64
-            yield path, _summary(flat[:: 1 + len(flat) // _VALUES].to("cpu", kind).numpy())
+            yield path, _weighted_sum(flat[:: 1 + len(flat) // _VALUES].to("cpu", kind).numpy())
         case _ if (array := np.asarray(value)).dtype.kind in "biuf":  # Numbers, arrays and PIL's images.
-            yield path, _summary(array.reshape(-1)[:: 1 + array.size // _VALUES])
+            yield path, _weighted_sum(array.reshape(-1)[:: 1 + array.size // _VALUES])
 
 
-def _summary(values: Any) -> tuple[float, float]:
+def _weighted_sum(values: Any) -> tuple[float, float]:
     exact = values.dtype.kind != "f" and len(values) == 1
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
     return float(values @ np.cos(np.arange(len(values)) ** 2)), 0.0 if exact else float(

@@ -1,4 +1,4 @@
-"""Loads batches in other processes, ahead of their turn."""
+"""Loads batches in other processes, before they are needed."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -23,7 +23,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class Prefetcher(Generic[Key]):
-    """One endless `DataLoader`, fed with guesses. A resize spoils a few of those, and restarts no process."""
+    """One endless `DataLoader`, fed with guessed keys. A resize wastes a few, and restarts no process."""
 
     def __init__(self, load: Callable[[Key], Any], processes: int, *, pin: bool) -> None:
         self._guesses: Iterator[Key] = iter(())

@@ -1,4 +1,4 @@
-"""A worker's half of the round: it carries out the coordinator's orders. Start reading at `worker.py`.
+"""A worker's half of the round. Training loops drive `session.py`, and `worker.py` carries out orders.
 
 It may use `sync`, `state`, `step` and `data`.
 """

@@ -8,9 +8,9 @@ from typing import Any
 class LoopCursor:
     epoch: int = -1
     position: int = 0
-    """The samples of the whole job that lie behind the present step."""
+    """How many samples of the whole job come before the present step."""
     in_epoch: bool = False
-    """The code before the epoch's batches has run, and the code after them has not."""
+    """Whether the code before the epoch's batches has run, and the code after them has not."""
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,4 +1,4 @@
-"""What a worker hands control back to the script with."""
+"""What a worker yields when it needs the script to run."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,15 +15,15 @@ class MicroBatch:
     positions: list[int]
     order: Train
     last: bool
-    """Of its step."""
+    """Whether it is the last of its step."""
     taken: bool = False
     loss: Tensor | None = None
 
 
 class LoopEvent(Enum):
-    """Why it does so without a batch."""
+    """Why the script must run, when there is no micro-batch for it."""
 
     EPOCH_START = auto()
     EPOCH_END = auto()
     ROUND_BOUNDARY = auto()
-    """What the script does after a step must be done before the worker goes on."""
+    """The script's code after its last step must run before the worker goes on."""

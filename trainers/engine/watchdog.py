@@ -39,9 +39,9 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def catch_sigterm(self) -> None:
-        """From now on SIGTERM is a notice: the block commits its work and then leaves.
+        """From now on SIGTERM is a notice to leave: the block commits its work and then leaves.
 
-        A handler of the script's own is put off until then. It would end the whole job's training.
+        The script's own handler is put off until then, because it would end the whole job's training.
         """
         if threading.current_thread() is not threading.main_thread():
             return

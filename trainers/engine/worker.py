@@ -163,7 +163,7 @@ class Worker:
             yield from self._load_state(tree)
 
     def _load_state(self, tree: Tree) -> Iterator[LoopEvent]:
-        """Within an epoch, the script's code before the batches runs again, and must not count twice."""
+        """Mid-epoch, the script's code before the batches runs again. A second load undoes its effects."""
         stepper = self.trainer.stepper
         late = tree.get("place", {}).get("in_epoch", False) and not self.cursor.in_epoch
         self._restart_may_be_meant = not late or bool(self.state.registered)

@@ -18,23 +18,23 @@ _Tree = dict[str, list[_Parts]]
 
 _TRAIN = ("train", "training")
 _TEST = ("val", "valid", "validation", "validate", "dev", "eval", "evaluation", "test", "testing", "holdout")
-"""In order of preference."""
+"""The names of a test split, in order of preference."""
 _NEVER_A_CLASS = ("training", "val", "validation", "test", "testing")
 _PART = re.compile(r"(fold|split|part|batch|shard)[ _-]*\d+", re.IGNORECASE)
 _STRAY = (".", "__MACOSX", "@eaDir")
-"""What desktops, archivers and notebooks scatter among pictures."""
+"""The names of what desktops, archivers and notebooks scatter among pictures."""
 _ADVICE = "Arrange them as train/CLASS/ and, if you have test pictures, val/CLASS/"
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     train: Pictures
     test: Pictures
     notes: list[str]
     """For the job's log: what is trained on, tested on and left out."""
 
 
-def read_layout(path: Path) -> Layout:
+def read_layout(path: Path) -> FolderLayout:
     """Without test pictures that have classes, a fifth of each class is held out."""
     if not path.is_dir():
         raise RecipeError(f"{path} is not a folder")
@@ -61,7 +61,7 @@ def read_layout(path: Path) -> Layout:
         f"and {counts[1]:,} to test on, {source}."
     )
     unused = _unused(path, files, train, test) if sum(counts) < len(files) else []
-    return Layout(train, test, [summary, *doubts, *unused])
+    return FolderLayout(train, test, [summary, *doubts, *unused])
 
 
 def _files(path: Path) -> list[_Parts]:
@@ -117,7 +117,7 @@ def _qualifiers(name: str) -> frozenset[str]:
 
 
 def _named(names: list[str], words: tuple[str, ...]) -> list[str]:
-    """Those with one of the words in them, as in `seg_train`, `TestSet` or `val2017`, the plainest first."""
+    """The names that contain one of the words, as `seg_train` or `val2017` do, the plainest first."""
 
     def rank(name: str) -> tuple[bool, int] | None:
         stems = _stems(name)

@@ -104,7 +104,7 @@ def read_cifar(path: Path, classes: int) -> Parts:
 
 
 def _contents(place: Path, names: set[str]) -> dict[str, bytes]:
-    """Those of the named files that are in a folder or an archive."""
+    """Reads whichever of the named files are in a folder or an archive."""
     if place.is_dir():
         return {name: (place / name).read_bytes() for name in names if (place / name).is_file()}
     if not place.name.endswith((".tar", ".tar.gz", ".tgz")):

@@ -47,7 +47,7 @@ class ImageData:
     classes: list[str]
     side: int
     mean: list[float]
-    """By channel, of pixels scaled to lie between 0 and 1."""
+    """The statistics of each channel, for pixels scaled to lie between 0 and 1."""
     std: list[float]
     shift: int = 0
     """How many pixels an image may move each way."""

@@ -12,14 +12,14 @@ SUFFIXES = {
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
 UNREADABLE_SUFFIXES = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".nef", ".svg"}
-"""Pictures too, but in formats that Pillow does not decode."""
+"""The suffixes of picture formats that Pillow does not decode."""
 
 _PALE = 224
 """A drawing with no visible value below this would vanish on white."""
 
 
 def read_picture(path: Path) -> Image.Image:
-    """Upright, opaque, and in RGB with 8 bits to a channel."""
+    """Returns the picture upright, opaque, and in RGB with 8 bits to a channel."""
     try:
         with Image.open(path) as stored:
             picture = ImageOps.exif_transpose(stored)
@@ -48,7 +48,7 @@ def _to_8_bits(picture: Image.Image, *, sixteen_bits: bool) -> Image.Image:
 
 
 def _on_background(picture: Image.Image) -> Image.Image:
-    """White, as on a page, unless all that is drawn is white too."""
+    """The background is white, as on a page, unless all that is drawn is white too."""
     picture = picture.convert("RGBA")
     pixels = np.asarray(picture)
     visible = pixels[pixels[..., 3] > 0, :3]

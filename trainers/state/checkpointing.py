@@ -37,21 +37,21 @@ class Checkpointer:
         self._snapshots: queue.SimpleQueue[tuple[m.Saved, Tree]] = queue.SimpleQueue()
         self._parameters = state.weights.parameter_names()
         self._masks = set(self._not_finite(state.weights.state_dict()))
-        """What the script itself has filled with infinities."""
+        """The names of the tensors that the script itself has filled with infinities."""
         self._held: tuple[m.Report, Tree] | None = None
         self.best_score: float | None = None
-        """The job's, as of the last round."""
+        """The job's best score, as of the last round."""
         threading.Thread(target=self._write_snapshots, name="checkpoints", daemon=True).start()
 
     def save(self, name: str, started: float) -> None:
-        """Holds training up only for a copy. No save is ordered while another is being written."""
+        """Pauses training only to copy the state. No save is ordered while another is being written."""
         tree = self._state.capture(self._copy)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()
         self._snapshots.put((m.Saved(name, pause_s=time.monotonic() - started), tree))
 
     def hold_if_best(self, report: m.Report) -> bool:
-        """Within an epoch the weights will have moved on before the coordinator can ask for them."""
+        """Copies weights that are the best so far: mid-epoch they change before the coordinator can ask."""
         goal = self._coordinator.welcome.best
         if goal is None or not math.isfinite(value := report.values.get(goal.metric, math.nan)):
             return False
@@ -68,12 +68,14 @@ class Checkpointer:
         self._snapshots.put((m.Saved(name, held=report), tree))
 
     def restore(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
-        """An outage is waited out: starting afresh would lose the job."""
+        """Waits for an outage of storage to end, because starting afresh would lose the job's work."""
         while True:
             try:
                 restored, tree = m.Restored(), None
                 if order.from_storage:
-                    restored, tree = restoring.newest_sound(self._store(self._settings.job_id), order, budget)
+                    restored, tree = restoring.newest_intact(
+                        self._store(self._settings.job_id), order, budget
+                    )
                 if self._settings.start_from and tree is None:
                     self._start_from(*self._settings.start_from)
                 return restored, tree
@@ -107,13 +109,13 @@ class Checkpointer:
             saved, tree = self._snapshots.get()
             try:
                 saved = self._write(saved, tree)
-            except Exception as error:  # Unanswered, the job would wait for this checkpoint for ever.
+            except Exception as error:  # Without an answer the job would wait for ever.
                 saved = replace(saved, error=str(error) or repr(error))
             self._coordinator.send(saved)
 
     def _write(self, saved: m.Saved, tree: Tree) -> m.Saved:
-        if spoilt := [name for name in self._not_finite(tree["model"]) if name not in self._masks]:
-            return replace(saved, error=divergence.in_weights(spoilt[0]), diverged=True)
+        if diverged := [name for name in self._not_finite(tree["model"]) if name not in self._masks]:
+            return replace(saved, error=divergence.in_weights(diverged[0]), diverged=True)
         weights = {
             name: value
             for name, value in tree["model"].items()
@@ -146,7 +148,7 @@ def _fresh_copy(tensor: Tensor) -> Tensor:
 
 @cache
 def _fits_safetensors(dtype: torch.dtype) -> bool:
-    """It has no form for some types, such as complex128, and lists none."""
+    """safetensors cannot hold some types, such as complex128, and has no list of those that it can."""
     try:
         safetensors.torch.load(safetensors.torch.save({"probe": torch.empty(1, dtype=dtype)}))
     except Exception:

@@ -1,4 +1,4 @@
-"""A script's values as plain data that `torch.load(weights_only=True)` accepts, and back as they were."""
+"""Converts a script's values to plain data that `torch.load(weights_only=True)` accepts, and back."""
 
 import io
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -14,7 +14,7 @@ from torch import Tensor
 
 Tree = dict[str, Any]
 TensorMapper = Callable[[str, Tensor], Any]
-"""Is given each tensor with its path, and returns what to put in its place, such as a copy."""
+"""Called with each tensor and its path. Returns what to put in the tensor's place, such as a copy."""
 
 _TAG = "shoal.value"
 """Begins a tuple that stands for a value of another type. Being a tuple, that can still be a dict's key."""
@@ -28,7 +28,7 @@ def as_it_is(_path: str, tensor: Tensor) -> Tensor:
 
 
 def noting_devices(keep: TensorMapper) -> TensorMapper:
-    """For tensors that no module or optimiser will move back to the worker's device."""
+    """Marks tensors that are on a device, where no module or optimiser will move them back to it."""
     return lambda path, tensor: keep(path, tensor) if tensor.is_cpu else (_TAG, "device", keep(path, tensor))
 
 
@@ -83,7 +83,7 @@ def _default_of(mapping: defaultdict[Any, Any], path: str, depth: int) -> list[A
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:
-    """With a device, for a script's own values: they get tensors of their own, where the originals were."""
+    """Pass a device for a script's own values. Their tensors are then copies, where the originals were."""
     if type(value) in _ATOMS:
         return value
     if isinstance(value, Tensor):

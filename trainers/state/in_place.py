@@ -11,9 +11,9 @@ from torch import Tensor
 
 
 class InPlaceLoader:
-    """Each of the old objects takes one new value at most, since the script may have had it in two places.
+    """Each old object is overwritten once at most, since the script may have had it in two places.
 
-    Tensors that are `owned`, as by the model, take none: `{"best": model.state_dict()}` holds those at first.
+    `owned` tensors are never overwritten: at first, `{"best": model.state_dict()}` holds the model's own.
     """
 
     def __init__(self, owned: Iterable[Tensor]) -> None:
@@ -66,7 +66,7 @@ def _fits(old: Any, new: Any) -> bool:
 
 
 def _counterpart(old: dict[Any, Any], key: Any) -> Any:
-    """A defaultdict makes its own, which then has the script's own factories all the way down."""
+    """The old value for a key. A defaultdict makes one, which then has the script's nested factories."""
     makes_own = isinstance(old, defaultdict) and isinstance(old.default_factory, FunctionType)
     return old[key] if makes_own else old.get(key)
 

@@ -24,8 +24,8 @@ class CheckpointsUnreachable(Exception):
     """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
 
 
-def newest_sound(store: CheckpointStore, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
-    """Raises `OSError` while storage is away."""
+def newest_intact(store: CheckpointStore, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
+    """Raises `OSError` while storage is unreachable."""
     names, restored = store.names(), m.Restored()
     if order.newest and not any(name >= order.newest for name in names):
         raise CheckpointsUnreachable(f"its node cannot see checkpoint {order.newest}. {_NOT_SHARED}")

@@ -53,7 +53,7 @@ class WorkerState:
         self.registered[name] = target
 
     def register_schedules(self) -> None:
-        """Scripts forget to register a scheduler that they step. On a new worker it would count afresh."""
+        """Registers the schedulers that the script steps itself, which would restart on a new worker."""
         known, found = set(map(id, self.registered.values())), []
         for schedule in self._stepper.hand_stepped_schedules():
             with suppress(TypeError):
@@ -71,7 +71,7 @@ class WorkerState:
             encode(_contents(target), name)
 
     def capture(self, keep: TensorMapper = as_it_is, only: Collection[str] | None = None) -> Tree:
-        """`only` names some of the parts that `digests` does."""
+        """`only` selects parts, by the names that `digests` gives them."""
         parts = (
             self._parts.keys() if only is None else [_COMPARED[name] for name in only if name in _COMPARED]
         )
@@ -106,7 +106,7 @@ class WorkerState:
         return digests(parts, self._device)
 
     def _is_network(self, target: Stateful | dict[Any, Any]) -> bool:
-        """Such as a critic, an average of the weights or a schedule, and unlike a meter."""
+        """True for a critic, an average of the weights or a schedule, and false for a running metric."""
         if isinstance(target, LRScheduler):
             return True
         if isinstance(target, nn.Module):

@@ -1,4 +1,4 @@
-"""One optimiser step on one worker: its forward passes, clipping, schedule and checks.
+"""One optimiser step on one worker: its micro-batches, accumulation, schedule and checks.
 
 It uses no other folder of `shoal.trainers`.
 """

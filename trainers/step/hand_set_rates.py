@@ -20,7 +20,7 @@ class HandSetRates:
         self._inherited: list[float] = []
         self._steps_taken = 0
         self.restarted: str | None = None
-        """The beginning that this worker's schedule went back to: the `job`'s or the `epoch`'s."""
+        """`job` or `epoch`, if this worker's schedule has gone back to the start of one."""
 
     def begin_epoch(self) -> None:
         self._of_epoch = []

@@ -1,4 +1,4 @@
-"""What a worker must know of the model: its weights, and what a script changes about it on the way."""
+"""The model's parts of a worker's state: its weights, and the attributes that a script may change."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _COMPILED = "_orig_mod."
 
 
 def plain_name(name: str) -> str:
-    """As it is without `torch.compile`, which wraps a module in another."""
+    """The name as it would be without `torch.compile`, which wraps a module in another."""
     return name.replace(_COMPILED, "")
 
 

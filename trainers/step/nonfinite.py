@@ -11,7 +11,7 @@ from shoal.protocol.messages import Skipped
 
 
 class NonFiniteGuard:
-    """A forward pass has already moved BatchNorm's statistics when its gradient turns out to be of no use."""
+    """Counts skipped steps, and undoes what their forward passes did to BatchNorm's statistics."""
 
     def __init__(self, model: nn.Module, send: Callable[[Skipped], None]) -> None:
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
@@ -33,10 +33,10 @@ class NonFiniteGuard:
         self._count(finite, self._position, samples)
 
     def mask(self, finite: Tensor, gradients: list[Tensor], samples: int) -> None:
-        """For a device that must not be waited for. The optimiser still steps, on a gradient of zero."""
-        spoilt = ~finite
+        """Like `note`, without waiting for the device. The optimiser still steps, on a gradient of zero."""
+        not_finite = ~finite
         for gradient in gradients:
-            gradient.masked_fill_(spoilt, 0)
+            gradient.masked_fill_(not_finite, 0)
         for statistic, before in zip(self._statistics, self._before, strict=True):
             torch.where(finite, statistic, before, out=statistic)
         self._unread.append((finite, self._position, samples))
@@ -58,7 +58,7 @@ class NonFiniteGuard:
 
 
 def refuse_scaled(loss: Tensor) -> None:
-    """Nothing would undo a GradScaler's factor, and every step would be thousands of times too long."""
+    """Refuses a GradScaler's loss. Nothing would undo its factor, so each step would be far too long."""
     factors = set()
     node: Any = loss.grad_fn
     for _ in range(3):  # The script may go on to divide the scaled loss.

@@ -26,13 +26,13 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
-    """Those that the script has made. An optimiser keeps no list of them."""
+    """Finds the schedulers that the script has made for an optimiser, which keeps no list of them."""
     found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
     return [one for one in found if getattr(one, "optimizer", None) is optimizer]
 
 
 def move_optimizer(optimizer: Optimizer, device: torch.device) -> None:
-    """Moves what the model's own move leaves: parameters from outside it, and state such as Adagrad's."""
+    """Moves what `model.to` leaves behind: parameters outside the model, and state such as Adagrad's."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.data = parameter.data.to(device)

@@ -1,4 +1,4 @@
-"""Averaging: within a block, between blocks, and compressed on the way.
+"""Averaging within and between blocks: the disciplines, the transport and the compressors.
 
 It may use `state` and `step`.
 """

@@ -16,7 +16,7 @@ Pending = Any
 """A collective that has been started, or None where there was nothing to do."""
 
 # A sibling may evaluate for hours. It is the supervisors' heartbeats that tell whether it is alive.
-_PATIENCE = timedelta(days=30)
+_TIMEOUT = timedelta(days=30)
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
@@ -29,7 +29,7 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
 
 
 class BlockGroup:
-    """The workers of one block. They stand and fall together, so a failed collective ends this process."""
+    """The workers of one block. They fail together, so a failed collective ends this process."""
 
     def __init__(self, device: torch.device, settings: WorkerSettings | None) -> None:
         self.device = device
@@ -44,22 +44,22 @@ class BlockGroup:
             return
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:  # Not elastic, and on several nodes.
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            shared = dist.TCPStore(address, port, None, self.rank == 0, _PATIENCE, False, multi_tenant=True)
+            shared = dist.TCPStore(address, port, None, self.rank == 0, _TIMEOUT, False, multi_tenant=True)
             store = dist.PrefixStore("shoal", shared)
         else:
             host = "127.0.0.1"
             store = dist.FileStore(str(self._settings.block_dir / "rendezvous"), self.size)
-            store.set_timeout(_PATIENCE)
+            store.set_timeout(_TIMEOUT)
         if self.device.type == "cuda":
-            self._group = dist.ProcessGroupNCCL(store, self.rank, self.size, _PATIENCE)
+            self._group = dist.ProcessGroupNCCL(store, self.rank, self.size, _TIMEOUT)
         else:
-            self._group = gloo_group(store, self.rank, self.size, host, _PATIENCE)
+            self._group = gloo_group(store, self.rank, self.size, host, _TIMEOUT)
 
     def start_sum(self, tensor: Tensor) -> Pending:
         return self._group.allreduce([tensor]) if self._group else None
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From the first worker to the others."""
+        """Copies the first worker's tensor to the others."""
         if self._group:
             self.wait(self._group.broadcast([tensor]))
 

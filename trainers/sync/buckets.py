@@ -11,11 +11,11 @@ from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.layout import VectorLayout
 
 Relay = Callable[[slice, Pending], None]
-"""Is told of each part of the vector, and of the sum that will fill it."""
+"""Called with each bucket's span of the vector, and the block's sum that will fill it."""
 
 
 class GradientSum:
-    """Every worker sends every bucket, in one order. Only when it does so is its own affair."""
+    """Every worker sends every bucket in the same order, although they may do so at different moments."""
 
     def __init__(
         self, layout: VectorLayout, block: BlockGroup, vector: Tensor, unit: int, relay: Relay | None
@@ -33,7 +33,7 @@ class GradientSum:
 
     @contextmanager
     def watching(self, *, send: bool) -> Iterator[None]:
-        """For the step's last backward pass. The last bucket always waits, as it also carries the buffers."""
+        """Wraps the step's last backward pass. The last bucket always waits, as it also has the buffers."""
         with ExitStack() as hooks:
             for index in range(self._layout.buckets[-1].indices.stop, len(self._layout.parameters)):
                 hook = partial(self._note_ready, index, send)
@@ -41,7 +41,7 @@ class GradientSum:
             yield
 
     def finish(self) -> None:
-        """Call it once the vector holds all but the gradients."""
+        """Sends the remaining buckets and waits. The vector must already hold all but the gradients."""
         while self._unsent:
             self._send_next()
         for pending in self._pending:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-_FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20  # As in DDP: a small one gets the wire going early.
+_FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20  # As in DDP: a small one starts the sending early.
 _SPARSE = 2.0**-20
 """What a sparse gradient adds to `used`, so that the sum stays below 1 unless some worker's is dense."""
 
@@ -73,9 +73,9 @@ class VectorLayout:
             sum(parameter.numel() for parameter in parameters),
         ]
         self.head = slice(0, sum(self._sizes[:-1]))
-        """All but the parameters."""
+        """The span of the vector that holds everything but the parameters."""
         self.buckets = self._cut_buckets()
-        """In the order of the backward pass. The last also holds the head."""
+        """The buckets come in the order of the backward pass. The last also holds the head."""
 
     def _cut_buckets(self) -> list[Bucket]:
         buckets: list[Bucket] = []

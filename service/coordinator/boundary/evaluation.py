@@ -1,4 +1,4 @@
-"""The time between two epochs, in which workers may share evaluations."""
+"""Shares the samples of an evaluation among the workers that ask for it, between two epochs."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class _Evaluation:
 
 
 class SharedEvaluations:
-    """One begins when each worker has asked for one or closed the epoch, so nobody waits for ever."""
+    """An evaluation begins once each worker has asked for one or closed the epoch, so none can hang."""
 
     def __init__(self, members: list[BlockHandle]) -> None:
         self._present = {(block.name, rank): one for block in members for rank, one in block.workers.items()}
@@ -36,7 +36,7 @@ class SharedEvaluations:
         self._advance()
 
     def leave(self, *workers: WorkerId) -> None:
-        """They have closed the epoch, or are lost. The others score what they still owed."""
+        """Removes workers that have closed the epoch or are lost. The others score what they still owed."""
         orphans: list[Span] = []
         for who in workers:
             self._present.pop(who, None)

@@ -1,4 +1,4 @@
-"""Lets the members out of their loops when training is over, and says why it is."""
+"""Lets the members out of their loops when training is over, and says why it ended."""
 
 from shoal.protocol.messages import Finish
 from shoal.service.coordinator.block import BlockHandle
@@ -31,7 +31,7 @@ class LoopExit:
                 self._withheld.pop().send(self._finish)
 
     def completed_by(self, block: BlockHandle) -> bool:
-        """Whether the code after the loop has run as the leader's, which a late successor's has not."""
+        """Whether this block ran the code after the loop as the leader, and did not take the lead later."""
         if block is not self.leader or block.ending() != "finished":
             return False
         return block.workers[0].exiting is None or block.workers[0].exiting.led

@@ -17,7 +17,7 @@ class LeaderHandover:
         self._waiting_since: float | None = None
 
     def pass_to(self, block: BlockHandle) -> None:
-        """To be called again and again."""
+        """Call it repeatedly: it acts once the last leader has ended, or has taken too long."""
         if block is self._leader:
             return
         if self._waiting_since is None:

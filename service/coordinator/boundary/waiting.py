@@ -22,7 +22,7 @@ class WorkerWait:
         self.reason: str | None = None
         """What holds up the members, for the job's status."""
         self.since: float | None = clock()
-        """Since when the job has lacked the workers to train."""
+        """The time since which the job has lacked the workers to train."""
         self._restored_at = clock()
 
     def note_no_members(self) -> None:

@@ -15,7 +15,7 @@ _LOSS_EVERY_S = 0.5
 
 
 class CurveRecorder:
-    """`judge` is told of each point, and whether it is just the loop's own loss within an epoch."""
+    """`judge` is called with each point, and with whether it is the loop's own loss within an epoch."""
 
     def __init__(self, outbox: Outbox, judge: Callable[[MetricPoint, bool], None]) -> None:
         self._outbox = outbox
@@ -46,7 +46,7 @@ class CurveRecorder:
                 self._loss_samples += lease.work.samples
         if self._loss_samples and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
-                self._record(LOSS, samples, self._loss_sum / self._loss_samples, in_passing=not epoch_over)
+                self._record(LOSS, samples, self._loss_sum / self._loss_samples, within_epoch=not epoch_over)
             self._loss_sum, self._loss_samples, self._loss_at = 0.0, 0, self._outbox.clock()
 
     def forget(self, block: str, after: int) -> None:
@@ -69,9 +69,9 @@ class CurveRecorder:
         """The values that were reported for exactly these weights."""
         return {name: point.value for name, point in self._latest.items() if point.samples == samples}
 
-    def _record(self, name: str, samples: int, value: float, *, in_passing: bool = False) -> None:
+    def _record(self, name: str, samples: int, value: float, *, within_epoch: bool = False) -> None:
         point = MetricPoint(self._outbox.clock(), name, samples, value)
         self._outbox.add(point)
         if name not in self._latest or self._latest[name].samples <= samples:
             self._latest[name] = point
-        self._judge(point, in_passing)
+        self._judge(point, within_epoch)

@@ -1,4 +1,4 @@
-"""Has a search's trial wait for its verdict, so that it trains no further than the rung that stops it."""
+"""Makes a search's trial wait for its verdict, so that it trains no further than the rung that stops it."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ class RungWait:
         self._reached: tuple[Rung, float] | None = None
 
     def awaited(self, rung: Rung | None, curves: CurveRecorder) -> bool:
-        """A trial that passes is given its next rung, and one that does not is stopped."""
+        """Whether the trial is at its rung and must wait. The verdict is either a new rung or a stop."""
         if rung is None:
             return False
         position = rung.at * (self._dataset_size if rung.in_epochs else 1)

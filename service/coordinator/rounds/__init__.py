@@ -1,4 +1,4 @@
-"""One round: how long it is, who trains on what, and its commit.
+"""One round: its discipline, its length, who trains on what, and its commit.
 
 It may use the coordinator's `block`, `outbox` and `control`.
 """

@@ -1,4 +1,4 @@
-"""What `--check` has a job do: a few rounds of each kind that it will meet, around a save and a restore."""
+"""What `--check` runs: a few rounds of each kind that the job will meet, around a save and a restore."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Chooses the shape of each round, and measures how fast rounds go."""
+"""Plans each round, and measures how fast rounds go."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stragglers import Stragglers
 from shoal.spec import JobSpec
 
-_PACE_EVERY_S = 2.0
+_TIMING_EVERY_S = 2.0
 _NOISE_EVERY_STEPS = 8
 _NOISE_MEMORY = 0.98
 _NOISE_MIN_ESTIMATES = 8
@@ -60,12 +60,12 @@ class Pacing:
 
     @property
     def _balances(self) -> bool:
-        """Balancing follows the clock, so by default it spares a run that would otherwise repeat exactly."""
+        """Balancing depends on timing, so by default it is off for a run that would repeat exactly."""
         sync, workers = self._spec.sync, self._spec.workers
         return (sync.auto or workers.min < workers.max) if sync.balance is None else sync.balance
 
     def note_boundary(self) -> None:
-        """Time spent between rounds, as on evaluation, says nothing of their speed."""
+        """Restarts the clock: time between rounds, as on evaluation, says nothing about their speed."""
         self._since = self._outbox.clock()
 
     def note_seconds(self, seconds: dict[Activity, float]) -> None:
@@ -90,7 +90,7 @@ class Pacing:
             self._samples += round.samples
             self._elapsed_s += elapsed_s
             self._compute_s += compute_s
-        if self._elapsed_s >= _PACE_EVERY_S and self._samples:
+        if self._elapsed_s >= _TIMING_EVERY_S and self._samples:
             steps = self._samples / plan.batch_size
             self.samples_per_s = self._samples / self._elapsed_s
             timing = StepTiming(

@@ -12,21 +12,21 @@ from shoal.spec import Sync
 _SHARE = 0.02
 """What each level of averaging may cost, as a share of the computing."""
 _HEADROOM = 1.25
-"""How much longer than the exchange a round must be, to hide it."""
+"""How many times longer than the exchange a round must be, for overlap to hide the exchange."""
 _ORDERS_S = 0.001
 """About what a round's messages cost a worker, which no stopwatch tells apart from waiting."""
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
-_DEAR_S = 0.25
-"""A link this slow is acted on at first sight."""
+_SLOW_LINK_S = 0.25
+"""One measurement of a link this slow is enough to change the periods."""
 
 
 class _Costs(NamedTuple):
-    """In seconds."""
+    """What each part of a round takes, in seconds."""
 
     step: float
     block_average: float
     global_average: float
-    """On the training thread."""
+    """The part of a global average that holds up the training thread."""
     link: float
 
 
@@ -41,7 +41,7 @@ class Periods:
 
     @property
     def current(self) -> tuple[int, int]:
-        """H and H_b."""
+        """The local steps and the block rounds: H and H_b in the paper on hierarchical local SGD."""
         # Once workers' optimiser states differ, equal gradients no longer keep their weights together.
         sync, wanted = self._sync, float(max(self._round_steps, 1 + self._gone_local))
         if sync.qsr_alpha and self._rate < self._peak_rate:  # A rate that is warming up is no reason.
@@ -70,7 +70,7 @@ class Periods:
                 min(exchanged.link_s for exchanged in round.exchanged.values()),
             )
             self._costs.append(costs)
-            if len(self._costs) >= _FEWEST_ROUNDS or costs.link >= _DEAR_S:
+            if len(self._costs) >= _FEWEST_ROUNDS or costs.link >= _SLOW_LINK_S:
                 self._choose(_Costs(*map(median, zip(*self._costs, strict=True))))
 
     def _choose(self, costs: _Costs) -> None:
@@ -78,12 +78,12 @@ class Periods:
         round_steps = (costs.global_average + costs.link) / allowed_s
         if self._sync.overlap and round_steps > 1:
             round_steps = max(2, costs.global_average / allowed_s, _HEADROOM * costs.link / costs.step)
-        self._local_steps = _settle(self._local_steps, costs.block_average / allowed_s)
-        self._round_steps = _settle(self._round_steps, round_steps)
+        self._local_steps = _with_hysteresis(self._local_steps, costs.block_average / allowed_s)
+        self._round_steps = _with_hysteresis(self._round_steps, round_steps)
 
 
 def _own_s(round: Round, activity: Activity) -> float:
-    """In each block, the worker that took least waited for no other. No period would shorten such waits."""
+    """An activity's time without waits for siblings, which is that of each block's quickest worker."""
     blocks = defaultdict(list)
     for lease in round.leases:
         if lease.work:
@@ -91,6 +91,6 @@ def _own_s(round: Round, activity: Activity) -> float:
     return max(map(min, blocks.values()))
 
 
-def _settle(period: int, needed: float) -> int:
+def _with_hysteresis(period: int, needed: float) -> int:
     """Follows a need that has risen at once, and one that has fallen only when it is clear."""
     return max(1, math.ceil(needed)) if not 0.7 * period <= needed <= period else period
