@@ -13,6 +13,8 @@ from shoal.protocol.channel import Channel, Decoder
 from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 
+_DECODER: Decoder[m.ToWorker] = Decoder(m.ToWorker)
+
 
 class AddressBook:
     """The addresses at which the blocks of each membership can be reached."""
@@ -66,7 +68,7 @@ class RemoteCoordinator(CoordinatorClient):
         super().__init__()
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         try:
-            self._channel: Channel[m.ToWorker] = Channel(settings.coordinator, Decoder(m.ToWorker))
+            self._channel = Channel(settings.coordinator, _DECODER)
             self.send(
                 m.Hello(settings.secret, settings.block, settings.rank, settings.size, os.getpid(), budget)
             )

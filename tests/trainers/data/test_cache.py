@@ -1,6 +1,6 @@
 import io
-import subprocess
-import sys
+import multiprocessing
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,21 +48,23 @@ def test_a_recipe_reads_its_path_from_s3(s3, tmp_path):  # noqa: F811
     assert len(load_dataset(params).test) == 7
 
 
+def fill(folder):
+    (folder / "data").write_bytes(bytes(300))
+
+
+def use_and_exit():
+    for name in ("recent", "old", "recent"):
+        cache.entry(name, fill, 300)
+        time.sleep(0.02)  # Longer than the file system's clock takes to tick.
+
+
 def test_the_longest_unused_folder_makes_room_and_one_in_use_stays(monkeypatch):
     monkeypatch.setenv("SHOAL_DATA_CACHE_GB", "1e-6")
-
-    def fill(folder):
-        (folder / "data").write_bytes(bytes(300))
-
     in_use = cache.entry("in-use", fill, 300)
-    earlier = """if True:
-        import time
-        from shoal.trainers.data.cache import entry
-        for name in ("recent", "old", "recent"):
-            entry(name, lambda folder: (folder / "data").write_bytes(bytes(300)), 300)
-            time.sleep(0.02)  # Longer than the file system's clock takes to tick.
-    """
-    subprocess.run([sys.executable, "-c", earlier], check=True)
+    earlier = multiprocessing.get_context("fork").Process(target=use_and_exit)
+    earlier.start()
+    earlier.join()
+    assert earlier.exitcode == 0
 
     def folders():
         return {path.name for path in in_use.parent.iterdir() if path.is_dir()}

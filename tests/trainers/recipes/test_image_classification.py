@@ -30,10 +30,7 @@ def train(tmp_path, monkeypatch):
         main(["image-classification", json.dumps({"onnx": False} | params)])
         return [accuracy for accuracy, _ in reports], reports[0][1]
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other are many times slower.
-    yield run
-    torch.set_num_threads(threads)
+    return run
 
 
 @pytest.mark.slow

@@ -40,4 +40,4 @@ def test_checking_a_step_adds_no_wait(tmp_path, monkeypatch, blocks, sync, per_e
         (tmp_path / str(steps)).mkdir()
         return run_in_threads(tmp_path / str(steps), train, blocks, sync=sync).values[0]
 
-    assert reads(48) - reads(40) == per_eight_steps
+    assert reads(24) - reads(16) == per_eight_steps

@@ -1,12 +1,11 @@
 """Agreement with PyTorch's own distributed training, which runs here in real processes."""
 
-import multiprocessing
-
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support import toy
+from tests.support.forked_job import forking
 from tests.support.oracles import PROBLEM, train_with_pytorch
 from tests.support.threaded_job import run_in_threads
 
@@ -17,9 +16,7 @@ pytestmark = pytest.mark.slow
 def pytorch(tmp_path_factory):
     assert dist.is_gloo_available()
     folder = tmp_path_factory.mktemp("oracles")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.oracles", "torch._dynamo"])
-    processes = [context.Process(target=train_with_pytorch, args=[rank, folder]) for rank in range(4)]
+    processes = [forking.Process(target=train_with_pytorch, args=[rank, folder]) for rank in range(4)]
     for process in processes:
         process.start()
     for process in processes:
