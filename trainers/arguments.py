@@ -7,7 +7,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shoal.protocol.progress import Budget
 
-_AT_A_FIXED_SIZE = "Run the script without a Loop, with `elastic: false`"
+
+def _not_resizable(reason: str) -> TypeError:
+    return TypeError(f"{reason}. Run the script without a Loop, with `elastic: false`")
 
 
 def check_count(name: str, count: object, least: int = 1) -> None:
@@ -37,30 +39,20 @@ def plain_model(model: nn.Module) -> nn.Module:
             )
         model.require_backward_grad_sync = False
         model = model.module
-    if any(
-        _is_a(part, "FullyShardedDataParallel", "FSDPModule", "DTensor")
-        for part in (*model.modules(), *model.parameters())
-    ):
-        raise TypeError(
-            f"A sharded model cannot be resized, since no worker holds all of it. {_AT_A_FIXED_SIZE}"
-        )
-    if (
-        isinstance(model, nn.DataParallel)
-        or len({one.device for one in model.parameters() if one.is_cuda}) > 1
-    ):
-        raise TypeError(
-            f"The loop gives each worker one device, and this model spans several. {_AT_A_FIXED_SIZE}"
-        )
+    parts = (*model.modules(), *model.parameters())
+    if any(_is_a(part, "FullyShardedDataParallel", "FSDPModule", "DTensor") for part in parts):
+        raise _not_resizable("A sharded model cannot be resized, since no worker holds all of it")
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    if isinstance(model, nn.DataParallel) or len(gpus) > 1:
+        raise _not_resizable("The loop gives each worker one device, and this model spans several")
     return model
 
 
 def check_optimizer(optimizer: Optimizer, schedule: LRScheduler | None) -> None:
     if _is_a(optimizer, "ZeroRedundancyOptimizer"):
-        raise TypeError(
-            f"A sharded optimiser cannot be resized, since no worker holds all of it. {_AT_A_FIXED_SIZE}"
-        )
+        raise _not_resizable("A sharded optimiser cannot be resized, since no worker holds all of it")
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise TypeError(f"LBFGS evaluates a batch many times, and the loop does so once. {_AT_A_FIXED_SIZE}")
+        raise _not_resizable("LBFGS evaluates a batch many times, and the loop does so once")
     if isinstance(schedule, ReduceLROnPlateau):
         raise TypeError("Register a plateau scheduler with loop.register(), and step it after each epoch")
 

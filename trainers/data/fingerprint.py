@@ -45,11 +45,8 @@ class DatasetFingerprint:
 
     def load_state_dict(self, job_summaries: dict[int, _Summary]) -> None:
         shared = self._summaries.keys() & job_summaries.keys()
-        differing = {
-            index: path
-            for index in sorted(shared)
-            if (path := _differs(self._summaries[index], job_summaries[index]))
-        }
+        paths = {index: _differs(self._summaries[index], job_summaries[index]) for index in sorted(shared)}
+        differing = {index: path for index, path in paths.items() if path}
         # A generator of the data set's own may augment one sample alike twice, by chance.
         if len(differing) >= min(2, max(1, len(shared))):
             index, path = next(iter(differing.items()))
@@ -98,6 +95,5 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, tuple[float, float]]]:
 def _weighted_sum(values: Any) -> tuple[float, float]:
     exact = values.dtype.kind != "f" and len(values) == 1
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-    return float(values @ np.cos(np.arange(len(values)) ** 2)), 0.0 if exact else float(
-        np.linalg.norm(values)
-    )
+    size = 0.0 if exact else float(np.linalg.norm(values))
+    return float(values @ np.cos(np.arange(len(values)) ** 2)), size

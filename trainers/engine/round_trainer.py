@@ -15,7 +15,7 @@ from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.micro_batches import MicroBatcher, positions_in
-from shoal.trainers.step.nonfinite import NonFiniteGuard, refuse_scaled
+from shoal.trainers.step.nonfinite import refuse_scaled
 from shoal.trainers.step.stepper import Stepper, estimate_noise
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.discipline import STRATEGIES, SyncStrategy
@@ -29,7 +29,6 @@ class RoundTrainer:
     stepper: Stepper
     exchanger: Exchanger
     batcher: MicroBatcher
-    guard: NonFiniteGuard
     hand_set_rates: HandSetRates
     seeds: Seeds
     cursor: LoopCursor
@@ -55,16 +54,15 @@ class RoundTrainer:
         batches: list[MicroBatch] = []
         for step, spans in enumerate(order.steps):
             if not resumed:
-                self.guard.begin_step(order.positions[step])
+                stepper.guard.begin_step(order.positions[step])
             if not self.skipping and order.round > self.coordinator.cut_short:
                 measure = order.plan.measure_noise and step == 0
                 batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
             if self._open_rounds[-1].end_step(order, step):
                 self._move_to(order.positions[step + 1])
         samples, loss = sum(len(batch.positions) for batch in batches), self._mean_loss(order, batches)
-        self.coordinator.send(
-            m.Trained(samples, self.stopwatch.take(), loss, self._noise, stepper.rate, stepper.rates)
-        )
+        seconds = self.stopwatch.take()
+        self.coordinator.send(m.Trained(samples, seconds, loss, self._noise, stepper.rate, stepper.rates))
 
     def backward(self, batch: MicroBatch, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
         strategy = self._open_rounds[-1]

@@ -89,12 +89,12 @@ class Session:
         state = WorkerState(model, stepper, device, parts | data)
         batcher, role = MicroBatcher(budget, micro_batch), LeaderRole(coordinator, block, settings)
         self._trainer = RoundTrainer(
-            coordinator, state, stepper, exchanger, batcher, guard, rates, seeds, cursor, stopwatch
+            coordinator, state, stepper, exchanger, batcher, rates, seeds, cursor, stopwatch
         )
         self._worker = Worker(coordinator, block, self._trainer, state, role, budget, cursor, stopwatch)
         if settings:
             self._worker.checkpointer = Checkpointer(state, settings, coordinator)
-            self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, lambda: cursor.position)
+            self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, cursor)
 
         self._coordinator = coordinator
         self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None

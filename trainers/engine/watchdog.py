@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from shoal.protocol.messages import Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.engine.cursor import LoopCursor
 from shoal.trainers.sync.block_group import BlockGroup
 
 _WAITING_MODULES = {CoordinatorClient.__module__, BlockGroup.__module__}
@@ -25,12 +25,10 @@ _LOOKING = threading.Lock()
 class Watchdog:
     """A worker is stuck when it stays on one line and gets no further. A long evaluation keeps moving."""
 
-    def __init__(
-        self, coordinator: CoordinatorClient, hang_after_s: float, position: Callable[[], int]
-    ) -> None:
+    def __init__(self, coordinator: CoordinatorClient, hang_after_s: float, cursor: LoopCursor) -> None:
         self._coordinator = coordinator
         self._hang_after_s = hang_after_s
-        self._position = position
+        self._cursor = cursor
         self._watched = threading.get_ident()
         self._script_handler: Any = None
         self._terminated = self.loop_over = False
@@ -78,7 +76,8 @@ class Watchdog:
                 frame = _frame_of(self._watched)
                 if frame is None:
                     continue
-                now = (self._position(), [(id(f.f_code), line) for f, line in traceback.walk_stack(frame)])
+                lines = [(id(caller.f_code), line) for caller, line in traceback.walk_stack(frame)]
+                now = (self._cursor.position, lines)
                 if now != seen or frame.f_globals.get("__name__") in _WAITING_MODULES:
                     seen, since, flagged = now, time.monotonic(), False
                 elif not flagged and time.monotonic() - since >= self._hang_after_s:

@@ -107,9 +107,8 @@ class Worker:
             case m.SaveBest(name) if self.checkpointer and self.block.rank == 0:
                 self.checkpointer.save_held(name)
             case m.Leave():
-                if (
-                    not self.coordinator.may_take_files.is_set()
-                ):  # It never got the files, and now never will.
+                # A leader that has not got the files never will, so its SIGTERM handler must not wait.
+                if not self.coordinator.may_take_files.is_set():
                     self.role.note_first_block(None)
                 if self.watchdog:
                     self.watchdog.pass_sigterm_on()

@@ -73,9 +73,8 @@ class Checkpointer:
             try:
                 restored, tree = m.Restored(), None
                 if order.from_storage:
-                    restored, tree = restoring.newest_intact(
-                        self._store(self._settings.job_id), order, budget
-                    )
+                    store = self._store(self._settings.job_id)
+                    restored, tree = restoring.newest_intact(store, order, budget)
                 if self._settings.start_from and tree is None:
                     self._start_from(*self._settings.start_from)
                 return restored, tree
@@ -99,9 +98,8 @@ class Checkpointer:
             return _fresh_copy(tensor)
         copy = self._copies.get(path)
         if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-            copy = self._copies[path] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
-            )
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            self._copies[path] = copy
         return copy.copy_(tensor, non_blocking=True)
 
     def _write_snapshots(self) -> None:

@@ -79,7 +79,7 @@ class Stepper:
         self._schedule = schedule
         self._batch_size = batch_size
         self._update = update
-        self._guard = guard
+        self.guard = guard
         self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
         self._known = set(map(id, self._named.values()))
         self._schedule_steps = 0
@@ -155,11 +155,11 @@ class Stepper:
 
     def read_back(self, losses: list[Tensor], *, with_norm: bool) -> list[float]:
         """Reads the losses, and all else that a round needs from the device, with one wait for it."""
-        flags = self._guard.unread
+        flags = self.guard.unread
         norms = [norm_of(gradients_of(self.trained()))] if with_norm and self.samples else []
         values = _read([*losses, *flags, *norms])
         self._norm_read = values.pop() if norms else None
-        self._guard.note_read(values[len(losses) :])
+        self.guard.note_read(values[len(losses) :])
         return values[: len(losses)]
 
     # Stepping.
@@ -174,7 +174,7 @@ class Stepper:
             torch._foreach_mul_(gradients, self.unit / self.samples)
         norm = norm_of(gradients) if self._norm_read is None else self._norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
-            self._guard.mask(norm.isfinite(), gradients, self.samples)
+            self.guard.mask(norm.isfinite(), gradients, self.samples)
             self._take_step()
         else:
             self.step(GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE)
@@ -182,7 +182,7 @@ class Stepper:
     def step(self, gradient: GradientStatus) -> None:
         """Steps on gradients that are already a mean."""
         if gradient is not GradientStatus.NONE:
-            self._guard.note(gradient is GradientStatus.FINITE, self.samples)
+            self.guard.note(gradient is GradientStatus.FINITE, self.samples)
         if gradient is GradientStatus.FINITE:
             self._take_step()
             return

@@ -95,24 +95,19 @@ class Averager:
         self._gather_buffers(parts, weight)
         self._block.wait(self._block.start_sum(vector))
         if self._block.size > 1:
-            total = parts.samples.item()
-            pieces = zip(
-                views(self._origin, self.layout.parameters),
-                views(parts.parameters, self.layout.parameters),
-                strict=True,
-            )
+            total, parameters = parts.samples.item(), self.layout.parameters
+            origins, deltas = views(self._origin, parameters), views(parts.parameters, parameters)
             with torch.no_grad():
-                for parameter, (origin, delta) in zip(self.layout.parameters, pieces, strict=True):
+                for parameter, origin, delta in zip(parameters, origins, deltas, strict=True):
                     torch.add(origin, delta, alpha=1 / total, out=parameter)
             self._set_buffers(parts, total)
 
     def take_gradients(self, vector: Tensor, *, commit: bool = False) -> GradientStatus:
         """Sets this worker's gradients to the mean. Every worker with this sum returns the same status."""
         parts = self.layout.split(vector)
-        # They are read together, so that a GPU is waited for once.
-        *users, total, norm = torch.cat(
-            [parts.used, parts.samples, norm_of([parts.parameters]).view(1)]
-        ).tolist()
+        # These are read together, so that a GPU is waited for once.
+        scalars = torch.cat([parts.used, parts.samples, norm_of([parts.parameters]).view(1)])
+        *users, total, norm = scalars.tolist()
         if not total:
             return GradientStatus.NONE
         if not math.isfinite(norm):

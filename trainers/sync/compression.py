@@ -1,17 +1,19 @@
 """Compressors: ways to sum a flat vector of deltas over all blocks in fewer bytes.
 
-A new compressor is a subclass of `Compressor` and a case in `compressor_for`. The spec accepts its name once
-that is listed in `Sync.compression`.
+A new compressor is a subclass of `Compressor` and an entry in `compressor_for`. The spec accepts its name
+once that is listed in `Sync.compression`.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from shoal.spec import Sync
+from shoal.trainers.sync.layout import scatter
 from shoal.trainers.sync.transport import Transport
 
 _BUCKET = 512
@@ -33,22 +35,16 @@ class Compressor(ABC):
 
 def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
     """The spec's compressor, for a vector that is made of tensors of these shapes."""
-    match sync.compression:
-        case "bf16":
-            return Bf16()
-        case "qsgd8":
-            return Qsgd(bits=8)
-        case "qsgd4":
-            return Qsgd(bits=4)
-        case "terngrad":
-            return TernGrad(shapes)
-        case "onebit":
-            return OneBit()
-        case "topk":
-            return TopK(sync.density)
-        case "powersgd":
-            return PowerSgd(shapes, sync.rank)
-    raise ValueError(f"{sync.compression} is not a compressor")
+    makers: dict[str, Callable[[], Compressor]] = {
+        "bf16": Bf16,
+        "qsgd8": lambda: Qsgd(bits=8),
+        "qsgd4": lambda: Qsgd(bits=4),
+        "terngrad": lambda: TernGrad(shapes),
+        "onebit": OneBit,
+        "topk": lambda: TopK(sync.density),
+        "powersgd": lambda: PowerSgd(shapes, sync.rank),
+    }
+    return makers[sync.compression]()
 
 
 class Bf16(Compressor):
@@ -207,10 +203,7 @@ def _all_reduce_together(tensors: list[Tensor], transport: Transport) -> None:
     if tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         transport.all_reduce(flat)
-        for tensor, piece in zip(
-            tensors, flat.split_with_sizes([tensor.numel() for tensor in tensors]), strict=True
-        ):
-            tensor.copy_(piece.view(tensor.shape))
+        scatter(flat, tensors)
 
 
 def _bucketed(values: Tensor) -> Tensor:

@@ -112,9 +112,8 @@ class VectorLayout:
 
     def scatter_integers(self, part: Tensor) -> None:
         buffers = self.integers
-        for buffer, piece in zip(
-            buffers, part.split_with_sizes([buffer.nbytes for buffer in buffers]), strict=True
-        ):
+        pieces = part.split_with_sizes([buffer.nbytes for buffer in buffers])
+        for buffer, piece in zip(buffers, pieces, strict=True):
             buffer.copy_(piece.to(torch.uint8).view(buffer.dtype).view(buffer.shape))
 
     @torch.no_grad()

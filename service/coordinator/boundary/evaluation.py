@@ -62,9 +62,8 @@ class SharedEvaluations:
             self._deal(self._running, [(0, request.size)])
 
     def _deal(self, evaluation: _Evaluation, spans: list[Span]) -> None:
-        for (who, owed), part in zip(
-            evaluation.owed.items(), share(spans, len(evaluation.owed)), strict=True
-        ):
+        parts = share(spans, len(evaluation.owed))
+        for (who, owed), part in zip(evaluation.owed.items(), parts, strict=True):
             if part:
                 owed.append(part)
                 self._present[who].send(m.Score(part))

@@ -32,10 +32,8 @@ class Rounds:
 
     def renumber(self, newcomers: list[BlockHandle] | None = None) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
-        blocks = self.members + (newcomers or [])
-        self.membership = m.Membership(
-            self.membership.number + 1, {block.name: block.size for block in blocks}
-        )
+        sizes = {block.name: block.size for block in self.members + (newcomers or [])}
+        self.membership = m.Membership(self.membership.number + 1, sizes)
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan, best_score: float | None = None) -> None:
         self.dealt += 1
