@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import httpx
 
-from shoal.service.runtime.node.guard import Guard, socket_folder
+from shoal.service.runtime.guard import Guard, socket_folder
 from tests.support.chart import helm, program
 from tests.support.processes import wait_until
 

@@ -17,7 +17,7 @@ import httpx
 import psutil
 import pytest
 
-from shoal.service.runtime.node.guard import Guard, socket_folder
+from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.on_ray.local_cluster import RAY_COMMAND
 from tests.support.chart import containers, program
 from tests.support.processes import wait_until

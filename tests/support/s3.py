@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from pyarrow import fs
 
-from shoal.service.runtime.node.guard import Guard, socket_folder
+from shoal.service.runtime.guard import Guard, socket_folder
 from tests.support.processes import wait_until
 
 KEY, SECRET, BUCKET = "test-key", "test/secret", "shoal"

@@ -24,7 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from shoal.service.runtime.node.guard import Guard, socket_folder
+from shoal.service.runtime.guard import Guard, socket_folder
 
 # The first optimiser imports torch._dynamo, which takes as long as torch itself.
 PRELOADED = ("torch", "torch._dynamo", "numpy.random")

@@ -15,12 +15,12 @@ from shoal.service.coordinator.supervision import (
     Started,
     Supervising,
 )
+from shoal.service.runtime.guard import Guard
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.node import copies
+from shoal.service.runtime.node import independent_copies
 from shoal.service.runtime.node.command import Command
+from shoal.service.runtime.node.coordinator_connection import Link, Relay
 from shoal.service.runtime.node.environment import WorkerPlacement
-from shoal.service.runtime.node.guard import Guard
-from shoal.service.runtime.node.heartbeat import Link, Relay
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.output_keeper import stored_periodically
@@ -81,7 +81,9 @@ class Supervisor:
         self, assignment: Assignment, workspace: Workspace, env: dict[str, str], installer: str | None = None
     ) -> Command:
         if not installer:
-            self._warning = copies.examine(assignment.spec, workspace.cwd, workspace.module_path(env))
+            self._warning = independent_copies.examine(
+                assignment.spec, workspace.cwd, workspace.module_path(env)
+            )
         line = installer or _command_line(assignment.spec)
         command = Command(line, workspace.cwd, env, self._seat.fork_server, workspace.python)
         self._guard.watch(command.pid)
@@ -134,13 +136,15 @@ class Supervisor:
         relay = Relay(command.output, link, assignment.secrets.values())
         if self._warning:
             link.warn(self._warning)
-        needs_loop = copies.may_run_copies(assignment.spec) and not self._warning
+        needs_loop = independent_copies.may_run_copies(assignment.spec) and not self._warning
         with stored_periodically(workspace.output, link.is_up, link.warn), ExitStack() as watching:
             if needs_loop:
-                watching.enter_context(copies.warning_if_late(workspace.output.has_loop, link.warn))
+                watching.enter_context(
+                    independent_copies.warning_if_late(workspace.output.has_loop, link.warn)
+                )
             exit = link.exit(command.wait())
             if needs_loop and exit == Exited(0, terminated=False) and not workspace.output.has_loop():
-                link.warn(copies.NO_LOOP)
+                link.warn(independent_copies.NO_LOOP)
             link.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():

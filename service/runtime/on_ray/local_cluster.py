@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.node.environment import without_credentials
-from shoal.service.runtime.node.guard import Guard, socket_folder
 
 HOST = "127.0.0.1"
 RAY_COMMAND = (sys.executable, "-P", "-m", "shoal.service.ray_internals")

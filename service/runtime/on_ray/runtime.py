@@ -17,6 +17,7 @@ from weakref import WeakSet
 
 from shoal.errors import Invalid
 from shoal.service.coordinator.control import AttemptSettings
+from shoal.service.runtime.guard import Guard
 from shoal.service.runtime.interface import (
     Assignment,
     BlockOrder,
@@ -25,7 +26,6 @@ from shoal.service.runtime.interface import (
     NodeDemand,
     Runtime,
 )
-from shoal.service.runtime.node.guard import Guard
 from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray.local_cluster import Access, OwnCluster
 from shoal.service.runtime.on_ray.search_driver import DriverProcess

@@ -10,8 +10,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from queue import SimpleQueue
 
+from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.node.environment import without_credentials
-from shoal.service.runtime.node.guard import Guard, socket_folder
 from shoal.service.runtime.on_ray.local_cluster import Access
 from shoal.service.tuning.protocol import Decisions, SearchUpdate
 

@@ -18,8 +18,8 @@ from shoal.service.coordinator.supervision import (
     Warned,
 )
 from shoal.service.runtime.interface import BlockOrder, WorkerShape
-from shoal.service.runtime.node.copies import NO_LOOP
-from shoal.service.runtime.node.heartbeat import MAX_BATCH_LINES
+from shoal.service.runtime.node.coordinator_connection import MAX_BATCH_LINES
+from shoal.service.runtime.node.independent_copies import NO_LOOP
 from shoal.service.runtime.node.notices import Notice
 from shoal.storage.stores import output_prefix
 from tests.support.process_runtime import ProcessBlock, shared_fork_server

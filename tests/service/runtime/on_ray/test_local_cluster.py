@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from shoal.service.runtime.node.guard import socket_folder
+from shoal.service.runtime.guard import socket_folder
 from shoal.service.runtime.on_ray.local_cluster import share_machine
 from tests.support.processes import wait_until
 

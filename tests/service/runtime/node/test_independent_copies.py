@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal.service.runtime.node import copies
+from shoal.service.runtime.node import independent_copies
 from shoal.spec import JobSpec
 
 DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
@@ -18,7 +18,7 @@ def examine(tmp_path):
             (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "code" / name).write_text(text)
         spec = JobSpec(**{"command": command, "workers": {"min": 1, "max": 2}} | spec)
-        return copies.examine(spec, tmp_path / "code", [str(tmp_path / "installed")])
+        return independent_copies.examine(spec, tmp_path / "code", [str(tmp_path / "installed")])
 
     return examine
 
@@ -44,7 +44,7 @@ def examine(tmp_path):
     ],
 )
 def test_a_script_that_expects_a_world_is_refused_with_the_line_to_change(examine, command, files, cause):
-    with pytest.raises(copies.NeedsAWorld, match="`elastic: false`") as refusal:
+    with pytest.raises(independent_copies.NeedsAWorld, match="`elastic: false`") as refusal:
         examine(command, files)
     assert cause in str(refusal.value)
     assert examine(command, files, workers={"max": 1}) is None
@@ -86,20 +86,22 @@ def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
     ],
 )
 def test_any_other_script_gets_a_warning(examine, command, script):
-    assert examine(command, {"t.py": script, "unused.py": DDP}) == copies.NO_LOOP
+    assert examine(command, {"t.py": script, "unused.py": DDP}) == independent_copies.NO_LOOP
 
 
 def test_a_namesake_in_another_folder_is_no_cause_for_refusal(examine):
     files = {"t.py": "import utils", "utils.py": "", "vendor/utils.py": DDP, "vendor/t.py": DDP}
-    assert examine("python t.py", files) == copies.NO_LOOP
+    assert examine("python t.py", files) == independent_copies.NO_LOOP
 
 
 def test_the_ddp_example_is_told_from_its_elastic_neighbour():
     def examine(script):
-        return copies.examine(JobSpec(command=f"python {script}", workers={"min": 2}), EXAMPLE, [])
+        return independent_copies.examine(
+            JobSpec(command=f"python {script}", workers={"min": 2}), EXAMPLE, []
+        )
 
     assert examine("train_elastic.py") is None
-    with pytest.raises(copies.NeedsAWorld):
+    with pytest.raises(independent_copies.NeedsAWorld):
         examine("train.py")
 
 
@@ -111,7 +113,7 @@ def test_a_launcher_on_each_worker_of_a_job_that_is_not_elastic_gets_a_warning(e
 
 
 def test_a_script_that_runs_long_without_a_loop_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(copies, "LOOP_EXPECTED_S", 0)
+    monkeypatch.setattr(independent_copies, "LOOP_EXPECTED_S", 0)
     warned = threading.Event()
-    with copies.warning_if_late(lambda: False, lambda _: warned.set()):
+    with independent_copies.warning_if_late(lambda: False, lambda _: warned.set()):
         assert warned.wait(60)
