@@ -5,7 +5,6 @@ import json
 import secrets
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from shoal.errors import Invalid, ShoalError, Unavailable
 from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
 from shoal.service.runtime.on_ray.local_cluster import visible_gpus
+from shoal.service.runtime.processes import python_module
 from shoal.service.settings import Settings
 from shoal.storage.stores import Storage
 
@@ -138,7 +138,7 @@ def _ask_nodes(address: str, storage: str, sample: str | None) -> list[NodeRepor
     # In a process of its own, because Ray can hang a driver or end it.
     try:
         survey = subprocess.run(
-            [sys.executable, "-P", "-m", "shoal.service.doctor.nodes"],
+            python_module("shoal.service.doctor.nodes"),
             input=json.dumps([address, storage, sample]),
             cwd="/",
             capture_output=True,

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from shoal.service.runtime import processes
 
 _SHELL_SYNTAX = re.compile(r"[|&;<>()$`\\*?\[\]{}#~!\n]")
 _RESCAN_S = 2.0
@@ -128,14 +129,7 @@ def _was_sent_sigkill(pid: int) -> bool:
 
 
 def _spawn(argv: list[str], cwd: Path, env: dict[str, str], sink: int) -> tuple[int, Callable[[], int]]:
-    # A Ray worker blocks SIGINT, which the command would inherit.
-    blocked = signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    try:
-        process = subprocess.Popen(
-            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    process = processes.start(argv, cwd=cwd, env=env, output=sink)
     return process.pid, process.wait
 
 

@@ -24,6 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from shoal.service.runtime import processes
 from shoal.service.runtime.guard import Guard, socket_folder
 
 # The first optimiser imports torch._dynamo, which takes as long as torch itself.
@@ -48,15 +49,14 @@ class ForkServer:
             listener.bind(str(self.path))
             listener.listen(128)
             # Its output is a pipe, as a command's will be: Python sets its streams up by what they are.
-            self._process = subprocess.Popen(
+            self._process = processes.start(
+                # Without `-P`, which would stay in force in every fork.
                 [sys.executable, "-m", __name__, str(listener.fileno())],
                 cwd=folder,
                 env=env,
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
+                output=subprocess.PIPE,
             )
         self._guard.watch(self._process.pid)
 
@@ -72,8 +72,6 @@ def _main() -> None:
     env_at_start = dict(os.environ)
     # With this, asking whether there is a GPU does not start CUDA, which no fork could then use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    # A Ray worker blocks SIGINT, and its children inherit that.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)

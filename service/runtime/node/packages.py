@@ -16,6 +16,8 @@ from pathlib import Path
 
 import shoal
 from shoal.home import cache_folder
+from shoal.protocol.version import PROTOCOL
+from shoal.service.runtime import processes
 from shoal.service.runtime.node.requirements import Requirements
 from shoal.spec import JobSpec
 
@@ -32,7 +34,8 @@ class Packages:
         # With the mark, pip reads it as UTF-8 whatever the node's locale.
         self._listing.write_text(requirements.prepare(spec.requirements), encoding="utf-8-sig")
         own_code = spec.code if requirements.names_own_code else None
-        key = (sys.executable, sys.version, shoal.__version__, spec.tenant, requirements.lines, own_code)
+        release = (shoal.__version__, PROTOCOL)
+        key = (sys.executable, sys.version, release, spec.tenant, requirements.lines, own_code)
         self._folder = cache_folder("environments") / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
         self.python = self._folder / "bin" / "python"
         self.site_packages = _site_packages(self._folder)
@@ -41,7 +44,7 @@ class Packages:
 
     def installer(self) -> str | None:
         """The command that fills the environment, unless that has been done."""
-        program = [sys.executable, "-P", "-m", __name__, str(self._folder), str(self._listing)]
+        program = processes.python_module(__name__, self._folder, self._listing)
         return None if (self._folder / _DONE).exists() else f"exec {shlex.join(program)}"
 
     def release(self) -> None:
@@ -70,6 +73,9 @@ def _install(folder: Path, listing: str) -> int:
         if status := subprocess.run([*pip, "install", "--progress-bar", "off", "-r", listing]).returncode:
             shutil.rmtree(folder, ignore_errors=True)
             return status
+        if (_site_packages(folder) / "shoal" / "spec.py").exists():
+            print("[shoal] The node's own Shoal is used, since it must speak the coordinator's protocol.")
+            shutil.rmtree(_site_packages(folder) / "shoal")
         (folder / _DONE).touch()
         return 0
 

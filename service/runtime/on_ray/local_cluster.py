@@ -8,7 +8,6 @@ import secrets
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -17,11 +16,12 @@ from pathlib import Path
 
 import psutil
 
+from shoal.service.runtime import processes
 from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.node.environment import without_credentials
 
 HOST = "127.0.0.1"
-RAY_COMMAND = (sys.executable, "-P", "-m", "shoal.service.ray_internals")
+RAY_COMMAND = processes.python_module("shoal.service.ray_internals")
 
 _NODE_OPTIONS = (
     f"--node-ip-address={HOST}",
@@ -63,15 +63,8 @@ class LocalNode:
 
     def __init__(self, options: Sequence[str], env: dict[str, str], log: Path) -> None:
         with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [*RAY_COMMAND, "start", *options, *_NODE_OPTIONS],
-                cwd="/",
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            command = [*RAY_COMMAND, "start", *options, *_NODE_OPTIONS]
+            self.process = processes.start(command, env=env, output=output)
         self._raylet: psutil.Process | None = None
 
     def is_dead(self) -> bool:

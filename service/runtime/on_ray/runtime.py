@@ -5,19 +5,15 @@ it dies or hangs, and this module imports no Ray.
 """
 
 import os
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from shoal.errors import Invalid
 from shoal.service.coordinator.control import AttemptSettings
-from shoal.service.runtime.guard import Guard
 from shoal.service.runtime.interface import (
     Assignment,
     BlockOrder,
@@ -29,6 +25,7 @@ from shoal.service.runtime.interface import (
 from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray.local_cluster import Access, OwnCluster
 from shoal.service.runtime.on_ray.search_driver import DriverProcess
+from shoal.service.runtime.processes import ChildProcess
 
 CALL_TIMEOUT_S = 5
 _HUNG_AFTER_S = 20
@@ -150,21 +147,8 @@ class _Driver:
 
     def __init__(self, access: Access, namespace: str, notices: NoticeSource | None, log: Path) -> None:
         self.access = access
-        self._guard = Guard()
-        self._connection, far_end = Pipe()
-        with far_end, log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shoal.service.runtime.on_ray.driver", str(far_end.fileno())],
-                # Ray puts a driver's folder on the path of every actor.
-                cwd="/",
-                env=os.environ | access.env,
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        self._guard.watch(self._process.pid)
+        self._child = ChildProcess("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
+        self._connection = self._child.connection
         self._connection.send((access.address, namespace, notices))
         self._reply_due_s: float | None = time.monotonic() + _CONNECT_TIMEOUT_S
 
@@ -183,11 +167,7 @@ class _Driver:
         return result
 
     def close(self) -> None:
-        self._guard.watch()
-        self._guard.close()
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        self._child.close()
 
     def _receive(self, timeout_s: float) -> Any:
         if self._connection.poll(timeout_s):
