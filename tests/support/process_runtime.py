@@ -60,10 +60,10 @@ class ProcessBlock:
             )
             master = f"{HOST}:{self._port.getsockname()[1]}"
             devices = gpus or [[] for _ in order.nodes]
-            seat = WorkerPlacement(
+            placement = WorkerPlacement(
                 rank, order.nodes, order.worker.cpus, devices, master, self.folder, fork_server
             )
-            process.stdin.write(encode(seat))
+            process.stdin.write(encode(placement))
             self.supervisors.append(process)
         for rank in range(len(order.nodes)):
             threading.Thread(target=self._follow, args=[rank], daemon=True).start()

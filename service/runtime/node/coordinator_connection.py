@@ -30,7 +30,7 @@ MAX_BATCH_LINES = 500
 _DECODER: Decoder[Terminate] = Decoder(Terminate)
 
 
-class Link:
+class CoordinatorConnection:
     """The connection to a coordinator, with one thread that sends heartbeats and one that takes orders."""
 
     def __init__(self, address: str, hello: Supervising, command: Command | None) -> None:
@@ -86,7 +86,7 @@ class Link:
     def _beat(self) -> None:
         while not self._over.wait(HEARTBEAT_S):
             if command := self._command:
-                self._memory_kills.look(command.is_dying)
+                self._memory_kills.poll(command.is_dying)
             if not (command and command.is_stopped()):
                 self.send(Heartbeat())
 
@@ -109,13 +109,13 @@ class Link:
         timer.start()
 
 
-class Relay:
+class OutputRelay:
     """Passes a command's output on, from a thread of its own."""
 
-    def __init__(self, pipe: int, link: Link, secrets: Iterable[str]) -> None:
+    def __init__(self, pipe: int, connection: CoordinatorConnection, secrets: Iterable[str]) -> None:
         self._splitter = LineSplitter(secrets)
         self._pipe = pipe
-        self._link = link
+        self._connection = connection
         self._last_lines: deque[str] = deque(maxlen=500)
         self._ended = False
         self._thread = threading.Thread(target=self._run, name="output", daemon=True)
@@ -148,4 +148,4 @@ class Relay:
     def _send(self, lines: list[str]) -> None:
         self._last_lines.extend(lines)
         for start in range(0, len(lines), MAX_BATCH_LINES):
-            self._link.send(Output(lines[start : start + MAX_BATCH_LINES]))
+            self._connection.send(Output(lines[start : start + MAX_BATCH_LINES]))

@@ -31,7 +31,7 @@ class WorkerPlacement:
     fork_server: Path | None = None
 
     @property
-    def neighbours(self) -> list[int]:
+    def local_ranks(self) -> list[int]:
         """The ranks on this worker's node, its own included."""
         return [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
 
@@ -63,10 +63,10 @@ def base_environment(cpus: int) -> dict[str, str]:
     }
 
 
-def command_environment(seat: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
+def command_environment(placement: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
     """A job's `env` overrides the defaults, but not what says where the worker sits."""
-    defaults = base_environment(seat.cpus)
-    if _is_loopback(seat.master.rpartition(":")[0]):
+    defaults = base_environment(placement.cpus)
+    if _is_loopback(placement.master.rpartition(":")[0]):
         # Left alone, Gloo and NCCL look the machine's name up and listen on its outward address.
         loopback = socket.if_indextoname(1)
         defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | defaults
@@ -74,30 +74,34 @@ def command_environment(seat: WorkerPlacement, assignment: Assignment) -> dict[s
         raise LookupError(f"the secret {missing[0]} has been removed, or was stored under another key")
     if assignment.spec.elastic:
         # To torch.distributed each worker is alone, so that a DDP script's set-up can stay as it is.
-        seat = replace(seat, rank=0, nodes=[""], gpus=[seat.gpus[seat.rank]], master="127.0.0.1:0")
-    return defaults | assignment.spec.env | assignment.secrets | _as_torchrun(seat, assignment)
+        placement = replace(
+            placement, rank=0, nodes=[""], gpus=[placement.gpus[placement.rank]], master="127.0.0.1:0"
+        )
+    return defaults | assignment.spec.env | assignment.secrets | _as_torchrun(placement, assignment)
 
 
-def _as_torchrun(seat: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
-    host, _, port = seat.master.rpartition(":")
-    nodes = list(dict.fromkeys(seat.nodes))
+def _as_torchrun(placement: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
+    host, _, port = placement.master.rpartition(":")
+    nodes = list(dict.fromkeys(placement.nodes))
     values = {
-        "RANK": seat.rank,
-        "WORLD_SIZE": len(seat.nodes),
-        "LOCAL_RANK": seat.neighbours.index(seat.rank),
-        "LOCAL_WORLD_SIZE": len(seat.neighbours),
-        "GROUP_RANK": nodes.index(seat.nodes[seat.rank]),
+        "RANK": placement.rank,
+        "WORLD_SIZE": len(placement.nodes),
+        "LOCAL_RANK": placement.local_ranks.index(placement.rank),
+        "LOCAL_WORLD_SIZE": len(placement.local_ranks),
+        "GROUP_RANK": nodes.index(placement.nodes[placement.rank]),
         "GROUP_WORLD_SIZE": len(nodes),
         "ROLE_NAME": "default",
-        "ROLE_RANK": seat.rank,
-        "ROLE_WORLD_SIZE": len(seat.nodes),
+        "ROLE_RANK": placement.rank,
+        "ROLE_WORLD_SIZE": len(placement.nodes),
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_RESTART_COUNT": max(assignment.attempt - 1, 0),
         "TORCHELASTIC_MAX_RESTARTS": assignment.spec.retries,
         # Such scripts take the device `cuda:LOCAL_RANK`.
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu for rank in seat.neighbours for gpu in seat.gpus[rank]),
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            gpu for rank in placement.local_ranks for gpu in placement.gpus[rank]
+        ),
     }
     return {name: str(value) for name, value in values.items()}
 

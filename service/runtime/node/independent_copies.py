@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder
 from itertools import takewhile
 from pathlib import Path
 
-from shoal.service.runtime.node.scripts import Script, Upload
+from shoal.service.runtime.node.scripts import Script, UploadedCode
 from shoal.spec import JobSpec
 
 LOOP_EXPECTED_S = 600.0
@@ -23,7 +23,7 @@ _FRAMEWORKS = (
     *("accelerate.Accelerator", "deepspeed", "horovod", "lightning", "lightning_fabric", "pytorch_lightning"),
     *("transformers.Trainer", "transformers.Seq2SeqTrainer", "trl", "composer", "ignite.distributed"),
 )
-_WORLD_CALL = re.compile(
+_PROCESS_GROUP_CALL = re.compile(
     r"\b(init_process_group|init_device_mesh|DistributedDataParallel|FullyShardedDataParallel"
     r"|fully_shard|accelerate\.Accelerator|transformers\.\w*Trainer)$"
 )
@@ -56,7 +56,7 @@ _COPIES = (
 NO_LOOP = f"The script makes no Loop, so {_COPIES}"
 
 
-class NeedsAWorld(Exception):
+class NeedsProcessGroup(Exception):
     """The script expects its workers to meet through `torch.distributed`, and they would not."""
 
 
@@ -65,13 +65,13 @@ def may_run_copies(spec: JobSpec) -> bool:
 
 
 def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
-    """Returns a warning or raises `NeedsAWorld`, if the source shows that the workers would run as copies.
+    """Returns a warning or raises `NeedsProcessGroup`, if the source shows that the workers would run as copies.
 
     `module_path` is where the command finds modules, apart from the node's own and those of its folder.
     """
     if not spec.command or (spec.workers.max if spec.elastic else spec.workers.min) == 1:
         return None
-    upload = Upload(folder)
+    upload = UploadedCode(folder)
     if not spec.elastic:
         return _launcher_warning(list(upload.scripts(spec.command, through_python=False)))
     scripts = []
@@ -83,13 +83,13 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
         return None
     scripts = list(upload.scripts(spec.command, through_python=True, likeliest=True))
     if launcher := _launcher(scripts):
-        raise NeedsAWorld(
+        raise NeedsProcessGroup(
             f"{launcher} would start a separate training run on each worker. Set `elastic: false`, and start "
             "the script with plain `python`: Shoal gives it what torchrun would."
         )
     for script in scripts:
-        if script.path and (sign := _sign_of_a_world(script)):
-            raise NeedsAWorld(
+        if script.path and (sign := _sign_of_a_process_group(script)):
+            raise NeedsProcessGroup(
                 f"set `elastic: false` in the spec. {script.path.name} uses {sign} and makes no Loop, so in "
                 "an elastic job each worker would train alone, as rank 0 of 1."
             )
@@ -132,14 +132,14 @@ def _shell_lines(scripts: list[Script]) -> list[str]:
     return [line for script in scripts if not script.is_python for line in script.code.splitlines()]
 
 
-def _sign_of_a_world(script: Script) -> str | None:
-    if call := next(filter(None, map(_WORLD_CALL.search, script.calls)), None):
+def _sign_of_a_process_group(script: Script) -> str | None:
+    if call := next(filter(None, map(_PROCESS_GROUP_CALL.search, script.calls)), None):
         return call[1]
     imported = (name for name in _FRAMEWORKS for one in script.imports if f"{one}.".startswith(f"{name}."))
     return next(imported, None)
 
 
-def _may_reach_a_loop(scripts: list[Script], upload: Upload, module_path: list[str]) -> bool:
+def _may_reach_a_loop(scripts: list[Script], upload: UploadedCode, module_path: list[str]) -> bool:
     """Through a file on the node, one that is chosen as the script runs, or an installed package."""
     read = {script.path.name for script in scripts if script.path}
     if any(_runs_unread_code(words, read) for script in scripts for words in script.commands):

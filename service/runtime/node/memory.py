@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_LATELY_S = 30.0
+_DYING_S = 30.0
 """A large process takes a while to die."""
 
 
@@ -20,21 +20,21 @@ class MemoryKills:
     def __init__(self, root: Path = Path("/")) -> None:
         self._counter = next((file for file in _counters(root) if _count(file) is not None), None)
         self._count = _count(self._counter) or 0
-        self._struck_s = -math.inf
+        self._killed_at_s = -math.inf
         self._lock = threading.Lock()
 
-    def look(self, is_dying: Callable[[], bool]) -> None:
+    def poll(self, is_dying: Callable[[], bool]) -> None:
         """To be called often. A kill that the command is seen to outlive was a neighbour's."""
         with self._lock:
             if (count := _count(self._counter) or 0) > self._count:
                 self._count = count
                 if is_dying():
-                    self._struck_s = time.monotonic()
+                    self._killed_at_s = time.monotonic()
 
     def caused_the_end(self) -> bool:
         """For a command that SIGKILL has just ended."""
-        self.look(lambda: True)
-        return time.monotonic() - self._struck_s < _LATELY_S
+        self.poll(lambda: True)
+        return time.monotonic() - self._killed_at_s < _DYING_S
 
 
 def _counters(root: Path) -> Iterator[Path]:

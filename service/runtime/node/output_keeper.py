@@ -14,7 +14,7 @@ STORE_EVERY_S = 30.0
 _log = logging.getLogger(__name__)
 
 
-class Writer:
+class FolderWriter:
     """One of the workers that share a folder. They know of each other by their locks on one file."""
 
     def __init__(self, lock_file: Path) -> None:

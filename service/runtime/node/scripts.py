@@ -85,7 +85,7 @@ class Script:
         return names
 
 
-class Upload:
+class UploadedCode:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._by_name: dict[str, list[Path]] = defaultdict(list)
@@ -169,7 +169,7 @@ def mend_line_ends(command: str, folder: Path) -> None:
     A shell takes a carriage return or a byte order mark for part of a word, and so does the kernel in a `#!`
     line. Such a script mostly runs on, with the wrong arguments and without its `set -e`.
     """
-    for script in Upload(folder).scripts(command, through_python=False):
+    for script in UploadedCode(folder).scripts(command, through_python=False):
         if script.path and (not script.is_python or script.text.startswith("#!")):
             raw = script.path.read_bytes()
             if (plain := _as_on_unix(raw)) != raw:

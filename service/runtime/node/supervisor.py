@@ -19,7 +19,7 @@ from shoal.service.runtime.guard import Guard
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node import independent_copies
 from shoal.service.runtime.node.command import Command
-from shoal.service.runtime.node.coordinator_connection import Link, Relay
+from shoal.service.runtime.node.coordinator_connection import CoordinatorConnection, OutputRelay
 from shoal.service.runtime.node.environment import WorkerPlacement
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
@@ -36,15 +36,15 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """Serves one assignment after another. Whatever it has started dies with its process."""
 
-    def __init__(self, seat: WorkerPlacement) -> None:
-        self._seat = seat
+    def __init__(self, placement: WorkerPlacement) -> None:
+        self._placement = placement
         self._notice: Notice | None = None
-        self._link: Link | None = None
+        self._connection: CoordinatorConnection | None = None
         self._warning: str | None = None
         """What the source of the present command gave cause for."""
-        seat.folder.mkdir(mode=0o700, exist_ok=True)
-        worker_folder(seat).mkdir()
-        self._guard = Guard(worker_folder(seat), shared=seat.folder)
+        placement.folder.mkdir(mode=0o700, exist_ok=True)
+        worker_folder(placement).mkdir()
+        self._guard = Guard(worker_folder(placement), shared=placement.folder)
 
     def notice(self, notice: Notice) -> None:
         """Tells this job's coordinator, and any later one, that the node is going away."""
@@ -54,28 +54,28 @@ class Supervisor:
 
     def serve(self, assignment: Assignment) -> None:
         """Returns when the command is gone and the coordinator has been told, or is itself gone."""
-        workspace = Workspace(self._seat, assignment)
+        workspace = Workspace(self._placement, assignment)
         try:
             try:
                 env = workspace.prepare()
                 installer = workspace.packages.installer() if workspace.packages else None
                 command = self._start(assignment, workspace, env, installer)
             except Exception as error:
-                self._report_no_start(self._call_in(assignment, None), error)
+                self._report_no_start(self._connect(assignment, None), error)
             else:
                 self._supervise(assignment, workspace, env, command, installing=bool(installer))
         except OSError as error:
             _log.warning("cannot reach the coordinator of job %s: %s", assignment.job_id, error)
         finally:
-            if self._link:
-                self._link.close()
-            self._link = None
+            if self._connection:
+                self._connection.close()
+            self._connection = None
             workspace.remove()
 
     def abandon(self) -> None:
         """Ends the command. The coordinator sees a lost worker, and not a script that failed."""
-        if link := self._link:
-            link.close()
+        if connection := self._connection:
+            connection.close()
 
     def _start(
         self, assignment: Assignment, workspace: Workspace, env: dict[str, str], installer: str | None = None
@@ -85,26 +85,30 @@ class Supervisor:
                 assignment.spec, workspace.cwd, workspace.module_path(env)
             )
         line = installer or _command_line(assignment.spec)
-        command = Command(line, workspace.cwd, env, self._seat.fork_server, workspace.python)
+        command = Command(line, workspace.cwd, env, self._placement.fork_server, workspace.python)
         self._guard.watch(command.pid)
         return command
 
-    def _call_in(self, assignment: Assignment, command: Command | None, *, installing: bool = False) -> Link:
-        seat, pid = self._seat, command.pid if command else 0
-        hello = Supervising(assignment.secret, assignment.id, seat.rank, len(seat.nodes), pid, installing)
-        self._link = Link(assignment.coordinator, hello, command)
+    def _connect(
+        self, assignment: Assignment, command: Command | None, *, installing: bool = False
+    ) -> CoordinatorConnection:
+        placement, pid = self._placement, command.pid if command else 0
+        hello = Supervising(
+            assignment.secret, assignment.id, placement.rank, len(placement.nodes), pid, installing
+        )
+        self._connection = CoordinatorConnection(assignment.coordinator, hello, command)
         self._pass_notice_on()
-        return self._link
+        return self._connection
 
     def _pass_notice_on(self) -> None:
-        if (link := self._link) and (notice := self._notice):
-            link.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
+        if (connection := self._connection) and (notice := self._notice):
+            connection.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
 
-    def _report_no_start(self, link: Link, error: Exception) -> None:
+    def _report_no_start(self, connection: CoordinatorConnection, error: Exception) -> None:
         # Storage that is away, or a full disk, is not the job's fault.
-        passing = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
-        link.send(Exited(EXIT_CUT_OFF if passing else EXIT_CANNOT_START, terminated=False))
-        link.finish(f"The command could not be started: {error}")
+        transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
+        connection.finish(f"The command could not be started: {error}")
 
     def _supervise(
         self,
@@ -116,7 +120,7 @@ class Supervisor:
         installing: bool,
     ) -> None:
         try:
-            link = self._call_in(assignment, command, installing=installing)
+            connection = self._connect(assignment, command, installing=installing)
         except OSError:
             command.signal(signal.SIGKILL)
             command.wait()
@@ -124,58 +128,61 @@ class Supervisor:
             self._guard.watch()
             raise
         if installing:
-            if not self._install(assignment, command, link):
+            if not self._install(assignment, command, connection):
                 return
             try:
                 command = self._start(assignment, workspace, env)
             except Exception as failure:
-                self._report_no_start(link, failure)
+                self._report_no_start(connection, failure)
                 return
-            link.follow(command)
-            link.send(Started(command.pid))
-        relay = Relay(command.output, link, assignment.secrets.values())
+            connection.follow(command)
+            connection.send(Started(command.pid))
+        relay = OutputRelay(command.output, connection, assignment.secrets.values())
         if self._warning:
-            link.warn(self._warning)
+            connection.warn(self._warning)
         needs_loop = independent_copies.may_run_copies(assignment.spec) and not self._warning
-        with stored_periodically(workspace.output, link.is_up, link.warn), ExitStack() as watching:
+        with (
+            stored_periodically(workspace.output, connection.is_up, connection.warn),
+            ExitStack() as watching,
+        ):
             if needs_loop:
                 watching.enter_context(
-                    independent_copies.warning_if_late(workspace.output.has_loop, link.warn)
+                    independent_copies.warning_if_late(workspace.output.has_loop, connection.warn)
                 )
-            exit = link.exit(command.wait())
+            exit = connection.exit(command.wait())
             if needs_loop and exit == Exited(0, terminated=False) and not workspace.output.has_loop():
-                link.warn(independent_copies.NO_LOOP)
-            link.send(exit)
+                connection.warn(independent_copies.NO_LOOP)
+            connection.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
-            while link.kill_at_s and time.monotonic() < link.kill_at_s and not command.is_gone():
+            while connection.kill_at_s and time.monotonic() < connection.kill_at_s and not command.is_gone():
                 time.sleep(0.02)
-            script = _state_after(exit, command, link.kill_at_s)
-            last_lines = self._clear_away(link, relay)
+            script = _state_after(exit, command, connection.kill_at_s)
+            last_lines = self._kill_leftovers(connection, relay)
         error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
-            for warning in workspace.store_output(script, link.is_up):
-                link.warn(warning)
+            for warning in workspace.store_output(script, connection.is_up):
+                connection.warn(warning)
         except OSError as failure:
             error = error or f"The output folder could not be stored: {failure}"
-        link.finish(error or None)
+        connection.finish(error or None)
 
-    def _install(self, assignment: Assignment, installer: Command, link: Link) -> bool:
+    def _install(self, assignment: Assignment, installer: Command, connection: CoordinatorConnection) -> bool:
         """Whether the job's own command is to follow."""
-        relay = Relay(installer.output, link, assignment.secrets.values())
-        exit = link.exit(installer.wait())
-        last_lines = self._clear_away(link, relay)[-40:]
+        relay = OutputRelay(installer.output, connection, assignment.secrets.values())
+        exit = connection.exit(installer.wait())
+        last_lines = self._kill_leftovers(connection, relay)[-40:]
         if not exit.code:
             return True
         faults = (
             [line for line in last_lines if line.lower().startswith("error")] or last_lines or ["pip failed"]
         )
-        link.send(exit)
-        link.finish("\n".join([*last_lines, f"{INSTALL_FAILED}: {faults[-1]}"]))
+        connection.send(exit)
+        connection.finish("\n".join([*last_lines, f"{INSTALL_FAILED}: {faults[-1]}"]))
         return False
 
-    def _clear_away(self, link: Link, relay: Relay) -> list[str]:
+    def _kill_leftovers(self, connection: CoordinatorConnection, relay: OutputRelay) -> list[str]:
         """Kills what a command has left running, and returns its last lines."""
-        link.kill_command()
+        connection.kill_command()
         self._guard.watch()
         return relay.finish()
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 from shoal.protocol import worker_settings
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node.environment import WorkerPlacement, command_environment
-from shoal.service.runtime.node.output_keeper import Writer
+from shoal.service.runtime.node.output_keeper import FolderWriter
 from shoal.service.runtime.node.packages import Packages
 from shoal.service.runtime.node.scripts import mend_line_ends
 from shoal.storage.output_folder import OutputFolder
@@ -29,23 +29,23 @@ STORE_PATIENCE_S = 600.0
 _Result = TypeVar("_Result")
 
 
-def worker_folder(seat: WorkerPlacement) -> Path:
-    return seat.folder / f"worker-{seat.rank}"
+def worker_folder(placement: WorkerPlacement) -> Path:
+    return placement.folder / f"worker-{placement.rank}"
 
 
 class Workspace:
-    def __init__(self, seat: WorkerPlacement, assignment: Assignment) -> None:
-        self._seat = seat
+    def __init__(self, placement: WorkerPlacement, assignment: Assignment) -> None:
+        self._placement = placement
         self._assignment = assignment
         name = hashlib.sha256(f"{assignment.secret} {assignment.id}".encode()).hexdigest()[:12]
-        self._own = worker_folder(seat) / name
-        self._shared = seat.folder / f"shared-{name}"
+        self._own = worker_folder(placement) / name
+        self._shared = placement.folder / f"shared-{name}"
         # Under torchrun a node's workers share their folder, and scripts count on it. Elastic workers start
         # at different times with no barrier between them, so each needs its own.
         self.cwd = (self._own if assignment.spec.elastic else self._shared) / "work"
         self.output = self._output_folder()
         self.packages: Packages | None = None
-        self._writer: Writer | None = None
+        self._writer: FolderWriter | None = None
 
     @property
     def python(self) -> str:
@@ -53,20 +53,20 @@ class Workspace:
 
     def prepare(self) -> dict[str, str]:
         """Lays the folders out, and returns the command's environment."""
-        for earlier in set(self._seat.folder.glob("shared-*")) - {self._shared}:
+        for earlier in set(self._placement.folder.glob("shared-*")) - {self._shared}:
             shutil.rmtree(earlier, ignore_errors=True)
         for folder in (self._own / "bin", self._shared / "block"):
             folder.mkdir(parents=True, exist_ok=True)
-        spec, env = self._assignment.spec, command_environment(self._seat, self._assignment)
+        spec, env = self._assignment.spec, command_environment(self._placement, self._assignment)
         with (self.cwd.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.cwd.exists():
-                _patiently(self._unpack, FETCH_PATIENCE_S)
+                _with_retries(self._unpack, FETCH_PATIENCE_S)
             if spec.requirements:  # This may write files for pip, which the node's other workers share.
                 self.packages = Packages(spec, self.cwd, env, self._own)
                 env["PYTHON_EXEC"] = self.python  # What torchrun starts.
         self.output = self._output_folder()  # Its path depends on what the upload holds.
-        self._writer = Writer(self.cwd.parent / "writers")
+        self._writer = FolderWriter(self.cwd.parent / "writers")
         # The interpreter's own folder may have no `python`, or another one.
         for name in ("python", "python3"):
             _write(self._own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(self.python)} "$@"\n', 0o700)
@@ -91,7 +91,7 @@ class Workspace:
         """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
         if not (self._writer and self._writer.leave()):
             return []
-        return _patiently(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
+        return _with_retries(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
 
     def remove(self) -> None:
         """The shared folder stays until the next assignment, as other workers may still be using it."""
@@ -109,7 +109,9 @@ class Workspace:
             with Storage(self._assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
             mend_line_ends(self._assignment.spec.command or "", unpacking)
-        self.output.lay_out(_output_path(unpacking), self._assignment.attempt, may_lead=self._seat.rank == 0)
+        self.output.lay_out(
+            _output_path(unpacking), self._assignment.attempt, may_lead=self._placement.rank == 0
+        )
         unpacking.rename(self.cwd)
 
     def _output_folder(self) -> OutputFolder:
@@ -125,8 +127,8 @@ class Workspace:
             coordinator=assignment.coordinator,
             secret=assignment.secret,
             block=assignment.id,
-            rank=self._seat.rank,
-            size=len(self._seat.nodes),
+            rank=self._placement.rank,
+            size=len(self._placement.nodes),
             params=assignment.spec.params,
             storage=assignment.storage,
             output_dir=self.output.path,
@@ -149,7 +151,7 @@ def _write(path: Path, text: str, mode: int) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def _patiently(
+def _with_retries(
     action: Callable[[], _Result], patience_s: float, still_wanted: Callable[[], bool] = lambda: True
 ) -> _Result:
     """Tries again while storage is away. A missing file will not come back."""

@@ -50,7 +50,7 @@ class _Arrival:
     address: str
 
 
-class Block:
+class BlockActor:
     """The actor. Its workers all read one list of orders, in which None means to stop."""
 
     async def __init__(self, order: BlockOrder, notices: NoticeSource | None) -> None:  # type: ignore[misc]
@@ -92,7 +92,7 @@ class Block:
             await self._announce(None)
             await self._run_over.wait()
 
-    async def seat(self, arrival: _Arrival) -> WorkerPlacement:
+    async def placement(self, arrival: _Arrival) -> WorkerPlacement:
         async with self._changed:
             if arrival not in self._arrivals:
                 self._arrivals.append(arrival)
@@ -194,8 +194,8 @@ def _work(block: Any, notices: NoticeSource | None) -> None:
     host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
     with reserve_port(host) as port:
-        seat = ray.get(block.seat.remote(_Arrival(node, gpus, f"{host}:{port.getsockname()[1]}")))
-        supervisor = Supervisor(seat)
+        placement = ray.get(block.placement.remote(_Arrival(node, gpus, f"{host}:{port.getsockname()[1]}")))
+        supervisor = Supervisor(placement)
 
         def serve(assignment: Assignment) -> None:
             error = None
@@ -204,23 +204,23 @@ def _work(block: Any, notices: NoticeSource | None) -> None:
             except Exception as failure:
                 _log.exception("the supervisor failed")
                 error = f"its supervisor failed: {failure!r}"
-            block.finished.remote(seat.rank, assignment.id, error)
+            block.finished.remote(placement.rank, assignment.id, error)
 
         def heard(notice: Notice) -> None:
             supervisor.notice(notice)
             # That tells the scheduler, the autoscaler and the node's other blocks.
             ray_internals.drain_node(node, notice.reason, notice.deadline)
 
-        if notices and seat.rank == seat.neighbours[0]:
+        if notices and placement.rank == placement.local_ranks[0]:
             watch(notices, heard)
-        turns = ThreadPoolExecutor(1)
+        one_at_a_time = ThreadPoolExecutor(1)
         for number in itertools.count():
             match ray.get(block.order.remote(number)):
                 case Assignment() as assignment:
-                    turns.submit(serve, assignment)
+                    one_at_a_time.submit(serve, assignment)
                 case Notice() as notice:
                     supervisor.notice(notice)
                 case None:
-                    turns.shutdown(wait=False, cancel_futures=True)
+                    one_at_a_time.shutdown(wait=False, cancel_futures=True)
                     supervisor.abandon()
                     return

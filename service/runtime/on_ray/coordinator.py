@@ -9,7 +9,7 @@ from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.coordinator.server import CoordinatorServer
 
 
-class Coordinator:
+class CoordinatorActor:
     """The actor. It only gives the coordinator a process: everyone talks to that over its own socket."""
 
     def __init__(self, settings: AttemptSettings) -> None:

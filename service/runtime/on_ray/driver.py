@@ -17,9 +17,9 @@ from shoal.service import ray_internals
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.runtime.interface import Assignment, BlockOrder, BlockView, ClusterView, NodeDemand
 from shoal.service.runtime.node.notices import NoticeSource
-from shoal.service.runtime.on_ray.block import BLOCK_LABEL, Block, block_tag
-from shoal.service.runtime.on_ray.coordinator import Coordinator
-from shoal.service.runtime.on_ray.nodes import Demand, living_nodes
+from shoal.service.runtime.on_ray.block import BLOCK_LABEL, BlockActor, block_tag
+from shoal.service.runtime.on_ray.coordinator import CoordinatorActor
+from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, living_nodes
 
 _BLOCK = "block/"
 _COORDINATOR = "coordinator/"
@@ -60,16 +60,16 @@ class RayDriver:
         self._notices = notices
         self._namespace = ray.get_runtime_context().namespace
         self._actors: dict[str, _Actor] = {}
-        self._demand = Demand()
-        self._block_class: Any = ray.remote(Block)
-        self._coordinator_class: Any = ray.remote(Coordinator)
+        self._demand = AutoscalerRequests()
+        self._block_class: Any = ray.remote(BlockActor)
+        self._coordinator_class: Any = ray.remote(CoordinatorActor)
         self._adopt()
         self._refresh(patience_s=3)
         threading.Thread(target=self._keep_sweeping, name="sweeper", daemon=True).start()
 
     def observe(self) -> ClusterView:
         nodes = living_nodes()
-        self._demand.make_way(nodes)
+        self._demand.withdraw_if_nodes_came(nodes)
         self._adopt()
         self._refresh(patience_s=0.05)
         blocks, coordinators = {}, {}

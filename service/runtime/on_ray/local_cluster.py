@@ -51,7 +51,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Access:
+class ClusterAccess:
     """How to reach a cluster."""
 
     address: str
@@ -110,7 +110,7 @@ class LocalCluster:
             # Otherwise Ray swaps 127.0.0.1 for the machine's outward address.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        self.access = Access(f"{HOST}:{self.port}", env)
+        self.access = ClusterAccess(f"{HOST}:{self.port}", env)
         options = [
             *("--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-cpus=0", "--num-gpus=0"),
             *("--include-dashboard=false", "--no-monitor"),
@@ -147,11 +147,11 @@ class LocalCluster:
         self._guard.watch(*(node.process.pid for node in [self.head, *self.nodes]))
 
 
-class OwnCluster:
+class ManagedCluster:
     """Keeps a local cluster up: a dead node is replaced, and a dead head takes a whole new cluster."""
 
     def __init__(self, log: Path, nodes: int, slots: int | None) -> None:
-        self.access: Access | None = None
+        self.access: ClusterAccess | None = None
         self._log = log
         self._shares = share_machine(nodes, slots)
         self._closing = threading.Event()
@@ -166,7 +166,7 @@ class OwnCluster:
         while True:
             try:
                 with closing(LocalCluster(self._log)) as cluster:
-                    self._tend(cluster)
+                    self._replace_dead_nodes(cluster)
             except OSError:
                 _log.exception("cannot start Ray")
             self.access = None
@@ -174,7 +174,7 @@ class OwnCluster:
                 return
             _log.warning("the Ray head has died, and is being restarted; see %s", self._log)
 
-    def _tend(self, cluster: LocalCluster) -> None:
+    def _replace_dead_nodes(self, cluster: LocalCluster) -> None:
         nodes: dict[int, LocalNode] = {}
         while not self._closing.wait(0.5 if nodes else 0.05) and not cluster.head.is_dead():
             if not nodes and not cluster.is_listening():

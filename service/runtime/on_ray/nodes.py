@@ -44,7 +44,7 @@ def living_nodes() -> list[Node]:
     ]
 
 
-class Demand:
+class AutoscalerRequests:
     """Asks for nodes with placement groups that no present node may take.
 
     `request_resources` would not do: Ray Train overwrites it every 20 s. The groups go with their driver, so
@@ -56,7 +56,7 @@ class Demand:
         self._present: set[str] = set()
 
     def replace(self, wanted: list[NodeDemand], nodes: list[Node]) -> None:
-        self.make_way(nodes)
+        self.withdraw_if_nodes_came(nodes)
         missing = [demand for demand in wanted if demand.workers]
         for demand, group in list(self._asked):
             if demand in missing:
@@ -67,7 +67,7 @@ class Demand:
         for demand in missing:
             self._asked.append((demand, self._ask(demand)))
 
-    def make_way(self, nodes: list[Node]) -> None:
+    def withdraw_if_nodes_came(self, nodes: list[Node]) -> None:
         """Withdraws everything once a node has come, on which a group would sit in the place of a block."""
         present = {node.id for node in nodes}
         while self._asked and not present <= self._present:

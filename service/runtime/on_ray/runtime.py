@@ -23,7 +23,7 @@ from shoal.service.runtime.interface import (
     Runtime,
 )
 from shoal.service.runtime.node.notices import NoticeSource
-from shoal.service.runtime.on_ray.local_cluster import Access, OwnCluster
+from shoal.service.runtime.on_ray.local_cluster import ClusterAccess, ManagedCluster
 from shoal.service.runtime.on_ray.search_driver import DriverProcess
 from shoal.service.runtime.processes import ChildProcess
 
@@ -51,8 +51,8 @@ def open_runtime(
     home.mkdir(parents=True, exist_ok=True)
     log = home / "ray.log"
     if address:
-        return RayRuntime(installation, lambda: Access(address, {}), log, notices)
-    cluster = OwnCluster(log, nodes, slots)
+        return RayRuntime(installation, lambda: ClusterAccess(address, {}), log, notices)
+    cluster = ManagedCluster(log, nodes, slots)
     return RayRuntime(installation, lambda: cluster.access, log, notices, nodes, cluster.close)
 
 
@@ -60,7 +60,7 @@ class RayRuntime:
     def __init__(
         self,
         installation: str,
-        locate: Callable[[], Access | None],
+        locate: Callable[[], ClusterAccess | None],
         log: Path,
         notices: NoticeSource | None = None,
         nodes_expected: int = 0,
@@ -145,7 +145,9 @@ class RayRuntime:
 class _Driver:
     """The child process. `OSError` and `EOFError` mean that it is of no more use."""
 
-    def __init__(self, access: Access, namespace: str, notices: NoticeSource | None, log: Path) -> None:
+    def __init__(
+        self, access: ClusterAccess, namespace: str, notices: NoticeSource | None, log: Path
+    ) -> None:
         self.access = access
         self._child = ChildProcess("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
         self._connection = self._child.connection

@@ -12,14 +12,14 @@ from queue import SimpleQueue
 
 from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.node.environment import without_credentials
-from shoal.service.runtime.on_ray.local_cluster import Access
+from shoal.service.runtime.on_ray.local_cluster import ClusterAccess
 from shoal.service.tuning.protocol import Decisions, SearchUpdate
 
 
 class DriverProcess:
     """A `SearchDriver`. It ends with the server. `wake` is called when there are new decisions."""
 
-    def __init__(self, search_id: str, access: Access, log: Path, wake: Callable[[], None]) -> None:
+    def __init__(self, search_id: str, access: ClusterAccess, log: Path, wake: Callable[[], None]) -> None:
         self._advice: Decisions | None = Decisions()
         self._outbox: SimpleQueue[SearchUpdate | None] = SimpleQueue()
         self._connection, far_end = Pipe()

@@ -55,7 +55,7 @@ class Call:
         self.connection.close()
 
 
-class Desk:
+class ScriptedCoordinator:
     """Stands where a coordinator would, so that a test sees just what supervisors say."""
 
     def __init__(self, folder, cleanup):
@@ -90,6 +90,6 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path):
+def coordinator(tmp_path):
     with ExitStack() as cleanup:
-        yield Desk(tmp_path, cleanup)
+        yield ScriptedCoordinator(tmp_path, cleanup)

@@ -44,7 +44,7 @@ def examine(tmp_path):
     ],
 )
 def test_a_script_that_expects_a_world_is_refused_with_the_line_to_change(examine, command, files, cause):
-    with pytest.raises(independent_copies.NeedsAWorld, match="`elastic: false`") as refusal:
+    with pytest.raises(independent_copies.NeedsProcessGroup, match="`elastic: false`") as refusal:
         examine(command, files)
     assert cause in str(refusal.value)
     assert examine(command, files, workers={"max": 1}) is None
@@ -101,7 +101,7 @@ def test_the_ddp_example_is_told_from_its_elastic_neighbour():
         )
 
     assert examine("train_elastic.py") is None
-    with pytest.raises(independent_copies.NeedsAWorld):
+    with pytest.raises(independent_copies.NeedsProcessGroup):
         examine("train.py")
 
 

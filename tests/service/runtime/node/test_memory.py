@@ -57,7 +57,7 @@ def test_a_kill_that_the_command_outlives_was_a_neighbours(tmp_path, victim):
         count(tmp_path, MACHINE, 1)
         if victim != "a neighbour":
             os.kill(child if victim == "its child" else command.pid, signal.SIGKILL)
-        kills.look(command.is_dying)
+        kills.poll(command.is_dying)
         command.signal(signal.SIGKILL)
         command.wait()
     assert kills.caused_the_end() == (victim != "a neighbour")

@@ -55,32 +55,32 @@ def block():
 
 
 @pytest.fixture
-def run(block, desk):
+def run(block, coordinator):
     def run(command, files=None, **spec):
-        block.assign(desk.assignment(command, files, **spec))
-        return desk.answer()
+        block.assign(coordinator.assignment(command, files, **spec))
+        return coordinator.answer()
 
     return run
 
 
-def test_each_assignment_runs_in_a_fresh_copy_of_its_upload_and_its_output_is_stored(run, desk, block):
+def test_each_assignment_runs_in_a_fresh_copy_of_its_upload_and_its_output_is_stored(run, coordinator, block):
     command = 'ls; touch litter; mkdir -p "$SHOAL_OUTPUT_DIR/é"; cp data/x "$SHOAL_OUTPUT_DIR/é"'
     for _ in range(2):
         call = run(command, {"data/x": "hello"}).finish()
         assert (call.lines, call.exited, call.error) == (["data", "output"], Exited(0, False), None)
-    assert desk.storage.sizes(output_prefix("job")) == {"é/x": 5}
+    assert coordinator.storage.sizes(output_prefix("job")) == {"é/x": 5}
     wait_until(lambda: block.view().state == "idle")
     assert not list(block.folder.rglob("litter"))
 
 
-def test_the_command_gets_its_settings_and_no_credentials(desk, new_block, monkeypatch):
+def test_the_command_gets_its_settings_and_no_credentials(coordinator, new_block, monkeypatch):
     for name in ("SHOAL_ADMIN_TOKEN", "SHOAL_TOKEN", "SHOAL_DATABASE", "RAY_AUTH_TOKEN", "PGPASSWORD"):
         monkeypatch.setenv(name, "hush")
     command = 'python env.py && cat "$SHOAL_WORKER" && echo && python -c "import sys; print(sys.executable)"'
     env = {"MINE": "a b", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
     block = new_block("aa", gpus=[["2"], ["3"]])
-    block.assign(desk.assignment(command, {"env.py": SHOW_ENV}, env=env, params={"lr": 0.1}))
-    first, second = (call.finish().lines for call in desk.answer_all(2))
+    block.assign(coordinator.assignment(command, {"env.py": SHOW_ENV}, env=env, params={"lr": 0.1}))
+    first, second = (call.finish().lines for call in coordinator.answer_all(2))
     env, settings = json.loads(second[0]), json.loads(second[1])
     assert "hush" not in env.values()
     assert (env["MINE"], env["CUDA_VISIBLE_DEVICES"], env["OMP_NUM_THREADS"]) == ("a b", "3", "1")
@@ -92,7 +92,7 @@ def test_the_command_gets_its_settings_and_no_credentials(desk, new_block, monke
     assert second[2] == sys.executable
 
 
-def test_a_job_that_is_not_elastic_runs_as_under_torchrun(desk, new_block):
+def test_a_job_that_is_not_elastic_runs_as_under_torchrun(coordinator, new_block):
     script = f"""
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -103,8 +103,8 @@ dist.destroy_process_group()
 {SHOW_ENV}
 """
     block = new_block("aab", gpus=[["4"], ["5"], ["0"]], fork_server=shared_fork_server())
-    block.assign(desk.assignment("python ddp.py", {"ddp.py": script}, elastic=False))
-    outputs = [call.finish().lines for call in desk.answer_all(3)]
+    block.assign(coordinator.assignment("python ddp.py", {"ddp.py": script}, elastic=False))
+    outputs = [call.finish().lines for call in coordinator.answer_all(3)]
     assert [lines[-2] for lines in outputs] == ["6", "6", "6"]
     envs = [json.loads(lines[-1]) for lines in outputs]
     names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "CUDA_VISIBLE_DEVICES")
@@ -139,12 +139,12 @@ if sys.argv[1:]:
     assert warnings(run("true").finish()) == []
 
 
-def test_an_elastic_script_without_a_loop_finds_its_files_and_loses_none(run, desk):
+def test_an_elastic_script_without_a_loop_finds_its_files_and_loses_none(run, coordinator):
     for command in ("echo 1 >> output/log", "echo 2 >> output/log"):
         assert warnings(run(command).finish()) == []
     (warning,) = warnings(run("echo 3 > output/log").finish())
     assert "log.earlier-1" in warning
-    assert desk.storage.sizes(output_prefix("job")) == {"log": 2, "log.earlier-1": 4}
+    assert coordinator.storage.sizes(output_prefix("job")) == {"log": 2, "log.earlier-1": 4}
 
 
 def test_a_command_and_its_script_may_have_windows_line_ends(run):
@@ -187,14 +187,16 @@ def test_a_script_under_a_shell_gets_its_grace_period(run):
 
 
 @pytest.mark.parametrize(("then", "grace_s", "size"), [("exit()", 60, 1), ("time.sleep(600)", 0.5, 4)])
-def test_what_a_script_under_a_shell_saves_within_its_grace_period_is_stored(run, desk, then, grace_s, size):
+def test_what_a_script_under_a_shell_saves_within_its_grace_period_is_stored(
+    run, coordinator, then, grace_s, size
+):
     run("echo 123 > output/state").finish()
     save = f"signal.signal(15, lambda *_: (os.truncate('output/state', 1), {then}))\n"
     call = run("python t.py; echo never", {"t.py": f"import signal\n{save}{SLEEPER}"})
     call.line()
     call.send(Terminate(grace_s=grace_s))
     call.finish()
-    assert desk.storage.sizes(output_prefix("job"))["state"] == size
+    assert coordinator.storage.sizes(output_prefix("job"))["state"] == size
 
 
 def test_a_command_that_ignores_sigterm_is_killed(run):
@@ -225,43 +227,43 @@ def test_a_flood_of_output_arrives_whole_in_bounded_batches(run):
     assert max(len(each.lines) for each in call.heard if isinstance(each, Output)) <= MAX_BATCH_LINES
 
 
-def test_when_the_coordinator_hangs_up_the_command_dies_and_stores_nothing(run, desk, block):
+def test_when_the_coordinator_hangs_up_the_command_dies_and_stores_nothing(run, coordinator, block):
     call = run('touch "$SHOAL_OUTPUT_DIR/stale"; python t.py', {"t.py": SLEEPER})
     pid = int(call.line())
     call.close()
     wait_until(lambda: is_gone(pid) and block.view().state == "idle")
-    assert desk.storage.sizes(output_prefix("job")) == {}
+    assert coordinator.storage.sizes(output_prefix("job")) == {}
 
 
-def test_output_waits_for_storage_to_come_back(run, desk, tmp_path):
+def test_output_waits_for_storage_to_come_back(run, coordinator, tmp_path):
     obstacle = tmp_path / "storage"
     call = run(f'touch {obstacle}; echo model > "$SHOAL_OUTPUT_DIR/m"')
     call.until(Exited)
     call.until(Heartbeat)
     obstacle.unlink()
     assert call.finish().error is None
-    assert desk.storage.sizes(output_prefix("job")) == {"m": 6}
+    assert coordinator.storage.sizes(output_prefix("job")) == {"m": 6}
 
 
 @pytest.mark.parametrize("forked", [False, True])
-def test_nothing_outlives_a_killed_supervisor(desk, new_block, forked):
+def test_nothing_outlives_a_killed_supervisor(coordinator, new_block, forked):
     block = new_block(fork_server=shared_fork_server() if forked else None)
     script = "import subprocess; child = subprocess.Popen(['sleep', '600']); print(child.pid); child.wait()"
-    block.assign(desk.assignment("python t.py", {"t.py": script}))
-    call = desk.answer()
+    block.assign(coordinator.assignment("python t.py", {"t.py": script}))
+    call = coordinator.answer()
     grandchild = int(call.line())
     block.supervisors[0].kill()
     wait_until(lambda: is_gone(call.hello.pid) and is_gone(grandchild) and not block.folder.exists())
 
 
-def test_a_notice_reaches_the_present_job_and_the_next(desk, new_block):
+def test_a_notice_reaches_the_present_job_and_the_next(coordinator, new_block):
     block = new_block()
-    block.assign(desk.assignment("sleep 600"))
-    call = desk.answer()
+    block.assign(coordinator.assignment("sleep 600"))
+    call = coordinator.answer()
     block.tell(Notice("reclaimed", time.time() + 1000))
     noticed = call.until(Noticed)
     assert noticed.reason == "reclaimed"
     assert 800 < noticed.seconds_left <= 1000
     call.close()
-    block.assign(desk.assignment("sleep 600"))
-    assert desk.answer().until(Noticed).reason == "reclaimed"
+    block.assign(coordinator.assignment("sleep 600"))
+    assert coordinator.answer().until(Noticed).reason == "reclaimed"

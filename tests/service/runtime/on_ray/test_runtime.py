@@ -83,9 +83,11 @@ def train_actors(cluster, node):
 
 
 @pytest.mark.ray
-def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(cluster, groups, desk, tmp_path):
+def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(
+    cluster, groups, coordinator, tmp_path
+):
     settings = AttemptSettings(
-        job_id="job", attempt=1, secret="s", spec=JobSpec(command="true"), storage=desk.storage.url
+        job_id="job", attempt=1, secret="s", spec=JobSpec(command="true"), storage=coordinator.storage.url
     )
     with connect(cluster, tmp_path) as runtime:
         (node,) = see(runtime, lambda view: view.nodes).nodes
@@ -109,17 +111,19 @@ def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(cluster,
         assert not [each for each in cluster.processes(node.id) if each.name().startswith("ray::Coord")]
         runtime.stop_coordinator("one")
 
-        first = desk.assignment("python report.py", {"report.py": REPORT})
+        first = coordinator.assignment("python report.py", {"report.py": REPORT})
         for _ in range(2):
             runtime.assign("block 1", first)
         assert runtime.observe().blocks["block 1"].assignment == first.id
-        assert [call.finish().lines for call in desk.answer_all(2)] == [["True 0 0"], ["True 0 1"]]
+        assert [call.finish().lines for call in coordinator.answer_all(2)] == [["True 0 0"], ["True 0 1"]]
         see(runtime, lambda view: view.blocks["block 1"].state == "idle")
         assert groups() == ["CREATED"]
 
-        runtime.assign("block 1", desk.assignment("python report.py; sleep 600", {"report.py": REPORT}))
+        runtime.assign(
+            "block 1", coordinator.assignment("python report.py; sleep 600", {"report.py": REPORT})
+        )
         assert runtime.observe().blocks["block 1"].state == "busy"
-        calls = desk.answer_all(2)
+        calls = coordinator.answer_all(2)
         assert [call.line() for call in calls] == ["False 0 0", "False 0 1"]
         runtime.stop_block("block 1")
         assert see(runtime, lambda view: not view.blocks).coordinators == {}
@@ -146,7 +150,7 @@ def test_a_block_stopped_as_it_starts_leaves_no_placement_group(cluster, groups,
 
 @pytest.mark.ray
 def test_a_block_across_nodes_hears_every_kind_of_notice_and_dies_with_a_node(
-    cluster, groups, desk, tmp_path
+    cluster, groups, coordinator, tmp_path
 ):
     with MetadataService() as cloud:
         cloud.replies["/computeMetadata/v1/instance/preempted"] = "FALSE"
@@ -162,8 +166,8 @@ def test_a_block_across_nodes_hears_every_kind_of_notice_and_dies_with_a_node(
             assert groups() == []
 
             runtime.start_block(BlockOrder("wide", [old, new], WorkerShape(1, 0, 0)))
-            runtime.assign("wide", desk.assignment("echo $RANK $GROUP_RANK; sleep 600", elastic=False))
-            calls = desk.answer_all(2)
+            runtime.assign("wide", coordinator.assignment("echo $RANK $GROUP_RANK; sleep 600", elastic=False))
+            calls = coordinator.answer_all(2)
             assert [call.line() for call in calls] == ["0 0", "1 1"]
             assert calls[1].hello.pid in [process.pid for process in cluster.processes(new)]
 
