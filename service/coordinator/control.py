@@ -21,9 +21,9 @@ class AttemptSettings(BaseModel):
     silence_s: float = 3.5
     """How long a block may go without a heartbeat before it is presumed dead."""
     newest_checkpoint: str | None = None
-    """Of those that earlier attempts left, and that training can resume from."""
+    """The newest checkpoint that earlier attempts left, and that training can resume from."""
     best_value: float | None = None
-    """That of the best checkpoint that they left."""
+    """The metric's value in the best checkpoint of earlier attempts."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Rung:
     metric: str
     at: float
     in_epochs: bool
-    """Or else in samples."""
+    """Whether `at` counts epochs. Otherwise it counts samples."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DesiredState:
 
     min_workers: int
     retire: dict[str, str] = field(default_factory=dict)
-    """Blocks to leave at the next round's edge, with the reasons. The last to go saves a checkpoint first."""
+    """Blocks to leave at the next round boundary, with the reasons. The last saves a checkpoint first."""
     dead: dict[str, str] = field(default_factory=dict)
     """Blocks to end at once, or known to be gone, with the reasons."""
     batch_size: int | None = None
@@ -63,7 +63,7 @@ class Poll:
 
 
 BlockState = Literal["starting", "ready", "training", "ending", "ended"]
-"""Commands started; each has built its `Loop`; in the membership; out for good; and its commands are gone."""
+"""Its commands run; each has made its `Loop`; it is a member; it has left; its commands are gone."""
 
 Ending = Literal["finished", "retired", "lost", "failed"]
 

@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from shoal.protocol.channel import MAX_LINE_BYTES, Decoder, encode
 from shoal.protocol.messages import FromWorker, Hello
+from shoal.protocol.version import ProtocolMismatch
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import WorkerHandle
 from shoal.service.coordinator.control import AttemptSettings, Poll
@@ -27,6 +29,11 @@ _FROM_SUPERVISOR: Decoder[FromSupervisor] = Decoder(FromSupervisor)
 _OPENING_S = 30
 
 Message = TypeVar("Message")
+
+
+@dataclass(frozen=True)
+class _Refused:
+    """The answer to a caller of another release, which learns the coordinator's protocol from it."""
 
 
 class _Peer:
@@ -49,8 +56,12 @@ class _Peer:
     async def messages(self, decode: Decoder[Message]) -> AsyncIterator[Message]:
         """Ends when the connection does, or at anything that is not a message."""
         with suppress(OSError, ValueError):
-            while line := await self._reader.readline():
-                yield decode(line)
+            try:
+                while line := await self._reader.readline():
+                    yield decode(line)
+            except ProtocolMismatch as mismatch:
+                log.warning("A caller is refused. %s", mismatch)
+                self.send(_Refused())
 
     def _flush(self) -> None:
         if not self._writer.is_closing():

@@ -1,4 +1,4 @@
-"""The checks. They need no server, are safe beside one, and leave nothing behind."""
+"""The checks of `shoal doctor`. They need no server, are safe beside one, and leave nothing behind."""
 
 import io
 import json
@@ -107,7 +107,7 @@ def _round_trip(url: str, key: str) -> str:
 
 def _cluster(address: str, storage: str, sample: str | None) -> Iterator[Finding]:
     try:
-        nodes = _ask_nodes(address, storage, sample)
+        nodes, foreign_jobs = _ask_nodes(address, storage, sample)
     except ShoalError as error:
         yield Finding("ray", False, str(error))
         return
@@ -117,12 +117,14 @@ def _cluster(address: str, storage: str, sample: str | None) -> Iterator[Finding
     faults = [f"{node.name} {fault}" for node in nodes if (fault := _fault(node))]
     all_well = f"Each has Shoal {__version__}{' and reads the storage' if sample else ''}."
     yield Finding("nodes", not faults, " ".join(faults) or all_well)
+    if foreign_jobs:
+        yield Finding("jobs", False, foreign_jobs)
     # A node with an error has not counted its GPUs.
     if not any(node.gpus and node.error for node in nodes):
         yield _gpus({node.name: (node.gpus, node.usable_gpus) for node in nodes})
 
 
-def _ask_nodes(address: str, storage: str, sample: str | None) -> list[NodeReport]:
+def _ask_nodes(address: str, storage: str, sample: str | None) -> tuple[list[NodeReport], str | None]:
     # Ray would take minutes over either of these mistakes.
     host, _, port = address.rpartition(":")
     if "://" in address or not (port.isdecimal() or address == "auto"):
@@ -150,7 +152,8 @@ def _ask_nodes(address: str, storage: str, sample: str | None) -> list[NodeRepor
     last_line = (survey.stdout.strip() or survey.stderr.strip()).rpartition("\n")[2]
     if survey.returncode:
         raise Unavailable(last_line)
-    return [NodeReport(**fields) for fields in json.loads(last_line)]
+    reports, foreign_jobs = json.loads(last_line)
+    return [NodeReport(**fields) for fields in reports], foreign_jobs
 
 
 def _fault(node: NodeReport) -> str | None:

@@ -11,6 +11,8 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from shoal.protocol.version import PROTOCOL, describe_mismatch, installed_protocol
+
 _NODE_PATIENCE_S = 90
 _COUNT_GPUS = "from torch import cuda; print(cuda.device_count() if cuda.is_available() else 0)"
 
@@ -32,13 +34,13 @@ def count_gpus(env: dict[str, str] | None = None) -> int:
     return 0 if counted.returncode else int(counted.stdout.split()[-1])
 
 
-def _look_around(node: NodeReport, storage: str, sample: str | None) -> NodeReport:
+def _inspect_node(node: NodeReport, storage: str, sample: str | None) -> NodeReport:
     """Runs on the node, as a task that takes no CPU or GPU from jobs."""
-    try:
-        from shoal import __version__
-        from shoal.storage.stores import Storage
-    except ImportError as error:
-        return replace(node, error=f"cannot import Shoal: {error}.")
+    if (protocol := installed_protocol()) != PROTOCOL:
+        return replace(node, error=describe_mismatch("", protocol).lstrip())
+    from shoal import __version__
+    from shoal.storage.stores import Storage
+
     try:
         if sample:
             with Storage(storage).read(sample) as file:
@@ -50,12 +52,16 @@ def _look_around(node: NodeReport, storage: str, sample: str | None) -> NodeRepo
     return replace(node, shoal=__version__, usable_gpus=count_gpus(env) if node.gpus else 0)
 
 
-def _survey(address: str, storage: str, sample: str | None) -> list[NodeReport]:
+def _survey(address: str, storage: str, sample: str | None) -> tuple[list[NodeReport], str | None]:
+    """Each node's report, and what to say about any coordinators of another release."""
     import ray
+
+    # This import also has Ray send `installed_protocol` by value.
+    from shoal.service.runtime.on_ray.versions import foreign_coordinators
 
     # This refuses a cluster with another version of Ray or of Python.
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    task: Any = ray.remote(_look_around)
+    task: Any = ray.remote(_inspect_node)
 
     def living() -> dict[str, Any]:
         return {row["NodeID"]: row for row in ray.nodes() if row["Alive"]}  # type: ignore[no-untyped-call]
@@ -79,12 +85,15 @@ def _survey(address: str, storage: str, sample: str | None) -> list[NodeReport]:
         return found
 
     # Ray lists a node for a while after it has gone, as the control plane's old ones do after an upgrade.
-    return [report(*asked[node_id]) for node_id in living() if node_id in asked]
+    reports = [report(*asked[node_id]) for node_id in living() if node_id in asked]
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    ours = [one["name"] for one in actors if one["namespace"].startswith("shoal-")]
+    return reports, foreign_coordinators(ours)
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps([asdict(node) for node in _survey(*json.load(sys.stdin))]))
+        print(json.dumps(_survey(*json.load(sys.stdin)), default=asdict))
     except Exception as failure:
         print(" ".join(str(failure).split()))
         sys.exit(1)

@@ -29,7 +29,7 @@ class Node:
     spot: bool = False
     draining: bool = False
     protocol: int = PROTOCOL
-    """That of the Shoal installed there. Until the node has answered, it is taken to be this release's."""
+    """The protocol of the node's Shoal. Until the node has answered, it is taken to be this release's."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Assignment:
 class BlockView:
     state: Literal["starting", "idle", "busy", "dead"]
     assignment: str | None = None
-    """The latest that it was given."""
+    """The id of the latest assignment that the block was given."""
     error: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""Messages over a socket: a line each, with the name of the message's class and then its fields as JSON."""
+"""Messages over a socket: a line each, with the protocol, the message's class, and its fields as JSON."""
 
 import socket
 import threading
@@ -8,17 +8,20 @@ from typing import Any, Generic, TypeVar, get_args
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from shoal.protocol.version import PROTOCOL, ProtocolMismatch, describe_mismatch
+
 MAX_LINE_BYTES = 16 << 20
 
 Incoming = TypeVar("Incoming")
 
 
 def encode(message: object) -> bytes:
-    return b"%b %b\n" % (type(message).__name__.encode(), to_json(message, inf_nan_mode="constants"))
+    fields = to_json(message, inf_nan_mode="constants")
+    return b"%d %b %b\n" % (PROTOCOL, type(message).__name__.encode(), fields)
 
 
 class Decoder(Generic[Incoming]):
-    """Reads the messages of one union of dataclasses. Anything else is a `ValueError`."""
+    """Reads the messages of one union of dataclasses, or raises `ProtocolMismatch` or `ValueError`."""
 
     def __init__(self, union: Any) -> None:
         kinds = get_args(union) or (union,)
@@ -27,7 +30,11 @@ class Decoder(Generic[Incoming]):
         }
 
     def __call__(self, line: bytes) -> Incoming:
-        name, _, fields = line.partition(b" ")
+        first, _, rest = line.partition(b" ")
+        # The first release's lines have no number, so their fields come second.
+        if (protocol := 1 if rest.startswith(b"{") else int(first)) != PROTOCOL:
+            raise ProtocolMismatch(describe_mismatch("The other end of the connection", protocol))
+        name, _, fields = rest.partition(b" ")
         if name not in self._adapters:
             raise ValueError(f"unknown message {name[:40]!r}")
         return self._adapters[name].validate_json(fields)

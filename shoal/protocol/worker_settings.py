@@ -1,9 +1,12 @@
 """What a supervisor tells the command that it starts."""
 
+import json
 import os
 from pathlib import Path
 
 from pydantic import BaseModel, JsonValue
+
+from shoal.protocol.version import PROTOCOL, ProtocolMismatch, describe_mismatch
 
 VARIABLE = "SHOAL_WORKER"
 """Names a JSON file of `WorkerSettings`, readable by its owner alone."""
@@ -13,6 +16,7 @@ EXIT_CUT_OFF = 75
 
 
 class WorkerSettings(BaseModel):
+    protocol: int = PROTOCOL
     job_id: str
     coordinator: str
     secret: str
@@ -35,5 +39,10 @@ class WorkerSettings(BaseModel):
 
 def read_worker_settings() -> WorkerSettings | None:
     """This process's settings, or None if it was not started by Shoal."""
-    path = os.environ.get(VARIABLE)
-    return WorkerSettings.model_validate_json(Path(path).read_bytes()) if path else None
+    if not (path := os.environ.get(VARIABLE)):
+        return None
+    fields = json.loads(Path(path).read_bytes())
+    if (protocol := fields.get("protocol", 1)) != PROTOCOL:
+        mismatch = describe_mismatch("This job's node", protocol)
+        raise ProtocolMismatch(f"{mismatch} The script must import the Shoal that is installed on the node.")
+    return WorkerSettings.model_validate(fields)

@@ -55,7 +55,7 @@ class Command:
         try:
             started = None
             if arguments and fork_server and python == sys.executable:
-                # A server that is gone costs only time.
+                # If the fork server is gone, a new interpreter is started below.
                 with suppress(OSError):
                     started = _fork(fork_server, arguments, cwd, env, sink)
             shell = shutil.which("bash") or "/bin/sh"
@@ -119,7 +119,7 @@ def _status(process: psutil.Process) -> str:
 
 
 def _was_sent_sigkill(pid: int) -> bool:
-    """Linux shows the signal as pending until the process has been waited for."""
+    """Whether SIGKILL is pending, which Linux shows until the process has been waited for."""
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
     except OSError:

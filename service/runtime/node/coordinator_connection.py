@@ -57,7 +57,7 @@ class CoordinatorConnection:
         self.send(Warned(message))
 
     def follow(self, command: Command) -> None:
-        """Takes on the next command. An order that came between the two ends it."""
+        """Watches the next command, and kills it if the coordinator has meanwhile ordered an end."""
         self._command = command
         if self.kill_at_s is not None or not self.is_up():
             self.kill_command()
@@ -69,7 +69,7 @@ class CoordinatorConnection:
         return Exited(code, terminated, out_of_memory)
 
     def kill_command(self) -> None:
-        # Forgetting it keeps later signals from a process that has been given its id.
+        # The command is forgotten, so that no later signal reaches a process that reuses its id.
         command, self._command = self._command, None
         if command:
             command.signal(signal.SIGKILL)

@@ -64,7 +64,7 @@ def base_environment(cpus: int) -> dict[str, str]:
 
 
 def command_environment(placement: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
-    """A job's `env` overrides the defaults, but not what says where the worker sits."""
+    """A command's variables. The job's `env` overrides the defaults, but not ranks and addresses."""
     defaults = base_environment(placement.cpus)
     if _is_loopback(placement.master.rpartition(":")[0]):
         # Left alone, Gloo and NCCL look the machine's name up and listen on its outward address.

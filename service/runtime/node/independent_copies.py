@@ -1,4 +1,4 @@
-"""Keeps a job's workers from running as independent copies of its script without a word.
+"""Warns, or refuses to start, when a job's workers would run as independent copies of its script.
 
 To `torch.distributed` each worker of an elastic job is alone, and only a `Loop` joins them. A script may set
 up DDP first and make its `Loop` later, so what it has done so far does not tell. Its source is read instead.
@@ -65,7 +65,7 @@ def may_run_copies(spec: JobSpec) -> bool:
 
 
 def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
-    """Returns a warning or raises `NeedsProcessGroup`, if the source shows that the workers would run as copies.
+    """Returns a warning or raises `NeedsProcessGroup`, if by its source a script would run as copies.
 
     `module_path` is where the command finds modules, apart from the node's own and those of its folder.
     """
@@ -98,7 +98,7 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
 
 @contextmanager
 def warning_if_late(has_loop: Callable[[], bool], warn: Callable[[str], None]) -> Iterator[None]:
-    """For a script whose source did not tell, and which may run for days."""
+    """Warns if no `Loop` has been made after a while. The source may not show whether one will be."""
     message = f"The script has made no Loop in {LOOP_EXPECTED_S / 60:g} minutes. If it makes none, {_COPIES}"
 
     def look() -> None:
@@ -140,7 +140,7 @@ def _sign_of_a_process_group(script: Script) -> str | None:
 
 
 def _may_reach_a_loop(scripts: list[Script], upload: UploadedCode, module_path: list[str]) -> bool:
-    """Through a file on the node, one that is chosen as the script runs, or an installed package."""
+    """Whether code that was not read may make a `Loop`: a file on the node, a dynamic import, a package."""
     read = {script.path.name for script in scripts if script.path}
     if any(_runs_unread_code(words, read) for script in scripts for words in script.commands):
         return True
@@ -165,7 +165,7 @@ def _may_reach_a_loop(scripts: list[Script], upload: UploadedCode, module_path: 
 
 
 def _runs_unread_code(words: list[str], read: set[str]) -> bool:
-    """`read` has the names of the upload's scripts that have been read."""
+    """Whether a shell command may run code other than the scripts in `read`."""
     program, *arguments = words
     outside = [word for word in words if word.startswith(("/", "~"))]
     if program in outside or (program == "cd" and outside):
@@ -184,7 +184,7 @@ def _runs_unread_code(words: list[str], read: set[str]) -> bool:
 
 
 def _installed_files(package: str, module_path: list[str]) -> list[Path]:
-    """Nothing is imported to find them."""
+    """A package's Python files, found without importing it."""
     with suppress(ImportError, ValueError):
         if spec := PathFinder.find_spec(package, module_path) or importlib.util.find_spec(package):
             inside = [

@@ -1,4 +1,4 @@
-"""Tells the kernel's SIGKILL for want of memory from anyone else's.
+"""Finds out whether a command's SIGKILL came from the kernel's out-of-memory killer.
 
 Linux counts such kills for each control group, and names the victim only in a log that needs privileges. So a
 kill is put down to a command if its own group's count rose, and the command was dying when that was seen.
@@ -24,7 +24,7 @@ class MemoryKills:
         self._lock = threading.Lock()
 
     def poll(self, is_dying: Callable[[], bool]) -> None:
-        """To be called often. A kill that the command is seen to outlive was a neighbour's."""
+        """Reads the kernel's count. Call it often: a kill that the command outlives hit another process."""
         with self._lock:
             if (count := _count(self._counter) or 0) > self._count:
                 self._count = count
@@ -32,7 +32,7 @@ class MemoryKills:
                     self._killed_at_s = time.monotonic()
 
     def caused_the_end(self) -> bool:
-        """For a command that SIGKILL has just ended."""
+        """Whether the command that SIGKILL has just ended was out of memory."""
         self.poll(lambda: True)
         return time.monotonic() - self._killed_at_s < _DYING_S
 

@@ -22,7 +22,7 @@ class FolderWriter:
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     def leave(self) -> bool:
-        """Whether this was the last."""
+        """Stops being a writer, and returns whether this worker was the last one."""
         if not self._lock.closed:
             with self._lock, suppress(BlockingIOError):
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
@@ -35,7 +35,7 @@ class FolderWriter:
 def stored_periodically(
     folder: OutputFolder, still_wanted: Callable[[], bool], warn: Callable[[str], None]
 ) -> Iterator[None]:
-    """For a node that is lost without notice."""
+    """Stores the folder at intervals, in case the node is lost without notice."""
     over = threading.Event()
 
     def repeat() -> None:

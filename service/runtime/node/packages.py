@@ -56,7 +56,7 @@ def _site_packages(folder: Path) -> Path:
 
 
 def _install(folder: Path, listing: str) -> int:
-    """One of the node's workers does it, and the others wait."""
+    """Installs the requirements. One of the node's workers does it, while the others wait."""
     with folder.with_suffix(".filling").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (folder / _DONE).exists():

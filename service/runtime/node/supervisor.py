@@ -41,7 +41,7 @@ class Supervisor:
         self._notice: Notice | None = None
         self._connection: CoordinatorConnection | None = None
         self._warning: str | None = None
-        """What the source of the present command gave cause for."""
+        """A warning about the present command, found by reading its source."""
         placement.folder.mkdir(mode=0o700, exist_ok=True)
         worker_folder(placement).mkdir()
         self._guard = Guard(worker_folder(placement), shared=placement.folder)
@@ -105,7 +105,7 @@ class Supervisor:
             connection.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
 
     def _report_no_start(self, connection: CoordinatorConnection, error: Exception) -> None:
-        # Storage that is away, or a full disk, is not the job's fault.
+        # Storage that does not answer, or a full disk, is not the job's fault.
         transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
         connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
         connection.finish(f"The command could not be started: {error}")
@@ -167,7 +167,7 @@ class Supervisor:
         connection.finish(error or None)
 
     def _install(self, assignment: Assignment, installer: Command, connection: CoordinatorConnection) -> bool:
-        """Whether the job's own command is to follow."""
+        """Waits for the installer of the requirements, and returns whether it succeeded."""
         relay = OutputRelay(installer.output, connection, assignment.secrets.values())
         exit = connection.exit(installer.wait())
         last_lines = self._kill_leftovers(connection, relay)[-40:]
@@ -199,7 +199,6 @@ def _state_after(exit: Exited, command: Command, kill_at_s: float | None) -> Scr
 
 def _command_line(spec: JobSpec) -> str:
     if spec.command:
-        return spec.command.replace(
-            "\r\n", "\n"
-        )  # A shell would take the carriage return for part of a word.
+        # A shell would take a carriage return for part of a word.
+        return spec.command.replace("\r\n", "\n")
     return shlex.join(["python", "-m", "shoal.trainers.recipes", str(spec.recipe)])

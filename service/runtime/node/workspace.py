@@ -94,7 +94,7 @@ class Workspace:
         return _with_retries(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
 
     def remove(self) -> None:
-        """The shared folder stays until the next assignment, as other workers may still be using it."""
+        """Removes this worker's folder. The shared one may be in use, and stays until the next assignment."""
         if self._writer:
             self._writer.leave()
         if self.packages:
@@ -141,7 +141,7 @@ class Workspace:
 
 
 def _output_path(code: Path) -> Path:
-    """An upload may have a file of that name, which is left alone."""
+    """`output` in the code's folder, or beside it if the upload has a file of that name."""
     folder = code / "output"
     return code.with_name("output") if os.path.lexists(folder) and not folder.is_dir() else folder
 
@@ -154,7 +154,7 @@ def _write(path: Path, text: str, mode: int) -> None:
 def _with_retries(
     action: Callable[[], _Result], patience_s: float, still_wanted: Callable[[], bool] = lambda: True
 ) -> _Result:
-    """Tries again while storage is away. A missing file will not come back."""
+    """Retries an action while storage fails. A missing file is not retried."""
     deadline_s, delay_s = time.monotonic() + patience_s, 0.2
     while True:
         try:

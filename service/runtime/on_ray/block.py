@@ -174,7 +174,7 @@ def _run_trainer(order: BlockOrder, work: Callable[[], None], scratch: Path) -> 
         run_config=RunConfig(
             name=block_tag(order.name),
             storage_path=str(scratch),
-            # It is Shoal that decides what restarts, and where.
+            # Shoal decides what restarts, and where.
             failure_config=FailureConfig(
                 max_failures=0, controller_failure_limit=0, max_preemption_failures=0
             ),

@@ -1,4 +1,4 @@
-"""The runtime's far side: the process that is connected to Ray, and makes the calls that the server sends."""
+"""The child process that is connected to Ray, and makes the calls that the server sends it."""
 
 import logging
 import sys
@@ -13,17 +13,28 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shoal.protocol.version import PROTOCOL, describe_mismatch
 from shoal.service import ray_internals
 from shoal.service.coordinator.control import AttemptSettings
-from shoal.service.runtime.interface import Assignment, BlockOrder, BlockView, ClusterView, NodeDemand
+from shoal.service.runtime.interface import (
+    Assignment,
+    BlockOrder,
+    BlockView,
+    ClusterIncompatible,
+    ClusterView,
+    Node,
+    NodeDemand,
+)
 from shoal.service.runtime.node.notices import NoticeSource
+from shoal.service.runtime.on_ray import versions
 from shoal.service.runtime.on_ray.block import BLOCK_LABEL, BlockActor, block_tag
 from shoal.service.runtime.on_ray.coordinator import CoordinatorActor
 from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, living_nodes
 
-_BLOCK = "block/"
-_COORDINATOR = "coordinator/"
+_BLOCK = versions.actor_name("block", "")
+_COORDINATOR = versions.actor_name("coordinator", "")
 _STOP_GRACE_S = 4
+_HEAD_PATIENCE_S = 20
 _SWEEP_INTERVAL_S = 2
 
 _log = logging.getLogger(__name__)
@@ -31,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Actor:
-    """An actor, and its latest answer to `view`. One that is slow or frozen holds nobody up."""
+    """An actor, and its latest answer to `view`. A slow or frozen actor delays no other."""
 
     handle: Any
     view: Any = None
@@ -56,8 +67,10 @@ class _Actor:
 class RayDriver:
     """A `Runtime`, for a process that is connected to Ray. Its actors are named, and outlive it."""
 
-    def __init__(self, notices: NoticeSource | None) -> None:
+    def __init__(self, notices: NoticeSource | None, own_cluster: bool) -> None:
         self._notices = notices
+        # The service's own cluster runs the service's own code, so its nodes need not be asked.
+        self._protocols = None if own_cluster else versions.NodeProtocols()
         self._namespace = ray.get_runtime_context().namespace
         self._actors: dict[str, _Actor] = {}
         self._demand = AutoscalerRequests()
@@ -65,10 +78,12 @@ class RayDriver:
         self._coordinator_class: Any = ray.remote(CoordinatorActor)
         self._adopt()
         self._refresh(patience_s=3)
+        self._nodes(_HEAD_PATIENCE_S)
         threading.Thread(target=self._keep_sweeping, name="sweeper", daemon=True).start()
 
     def observe(self) -> ClusterView:
-        nodes = living_nodes()
+        nodes = self._nodes()
+        self._refuse_other_releases(head=nodes[0])
         self._demand.withdraw_if_nodes_came(nodes)
         self._adopt()
         self._refresh(patience_s=0.05)
@@ -84,8 +99,8 @@ class RayDriver:
         return ClusterView([node for node in nodes if node.cpus], blocks, coordinators)
 
     def start_coordinator(self, name: str, settings: AttemptSettings) -> None:
-        # The head is best, since nothing outlives it anyway.
-        node = min(living_nodes(), key=lambda node: (node.draining, node.spot))
+        # The head is the best place, since its loss ends every job's attempt anyway.
+        node = min(self._nodes(), key=lambda node: (node.protocol != PROTOCOL, node.draining, node.spot))
         self._start(_COORDINATOR + name, self._coordinator_class, node.id, settings)
 
     def stop_coordinator(self, name: str) -> None:
@@ -109,6 +124,26 @@ class RayDriver:
 
     def demand(self, wanted: list[NodeDemand]) -> None:
         self._demand.replace(wanted, living_nodes())
+
+    def _nodes(self, patience_s: float = 0) -> list[Node]:
+        """The head, and then the nodes that take workers."""
+        head, *others = living_nodes()
+        nodes = [head, *(node for node in others if node.cpus)]
+        known = self._protocols.of([node.id for node in nodes], patience_s) if self._protocols else {}
+        return [replace(node, protocol=known.get(node.id, PROTOCOL)) for node in nodes]
+
+    def _refuse_other_releases(self, head: Node) -> None:
+        names = ray.util.list_named_actors()
+        if message := versions.foreign_coordinators(names):
+            raise ClusterIncompatible(message)
+        if head.protocol != PROTOCOL:
+            mismatch = describe_mismatch("Ray's head", head.protocol)
+            raise ClusterIncompatible(f"{mismatch} Restart Ray with this release, and jobs go on.")
+        # With no coordinator of their own release, these blocks are idle, and only hold resources.
+        for name, (protocol, _) in versions.actors_of("block", names).items():
+            if protocol != PROTOCOL:
+                with suppress(ValueError):
+                    ray.kill(ray.get_actor(name))
 
     def _start(self, name: str, actor_class: Any, node: str, *arguments: object) -> None:
         if name not in self._actors:
@@ -158,7 +193,10 @@ class RayDriver:
         del self._actors[name]
 
     def _keep_sweeping(self) -> None:
-        """A run that is being killed may yet make its group, and a node may take a block with it."""
+        """Removes the placement groups of blocks that are gone, which Ray would keep for ever.
+
+        A run that is being killed may still make its group, and a lost node takes its blocks with it.
+        """
         while True:
             try:
                 self._sweep()
@@ -169,7 +207,8 @@ class RayDriver:
     def _sweep(self) -> None:
         # Groups are listed first, since a block is always older than its group.
         groups = ray_internals.placement_groups(self._namespace, BLOCK_LABEL)
-        living = {f"!{block_tag(name.removeprefix(_BLOCK))}" for name in ray.util.list_named_actors()}
+        blocks = versions.actors_of("block", ray.util.list_named_actors())
+        living = {f"!{block_tag(name)}" for _, name in blocks.values()}
         for tag, group in groups:
             if tag not in living:
                 ray.util.remove_placement_group(group)
@@ -187,14 +226,16 @@ def _block_view(actor: _Actor) -> BlockView:
 
 
 def _serve(server: Connection) -> None:
-    address, namespace, notices = server.recv()
+    address, namespace, notices, own_cluster = server.recv()
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
-    driver = RayDriver(notices)
+    driver = RayDriver(notices, own_cluster)
     server.send((None, None))
     while True:
         method, arguments = server.recv()
         try:
             result, failure = getattr(driver, method)(*arguments), None
+        except ClusterIncompatible as error:
+            result, failure = error, None
         except Exception as error:
             _log.exception("%s failed", method)
             result, failure = None, f"{type(error).__name__}: {error}"

@@ -25,7 +25,7 @@ def bundle(worker: WorkerShape) -> dict[str, float]:
 
 
 def living_nodes() -> list[Node]:
-    """The head comes first."""
+    """The cluster's living nodes, with the head first."""
     draining = ray_internals.draining_nodes()
     rows = [row for row in ray.nodes() if row["Alive"]]  # type: ignore[no-untyped-call]
     rows.sort(key=lambda row: (ray_internals.HEAD_RESOURCE not in row["Resources"], row["NodeID"]))
@@ -68,7 +68,7 @@ class AutoscalerRequests:
             self._asked.append((demand, self._ask(demand)))
 
     def withdraw_if_nodes_came(self, nodes: list[Node]) -> None:
-        """Withdraws everything once a node has come, on which a group would sit in the place of a block."""
+        """Withdraws all requests once a node has come, or their groups would take its room from blocks."""
         present = {node.id for node in nodes}
         while self._asked and not present <= self._present:
             ray.util.remove_placement_group(self._asked.pop()[1])

@@ -70,6 +70,7 @@ class RayRuntime:
         self._locate = locate
         self._log = log
         self._notices = notices
+        self._own_cluster = nodes_expected > 0
         self._nodes_expected = nodes_expected
         self._end_cluster = end_cluster
         self._driver: _Driver | None = None
@@ -126,7 +127,7 @@ class RayRuntime:
             if self._driver is None:
                 if time.monotonic() < self._retry_at_s:
                     raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}")
-                self._driver = _Driver(access, self._namespace, self._notices, self._log)
+                self._driver = _Driver(access, (self._namespace, self._notices, self._own_cluster), self._log)
             try:
                 return self._driver.call(method, arguments)
             except (OSError, EOFError) as error:
@@ -145,23 +146,23 @@ class RayRuntime:
 class _Driver:
     """The child process. `OSError` and `EOFError` mean that it is of no more use."""
 
-    def __init__(
-        self, access: ClusterAccess, namespace: str, notices: NoticeSource | None, log: Path
-    ) -> None:
+    def __init__(self, access: ClusterAccess, settings: tuple[object, ...], log: Path) -> None:
         self.access = access
         self._child = ChildProcess("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
         self._connection = self._child.connection
-        self._connection.send((access.address, namespace, notices))
+        self._connection.send((access.address, *settings))
         self._reply_due_s: float | None = time.monotonic() + _CONNECT_TIMEOUT_S
 
     def call(self, method: str, arguments: tuple[object, ...]) -> Any:
         if self._reply_due_s:
-            # Nobody wants the reply that is still owed, but it must come first.
+            # The reply to a call that timed out must be read first, and is dropped.
             self._receive(0)
         self._connection.send((method, arguments))
         self._reply_due_s = time.monotonic() + _HUNG_AFTER_S
         result, error = self._receive(CALL_TIMEOUT_S)
-        # A driver that cannot even look may be talking to a new head, which will never accept it.
+        if isinstance(result, ClusterUnreachable):
+            raise result
+        # A driver that cannot observe may be talking to a new head, which will never accept it.
         if error and method == "observe":
             raise ConnectionError(error)
         if error:

@@ -52,6 +52,16 @@ def test_pip_finds_each_file_beside_the_one_that_names_it(packages, tmp_path, mo
     assert (made.site_packages / "plankton.py").read_text() == "__version__ = '1.0'"
 
 
+@pytest.mark.slow
+def test_a_shoal_among_the_requirements_does_not_replace_the_nodes(packages, tmp_path):
+    write_wheel(tmp_path, "shoal", "0.0.1", module="shoal/spec.py")
+    made = packages({"requirements.txt": f"--no-index\n-f {tmp_path}\nshoal==0.0.1"}, "requirements.txt")
+    printed = subprocess.check_output(made.installer(), shell=True, text=True)
+    assert "Successfully installed shoal-0.0.1" in printed
+    assert "The node's own Shoal is used" in printed
+    assert not (made.site_packages / "shoal").exists()
+
+
 def test_the_environment_follows_what_the_files_say_and_nothing_else(packages):
     usual = packages(FILES).python
     unchanged = {

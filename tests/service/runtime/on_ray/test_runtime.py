@@ -1,6 +1,7 @@
 """The runtime on a real cluster. A block takes long to start, so each test takes one through a journey."""
 
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -9,11 +10,20 @@ import psutil
 import pytest
 
 from shoal.errors import Invalid
+from shoal.protocol.version import PROTOCOL
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.supervision import Noticed
-from shoal.service.runtime.interface import BlockOrder, ClusterUnreachable, NodeDemand, WorkerShape
+from shoal.service.doctor.checks import examine
+from shoal.service.runtime.interface import (
+    BlockOrder,
+    ClusterIncompatible,
+    ClusterUnreachable,
+    NodeDemand,
+    WorkerShape,
+)
 from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray.runtime import open_runtime
+from shoal.service.settings import Settings
 from shoal.spec import JobSpec
 from tests.support.metadata import MetadataService
 from tests.support.processes import is_gone, wait_until
@@ -30,6 +40,18 @@ ray.init(sys.argv[1], log_to_driver=False, logging_level="ERROR")
 for _ in sys.stdin:
     states = [group["state"] for group in ray.util.placement_group_table().values()]
     print("groups", json.dumps([state for state in states if state != "REMOVED"]), flush=True)
+"""
+# Actors with the names that the first release gave them. A line on stdin ends the coordinator.
+EARLIER_SERVER = """
+import ray, sys, time
+ray.init(sys.argv[1], namespace="shoal-test", log_to_driver=False, logging_level="ERROR")
+Actor = ray.remote(num_cpus=0)(type("Earlier", (), {}))
+coordinator, block = (Actor.options(name=name).remote() for name in ("coordinator/j-1", "block/b"))
+print(ray.get([coordinator.__ray_ready__.remote(), block.__ray_ready__.remote()]), flush=True)
+input()
+ray.kill(coordinator)
+while ray.util.list_named_actors():
+    time.sleep(0.1)
 """
 
 
@@ -146,6 +168,44 @@ def test_a_block_stopped_as_it_starts_leaves_no_placement_group(cluster, groups,
             runtime.stop_block(name)
         see(runtime, lambda view: not view.blocks)
         wait_until(lambda: not groups() and not train_actors(cluster, node))
+
+
+@pytest.mark.ray
+def test_nodes_and_actors_of_the_first_release_are_told_apart(cluster, tmp_path):
+    (earlier,) = cluster.add_nodes(slots=1, env={"PYTHONPATH": str(tmp_path / "earlier")})
+    (tmp_path / "earlier/shoal").mkdir(parents=True)
+    (tmp_path / "earlier/shoal/__init__.py").touch()
+
+    def protocols(view):
+        return {node.id: node.protocol for node in view.nodes}
+
+    def refusal():
+        try:
+            runtime.observe()
+        except ClusterUnreachable as error:
+            return isinstance(error, ClusterIncompatible) and str(error)
+
+    program = [sys.executable, "-c", EARLIER_SERVER, cluster.address]
+    with (
+        subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server,
+        connect(cluster, tmp_path) as runtime,
+    ):
+        assert server.stdout.readline() == "[True, True]\n"
+        assert "A coordinator on the cluster runs an earlier release" in wait_until(refusal, 240)
+        findings = examine(Settings(home=tmp_path / "home", ray=cluster.address))
+        faults = {one.check: one.detail for one in findings if not one.ok}
+        assert faults["jobs"] == refusal()
+        assert faults["nodes"].startswith(f"node {earlier[:12]}")
+        assert faults["nodes"].endswith(f"which speaks protocol 1, not {PROTOCOL}.")
+
+        # Without its coordinator the block is idle, and is ended.
+        print(file=server.stdin, flush=True)
+        see(runtime, lambda view: protocols(view) == {cluster.nodes[0]: PROTOCOL, earlier: 1})
+        assert server.wait(120) == 0
+        shutil.rmtree(tmp_path / "earlier")
+        see(runtime, lambda view: protocols(view)[earlier] == PROTOCOL)
+        cluster.kill_node(earlier)
+        see(runtime, lambda view: len(view.nodes) == 1)
 
 
 @pytest.mark.ray
