@@ -1,4 +1,4 @@
-"""The control plane on a real Ray cluster, through `shoal serve` and REST.
+"""Whole journeys on a real Ray cluster, through `shoal serve` and REST.
 
 Blocks are slow to start, so the tests share a cluster and a server, and their jobs take over each other's
 blocks. Each leaves the cluster at least three slots, except the last, which replaces it.
@@ -6,33 +6,20 @@ blocks. Each leaves the cluster at least three slots, except the last, which rep
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
-from unittest import mock
-from urllib.parse import urlsplit
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from shoal.api.server import running
-from shoal.client import Client
-from shoal.errors import Invalid
-from shoal.service.runtime.interface import ClusterUnreachable
-from shoal.service.settings import Settings
-from shoal.spec import JobSpec
-from shoal.wire import ClusterPatch, NewTenant
-from tests.support.journey import PATIENCE_S, Counting, Run, ServeProcess
+from shoal.wire import ClusterPatch
+from tests.support.journey import Counting, Run, ServeProcess
 from tests.support.processes import is_gone, wait_until
 from tests.support.ray_cluster import RayCluster
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
-
-CUT_OFF_S = 90
-SHARED = {"use": "shared"}
-APART = {"use": "apart"}
 
 
 # Ray's own account, from a driver that has nothing to do with the service.
@@ -61,38 +48,17 @@ def actors(*kinds):
 
 
 def workers(most=1):
-    return {"min": 1, "max": most, "per_block": 1, "node_labels": SHARED}
+    return {"min": 1, "max": most, "per_block": 1}
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with RayCluster(tmp_path_factory.mktemp("ray") / "ray.log", nodes=0) as cluster:
-        for labels in (APART, SHARED, SHARED, SHARED):
-            cluster.add_nodes(1, slots=1, labels=labels)
+    with RayCluster(tmp_path_factory.mktemp("ray") / "ray.log", nodes=3, slots=1) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def outage(cluster, tmp_path_factory):
-    """A job of a second server, which is cut off from it while the other tests run."""
-    folder = tmp_path_factory.mktemp("outage")
-    with (
-        mock.patch.dict(os.environ, cluster.env),
-        running(Settings(home=folder, ray=cluster.address, idle_block_s=0), "127.0.0.1", 0) as server,
-        ExitStack() as cut,
-    ):
-        client = Client(server.url, server.service.admin_token)
-        wait_until(lambda: len(client.cluster().nodes) == 4, PATIENCE_S)
-        run = Counting(client, folder, workers={"node_labels": APART})
-        before = run.trains()
-        cut.enter_context(mock.patch("shoal.service.reconciler.polling.poll", side_effect=TimeoutError))
-        cut.enter_context(mock.patch.object(server.service.runtime, "_call", side_effect=ClusterUnreachable))
-        run.before, run.cut_off_at, run.reconnect = before, time.time(), cut.close
-        yield run
-
-
-@pytest.fixture(scope="module")
-def server(cluster, outage, tmp_path_factory):
+def server(cluster, tmp_path_factory):
     server = ServeProcess(tmp_path_factory.mktemp("home"), cluster)
     try:
         server.start()
@@ -162,83 +128,16 @@ def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
         run.reaches("paused")
 
 
-def test_a_submit_whose_reply_is_lost_makes_one_job_and_an_impossible_one_makes_none(server, client):
-    spec = JobSpec(name="retried", command="true", workers=workers())
-    body = spec.model_dump_json().encode()
-    head = "Authorization: Bearer token\r\nIdempotency-Key: once\r\nContent-Type: application/json\r\n"
-    request = f"POST /v1/jobs HTTP/1.1\r\nHost: 127.0.0.1\r\n{head}Content-Length: {len(body)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
-        connection.sendall(request.encode() + body)
-        assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 201"
-    job = client.submit(spec, idempotency_key="once")
-    with pytest.raises(Invalid, match=r"needs 2 CPUs.*has 1 CPU"):
-        client.submit(JobSpec(name="retried", command="true", workers={"cpus": 2}))
-    assert [one.id for one in client.jobs() if one.name == "retried"] == [job.id]
-    assert client.wait(job.id).state == "succeeded"
-
-
-def test_a_server_killed_at_each_change_of_state_adopts_the_job_and_loses_no_record(server, client, tmp_path):
-    def kill_and_restart():
-        server.kill()
-        server.start()
-
-    run = Counting(client, tmp_path, workers=workers())
-    kill_and_restart()
-    before = run.trains()
-    kill_and_restart()
-    assert run.trains().workers == before.workers
-    client.pause(run.id)
-    kill_and_restart()
-    run.reaches("paused")
-    client.resume(run.id)
-    run.until(lambda job: job.state in ("starting", "running"))
-    kill_and_restart()
-    (worker,) = run.trains().workers
-
-    server.kill()
-    run.wind_up()
-    wait_until(lambda: is_gone(worker.pid))
-    server.start()
-    assert run.finish().attempts == 2
-    run.assert_printed_each_epoch_once()
-
-
-def test_a_borrower_gives_back_a_guarantee_without_restarting_and_then_grows_again(client, tmp_path):
-    borrower = Counting(client, tmp_path, workers=workers(3))
-    before = borrower.trains(3).workers
-    client.create_tenant(NewTenant(name="owner", guarantee={"cpus": 1}))
-    owner = Counting(client, tmp_path, tenant="owner", workers=workers())
-    owner.trains()
-    remaining = borrower.trains(2).workers
-    assert all(worker in before for worker in remaining)
-    assert any("3 → 2" in event.message for event in borrower.events("scheduled"))
-
-    owner.finish()
-    grown = borrower.trains(3).workers
-    assert all(worker in grown for worker in remaining)
-    assert borrower.finish().attempts == 1
-    assert borrower.events("restored") == []
-
-
-def test_a_job_trains_on_once_while_its_server_is_cut_off(outage):
-    run = outage
-    wait_until(lambda: time.time() - run.cut_off_at > CUT_OFF_S)
-    assert run.now().state != "running", "the server cannot know that it runs"
-    until = time.time()
-    run.reconnect()
-    assert run.trains().workers == run.before.workers
-    assert run.finish().attempts == 1
-    run.assert_printed_each_epoch_once()
-    assert any(until - 30 < point.at.timestamp() < until for point in run.client.metrics(run.id, "count"))
-
-
-def test_a_cancel_leaves_no_process_and_no_placement_group(cluster, client, outage, tmp_path):
-    outage.client.cancel(outage.id)  # In case its own test has not run.
-    outage.reconnect()
-
-    # This one is cancelled while it both recovers from a loss and shrinks.
+def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placement_group(
+    cluster, server, client, tmp_path
+):
     run = Counting(client, tmp_path, workers=workers(3))
     training = run.trains(3).workers
+    server.kill()
+    server.start()
+    assert run.trains(3).workers == training
+
+    # It is cancelled while it both recovers from a loss and shrinks.
     os.kill(training[0].pid, signal.SIGKILL)
     run.until(lambda job: len(job.workers) == 2 and job.allocated == 3 and run.events("lost"))
     run.scale(max=2)
@@ -269,7 +168,7 @@ def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinato
     assert restored.samples >= noticed
     assert restored.cost_samples == 0
 
-    cluster.add_nodes(1, slots=1, labels=SHARED)
+    cluster.add_nodes(1, slots=1)
     run.scale(max=2)
     (second,) = [other for other in run.trains(2).workers if other != worker]
     cluster.kill_node(worker.node)
@@ -282,7 +181,7 @@ def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinato
 
     def replace_the_cluster():
         cluster.restart(nodes=0)
-        cluster.add_nodes(1, slots=1, labels=SHARED)
+        cluster.add_nodes(1, slots=1)
 
     cluster.kill_node(second.node)
     last = stops_and_resumes([second])

@@ -1,4 +1,4 @@
-"""Two `shoal serve` on one PostgreSQL and one Ray cluster. One job trains through all that befalls them."""
+"""Two `shoal serve` on one PostgreSQL and one cluster. One job trains through all that befalls them."""
 
 import itertools
 import os
@@ -19,10 +19,10 @@ from shoal.client import Client
 from shoal.errors import NotFound, Unavailable
 from tests.support import postgres
 from tests.support.journey import PATIENCE_S, Counting, Run, ServeProcess
+from tests.support.process_cluster import ProcessCluster
 from tests.support.processes import wait_until
-from tests.support.ray_cluster import RayCluster
 
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 OUTAGE_S = 60
 WAITS = {"command": "true", "priority": -1, "workers": {"min": 2}}
@@ -62,8 +62,8 @@ def database():
 
 
 @pytest.fixture(scope="module")
-def cluster(folder):
-    with RayCluster(folder / "ray.log", nodes=1, slots=2) as cluster:
+def cluster():
+    with ProcessCluster(nodes=1, slots=2) as cluster:
         yield cluster
 
 
@@ -207,7 +207,7 @@ def test_a_backup_restores_after_the_database_the_storage_and_the_cluster_are_lo
 
     for replica in replicas:
         replica.kill()
-    cluster.restart(nodes=1, slots=2)
+    cluster.runtime.shut_down()
     database.execute("DROP DATABASE shoal WITH (FORCE)")
     shutil.rmtree(folder / "storage")
 

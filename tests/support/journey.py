@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -95,13 +94,21 @@ class Counting(Run):
 
 
 class ServeProcess:
-    """`shoal serve` on someone else's Ray cluster. It comes back on the same port, so one client serves."""
+    """`shoal serve` on a cluster that outlives it. It restarts on the same port, so one client serves."""
 
     def __init__(self, home, cluster):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        shoal = Path(sys.executable).with_name("shoal")
-        self._command = [shoal, "serve", "--home", home, "--port", str(port), "--ray", cluster.address]
+        self._command = [
+            *cluster.shoal,
+            "serve",
+            "--home",
+            home,
+            "--port",
+            str(port),
+            "--ray",
+            cluster.address,
+        ]
         self._env = os.environ | cluster.env | {"SHOAL_ADMIN_TOKEN": "token", "SHOAL_IDLE_BLOCK_S": "600"}
         self.url = f"http://127.0.0.1:{port}"
         self.client = Client(self.url, "token")

@@ -3,6 +3,8 @@
 import os
 import secrets
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +25,7 @@ class RayCluster:
         self.address = self._cluster.access.address
         self.env = self._cluster.access.env | {"RAY_AUTH_TOKEN": self._token}
         del self.env["RAY_AUTH_TOKEN_PATH"]
+        self.shoal = [Path(sys.executable).with_name("shoal")]
         self._nodes = {}
         try:
             self.add_nodes(nodes, slots)
