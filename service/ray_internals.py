@@ -1,22 +1,97 @@
 """Every use that Shoal makes of what Ray does not promise, each with its reason.
 
-`test_ray_runtime.py` and `test_local_cluster.py` exercise all of them on a real cluster.
+Only the functions import Ray, so that the server can import this module without it. As a program, this is
+Ray's command line for a local cluster.
 """
 
-# mypy: disable-error-code="attr-defined"
-
 import atexit
+import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-import ray
-from ray._private.state import state as _state
-from ray.core.generated import autoscaler_pb2, gcs_pb2
-from ray.util.placement_group import PlacementGroup
+from shoal.errors import Unavailable
+
+TESTED_VERSION = "2.61.0"
 
 HEAD_RESOURCE = "node:__internal_head__"
-"""Only the state API says which node is the head, and that needs the dashboard."""
+"""Marks the head. Otherwise only the state API says which node that is, and it needs the dashboard."""
+
+_TRAIN_SETTINGS = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+LOCAL_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    # Ray Train's actors have a runtime environment, and cannot use workers that were started ahead.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # By default a node of one slot starts one process at a time, however many cores the machine has.
+    "worker_maximum_startup_concurrency": max(os.cpu_count() or 1, 4),
+    # Heartbeats and commits should not wait behind the machine's other work.
+    "worker_niceness": 0,
+    # Ray would end a supervisor, which looks like a lost node. The kernel ends the script, and says why.
+    "memory_monitor_refresh_ms": 0,
+    "health_check_initial_delay_ms": 1000,
+    "health_check_period_ms": 500,
+}
+"""The `--system-config` of a local head."""
+
+_LOCAL_REPLACEMENTS = {
+    # The setting that makes Ray listen on 127.0.0.1 also stops `ray start` from joining a head. So this one
+    # process is given the address instead, while the processes that it starts inherit the setting.
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": True,
+    "ray._private.services.get_node_ip_address": lambda *_, **__: "127.0.0.1",
+    # No option turns off the Ray Client server, which is one more way in.
+    "ray._private.node.Node.start_ray_client_server": lambda *_, **__: None,
+    # No option turns off the dashboard's process either. Even with the dashboard and usage statistics off, it
+    # asks three clouds' metadata services where it is, and reports to Ray's makers that statistics are off.
+    "ray._private.node.Node.start_api_server": lambda *_, **__: None,
+}
+
+PRIVATE_NAMES = (
+    *_LOCAL_REPLACEMENTS,
+    "ray._common.constants.HEAD_NODE_RESOURCE_NAME",
+    "ray._private.state.state.get_draining_nodes",
+    "ray._private.state.state._connect_and_get_accessor",
+    "ray._raylet.GcsClient",
+    "ray._raylet.InnerGcsClient.drain_node",
+    "ray._raylet.GlobalStateAccessor.get_placement_group_table",
+    "ray.core.generated.autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION",
+    "ray.core.generated.gcs_pb2.PlacementGroupTableData",
+    "ray.scripts.scripts.cli",
+    "ray.train.v2._internal.callbacks.placement_group_callback.PlacementGroupCleanerCallback",
+    "ray.train.v2._internal.constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR",
+    "ray.train.v2._internal.constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR",
+    "ray.train.v2._internal.constants.METRICS_ENABLED_ENV_VAR",
+    "ray.train.v2._internal.execution.callback.ControllerCallback.after_controller_start",
+    "ray.train.v2.api.config",
+    "ray.train.v2.api.data_parallel_trainer.DataParallelTrainer._create_default_callbacks",
+    "ray.tune.execution.tune_controller.TuneController._process_trial_result",
+)
+
+
+def check_installed_ray() -> None:
+    """Refuses a Ray that lacks a private name. Looking takes seconds, so the tested version is trusted."""
+    if version("ray") != TESTED_VERSION:
+        require(PRIVATE_NAMES)
+
+
+def require(names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise Unavailable(
+                f"Shoal needs Ray {TESTED_VERSION}. Ray {version('ray')} is installed, and has no {name}."
+            ) from error
 
 
 def draining_nodes() -> dict[str, float | None]:
@@ -24,27 +99,35 @@ def draining_nodes() -> dict[str, float | None]:
 
     The public way, `ray.train.get_preemption_info`, is a collective that knows only a run's own nodes.
     """
-    return {node: at_ms / 1000 if at_ms else None for node, at_ms in _state.get_draining_nodes().items()}
+    from ray._private.state import state
+
+    return {node: at_ms / 1000 if at_ms else None for node, at_ms in state.get_draining_nodes().items()}
 
 
 def drain_node(node: str, reason: str, deadline: float) -> None:
     """Does what `ray drain-node` does, for which there is no Python API."""
-    gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)
-    gcs.drain_node(node, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000))
+    from ray import get_runtime_context
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+
+    gcs = GcsClient(address=get_runtime_context().gcs_address)
+    gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000))
 
 
-def placement_groups(namespace: str, label: str) -> list[tuple[str, PlacementGroup]]:
-    """The namespace's living placement groups that select on a label, each with the value that it names.
+def placement_groups(namespace: str, label: str) -> list[tuple[str, Any]]:
+    """The namespace's living placement groups that select on a label, each after the value that it names.
 
     Ray Train neither names its group nor hands it out, and the public table leaves out who made a group.
     """
-    rows = map(
-        gcs_pb2.PlacementGroupTableData.FromString,
-        _state._connect_and_get_accessor().get_placement_group_table(),
-    )
+    from ray import PlacementGroupID
+    from ray._private.state import state
+    from ray.core.generated.gcs_pb2 import PlacementGroupTableData  # type: ignore[attr-defined]
+    from ray.util.placement_group import PlacementGroup
+
+    table = state._connect_and_get_accessor().get_placement_group_table()
     return [
-        (value, PlacementGroup(ray.PlacementGroupID(row.placement_group_id)))
-        for row in rows
+        (value, PlacementGroup(PlacementGroupID(row.placement_group_id)))
+        for row in map(PlacementGroupTableData.FromString, table)
         if row.ray_namespace == namespace and row.state != row.REMOVED
         for key, value in row.bundles[0].label_selector.items()
         if key == label
@@ -59,15 +142,16 @@ def limit_exit() -> None:
     atexit.register(signal.alarm, 5)
 
 
-def trainer(work: Callable[[], None], **configs: Any) -> Any:
+def trainer(work: Callable[[], None], name: str, scratch: Path, **scaling: Any) -> Any:
     """Ray Train's trainer without a backend, and without the actor that cleans up after a killed run.
 
     `TorchTrainer`, its public subclass, would import torch in every helper actor. The cleaner misses a run
     that is killed as it starts, and without the dashboard it never exits, so the runtime sweeps instead.
     """
-    # This takes seconds, and only blocks need it.
+    os.environ.update(_TRAIN_SETTINGS)
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
     from ray.train.v2._internal.execution.callback import ControllerCallback
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     class LimitExit(ControllerCallback):
@@ -79,30 +163,26 @@ def trainer(work: Callable[[], None], **configs: Any) -> Any:
             callbacks = [*super()._create_default_callbacks(), LimitExit()]
             return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
 
-    return BlockTrainer(work, **configs)
+    # It is Shoal that decides what restarts, and where.
+    no_restarts = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+    run: Any = RunConfig(name=name, storage_path=str(scratch), failure_config=no_restarts)
+    return BlockTrainer(work, scaling_config=ScalingConfig(**scaling), run_config=run)
+
+
+def judge_result(controller: Any, trial: Any, result: dict[str, float]) -> str:
+    """Gives Tune's controller a result, and returns its verdict. The only public way is from an actor."""
+    return str(controller._process_trial_result(trial, result))
 
 
 def _local_command_line() -> None:
-    """Ray's command line, for a cluster that must keep to this machine.
-
-    The setting that makes Ray listen on 127.0.0.1 also stops `ray start` from joining a head. So this one
-    process is given the address instead, while all that it starts inherit the setting.
-
-    No option turns off the Ray Client server, which is one more way in, or the dashboard's process. Even with
-    the dashboard and usage statistics off, that asks three clouds' metadata services where it is, and reports
-    to Ray's makers that statistics are off.
-    """
-    from unittest.mock import patch
-
+    """Runs Ray's command line, for a cluster that must keep to this machine."""
     from ray.scripts.scripts import cli
 
-    with (
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True),
-        patch("ray._private.services.get_node_ip_address", return_value="127.0.0.1"),
-        patch("ray._private.node.Node.start_ray_client_server"),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
-        cli()
+    require(_LOCAL_REPLACEMENTS)  # Otherwise a name that Ray had changed would be set to no effect.
+    for name, replacement in _LOCAL_REPLACEMENTS.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(resolve_name(owner), attribute, replacement)
+    cli()
 
 
 if __name__ == "__main__":

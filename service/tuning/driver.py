@@ -1,134 +1,110 @@
-"""A search's driver: the process that runs Tune's `Tuner`. It knows neither the database nor the API."""
+"""A search's driver: a process in which Tune's controller runs the search, with Shoal's jobs as its trials.
 
-import logging
-import os
-import secrets
+`TuneController` is what a `Tuner` runs. A `Tuner` takes results only from a Ray actor for each running trial,
+but a job's results come from the database. So the driver hands them to the controller itself. It starts no
+process and does not connect to Ray.
+"""
+
+# mypy: disable-error-code="no-untyped-call"
+
 import sys
-import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import ray
-from ray import tune
-from ray.tune.schedulers import FIFOScheduler, TrialScheduler
-from ray.tune.search import Searcher
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import TrialScheduler
+from ray.tune.search import SearchAlgorithm
 
-from shoal.service.ray_internals import HEAD_RESOURCE
+from shoal.search_spec import Settings
+from shoal.service import ray_internals
+from shoal.service.tuning.early_stopping import PERIODS, NotFiniteStopper, scheduler_for, tune_result
 from shoal.service.tuning.protocol import Decisions, Result, SearchUpdate, TrialRecord
-from shoal.service.tuning.searchers import Referee, searcher_for
-from shoal.service.tuning.stand_in import Board, StandIn
-
-_TUNE_SETTINGS = {
-    # Results and state are kept in the database, so Tune need not write them down as well.
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
-    # Otherwise Tune starts its actors one after another.
-    "TUNE_MAX_PENDING_TRIALS_PG": "100",
-}
+from shoal.service.tuning.searchers import searcher_for
 
 
-class Desk:
-    """The driver's end of the pipe, and all that it has made of the briefings."""
+class Experiment:
+    """One search in Tune. Stored results take the same path as new ones, so they get the same verdicts."""
 
-    def __init__(self, server: Connection) -> None:
-        self._server = server
-        self.first: SearchUpdate = server.recv()
-        self.latest = self.first
-        self.searcher = searcher_for(self.first.search, self.first.trials)
-        self.referee = Referee(self.first.search, self.first.trials)
-        self.board = Board()
-        self.board.post(self.first.trials)
-        threading.Thread(target=self._listen, name="briefings", daemon=True).start()
+    def __init__(self, first: SearchUpdate) -> None:
+        self._proposer = _Proposer(first)
+        self._controller = TuneController(
+            search_alg=self._proposer,
+            scheduler=scheduler_for(first.search),
+            stopper=NotFiniteStopper(first.search),
+        )
+        self._trials = {one.number: _running_trial(one.number, one.settings) for one in first.trials}
+        for trial in self._trials.values():
+            self._controller.add_trial(trial)
 
-    def advise(self, advice: Decisions) -> None:
-        self._server.send(advice)
+    def decide(self, update: SearchUpdate) -> Decisions:
+        """Judges the update's new results, and proposes trials for the room that is left."""
+        decisions = Decisions()
+        for result, number in sorted((result, one.number) for one in update.trials for result in one.results):
+            self._judge(number, result, decisions)
+        for record in update.trials:
+            if record.over:
+                self._controller.stop_trial(self._trials[record.number])
+        self._proposer.learn(update.trials)
 
-    def __reduce__(self) -> Any:
-        """Tune pickles its searcher and scheduler into its scratch folder. Nothing reads them back."""
-        return object, ()
+        room = update.max_open_trials - len(self._controller.get_live_trials())
+        for number in range(len(self._trials) + 1, update.search.trial_count + 1)[: max(room, 0)]:
+            self._trials[number] = trial = self._proposer.next_trial()
+            self._controller.add_trial(trial)
+            decisions.proposals[number] = trial.config
+        return decisions
 
-    def _listen(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self.latest = self._server.recv()
-                self.board.post(self.latest.trials)
-        os._exit(0)
+    def _judge(self, number: int, result: Result, decisions: Decisions) -> None:
+        trial = self._trials[number]
+        # Each update repeats an open trial's earlier results.
+        if trial.is_finished() or result.periods <= trial.last_result.get(PERIODS, 0):
+            return
+        if ray_internals.judge_result(self._controller, trial, tune_result(result)) == TrialScheduler.STOP:
+            self._controller.stop_trial(trial)
+            decisions.stops[number] = result
+        else:
+            decisions.passed[number] = result.periods
 
 
-class Proposing(Searcher):
-    """Hands Tune the trials that an earlier driver left open, and then new ones as there is room."""
+class _Proposer(SearchAlgorithm):
+    """The controller's source of trials, which it tells when one has ended."""
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__()
-        self._desk = desk
-        self._made = len(desk.first.trials)
-        self._left_open = [trial for trial in desk.first.trials if not trial.over]
-        self._open: dict[str, int] = {}
+    def __init__(self, first: SearchUpdate) -> None:
+        self._searcher = searcher_for(first.search, [record.settings for record in first.trials])
+        self._made = len(first.trials)
+        self._ended: set[int] = set()
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        briefing = self._desk.latest
-        while self._left_open:
-            trial = self._left_open.pop(0)
-            if trial.number not in self._desk.referee.stops:
-                self._open[trial_id] = trial.number
-                return {"number": trial.number, "judged": len(trial.results)}
-            self._desk.searcher.learn(trial)
-        if len(self._open) >= briefing.max_open_trials or self._made >= briefing.search.trial_count:
-            return None
-        self._open[trial_id] = self._made = self._made + 1
-        self._desk.advise(Decisions(proposals={self._made: self._desk.searcher.propose(self._made)}))
-        return {"number": self._made, "judged": 0}
+    def next_trial(self) -> Trial:
+        self._made += 1
+        return _running_trial(self._made, self._searcher.propose(self._made))
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        trial: TrialRecord | None = self._desk.board.trials.get(self._open.pop(trial_id))
-        if trial and not error:
-            self._desk.searcher.learn(trial)
+        self._ended.add(int(trial_id))
+
+    def learn(self, records: list[TrialRecord]) -> None:
+        """Teaches the searcher the ended trials' ranking values, which need not be their last results."""
+        for record in sorted(records, key=lambda record: (not record.over, record.number)):
+            if record.number in self._ended:
+                self._searcher.learn(record)
+        self._ended.clear()
 
 
-class Stopping(FIFOScheduler):
-    """Passes the referee's verdicts to Tune, which frees the actor, and to the server, which ends the job."""
-
-    def __init__(self, desk: Desk) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._desk = desk
-        desk.advise(Decisions(stops=desk.referee.stops, passed=desk.referee.passed))
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        number, reported = trial.config["number"], Result(*result["result"])
-        if self._desk.referee.lets_pass(number, reported):
-            self._desk.advise(Decisions(passed={number: reported.periods}))
-            return TrialScheduler.CONTINUE
-        self._desk.advise(Decisions(stops={number: reported}))
-        return TrialScheduler.STOP
+def _running_trial(number: int, settings: Settings) -> Trial:
+    """A stub is a trial without a trainable. Tune starts no actor for a trial that is already running."""
+    trial = Trial("job", trial_id=str(number), config=settings, stub=True)
+    trial.set_status(Trial.RUNNING)
+    return trial
 
 
-def drive(name: str, address: str, folder: str, server: Connection) -> None:
-    """Runs until the server ends it. If an actor dies it returns, and the server starts another driver."""
-    os.environ.update(_TUNE_SETTINGS)
-    desk, key = Desk(server), secrets.token_bytes(32)
-    ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
-    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    tune.Tuner(
-        # Tune refuses a trial that asks for nothing. This is no CPU, GPU or memory: only a place on the head.
-        tune.with_resources(StandIn, tune.PlacementGroupFactory([{HEAD_RESOURCE: 1e-4}])),
-        param_space={"address": list(desk.board.serve(host, key)), "key": key.hex()},
-        tune_config=tune.TuneConfig(
-            search_alg=Proposing(desk),
-            scheduler=Stopping(desk),
-            num_samples=-1,
-            reuse_actors=True,
-            trial_dirname_creator=lambda _: "trial",
-        ),
-        run_config=tune.RunConfig(
-            name=name,
-            storage_path=folder,
-            verbose=0,
-            failure_config=tune.FailureConfig(fail_fast=True),
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),  # An actor has nothing to save.
-        ),
-    ).fit()
+def _serve(server: Connection) -> None:
+    update = server.recv()
+    experiment = Experiment(update)
+    while True:
+        server.send(experiment.decide(update))
+        update = server.recv()
 
 
 if __name__ == "__main__":
-    drive(sys.argv[1], sys.argv[2], sys.argv[3], Connection(int(sys.argv[4])))
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

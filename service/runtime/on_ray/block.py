@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import itertools
 import logging
-import os
 import secrets
 import tempfile
 import threading
@@ -31,12 +30,6 @@ BLOCK_LABEL = "shoal/block"
 
 _DRAIN_POLL_S = 0.5
 _UNSTATED_NOTICE_S = 30
-_TRAIN_SETTINGS = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-}
 
 _log = logging.getLogger(__name__)
 
@@ -158,27 +151,15 @@ class BlockActor:
 
 
 def _run_trainer(order: BlockOrder, work: Callable[[], None], scratch: Path) -> None:
-    os.environ.update(_TRAIN_SETTINGS)
-    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-
+    tag = block_tag(order.name)
     ray_internals.trainer(
         work,
-        scaling_config=ScalingConfig(
-            num_workers=len(order.nodes),
-            use_gpu=order.worker.gpus > 0,
-            resources_per_worker=bundle(order.worker),
-            label_selector=[
-                {NODE_LABEL: node, BLOCK_LABEL: f"!{block_tag(order.name)}"} for node in order.nodes
-            ],
-        ),
-        run_config=RunConfig(
-            name=block_tag(order.name),
-            storage_path=str(scratch),
-            # Shoal decides what restarts, and where.
-            failure_config=FailureConfig(
-                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
-            ),
-        ),
+        tag,
+        scratch,
+        num_workers=len(order.nodes),
+        use_gpu=order.worker.gpus > 0,
+        resources_per_worker=bundle(order.worker),
+        label_selector=[{NODE_LABEL: node, BLOCK_LABEL: f"!{tag}"} for node in order.nodes],
     ).fit()
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from shoal.service.ray_internals import LOCAL_SYSTEM_CONFIG
 from shoal.service.runtime import processes
 from shoal.service.runtime.guard import Guard, socket_folder
 from shoal.service.runtime.node.environment import without_credentials
@@ -31,21 +32,6 @@ _NODE_OPTIONS = (
     f"--object-store-memory={100 << 20}",
     *("--include-log-monitor=false", "--disable-usage-stats", "--log-color=false", "--block"),
 )
-_SYSTEM_CONFIG = {
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    # Ray Train's actors have a runtime environment, and cannot use workers that were started ahead.
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    # By default a node of one slot starts one process at a time, however many cores the machine has.
-    "worker_maximum_startup_concurrency": max(os.cpu_count() or 1, 4),
-    # Heartbeats and commits should not wait behind the machine's other work.
-    "worker_niceness": 0,
-    # Ray would end a supervisor, which looks like a lost node. The kernel ends the script, and says why.
-    "memory_monitor_refresh_ms": 0,
-    "health_check_initial_delay_ms": 1000,
-    "health_check_period_ms": 500,
-}
 
 _log = logging.getLogger(__name__)
 
@@ -114,7 +100,7 @@ class LocalCluster:
         options = [
             *("--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-cpus=0", "--num-gpus=0"),
             *("--include-dashboard=false", "--no-monitor"),
-            f"--system-config={json.dumps(_SYSTEM_CONFIG)}",
+            f"--system-config={json.dumps(LOCAL_SYSTEM_CONFIG)}",
         ]
         self.head = LocalNode(options, without_credentials() | env, log)
         self._watch()

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 from shoal.errors import Invalid
+from shoal.service import ray_internals
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.runtime.interface import (
     Assignment,
@@ -48,6 +48,7 @@ def open_runtime(
     """
     if address and "://" in address:
         raise Invalid(f"Shoal cannot use {address}: give the head's own address, such as 10.0.0.1:6379.")
+    ray_internals.check_installed_ray()
     home.mkdir(parents=True, exist_ok=True)
     log = home / "ray.log"
     if address:
@@ -74,7 +75,6 @@ class RayRuntime:
         self._nodes_expected = nodes_expected
         self._end_cluster = end_cluster
         self._driver: _Driver | None = None
-        self._search_drivers: WeakSet[DriverProcess] = WeakSet()
         self._retry_at_s = 0.0
         self._lock = threading.Lock()
 
@@ -105,11 +105,7 @@ class RayRuntime:
         self._call("demand", wanted)
 
     def start_search_driver(self, search_id: str, wake: Callable[[], None]) -> DriverProcess:
-        with self._lock:
-            if self._driver is None:
-                raise ClusterUnreachable("there is no connection to Ray")
-            self._search_drivers.add(driver := DriverProcess(search_id, self._driver.access, self._log, wake))
-            return driver
+        return DriverProcess(search_id, self._log, wake)
 
     def close(self) -> None:
         with self._lock:
@@ -136,8 +132,6 @@ class RayRuntime:
                 raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}") from error
 
     def _disconnect(self) -> None:
-        for driver in list(self._search_drivers):
-            driver.close()  # Its own connection is no better, and Ray would take a minute to end it.
         if self._driver:
             self._driver.close()
         self._driver = None
