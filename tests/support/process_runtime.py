@@ -22,6 +22,7 @@ from shoal.service.runtime.interface import BlockView, ClusterUnreachable, Clust
 from shoal.service.runtime.node.environment import WorkerPlacement, base_environment, reserve_port
 from shoal.service.runtime.node.fork_server import READ_AT_START, ForkServer
 from shoal.service.runtime.node.notices import Notice
+from shoal.service.runtime.on_ray.search_driver import DriverProcess
 
 HOST = "127.0.0.1"
 
@@ -193,6 +194,9 @@ class ProcessRuntime:
     @_call
     def demand(self, wanted):
         self.wanted = wanted
+
+    def start_search_driver(self, search_id, wake):
+        return DriverProcess(search_id, Path(os.devnull), wake)
 
     def close(self):
         if not self._external:
