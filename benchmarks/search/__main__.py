@@ -40,6 +40,8 @@ SPACE = {
 
 
 class Bench:
+    """Runs each stage once, and keeps its result in the folder `results`."""
+
     def __init__(self, dataset: Path, results: Path) -> None:
         self._results, self._data = results.resolve(), results.resolve() / "data.pt"
         results.mkdir(parents=True, exist_ok=True)
@@ -60,7 +62,7 @@ class Bench:
         searcher = searcher_for(spec.search, [])
         return [trial_spec(spec, searcher.propose(n + 1)).params for n in range(spec.search.trial_count)]
 
-    def kept(self, name: str, measure: Callable[[], Any]) -> Any:
+    def cached(self, name: str, measure: Callable[[], Any]) -> Any:
         path = self._results / f"{name}.json"
         if not path.exists():
             note(f"measuring {name}")
@@ -78,7 +80,7 @@ class Bench:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.chdir(self._results):
                 return [{"params": params, "accuracy": train(params)} for params in self.trials(seed)]
 
-        return list(self.kept(f"full-{seed}", measure))
+        return list(self.cached(f"full-{seed}", measure))
 
     def shoal(self, seed: int) -> dict[str, Any]:
         """One search, on a new cluster that has no block yet."""
@@ -100,7 +102,7 @@ class Bench:
                     **_starts(api.client, search),
                 }
 
-        outcome = dict(self.kept(f"shoal-{seed}", measure))
+        outcome = dict(self.cached(f"shoal-{seed}", measure))
         return outcome | {"search": Search.model_validate(outcome["search"])}
 
     def peer(self, seed: int) -> dict[str, Any]:
@@ -111,7 +113,7 @@ class Bench:
                 subprocess.run(command, env=os.environ | cluster.env, stdout=log, stderr=log, check=True)
                 return json.loads((folder / "outcome.json").read_text())
 
-        return dict(self.kept(f"peer-{seed}", measure))
+        return dict(self.cached(f"peer-{seed}", measure))
 
 
 @contextlib.contextmanager
@@ -139,7 +141,7 @@ def _prepare(dataset: Path, target: Path) -> None:
 
 
 def _starts(client: Client, search: Search) -> dict[str, list[float]]:
-    """The time to each trial's first committed step, from two moments of the trial whose slot it took."""
+    """The time to each trial's first step, from the end and from the last report of the trial before it."""
     points = [[point.at.timestamp() for point in client.metrics(trial.id)] for trial in search.trials]
     firsts = sorted(map(min, points))[SLOTS:]
     ends = sorted(trial.finished_at.timestamp() for trial in search.trials if trial.finished_at)
