@@ -40,9 +40,9 @@ def record_cluster(rows: ActiveRows, view: ClusterView, polls: PollResults, idle
     """Records which nodes, coordinators and blocks the cluster has."""
     rows.replace_nodes({node.id: to_stored.node(node) for node in view.nodes})
     jobs = [job for job in rows.jobs.values() if job.id in rows.attempts or job.spec.workers.gpus is None]
-    rows.for_each(jobs, "record how its blocks stand", lambda job: _check_job(rows, job, view, polls))
+    rows.for_each(jobs, "record its blocks' states", lambda job: _update_job(rows, job, view, polls))
     for block in rows.blocks.values():
-        _check_block(rows, block, view.blocks.get(block.name), idle_block_s)
+        _update_block(rows, block, view.blocks.get(block.name), idle_block_s)
 
 
 def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Status | None:
@@ -128,17 +128,17 @@ def _enforce_retirement(rows: ActiveRows, assignment: tables.Assignment, waited_
         rows.kill(assignment, f"it did not retire within {deadline_s} s")
 
 
-def _check_job(rows: ActiveRows, job: tables.Job, view: ClusterView, polls: PollResults) -> None:
+def _update_job(rows: ActiveRows, job: tables.Job, view: ClusterView, polls: PollResults) -> None:
     if job.spec.workers.gpus is None:
         job.spec = scheduler_inputs.with_default_gpus(job.spec, rows.cluster, rows.nodes.values())
     attempt = rows.attempts.get(job.id)
     if attempt and attempt.address is None:
         attempt.address = view.coordinators.get(attempt.coordinator)
     for assignment in rows.assignments(job):
-        _check_assignment(rows, assignment, view, polls.of(attempt))
+        _update_assignment(rows, assignment, view, polls.of(attempt))
 
 
-def _check_assignment(
+def _update_assignment(
     rows: ActiveRows, assignment: tables.Assignment, view: ClusterView, poll: PollResult
 ) -> None:
     gone = next((node for node in assignment.nodes if node not in rows.nodes), None)
@@ -166,7 +166,7 @@ def _check_assignment(
         rows.retire(assignment, f"node {draining[0]} is draining")
 
 
-def _check_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None, idle_block_s: float) -> None:
+def _update_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None, idle_block_s: float) -> None:
     if seen is None and (block.seen or block.stopping_since):
         rows.remove_block(block)
         return

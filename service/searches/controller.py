@@ -141,7 +141,7 @@ class SearchController:
         open_trials = [trial for trial in current if not trial.row.ended]
         status.update_totals(rows, search, current)
         search.ending = search.ending or status.spent_budget(search, rows.now)
-        fault = _check_for_fault(rows, search, open_trials)
+        fault = _handle_faulty_spec(rows, search, open_trials)
         _pass_wanted_on(rows, search, open_trials)
 
         proceeds = search.wanted == "run" and not search.ending
@@ -190,7 +190,7 @@ def _update_trials(
             trials.stop(rows, trial.job, trials.verdict(search.spec.search, result))
 
 
-def _check_for_fault(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> str | None:
+def _handle_faulty_spec(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> str | None:
     """Returns what the ended trials show to be wrong with the spec. A missing metric stops the rest."""
     if search.peak is not None or not search.ended:
         return None

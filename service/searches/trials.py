@@ -93,7 +93,7 @@ def update(rows: ActiveRows, search: tables.Search, trial: Trial) -> None:
     if job.state.final:
         row.ended, row.predicted = True, None
     else:
-        _check_ceiling(rows, trial)
+        _enforce_ceiling(rows, trial)
 
 
 def best_checkpoint(session: Session, goal: Search, job: tables.Job) -> tables.Checkpoint | None:
@@ -161,7 +161,7 @@ def _predict(goal: Search, results: list[TrialResult], total_samples: int) -> fl
     return goal.score(-fit.at(total_samples)) if fit else results[-1].value
 
 
-def _check_ceiling(rows: ActiveRows, trial: Trial) -> None:
+def _enforce_ceiling(rows: ActiveRows, trial: Trial) -> None:
     row, job = trial
     request = scheduler_inputs.request(job.id, job.spec)
     ceiling = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling

@@ -61,7 +61,7 @@ FAULTS = {
     "record its plan": write_fault("INSERT ON assignments"),
     "give it blocks": write_fault("UPDATE ON assignments", "NEW.block_id IS NOT NULL"),
     "start its processes": lambda service, job: unreadable(service, "checkpoints", job),
-    "record how its blocks stand": write_fault("UPDATE ON attempts", "NEW.address IS NOT NULL"),
+    "record its blocks' states": write_fault("UPDATE ON attempts", "NEW.address IS NOT NULL"),
     "update its state": write_fault("INSERT ON events", "NEW.kind = 'running'"),
     "record what it reported": write_fault("INSERT ON metric_points"),
     "read its metrics": lambda service, job: unreadable(service, "metric_points", job),
