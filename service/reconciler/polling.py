@@ -20,7 +20,7 @@ Requests = dict[str, tuple[str, Poll]]
 SILENCE_S = 3.0
 """After this long without an answer from its coordinator, a job is no longer said to be running."""
 _WAIT_S = 0.5
-_UNDECODABLE = "Its coordinator's replies cannot be decoded. It may run another release of Shoal."
+_UNDECODABLE = "Its replies cannot be decoded, so it may run another release of Shoal."
 _log = logging.getLogger(__name__)
 _ASSIGNMENTS = select(tables.Assignment).filter_by(ended_at=None)
 _ATTEMPTS = (
@@ -120,7 +120,8 @@ def _collect(state: _PollState, *, fresh: bool) -> PollResult:
         except (ProtocolMismatch, ValueError) as error:
             if state.mismatch is None:
                 _log.warning("A coordinator's reply cannot be used: %s", error)
-            state.mismatch, state.since = str(error) if isinstance(error, OSError) else _UNDECODABLE, now
+            cause = error if isinstance(error, ProtocolMismatch) else _UNDECODABLE
+            state.mismatch, state.since = f"Its coordinator cannot be understood. {cause}", now
         except OSError:
             state.mismatch = None
         if state.answering != (status is not None):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from shoal.protocol.channel import Decoder
-from shoal.protocol.version import NOT_INSTALLED, PROTOCOL, ProtocolMismatch, describe_mismatch
+from shoal.protocol.version import NOT_INSTALLED, PROTOCOL, describe_mismatch
 from shoal.service import cluster
 from shoal.service.coordinator.control import Status
 from shoal.service.history import history
@@ -16,7 +16,6 @@ from tests.support.cluster import ADMIN, events, scale, scripted_service, settle
 from tests.support.served import start_job, store_checkpoint
 
 DAY_S = 86400
-OLD_COORDINATOR = describe_mismatch("The coordinator", 1)
 
 
 @pytest.fixture
@@ -87,26 +86,19 @@ def test_blocks_that_were_placed_before_their_nodes_release_was_known_cost_the_j
     assert (settle(service, job).state, service.not_ready()) == ("running", None)
 
 
-def greet_in_another_protocol(_request):
-    raise ProtocolMismatch(OLD_COORDINATOR)
-
-
-def reply_in_another_form(_request):
-    return Decoder(Status)(b'Status {"outcome": "evolved"}')
-
-
 @pytest.mark.parametrize(
-    ("reply", "reason"),
-    [(greet_in_another_protocol, OLD_COORDINATOR), (reply_in_another_form, "cannot be decoded")],
+    ("line", "reason"),
+    [(b"Status {}", "runs an earlier release"), (b"%d Status {}" % PROTOCOL, "cannot be decoded")],
 )
-def test_a_coordinator_that_cannot_be_understood_is_not_taken_for_silent(service, monkeypatch, reply, reason):
+def test_a_coordinator_that_cannot_be_understood_is_not_taken_for_silent(service, monkeypatch, line, reason):
     job, coordinator = start_job(service, workers={"per_block": 1})
     coordinator.say("kept")
-    with mock.patch.object(coordinator, "poll", reply):
+    with mock.patch.object(coordinator, "poll", side_effect=lambda _: Decoder(Status)(line)):
         scale(service, job, max=2)
         let_a_day_pass(service, monkeypatch)
         unheard = settle(service, job)
         assert (unheard.state, unheard.attempts, len(service.runtime.started)) == ("starting", 1, 1)
+        assert unheard.reason.startswith("Its coordinator cannot be understood.")
         assert reason in unheard.reason
         assert settle(service, submit(service)).state == "running"
 
