@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PARALLEL := --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test quick gpu lint setup constraints
+.PHONY: demo test quick gpu floors lint setup constraints
 
 demo: setup
 	$(BIN)/shoal demo
@@ -19,6 +19,11 @@ quick: setup
 
 gpu: setup
 	$(BIN)/pytest -m gpu tests/trainers $(ARGS)
+
+# The tests that need no Ray, with each direct dependency at its lower bound.
+floors: setup
+	$(BIN)/python scripts/install-floors .venv/floors
+	scripts/loopback-only .venv/floors/bin/python -m pytest -m "not ray" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
