@@ -1,5 +1,6 @@
 """The phases of the round protocol: how each begins, what it waits for, and how it ends."""
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from shoal.protocol import divergence
@@ -210,7 +211,7 @@ class TrainingController:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
-        self.rounds.deal(ledger, plan, self.saver.best.score)
+        self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
 
     def _commit(self) -> None:
         state = self.state

@@ -54,6 +54,8 @@ class RoundPlan:
     """The speed of each block that is to take fewer steps, as a share of the fastest block's."""
     largest_pass: int | None = None
     """A worker's share at the job's smallest size, which is what it is known to have memory for."""
+    best_score: float | None = None
+    """The score that a reported value must beat for its weights to be kept."""
 
     @property
     def steps(self) -> int:
@@ -295,8 +297,6 @@ class Train:
     """For each step, this worker's samples."""
     positions: list[int]
     """The job's position before each step, and after the last."""
-    best_score: float | None = None
-    """The score that a reported value must beat for its weights to be kept."""
 
 
 @dataclass(frozen=True)

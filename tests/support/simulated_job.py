@@ -227,7 +227,7 @@ class SimulatedJob:
         )
         self.now = 0.0
         self.faults_left = rng.randint(1, 6)
-        self.blocks, self.retire, self.struck = [], {}, set()
+        self.blocks, self.retire, self.injected = [], {}, set()
         self.posted, self.anchors, self.files = {}, {}, {}
         self.sealing, self.sealed, self.finals = deque(), [], []
         self.exit_codes, self.heard_exiting = [], set()
@@ -237,12 +237,12 @@ class SimulatedJob:
             self.add_block()
 
     def run(self):
-        """Returns the last status. `struck` then holds each fault, with its victim's last order."""
+        """Returns the last status. `injected` then holds each fault, with its victim's last order."""
         for _ in range(20_000):
             moves = [move for block in self.blocks for move in block.moves()]
             moves += [self.seal] if self.sealing else []
             if self.mishap(0.04):
-                self.strike()
+                self.inject_fault()
             elif moves and self.random.random() < 0.95:
                 self.random.choice(moves)()
             elif (status := self.tick()).outcome:
@@ -267,14 +267,14 @@ class SimulatedJob:
             worker = WorkerHandle(0, send, partial(setattr, block, "cut_off", True))
             self.attempt.worker_called(m.Hello("", block.name, rank, block.size, 0, self.budget), worker)
 
-    def strike(self):
+    def inject_fault(self):
         fault = self.random.choice(["kill", "silence", "zombie", "notice", "retire", "join", "link", "exit"])
         living = [block for block in self.blocks if block.alive]
         if fault == "join" or not living:
             self.add_block()
             return
         block = self.random.choice(living)
-        self.struck.add((fault, block.last_order))
+        self.injected.add((fault, block.last_order))
         if fault == "kill":
             block.exit(-9)
         elif fault == "silence":

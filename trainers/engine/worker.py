@@ -117,7 +117,7 @@ class Worker:
 
     def _train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         if self.checkpointer:
-            self.checkpointer.best_score = order.best_score
+            self.checkpointer.best_score = order.plan.best_score
         if not self.cursor.in_epoch:
             self.cursor.epoch, self.cursor.position = order.epoch, order.positions[0]
             self.trainer.hand_set_rates.begin_epoch()

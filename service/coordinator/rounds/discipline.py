@@ -40,7 +40,6 @@ class Round:
     number: int
     plan: m.RoundPlan
     position: int
-    best_score: float | None = None
     leases: list[SampleLease] = field(default_factory=list)
     exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
 

@@ -35,9 +35,9 @@ class Rounds:
         sizes = {block.name: block.size for block in self.members + (newcomers or [])}
         self.membership = m.Membership(self.membership.number + 1, sizes)
 
-    def deal(self, ledger: Ledger, plan: m.RoundPlan, best_score: float | None = None) -> None:
+    def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
-        round = discipline_for(self.sync, plan)(self.dealt, plan, ledger.position, best_score)
+        round = discipline_for(self.sync, plan)(self.dealt, plan, ledger.position)
         batches: list[_Batch] = []
         while ledger.pending and len(batches) < plan.steps:
             blocks = participants(plan, len(batches), self.members)
@@ -61,20 +61,12 @@ class Rounds:
         for block in self.members:
             for rank in range(block.size):
                 steps = [step.get((block.name, rank), []) for step in shares]
-                lease = SampleLease(
-                    block.name, [span for step in steps for span in step], sum(map(bool, steps))
-                )
+                spans = [span for step in steps for span in step]
+                lease = SampleLease(block.name, spans, sum(map(bool, steps)))
                 round.leases.append(lease)
                 self._unanswered[block.name, rank].append(lease)
                 order = m.Train(
-                    self.membership,
-                    round.number,
-                    round.discipline,
-                    plan,
-                    ledger.epoch,
-                    steps,
-                    positions,
-                    round.best_score,
+                    self.membership, round.number, round.discipline, plan, ledger.epoch, steps, positions
                 )
                 block.workers[rank].send(order)
 

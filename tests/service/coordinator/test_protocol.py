@@ -62,7 +62,7 @@ def check_outcome(job, status):
 
 def check(seeds):
     """Anchors are compared at every commit, inside the model. Returns the faults, and the endings."""
-    struck, endings = set(), set()
+    injected, endings = set(), set()
     for seed in seeds:
         job = SimulatedJob(seed)
         try:
@@ -70,8 +70,8 @@ def check(seeds):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-        struck |= job.struck
-    return struck, endings
+        injected |= job.injected
+    return injected, endings
 
 
 def test_a_few_schedules():
@@ -80,6 +80,6 @@ def test_a_few_schedules():
 
 @pytest.mark.slow
 def test_no_schedule_splits_anchors_miscounts_a_sample_deadlocks_or_succeeds_without_cause():
-    struck, _ = check(range(200, 4200))
+    injected, _ = check(range(200, 4200))
     faults = ["kill", "silence", "zombie", "notice", "retire", "link", "exit"]
-    assert {(fault, phase) for fault in faults for phase in PHASES} <= struck
+    assert {(fault, phase) for fault in faults for phase in PHASES} <= injected
