@@ -216,10 +216,10 @@ def _create_first_rows(session: Session, settings: Settings, admin_token: str) -
 def _open_runtime(installation: str, settings: Settings) -> Runtime:
     # Ray takes seconds to import, which a service with another runtime need not spend.
     from shoal.service.runtime.node.notices import NoticeSource
-    from shoal.service.runtime.on_ray.runtime import open_runtime
+    from shoal.service.runtime.on_ray.runtime import RayRuntime
 
     notices = NoticeSource(settings.spot_notices, settings.metadata_url) if settings.spot_notices else None
-    return open_runtime(
+    return RayRuntime(
         installation,
         settings.home,
         address=settings.ray,

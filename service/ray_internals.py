@@ -115,7 +115,7 @@ def drain_node(node: str, reason: str, deadline: float) -> None:
 
 
 def placement_groups(namespace: str, label: str) -> list[tuple[str, Any]]:
-    """The namespace's living placement groups that select on a label, each after the value that it names.
+    """The namespace's living placement groups that select on a label, as pairs of label value and group.
 
     Ray Train neither names its group nor hands it out, and the public table leaves out who made a group.
     """

@@ -21,6 +21,7 @@ from shoal.errors import Invalid, ShoalError, Unavailable
 from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
 from shoal.service.runtime.on_ray.local_cluster import visible_gpus
+from shoal.service.runtime.on_ray.runtime import check_address
 from shoal.service.runtime.processes import python_module
 from shoal.service.settings import Settings
 from shoal.storage.stores import Storage
@@ -125,10 +126,9 @@ def _cluster(address: str, storage: str, sample: str | None) -> Iterator[Finding
 
 
 def _ask_nodes(address: str, storage: str, sample: str | None) -> tuple[list[NodeReport], str | None]:
-    # Ray would take minutes over either of these mistakes.
+    check_address(address)
+    # Ray would take minutes to find that nothing answers.
     host, _, port = address.rpartition(":")
-    if "://" in address or not (port.isdecimal() or address == "auto"):
-        raise Invalid(f"Shoal cannot use {address}: give the head's own address, such as 10.0.0.1:6379.")
     try:
         if address != "auto":
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

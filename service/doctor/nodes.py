@@ -35,12 +35,14 @@ def count_gpus(env: dict[str, str] | None = None) -> int:
 
 
 def _inspect_node(node: NodeReport, storage: str, sample: str | None) -> NodeReport:
-    """Runs on the node, as a task that takes no CPU or GPU from jobs."""
+    """Runs on the node, and completes its report."""
     if (protocol := installed_protocol()) != PROTOCOL:
         return replace(node, error=describe_mismatch("", protocol).lstrip())
-    from shoal import __version__
-    from shoal.storage.stores import Storage
-
+    try:
+        from shoal import __version__
+        from shoal.storage.stores import Storage
+    except ImportError as error:
+        return replace(node, error=f"cannot import Shoal: {error}.")
     try:
         if sample:
             with Storage(storage).read(sample) as file:
@@ -56,12 +58,14 @@ def _survey(address: str, storage: str, sample: str | None) -> tuple[list[NodeRe
     """Each node's report, and what to say about any coordinators of another release."""
     import ray
 
+    from shoal.service.runtime.on_ray.nodes import run_on
+
     # This import also has Ray send `installed_protocol` by value.
     from shoal.service.runtime.on_ray.versions import foreign_coordinators
 
     # This refuses a cluster with another version of Ray or of Python.
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    task: Any = ray.remote(_inspect_node)
+    task = ray.remote(_inspect_node)
 
     def living() -> dict[str, Any]:
         return {row["NodeID"]: row for row in ray.nodes() if row["Alive"]}  # type: ignore[no-untyped-call]
@@ -70,8 +74,7 @@ def _survey(address: str, storage: str, sample: str | None) -> tuple[list[NodeRe
     for node_id, row in living().items():
         name = f"node {node_id[:12]} ({row['NodeManagerHostname']})"
         node = NodeReport(name, bool(row["Resources"].get("CPU")), int(row["Resources"].get("GPU", 0)))
-        there = task.options(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": node_id})
-        asked[node_id] = there.remote(node, storage, sample), node
+        asked[node_id] = run_on(node_id, task, node, storage, sample), node
     answers = [answer for answer, _ in asked.values()]
     answered, _ = ray.wait(answers, num_returns=len(answers), timeout=_NODE_PATIENCE_S)
 

@@ -9,7 +9,7 @@ import pytest
 
 from shoal.errors import Unavailable
 from shoal.service import ray_internals
-from shoal.service.runtime.on_ray.runtime import open_runtime
+from shoal.service.runtime.on_ray.runtime import RayRuntime
 
 ROOT = Path(__file__).parents[2]
 PRIVATE = re.compile(r"ray(\.\w+)*\._(?!_)|ray\.(core|scripts|train\.v2)\b")
@@ -55,4 +55,4 @@ def test_the_service_refuses_a_ray_that_lacks_a_private_name(tmp_path, monkeypat
     monkeypatch.delattr("ray._private.node.Node.start_api_server")
     expected = f"needs Ray 2.0.0. Ray {version('ray')} is installed, and has no .*Node.start_api_server"
     with pytest.raises(Unavailable, match=expected):
-        open_runtime("test", tmp_path, address="127.0.0.1:1")
+        RayRuntime("test", tmp_path, address="127.0.0.1:1")

@@ -122,11 +122,20 @@ class BlockActor:
             self._changed.notify_all()
 
     def _fit(self, work: Callable[[], None]) -> None:
+        order, tag = self._order, block_tag(self._order.name)
         try:
-            _run_trainer(self._order, work, self._fork_server.path.parent)
+            ray_internals.trainer(
+                work,
+                name=tag,
+                scratch=self._fork_server.path.parent,
+                num_workers=len(order.nodes),
+                use_gpu=order.worker.gpus > 0,
+                resources_per_worker=bundle(order.worker),
+                label_selector=[{NODE_LABEL: node, BLOCK_LABEL: f"!{tag}"} for node in order.nodes],
+            ).fit()
             self._error = self._error or "it was stopped"
         except Exception as error:
-            _log.exception("block %s failed", self._order.name)
+            _log.exception("block %s failed", order.name)
             self._error = self._error or f"Ray Train ended it: {' '.join(str(error).split())[:500]}"
         self._loop.call_soon_threadsafe(self._run_over.set)
 
@@ -148,19 +157,6 @@ class BlockActor:
                     asyncio.run_coroutine_threadsafe(self._announce(notice), self._loop)
                 known = drains
             time.sleep(_DRAIN_POLL_S)
-
-
-def _run_trainer(order: BlockOrder, work: Callable[[], None], scratch: Path) -> None:
-    tag = block_tag(order.name)
-    ray_internals.trainer(
-        work,
-        tag,
-        scratch,
-        num_workers=len(order.nodes),
-        use_gpu=order.worker.gpus > 0,
-        resources_per_worker=bundle(order.worker),
-        label_selector=[{NODE_LABEL: node, BLOCK_LABEL: f"!{tag}"} for node in order.nodes],
-    ).fit()
 
 
 def block_tag(name: str) -> str:

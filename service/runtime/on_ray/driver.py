@@ -21,6 +21,7 @@ from shoal.service.runtime.interface import (
     BlockOrder,
     BlockView,
     ClusterIncompatible,
+    ClusterUnreachable,
     ClusterView,
     Node,
     NodeDemand,
@@ -51,9 +52,6 @@ class _Actor:
     assignment: str | None = None
     stopping: bool = False
 
-    def ask(self) -> None:
-        self.question = self.question or self.handle.view.remote()
-
     def take_answer(self) -> None:
         question, self.question = self.question, None
         try:
@@ -78,7 +76,7 @@ class RayDriver:
         self._coordinator_class: Any = ray.remote(CoordinatorActor)
         self._adopt()
         self._refresh(patience_s=3)
-        self._nodes(_HEAD_PATIENCE_S)
+        self._nodes(_HEAD_PATIENCE_S)  # The first `observe` should already know the nodes' protocols.
         threading.Thread(target=self._keep_sweeping, name="sweeper", daemon=True).start()
 
     def observe(self) -> ClusterView:
@@ -168,11 +166,10 @@ class RayDriver:
     def _refresh(self, patience_s: float) -> None:
         actors = [actor for actor in list(self._actors.values()) if not actor.death]
         for actor in actors:
-            actor.ask()
+            actor.question = actor.question or actor.handle.view.remote()
         asked = {actor.question: actor for actor in actors}
-        if asked:
-            for answered in ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)[0]:
-                asked[answered].take_answer()
+        for answered in ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)[0]:
+            asked[answered].take_answer()
 
     def _stop_block(self, name: str, actor: _Actor) -> None:
         try:
@@ -226,20 +223,23 @@ def _block_view(actor: _Actor) -> BlockView:
 
 
 def _serve(server: Connection) -> None:
+    """Replies to each call with its result, or with the exception that the server is to raise."""
     address, namespace, notices, own_cluster = server.recv()
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
     driver = RayDriver(notices, own_cluster)
-    server.send((None, None))
+    server.send(None)
     while True:
         method, arguments = server.recv()
         try:
-            result, failure = getattr(driver, method)(*arguments), None
+            reply = getattr(driver, method)(*arguments)
         except ClusterIncompatible as error:
-            result, failure = error, None
+            reply = error
         except Exception as error:
             _log.exception("%s failed", method)
-            result, failure = None, f"{type(error).__name__}: {error}"
-        server.send((result, failure))
+            message = f"Ray refused {method}: {type(error).__name__}: {error}"
+            # A driver that cannot observe may be talking to a new head, which will never accept it.
+            reply = ConnectionError(message) if method == "observe" else ClusterUnreachable(message)
+        server.send(reply)
 
 
 if __name__ == "__main__":

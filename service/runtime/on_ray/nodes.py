@@ -1,5 +1,7 @@
 """Ray's nodes in Shoal's terms, and asking its autoscaler for more."""
 
+from typing import Any
+
 import ray
 from ray.util.placement_group import PlacementGroup
 
@@ -42,6 +44,11 @@ def living_nodes() -> list[Node]:
         )
         for row in rows
     ]
+
+
+def run_on(node: str, task: Any, *arguments: object) -> Any:
+    """Starts a remote function on a node, where it takes no CPU from jobs. Returns its result's reference."""
+    return task.options(num_cpus=0, max_retries=0, label_selector={NODE_LABEL: node}).remote(*arguments)
 
 
 class AutoscalerRequests:

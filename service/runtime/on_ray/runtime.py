@@ -20,7 +20,6 @@ from shoal.service.runtime.interface import (
     ClusterUnreachable,
     ClusterView,
     NodeDemand,
-    Runtime,
 )
 from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray.local_cluster import ClusterAccess, ManagedCluster
@@ -33,47 +32,38 @@ _CONNECT_TIMEOUT_S = 90
 _RECONNECT_DELAY_S = 1
 
 
-def open_runtime(
-    installation: str,
-    home: Path,
-    *,
-    address: str | None,
-    nodes: int = 1,
-    slots: int | None = None,
-    notices: NoticeSource | None = None,
-) -> Runtime:
+def check_address(address: str) -> None:
+    """Refuses a Ray Client URL, or a host without a port. Ray would take minutes to fail on either."""
+    if "://" in address or not (address == "auto" or address.rpartition(":")[2].isdecimal()):
+        raise Invalid(f"Shoal cannot use {address}: give the head's own address, such as 10.0.0.1:6379.")
+
+
+class RayRuntime:
     """Connects to the cluster at `address`, or starts one. Until that is done, calls find it unreachable.
 
     A runtime adopts what an earlier one of the same `installation` left running, and touches nothing else.
     """
-    if address and "://" in address:
-        raise Invalid(f"Shoal cannot use {address}: give the head's own address, such as 10.0.0.1:6379.")
-    ray_internals.check_installed_ray()
-    home.mkdir(parents=True, exist_ok=True)
-    log = home / "ray.log"
-    if address:
-        return RayRuntime(installation, lambda: ClusterAccess(address, {}), log, notices)
-    cluster = ManagedCluster(log, nodes, slots)
-    return RayRuntime(installation, lambda: cluster.access, log, notices, nodes, cluster.close)
 
-
-class RayRuntime:
     def __init__(
         self,
         installation: str,
-        locate: Callable[[], ClusterAccess | None],
-        log: Path,
+        home: Path,
+        *,
+        address: str | None,
+        nodes: int = 1,
+        slots: int | None = None,
         notices: NoticeSource | None = None,
-        nodes_expected: int = 0,
-        end_cluster: Callable[[], None] = lambda: None,
     ) -> None:
-        self._namespace = f"shoal-{installation}"
-        self._locate = locate
-        self._log = log
-        self._notices = notices
-        self._own_cluster = nodes_expected > 0
-        self._nodes_expected = nodes_expected
-        self._end_cluster = end_cluster
+        if address:
+            check_address(address)
+        ray_internals.check_installed_ray()
+        home.mkdir(parents=True, exist_ok=True)
+        self._log = home / "ray.log"
+        self._given_access = ClusterAccess(address, {}) if address else None
+        self._own_cluster = None if address else ManagedCluster(self._log, nodes, slots)
+        self._nodes_expected = 0 if address else nodes
+        self._driver_settings = (f"shoal-{installation}", notices, self._own_cluster is not None)
+        self._closed = False
         self._driver: _Driver | None = None
         self._retry_at_s = 0.0
         self._lock = threading.Lock()
@@ -109,21 +99,22 @@ class RayRuntime:
 
     def close(self) -> None:
         with self._lock:
-            self._locate = lambda: None
+            self._closed = True
             self._disconnect()
-        self._end_cluster()
+        if self._own_cluster:
+            self._own_cluster.close()
 
     def _call(self, method: str, *arguments: object) -> Any:
         with self._lock:
-            access = self._locate()
+            access = self._own_cluster.access if self._own_cluster else self._given_access
             if self._driver and self._driver.access != access:
                 self._disconnect()
-            if access is None:
+            if access is None or self._closed:
                 raise ClusterUnreachable("Ray is starting")
             if self._driver is None:
                 if time.monotonic() < self._retry_at_s:
                     raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}")
-                self._driver = _Driver(access, (self._namespace, self._notices, self._own_cluster), self._log)
+                self._driver = _Driver(access, self._driver_settings, self._log)
             try:
                 return self._driver.call(method, arguments)
             except (OSError, EOFError) as error:
@@ -137,39 +128,30 @@ class RayRuntime:
         self._driver = None
 
 
-class _Driver:
+class _Driver(ChildProcess):
     """The child process. `OSError` and `EOFError` mean that it is of no more use."""
 
     def __init__(self, access: ClusterAccess, settings: tuple[object, ...], log: Path) -> None:
+        super().__init__("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
         self.access = access
-        self._child = ChildProcess("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
-        self._connection = self._child.connection
-        self._connection.send((access.address, *settings))
+        self.connection.send((access.address, *settings))
         self._reply_due_s: float | None = time.monotonic() + _CONNECT_TIMEOUT_S
 
     def call(self, method: str, arguments: tuple[object, ...]) -> Any:
         if self._reply_due_s:
             # The reply to a call that timed out must be read first, and is dropped.
             self._receive(0)
-        self._connection.send((method, arguments))
+        self.connection.send((method, arguments))
         self._reply_due_s = time.monotonic() + _HUNG_AFTER_S
-        result, error = self._receive(CALL_TIMEOUT_S)
-        if isinstance(result, ClusterUnreachable):
-            raise result
-        # A driver that cannot observe may be talking to a new head, which will never accept it.
-        if error and method == "observe":
-            raise ConnectionError(error)
-        if error:
-            raise ClusterUnreachable(f"Ray refused {method}: {error}")
-        return result
-
-    def close(self) -> None:
-        self._child.close()
+        reply = self._receive(CALL_TIMEOUT_S)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
 
     def _receive(self, timeout_s: float) -> Any:
-        if self._connection.poll(timeout_s):
+        if self.connection.poll(timeout_s):
             self._reply_due_s = None
-            return self._connection.recv()
+            return self.connection.recv()
         if self._reply_due_s and time.monotonic() > self._reply_due_s:
             raise TimeoutError
         raise ClusterUnreachable(f"waiting for Ray at {self.access.address}")

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from shoal.protocol import version
 from shoal.protocol.version import PROTOCOL, describe_mismatch
+from shoal.service.runtime.on_ray.nodes import run_on
 
 _ASK_AGAIN_S = 10
 _ACTOR_NAME = re.compile(r"(?:v(\d+)/)?(block|coordinator)/(.*)", re.DOTALL)
@@ -45,7 +46,7 @@ class NodeProtocols:
 
     def __init__(self) -> None:
         # Each call has a process of its own, so that it imports what is installed now.
-        self._task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(version.installed_protocol)
+        self._task = ray.remote(max_calls=1)(version.installed_protocol)
         self._answers: dict[str, int] = {}
         self._questions: dict[str, Any] = {}
         self._asked_at_s: dict[str, float] = {}
@@ -58,10 +59,10 @@ class NodeProtocols:
         for node, asked_at_s in self._asked_at_s.items():
             settled = node in self._questions or self._answers.get(node) == PROTOCOL
             if not settled and now_s - asked_at_s >= _ASK_AGAIN_S:
-                self._questions[node] = self._task.options(label_selector={"ray.io/node-id": node}).remote()
+                self._questions[node] = run_on(node, self._task)
                 self._asked_at_s[node] = now_s
         asked = {question: node for node, question in self._questions.items()}
-        for question in ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)[0] if asked else ():
+        for question in ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)[0]:
             del self._questions[asked[question]]
             with suppress(RayError):
                 self._answers[asked[question]] = ray.get(question)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,7 @@ from sqlalchemy import text
 from shoal.api.cli.commands import run
 from shoal.service.db.database import Database
 from shoal.service.doctor.checks import examine
+from shoal.service.doctor.nodes import NodeReport, _inspect_node
 from shoal.service.settings import Settings
 
 
@@ -83,6 +85,13 @@ def test_storage_that_cannot_be_used(finding, tmp_path):
 @pytest.mark.parametrize("address", ["ray://head:10001", "head"])
 def test_an_address_that_is_not_a_head_s(finding, address):
     assert "give the head's own address" in finding("ray", ray=address).detail
+
+
+def test_a_node_whose_shoal_lacks_a_dependency_says_so(monkeypatch, tmp_path):
+    monkeypatch.delitem(sys.modules, "shoal.storage.stores")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    report = _inspect_node(NodeReport("node", takes_workers=True, gpus=0), str(tmp_path), None)
+    assert report.error.startswith("cannot import Shoal: import of pyarrow")
 
 
 def test_the_command_goes_on_after_a_failure_and_exits_with_1(tmp_path, closed_port, capsys):

@@ -17,8 +17,8 @@ from tests.support.processes import wait_until
 SERVER = """
 import os, pathlib, sys, time
 from shoal.service.runtime.interface import ClusterUnreachable
-from shoal.service.runtime.on_ray.runtime import open_runtime
-runtime, shown = open_runtime("test", pathlib.Path(sys.argv[1]), address=None, slots=3), []
+from shoal.service.runtime.on_ray.runtime import RayRuntime
+runtime, shown = RayRuntime("test", pathlib.Path(sys.argv[1]), address=None, slots=3), []
 print(os.getpid(), flush=True)
 while True:
     try:

@@ -22,7 +22,7 @@ from shoal.service.runtime.interface import (
     WorkerShape,
 )
 from shoal.service.runtime.node.notices import NoticeSource
-from shoal.service.runtime.on_ray.runtime import open_runtime
+from shoal.service.runtime.on_ray.runtime import RayRuntime
 from shoal.service.settings import Settings
 from shoal.spec import JobSpec
 from tests.support.metadata import MetadataService
@@ -90,7 +90,7 @@ def see(runtime, condition=lambda view: True):
 
 
 def connect(cluster, home, **options):
-    return closing(open_runtime("test", home, address=cluster.address, **options))
+    return closing(RayRuntime("test", home, address=cluster.address, **options))
 
 
 def train_actors(cluster, node):
@@ -248,6 +248,7 @@ def test_a_block_across_nodes_hears_every_kind_of_notice_and_dies_with_a_node(
             wait_until(lambda: not groups() and all(is_gone(call.hello.pid) for call in calls))
 
 
-def test_a_ray_client_address_is_refused(tmp_path):
+@pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "127.0.0.1"])
+def test_a_ray_client_address_or_one_without_a_port_is_refused(tmp_path, address):
     with pytest.raises(Invalid, match="head's own address"):
-        open_runtime("test", tmp_path, address="ray://127.0.0.1:10001")
+        RayRuntime("test", tmp_path, address=address)
