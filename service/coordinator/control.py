@@ -1,5 +1,6 @@
 """What the control plane and a job's coordinator say to each other: a `Poll` is answered by a `Status`."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -199,9 +200,6 @@ _DECODER: Decoder[Status] = Decoder(Status)
 
 def poll(address: str, request: Poll, timeout_s: float = 2) -> Status:
     """Raises `OSError` if the coordinator does not answer, which alone does not show that it is dead."""
-    channel = Channel(address, _DECODER, timeout_s)
-    try:
+    with closing(Channel(address, _DECODER, timeout_s)) as channel:
         channel.send(request)
         return channel.receive()
-    finally:
-        channel.close()

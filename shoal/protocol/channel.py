@@ -51,11 +51,8 @@ class Channel(Generic[Incoming]):
         self._lines = self._socket.makefile("rb")
         self._decode = decode
         self._sending = threading.Lock()
-
-    @property
-    def local_host(self) -> str:
+        self.local_host: str = self._socket.getsockname()[0]
         """This end's address, which is one that the rest of the cluster can reach."""
-        return str(self._socket.getsockname()[0])
 
     def send(self, message: object) -> None:
         with self._sending:

@@ -29,11 +29,12 @@ def output_prefix(job_id: str) -> str:
     return f"jobs/{job_id}/output"
 
 
-class StoredVersion(NamedTuple):
-    """A stored file's size and time, which tell whether it has changed."""
+class FileVersion(NamedTuple):
+    """A file's size and time, which tell whether it has changed."""
 
     size: int
-    modified_ns: int | None
+    modified_ns: int = 0
+    """It is 0 where the time is unknown."""
 
 
 class Storage:
@@ -41,7 +42,7 @@ class Storage:
 
     `url` is a directory's path, or `s3://[KEY:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]`; one that
     makes no sense is a `ValueError`. Every later failure is an `OSError`, and that of a missing file is
-    `FileNotFoundError`.
+    `FileNotFoundError`. `place` is the directory, or the bucket and prefix, without the URL's secret.
     """
 
     def __init__(self, url: str) -> None:
@@ -49,16 +50,11 @@ class Storage:
         scheme, separator, rest = url.partition("://")
         if not separator or scheme.lower() == "file":
             path = Path(unquote(rest) if separator else url)
-            self._fs, self._root = fs.LocalFileSystem(), str(path.expanduser().absolute())
+            self._fs, self.place = fs.LocalFileSystem(), str(path.expanduser().absolute())
         elif scheme.lower() == "s3":
-            self._fs, self._root = _open_s3(urlsplit(url.strip()))
+            self._fs, self.place = _open_s3(urlsplit(url.strip()))
         else:
             raise ValueError(f"storage is a directory or an s3:// URL, not {scheme}://")
-
-    @property
-    def place(self) -> str:
-        """The storage's folder, or its bucket and prefix, without the URL's secret."""
-        return self._root
 
     @contextmanager
     def read(self, key: str) -> Iterator[BinaryIO]:
@@ -76,11 +72,11 @@ class Storage:
         """The size in bytes of each file under a prefix, by its key relative to that prefix."""
         return {key: file.size for key, file in self.listing(prefix).items()}
 
-    def listing(self, prefix: str | None = None) -> dict[str, StoredVersion]:
-        folder = self._root if prefix is None else self._path(prefix)
+    def listing(self, prefix: str | None = None) -> dict[str, FileVersion]:
+        folder = self.place if prefix is None else self._path(prefix)
         found = self._fs.get_file_info(fs.FileSelector(folder, recursive=True, allow_not_found=True))
         return {
-            info.path.removeprefix(f"{folder}/"): StoredVersion(info.size, info.mtime_ns)
+            info.path.removeprefix(f"{folder}/"): FileVersion(info.size, info.mtime_ns or 0)
             for info in found
             if info.is_file and not info.path.endswith(_PARTIAL)
         }
@@ -97,7 +93,7 @@ class Storage:
     def _path(self, key: str) -> str:
         if "\0" in key or {"", ".", ".."} & set(key.split("/")):
             raise FileNotFoundError(f"no file can have the key {key!r}")
-        return f"{self._root}/{key}"
+        return f"{self.place}/{key}"
 
 
 def _open_s3(url: SplitResult) -> tuple[fs.S3FileSystem, str]:

@@ -125,7 +125,7 @@ class ForkedJob(Poller):
             block_dir=self.folder / block,
             hang_after_s=self.spec.hang_after_s,
         )
-        OutputFolder.of_worker(settings).lay_out(own / "output", self.settings.attempt, may_lead=rank == 0)
+        OutputFolder.of_worker(settings).lay_out(self.settings.attempt, may_lead=rank == 0)
         process = start(own, self._script, arguments, settings)
         # Not before: the first start waits for the fork server, and a caller that stays silent is dropped.
         channel = Channel(self.server.address, Decoder(s.Terminate))

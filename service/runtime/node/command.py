@@ -58,9 +58,12 @@ class Command:
                 # If the fork server is gone, a new interpreter is started below.
                 with suppress(OSError):
                     started = _fork(fork_server, arguments, cwd, env, sink)
-            shell = shutil.which("bash") or "/bin/sh"
-            argv = [python, *arguments] if arguments else [shell, "-c", command]
-            self.pid, self._wait = started or _spawn(argv, cwd, env, sink)
+            if started is None:
+                shell = shutil.which("bash") or "/bin/sh"
+                argv = [python, *arguments] if arguments else [shell, "-c", command]
+                process = processes.start(argv, cwd=cwd, env=env, output=sink)
+                started = process.pid, process.wait
+            self.pid, self._wait = started
         except BaseException:
             os.close(self.output)
             raise
@@ -126,11 +129,6 @@ def _was_sent_sigkill(pid: int) -> bool:
         return False
     masks = re.findall(rb"^(?:Sig|Shd)Pnd:\s*(\w+)", status, re.MULTILINE)
     return any(int(mask, 16) & 1 << (signal.SIGKILL - 1) for mask in masks)
-
-
-def _spawn(argv: list[str], cwd: Path, env: dict[str, str], sink: int) -> tuple[int, Callable[[], int]]:
-    process = processes.start(argv, cwd=cwd, env=env, output=sink)
-    return process.pid, process.wait
 
 
 def _fork(

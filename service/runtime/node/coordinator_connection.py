@@ -17,6 +17,7 @@ from shoal.service.coordinator.supervision import (
     FromSupervisor,
     Heartbeat,
     Output,
+    Started,
     Supervising,
     Terminate,
     Warned,
@@ -57,13 +58,13 @@ class CoordinatorConnection:
         self.send(Warned(message))
 
     def follow(self, command: Command) -> None:
-        """Watches the next command, and kills it if the coordinator has meanwhile ordered an end."""
+        """Reports the next command, and kills it if the coordinator has meanwhile ordered an end."""
         self._command = command
         if self.kill_at_s is not None or not self.is_up():
             self.kill_command()
+        self.send(Started(command.pid))
 
-    def exit(self, code: int) -> Exited:
-        """How the command has just ended."""
+    def describe_exit(self, code: int) -> Exited:
         terminated = self.kill_at_s is not None
         out_of_memory = code == -signal.SIGKILL and not terminated and self._memory_kills.caused_the_end()
         return Exited(code, terminated, out_of_memory)

@@ -33,7 +33,8 @@ class Requirements:
 
     def _listing(self, text: str, folder: Path, within: tuple[Path, ...]) -> str:
         listing = []
-        for line in _logical_lines(_not_editable(text)):
+        # An editable install would point into a folder that ends with this job.
+        for line in _logical_lines(_EDITABLE.sub("", text)):
             included = self._note(line, folder, within)
             option = "-c" if line.startswith(("-c", "--c")) else "-r"
             listing.append(f"{option} {shlex.quote(str(included))}" if included else line)
@@ -73,11 +74,6 @@ def _write_beside(path: Path, listing: str) -> Path:
     if not sibling.exists() or sibling.read_bytes() != content:  # Another worker's pip may be reading it.
         sibling.write_bytes(content)
     return sibling
-
-
-def _not_editable(text: str) -> str:
-    """An editable install would point into a folder that ends with this job."""
-    return _EDITABLE.sub("", text)
 
 
 def _logical_lines(text: str) -> list[str]:

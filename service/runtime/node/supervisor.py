@@ -5,22 +5,16 @@ import os
 import shlex
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
-from shoal.service.coordinator.supervision import (
-    INSTALL_FAILED,
-    Exited,
-    Noticed,
-    Started,
-    Supervising,
-)
+from shoal.service.coordinator.supervision import INSTALL_FAILED, Exited, Noticed, Supervising
 from shoal.service.runtime.guard import Guard
 from shoal.service.runtime.interface import Assignment
-from shoal.service.runtime.node import independent_copies
 from shoal.service.runtime.node.command import Command
 from shoal.service.runtime.node.coordinator_connection import CoordinatorConnection, OutputRelay
 from shoal.service.runtime.node.environment import WorkerPlacement
+from shoal.service.runtime.node.independent_copies import NO_LOOP, examine, may_run_copies, warning_if_late
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.output_keeper import stored_periodically
@@ -56,14 +50,7 @@ class Supervisor:
         """Returns when the command is gone and the coordinator has been told, or is itself gone."""
         workspace = Workspace(self._placement, assignment)
         try:
-            try:
-                env = workspace.prepare()
-                installer = workspace.packages.installer() if workspace.packages else None
-                command = self._start(assignment, workspace, env, installer)
-            except Exception as error:
-                self._report_no_start(self._connect(assignment, None), error)
-            else:
-                self._supervise(assignment, workspace, env, command, installing=bool(installer))
+            self._run(workspace)
         except OSError as error:
             _log.warning("cannot reach the coordinator of job %s: %s", assignment.job_id, error)
         finally:
@@ -77,15 +64,40 @@ class Supervisor:
         if connection := self._connection:
             connection.close()
 
-    def _start(
-        self, assignment: Assignment, workspace: Workspace, env: dict[str, str], installer: str | None = None
-    ) -> Command:
+    def _run(self, workspace: Workspace) -> None:
+        """Installs the job's requirements unless the node has them, and then runs its command."""
+        try:
+            workspace.prepare()
+            installer = workspace.packages.installer() if workspace.packages else None
+            command = self._start(workspace, installer)
+        except Exception as error:
+            _report_no_start(self._connect(workspace.assignment, None), error)
+            return
+        try:
+            connection = self._connect(workspace.assignment, command, installing=bool(installer))
+        except OSError:
+            command.signal(signal.SIGKILL)
+            command.wait()
+            os.close(command.output)
+            self._guard.watch()
+            raise
+        if installer:
+            if not self._install(workspace.assignment, command, connection):
+                return
+            try:
+                command = self._start(workspace)
+            except Exception as error:
+                _report_no_start(connection, error)
+                return
+            connection.follow(command)
+        self._supervise(workspace, command, connection)
+
+    def _start(self, workspace: Workspace, installer: str | None = None) -> Command:
+        spec = workspace.assignment.spec
         if not installer:
-            self._warning = independent_copies.examine(
-                assignment.spec, workspace.cwd, workspace.module_path(env)
-            )
-        line = installer or _command_line(assignment.spec)
-        command = Command(line, workspace.cwd, env, self._placement.fork_server, workspace.python)
+            self._warning = examine(spec, workspace.cwd, workspace.module_path())
+        line = installer or _command_line(spec)
+        command = Command(line, workspace.cwd, workspace.env, self._placement.fork_server, workspace.python)
         self._guard.watch(command.pid)
         return command
 
@@ -104,54 +116,20 @@ class Supervisor:
         if (connection := self._connection) and (notice := self._notice):
             connection.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
 
-    def _report_no_start(self, connection: CoordinatorConnection, error: Exception) -> None:
-        # Storage that does not answer, or a full disk, is not the job's fault.
-        transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
-        connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
-        connection.finish(f"The command could not be started: {error}")
-
-    def _supervise(
-        self,
-        assignment: Assignment,
-        workspace: Workspace,
-        env: dict[str, str],
-        command: Command,
-        *,
-        installing: bool,
-    ) -> None:
-        try:
-            connection = self._connect(assignment, command, installing=installing)
-        except OSError:
-            command.signal(signal.SIGKILL)
-            command.wait()
-            os.close(command.output)
-            self._guard.watch()
-            raise
-        if installing:
-            if not self._install(assignment, command, connection):
-                return
-            try:
-                command = self._start(assignment, workspace, env)
-            except Exception as failure:
-                self._report_no_start(connection, failure)
-                return
-            connection.follow(command)
-            connection.send(Started(command.pid))
+    def _supervise(self, workspace: Workspace, command: Command, connection: CoordinatorConnection) -> None:
+        """Waits for the job's command to end, stores its output folder, and reports how it went."""
+        assignment, output = workspace.assignment, workspace.output
         relay = OutputRelay(command.output, connection, assignment.secrets.values())
         if self._warning:
             connection.warn(self._warning)
-        needs_loop = independent_copies.may_run_copies(assignment.spec) and not self._warning
+        needs_loop = may_run_copies(assignment.spec) and not self._warning
         with (
-            stored_periodically(workspace.output, connection.is_up, connection.warn),
-            ExitStack() as watching,
+            stored_periodically(output, connection.is_up, connection.warn),
+            warning_if_late(output.has_loop, connection.warn) if needs_loop else nullcontext(),
         ):
-            if needs_loop:
-                watching.enter_context(
-                    independent_copies.warning_if_late(workspace.output.has_loop, connection.warn)
-                )
-            exit = connection.exit(command.wait())
-            if needs_loop and exit == Exited(0, terminated=False) and not workspace.output.has_loop():
-                connection.warn(independent_copies.NO_LOOP)
+            exit = connection.describe_exit(command.wait())
+            if needs_loop and exit == Exited(0, terminated=False) and not output.has_loop():
+                connection.warn(NO_LOOP)
             connection.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while connection.kill_at_s and time.monotonic() < connection.kill_at_s and not command.is_gone():
@@ -169,13 +147,12 @@ class Supervisor:
     def _install(self, assignment: Assignment, installer: Command, connection: CoordinatorConnection) -> bool:
         """Waits for the installer of the requirements, and returns whether it succeeded."""
         relay = OutputRelay(installer.output, connection, assignment.secrets.values())
-        exit = connection.exit(installer.wait())
+        exit = connection.describe_exit(installer.wait())
         last_lines = self._kill_leftovers(connection, relay)[-40:]
         if not exit.code:
             return True
-        faults = (
-            [line for line in last_lines if line.lower().startswith("error")] or last_lines or ["pip failed"]
-        )
+        errors = [line for line in last_lines if line.lower().startswith("error")]
+        faults = errors or last_lines or ["pip failed"]
         connection.send(exit)
         connection.finish("\n".join([*last_lines, f"{INSTALL_FAILED}: {faults[-1]}"]))
         return False
@@ -187,14 +164,20 @@ class Supervisor:
         return relay.finish()
 
 
+def _report_no_start(connection: CoordinatorConnection, error: Exception) -> None:
+    # Storage that does not answer, or a full disk, is not the job's fault.
+    transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
+    connection.finish(f"The command could not be started: {error}")
+
+
 def _state_after(exit: Exited, command: Command, kill_at_s: float | None) -> ScriptState:
     if exit.code >= 0:
         return "idle" if exit.code or exit.terminated else "succeeded"
     # The signal is the shell's. The script under it has had the time that it wanted to save its files.
     only_the_shell = exit.terminated and exit.code == -signal.SIGTERM and command.in_shell
-    return (
-        "idle" if only_the_shell and command.is_gone() and time.monotonic() < (kill_at_s or 0) else "killed"
-    )
+    ended_in_time = only_the_shell and command.is_gone() and time.monotonic() < (kill_at_s or 0)
+    return "idle" if ended_in_time else "killed"
 
 
 def _command_line(spec: JobSpec) -> str:

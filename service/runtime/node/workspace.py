@@ -36,14 +36,14 @@ def worker_folder(placement: WorkerPlacement) -> Path:
 class Workspace:
     def __init__(self, placement: WorkerPlacement, assignment: Assignment) -> None:
         self._placement = placement
-        self._assignment = assignment
+        self.assignment = assignment
         name = hashlib.sha256(f"{assignment.secret} {assignment.id}".encode()).hexdigest()[:12]
         self._own = worker_folder(placement) / name
         self._shared = placement.folder / f"shared-{name}"
         # Under torchrun a node's workers share their folder, and scripts count on it. Elastic workers start
         # at different times with no barrier between them, so each needs its own.
         self.cwd = (self._own if assignment.spec.elastic else self._shared) / "work"
-        self.output = self._output_folder()
+        self.env: dict[str, str] = {}
         self.packages: Packages | None = None
         self._writer: FolderWriter | None = None
 
@@ -51,13 +51,13 @@ class Workspace:
     def python(self) -> str:
         return str(self.packages.python) if self.packages else sys.executable
 
-    def prepare(self) -> dict[str, str]:
-        """Lays the folders out, and returns the command's environment."""
+    def prepare(self) -> None:
+        """Lays the folders out, and sets `output` and the command's `env`."""
         for earlier in set(self._placement.folder.glob("shared-*")) - {self._shared}:
             shutil.rmtree(earlier, ignore_errors=True)
         for folder in (self._own / "bin", self._shared / "block"):
             folder.mkdir(parents=True, exist_ok=True)
-        spec, env = self._assignment.spec, command_environment(self._placement, self._assignment)
+        spec, env = self.assignment.spec, command_environment(self._placement, self.assignment)
         with (self.cwd.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.cwd.exists():
@@ -65,7 +65,7 @@ class Workspace:
             if spec.requirements:  # This may write files for pip, which the node's other workers share.
                 self.packages = Packages(spec, self.cwd, env, self._own)
                 env["PYTHON_EXEC"] = self.python  # What torchrun starts.
-        self.output = self._output_folder()  # Its path depends on what the upload holds.
+        self.output = self._output_folder(self.cwd)
         self._writer = FolderWriter(self.cwd.parent / "writers")
         # The interpreter's own folder may have no `python`, or another one.
         for name in ("python", "python3"):
@@ -73,16 +73,16 @@ class Workspace:
         _write(self._own / "settings.json", self._settings().model_dump_json(), 0o600)
         programs = dict.fromkeys(map(os.path.dirname, (self.python, sys.executable)))
         path = [str(self._own / "bin"), *programs, env.get("PATH", os.defpath)]
-        return env | {
+        self.env = env | {
             "PATH": os.pathsep.join(path),
             "PWD": str(self.cwd),
             "SHOAL_OUTPUT_DIR": str(self.output.path),
             worker_settings.VARIABLE: str(self._own / "settings.json"),
         }
 
-    def module_path(self, env: dict[str, str]) -> list[str]:
+    def module_path(self) -> list[str]:
         """Where the command finds modules before it looks among the node's own."""
-        given = [str(self.cwd / entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        given = [str(self.cwd / entry) for entry in self.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
         # The upload's own modules are found by their names.
         outside = [entry for entry in given if not Path(entry).resolve().is_relative_to(self.cwd.resolve())]
         return [*outside, str(self.packages.site_packages)] if self.packages else outside
@@ -105,23 +105,22 @@ class Workspace:
         unpacking = self.cwd.with_name("unpacking")
         shutil.rmtree(unpacking, ignore_errors=True)
         unpacking.mkdir()
-        if digest := self._assignment.spec.code:
-            with Storage(self._assignment.storage).read(upload_key(digest)) as source:
+        if digest := self.assignment.spec.code:
+            with Storage(self.assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
-            mend_line_ends(self._assignment.spec.command or "", unpacking)
-        self.output.lay_out(
-            _output_path(unpacking), self._assignment.attempt, may_lead=self._placement.rank == 0
-        )
+            mend_line_ends(self.assignment.spec.command or "", unpacking)
+        self._output_folder(unpacking).lay_out(self.assignment.attempt, may_lead=self._placement.rank == 0)
         unpacking.rename(self.cwd)
 
-    def _output_folder(self) -> OutputFolder:
-        job = self._assignment
-        return OutputFolder(
-            _output_path(self.cwd), self.cwd.parent, job.storage, job.job_id, job.spec.elastic
-        )
+    def _output_folder(self, code: Path) -> OutputFolder:
+        """`output` in the code's folder, or beside it if the upload has a file of that name."""
+        path, job = code / "output", self.assignment
+        if os.path.lexists(path) and not path.is_dir():
+            path = code.with_name("output")
+        return OutputFolder(path, code.parent, job.storage, job.job_id, job.spec.elastic)
 
     def _settings(self) -> worker_settings.WorkerSettings:
-        assignment = self._assignment
+        assignment = self.assignment
         return worker_settings.WorkerSettings(
             job_id=assignment.job_id,
             coordinator=assignment.coordinator,
@@ -138,12 +137,6 @@ class Workspace:
             elastic=assignment.spec.elastic,
             output_scratch=self.cwd.parent,
         )
-
-
-def _output_path(code: Path) -> Path:
-    """`output` in the code's folder, or beside it if the upload has a file of that name."""
-    folder = code / "output"
-    return code.with_name("output") if os.path.lexists(folder) and not folder.is_dir() else folder
 
 
 def _write(path: Path, text: str, mode: int) -> None:

@@ -12,7 +12,7 @@ from typing import Literal
 from shoal.storage.output_folder import open_files
 from shoal.storage.output_folder.index import FolderIndex, local_files, version_of
 from shoal.storage.output_folder.stored_files import StoredFiles
-from shoal.storage.stores import StoredVersion
+from shoal.storage.stores import FileVersion
 
 _NOT_IN_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
 _Choice = Literal["stored", "local", "both"]
@@ -60,7 +60,7 @@ def fetch_files(
 
 
 def _choose(
-    name: str, path: Path, download: Path, stored: StoredVersion, index: FolderIndex, first_led_ns: int
+    name: str, path: Path, download: Path, stored: FileVersion, index: FolderIndex, first_led_ns: int
 ) -> _Choice:
     """Which version to keep of a file that the script has changed. With `both`, the local keeps the name."""
     if _continues(path, download):
@@ -73,9 +73,9 @@ def _choose(
         return "both" if _NOT_IN_TEXT.search(_beginning(download)) else "stored"
     version = version_of(path)
     # What a script wrote on its way to the `Loop` is newer too, but knows nothing of the training so far.
-    if not index.joined_ns or version.modified_ns <= max(index.joined_ns, stored.modified_ns or 0):
+    if not index.joined_ns or version.modified_ns <= max(index.joined_ns, stored.modified_ns):
         return "stored"
-    if index.joined_ns < (stored.modified_ns or 0) and version.size >= stored.size:
+    if index.joined_ns < stored.modified_ns and version.size >= stored.size:
         if index.joined_ns < first_led_ns:
             return "local"
         # A worker that came later lacks the first rows of a log, and maybe the start of any file that grows.

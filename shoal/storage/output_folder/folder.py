@@ -72,16 +72,17 @@ class OutputFolder:
 
     # For the supervisor.
 
-    def lay_out(self, folder: Path, attempt: int, *, may_lead: bool) -> None:
-        """Prepares `folder`, which is part of a copy of the upload that is yet to be moved to its place."""
-        folder.mkdir(exist_ok=True)
+    def lay_out(self, attempt: int, *, may_lead: bool) -> None:
+        """Prepares the folder before the command starts. It may hold files that came with the upload."""
+        self.path.mkdir(exist_ok=True)
         stored = self._stored()
         claim = stored.read_claim()
         with locked_index(self.scratch) as index:
-            fresh = FolderIndex(synced={name: version for name, (_, version) in local_files(folder).items()})
+            uploaded = local_files(self.path)
+            fresh = FolderIndex(synced={name: version for name, (_, version) in uploaded.items()})
             # A worker that joins a leader should not wait for files. It gets them if it takes over.
             if claim is None or (may_lead and claim.attempt != attempt):
-                fetch_files(stored, folder, self.scratch, fresh)
+                fetch_files(stored, self.path, self.scratch, fresh)
             index.synced, index.fetched, index.attempt = fresh.synced, fresh.fetched, attempt
 
     def has_loop(self) -> bool:

@@ -8,28 +8,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from shoal.storage.stores import StoredVersion
-
-
-class LocalVersion(NamedTuple):
-    """A local file's size and time, which tell whether it has changed."""
-
-    size: int
-    modified_ns: int
+from shoal.storage.stores import FileVersion
 
 
 class FolderIndex(BaseModel):
     """Its keys are the files' paths in the folder, which are also their names in storage."""
 
-    synced: dict[str, LocalVersion] = {}
+    synced: dict[str, FileVersion] = {}
     """Each local file as it was when it was unpacked, fetched or stored."""
-    put: dict[str, StoredVersion] = {}
+    put: dict[str, FileVersion] = {}
     """The versions in storage that came from this folder."""
-    fetched: dict[str, StoredVersion] = {}
+    fetched: dict[str, FileVersion] = {}
     """The versions that this folder took from storage, and has not replaced there since."""
     displacing: list[str] = []
     """Local files that do not continue their stored versions, which are therefore to be kept beside them."""
@@ -42,9 +34,9 @@ class FolderIndex(BaseModel):
     warnings: list[str] = []
     """Warnings for the job's events, which wait here until storing has succeeded."""
 
-    def has_put(self, name: str, stored: StoredVersion) -> bool:
+    def has_put(self, name: str, stored: FileVersion) -> bool:
         """Whether this version came from this folder. A new version's time is unknown until it is listed."""
-        return self.put.get(name) in (stored, StoredVersion(stored.size, None))
+        return self.put.get(name) in (stored, FileVersion(stored.size))
 
 
 def read_index(scratch: Path) -> FolderIndex:
@@ -74,7 +66,7 @@ def locked_index(scratch: Path) -> Iterator[FolderIndex]:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def local_files(folder: Path) -> dict[str, tuple[Path, LocalVersion]]:
+def local_files(folder: Path) -> dict[str, tuple[Path, FileVersion]]:
     """Each file's path and version, by its name in storage, which is always valid text."""
     files = {}
     for parent, _, names in os.walk(folder):
@@ -86,6 +78,6 @@ def local_files(folder: Path) -> dict[str, tuple[Path, LocalVersion]]:
     return files
 
 
-def version_of(path: Path) -> LocalVersion:
+def version_of(path: Path) -> FileVersion:
     status = path.stat()
-    return LocalVersion(status.st_size, status.st_mtime_ns)
+    return FileVersion(status.st_size, status.st_mtime_ns)

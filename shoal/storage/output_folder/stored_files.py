@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from shoal.storage.stores import Storage, StoredVersion, output_prefix
+from shoal.storage.stores import FileVersion, Storage, output_prefix
 
 
 class LeaderClaim(BaseModel):
@@ -25,7 +25,7 @@ class StoredFiles:
         self._prefix = output_prefix(job_id)
         self._claim_key = f"{self._prefix}-leader.json"
 
-    def listing(self) -> dict[str, StoredVersion]:
+    def listing(self) -> dict[str, FileVersion]:
         return self._storage.listing(self._prefix)
 
     def read(self, name: str) -> AbstractContextManager[BinaryIO]:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from shoal.storage.output_folder.index import FolderIndex, LocalVersion, local_files, version_of
+from shoal.storage.output_folder.index import FolderIndex, local_files, version_of
 from shoal.storage.output_folder.stored_files import StoredFiles
-from shoal.storage.stores import StoredVersion
+from shoal.storage.stores import FileVersion
 
 SETTLED_S = 5.0
 """A file that has changed more lately than this may be half written, unless the script is idle."""
@@ -52,10 +52,10 @@ class StoringPass:
                 del index.synced[name]
                 index.put.pop(name, None)
                 index.fetched.pop(name, None)
-        if any(stored.modified_ns is None for stored in index.put.values()):
+        if any(not stored.modified_ns for stored in index.put.values()):
             index.put |= {name: new for name, new in self.files.listing().items() if index.has_put(name, new)}
 
-    def _protected(self, listing: dict[str, StoredVersion]) -> set[str]:
+    def _protected(self, listing: dict[str, FileVersion]) -> set[str]:
         """The stored files to leave alone. Once a job has a leader, others may change only their own."""
         claim = self.files.read_claim()
         if claim.token == self.index.claim if claim else not self.index.has_loop:
@@ -66,7 +66,7 @@ class StoringPass:
             return set()
         return {name for name, stored in listing.items() if not self.index.has_put(name, stored)}
 
-    def _store(self, name: str, path: Path, version: LocalVersion, listing: dict[str, StoredVersion]) -> bool:
+    def _store(self, name: str, path: Path, version: FileVersion, listing: dict[str, FileVersion]) -> bool:
         shorter = name in listing and version.size < listing[name].size
         if shorter and self.script == "killed" and not _is_settled(version):
             self.index.warnings.append(
@@ -81,12 +81,12 @@ class StoringPass:
             if (shorter or displaces) and name in self.index.fetched:
                 self._keep_beside(name, listing)
             self.files.put(name, source)
-        self.index.synced[name], self.index.put[name] = version, StoredVersion(version.size, None)
+        self.index.synced[name], self.index.put[name] = version, FileVersion(version.size)
         self.index.fetched.pop(name, None)
         return True
 
     @contextmanager
-    def _open_if_whole(self, path: Path, version: LocalVersion) -> Iterator[BinaryIO | None]:
+    def _open_if_whole(self, path: Path, version: FileVersion) -> Iterator[BinaryIO | None]:
         with ExitStack() as stack:
             whole: BinaryIO | None = None
             with suppress(FileNotFoundError):
@@ -100,7 +100,7 @@ class StoringPass:
                     whole = copy if version_of(path) == version else None
             yield whole
 
-    def _keep_beside(self, name: str, listing: dict[str, StoredVersion]) -> None:
+    def _keep_beside(self, name: str, listing: dict[str, FileVersion]) -> None:
         # The ending changes, so that a script which looks for `*.pt` does not take it for its own.
         candidates = (f"{name}.earlier-{number}" for number in itertools.count(1))
         kept = next(candidate for candidate in candidates if candidate not in listing)
@@ -114,5 +114,5 @@ class StoringPass:
         )
 
 
-def _is_settled(version: LocalVersion) -> bool:
+def _is_settled(version: FileVersion) -> bool:
     return time.time() - version.modified_ns / 1e9 >= SETTLED_S

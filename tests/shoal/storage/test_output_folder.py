@@ -22,7 +22,7 @@ def start(tmp_path):
         )
         folder.path.mkdir(parents=True)
         write(folder, **uploaded or {})
-        folder.lay_out(folder.path, attempt, may_lead=may_lead)
+        folder.lay_out(attempt, may_lead=may_lead)
         return folder
 
     return start
