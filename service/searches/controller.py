@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from sqlalchemy import select
 
@@ -12,7 +13,7 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
-from shoal.service.runtime.interface import ClusterUnreachable, Runtime
+from shoal.service.runtime.interface import Runtime
 from shoal.service.searches import rollbacks, sharing, status, trials
 from shoal.service.searches.trials import Trial
 from shoal.service.tuning.protocol import Decisions, SearchDriver, SearchUpdate
@@ -72,6 +73,10 @@ class SearchController:
     def advance(self, rows: ActiveRows, situation: Snapshot) -> bool:
         """Moves every unfinished search on, and returns whether there are any."""
         searches = sorted(rows.session.scalars(_SEARCHES), key=lambda search: search.number)
+        # This is a step of its own, so that a search that cannot be advanced can still stop its trials.
+        asked = [search for search in searches if not search.wanted_passed_on]
+        rows.for_each(asked, "pass the request on to its trials", partial(_pass_wanted_on, rows))
+
         waiting, earlier_rungs = self._waiting_for_driver(searches), self.rungs
         admitted = [search for search in searches if search.id not in waiting]
         running = Counter(search.tenant for search in admitted if search.wanted == "run")
@@ -109,7 +114,7 @@ class SearchController:
                 if state.driver and update != state.last_update:
                     state.driver.update(update)
                     state.last_update = update
-            except (ClusterUnreachable, OSError):
+            except OSError:
                 state.retry_at = now + 1
             except Exception:
                 _log.exception("The driver of search %s could not be started or updated.", search_id)
@@ -142,7 +147,10 @@ class SearchController:
         status.update_totals(rows, search, current)
         search.ending = search.ending or status.spent_budget(search, rows.now)
         fault = _handle_faulty_spec(rows, search, open_trials)
-        _pass_wanted_on(rows, search, open_trials)
+        if search.ending and search.wanted == "run":
+            for trial in open_trials:
+                trials.stop(rows, trial.job, search.ending)
+                trials.ask_to(rows, trial.job, "run", search.ending)
 
         proceeds = search.wanted == "run" and not search.ending
         # While trials are still open, one of them may yet show that the spec is not at fault.
@@ -201,13 +209,9 @@ def _handle_faulty_spec(rows: ActiveRows, search: tables.Search, open_trials: li
     return fault or status.find_common_failure(ended)
 
 
-def _pass_wanted_on(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> None:
+def _pass_wanted_on(rows: ActiveRows, search: tables.Search) -> None:
+    """The open trials are asked only once, so that a user can then ask something else of one of them."""
     done = {"run": "resumed", "pause": "paused", "cancel": "cancelled"}[search.wanted]
-    for _, job in open_trials:
-        # It is passed on once, so that a user can then ask something else of one trial.
-        if not search.wanted_passed_on:
-            trials.ask_to(rows, job, search.wanted, f"the search was {done}")
-        if search.ending and search.wanted == "run":
-            trials.stop(rows, job, search.ending)
-            trials.ask_to(rows, job, "run", search.ending)
+    for job_id in trials.open_job_ids(rows.session, [search]) & rows.jobs.keys():
+        trials.ask_to(rows, rows.jobs[job_id], search.wanted, f"the search was {done}")
     search.wanted_passed_on = True

@@ -10,6 +10,7 @@ from shoal.errors import Unavailable
 from shoal.service.history import history
 from shoal.service.jobs import jobs
 from shoal.service.reconciler import attempts
+from shoal.service.searches import searches
 from shoal.service.telemetry import prometheus
 from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, skip_ahead, submit
 from tests.support.searches import coordinator, finish, look, report, start_search
@@ -157,6 +158,16 @@ def test_a_failure_in_one_search_costs_that_search_alone(service, change, caplog
     finish(service, faulty, 2, accuracy=0.4)
     search = look(service, faulty)
     assert (search.state, search.trials_ended, search.best.value) == ("succeeded", 2, 0.5)
+
+
+def test_a_search_that_cannot_be_advanced_still_cancels_its_trials(service):
+    search_id = start_search(service, parallel=2)
+    with refusing(service, "UPDATE ON trials", "true"):
+        report(service, search_id, 1, 1, accuracy=0.5)
+        searches.cancel(service, ADMIN, search_id)
+        assert [trial.state for trial in look(service, search_id).trials] == ["cancelled"] * 2
+        assert look(service, search_id).reason.startswith("Shoal could not advance the search (")
+    assert look(service, search_id).state == "cancelled"
 
 
 @pytest.mark.slow
