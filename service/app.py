@@ -6,9 +6,8 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-from typing import Self
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -41,7 +40,7 @@ _CONNECT_S = 30.0
 _log = logging.getLogger(__name__)
 
 
-class Service(Context):
+class Service(Context, AbstractContextManager["Service"]):
     """A replica of the control plane. It opens its home and database when made, and acts once it is started.
 
     Every replica answers requests. The one that holds the lease also reconciles and cleans up.
@@ -132,9 +131,6 @@ class Service(Context):
         """Jobs train on if the cluster is not the service's own."""
         with self._opened:
             self.stop()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

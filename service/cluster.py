@@ -12,6 +12,7 @@ from shoal.errors import Invalid
 from shoal.schedulers import Resources, policy_named
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller
 
@@ -26,7 +27,6 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
             row.block_id: row for row in session.scalars(select(tables.Assignment).filter_by(ended_at=None))
         }
 
-    capacity = in_use = Resources()
     used = {node.id: Resources() for node in nodes}
     holders: dict[str, list[wire.NodeBlock]] = {node.id: [] for node in nodes}
     for block in blocks:
@@ -41,32 +41,25 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
                     block=name, state=state, workers=workers, tenant=block.tenant, job=job
                 )
                 holders[node_id].append(holder)
-    for node in nodes:
-        capacity, in_use = capacity.plus(scheduler_inputs.resources(node.offer)), in_use.plus(used[node.id])
 
+    offered = {node.id: scheduler_inputs.resources(node.offer) for node in nodes}
     closed = scheduler_inputs.closed_nodes(nodes, time.time())
-    return wire.Cluster(
-        policy=cluster.policy,
-        max_nodes=cluster.max_nodes,
-        pools=cluster.pools,
-        prices=cluster.prices,
-        reachable=cluster.reachable,
-        capacity=_amount(capacity),
-        in_use=_amount(in_use),
+    return from_row(
+        wire.Cluster,
+        cluster,
+        capacity=scheduler_inputs.total(offered.values()),
+        in_use=scheduler_inputs.total(used.values()),
         nodes=[
-            wire.Node(
-                id=node.id,
-                capacity=_amount(scheduler_inputs.resources(node.offer)),
-                in_use=_amount(used[node.id]),
-                gpu_type=node.offer.gpu_type,
-                labels=node.offer.labels,
-                spot=node.offer.spot,
+            from_row(
+                wire.Node,
+                node.offer,
+                capacity=offered[node.id],
+                in_use=used[node.id],
                 closed=_why_closed(caller, node, closed.get(node.id)),
                 blocks=holders[node.id],
             )
             for node in nodes
         ],
-        nodes_wanted=cluster.nodes_wanted,
     )
 
 
@@ -115,7 +108,3 @@ def _state(
     if assignment is None:
         return "idle"
     return "working" if assignment.working else "starting"
-
-
-def _amount(resources: Resources) -> wire.Resources:
-    return wire.Resources(**resources._asdict())

@@ -25,14 +25,10 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
     spec, now = admission.with_tenant(caller, spec), time.time()
     with context.database.read() as session:
         checker = admission.Checker(session)
-        is_search = isinstance(spec, SearchSpec)
-        first, *others = [
-            checker.admit(caller, one)
-            for one in (space.check(spec) if isinstance(spec, SearchSpec) else [spec])
-        ]
-        checker.reserve_queue_place(
-            tables.Search if is_search else tables.Job, spec.tenant, context.limits.max_queued_jobs
-        )
+        table: type[tables.Submitted] = tables.Search if isinstance(spec, SearchSpec) else tables.Job
+        specs = space.check(spec) if isinstance(spec, SearchSpec) else [spec]
+        first, *others = [checker.admit(caller, one) for one in specs]
+        checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
         first = starting_weights.resolve(session, first, hold=False)
         rows, curves = ActiveRows(session, now, context.limits, failures=None), CurveCache()
         curves.refresh(rows)

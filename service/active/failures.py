@@ -52,9 +52,9 @@ class StepFailures:
         return failed
 
     def _report(self, savepoint: Savepoint, row: Row, purpose: str, error: Exception) -> None:
-        prometheus.failures.labels(row.kind).inc()
+        prometheus.failures.labels(row.kind()).inc()
         if purpose not in self._last_turn.get(row.id, ()):
-            _log.error("Could not %s, for %s %s.", purpose, row.kind, row.id, exc_info=error)
+            _log.error("Could not %s, for %s %s.", purpose, row.kind(), row.id, exc_info=error)
         self._this_turn.setdefault(row.id, set()).add(purpose)
         # The error's own text is for admins only, since it may quote the rows of another tenant.
         reason = (

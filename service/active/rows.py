@@ -43,8 +43,9 @@ class ActiveRows:
         self.session = session
         self.now = now
         self.limits = limits
+        self.needs_follow_up = False
+        """Whether something has changed that the next turn should act on at once."""
         self._failures = failures
-        self._needs_follow_up = False
         self._not_to_grow: set[str] = set()
 
         jobs = sorted(session.scalars(_LOCKED_JOBS if failures else _JOBS), key=lambda job: job.number)
@@ -59,11 +60,6 @@ class ActiveRows:
             self._assignments.setdefault(assignment.job_id, []).append(assignment)
 
     # Reading.
-
-    @property
-    def needs_follow_up(self) -> bool:
-        """Whether something has changed that the next turn should act on at once."""
-        return self._needs_follow_up
 
     def jobs_with_attempts(self) -> list[tables.Job]:
         return [job for job_id, job in self.jobs.items() if job_id in self.attempts]
@@ -128,7 +124,7 @@ class ActiveRows:
 
     def add_job(self, spec: JobSpec, submitter: str) -> tables.Job:
         job = submission.add(self.session, spec, submitter, self.now)
-        self.jobs, self._needs_follow_up = {**self.jobs, job.id: job}, True
+        self.jobs, self.needs_follow_up = {**self.jobs, job.id: job}, True
         return job
 
     def add_event(self, job: tables.Job, kind: str, message: str) -> None:
@@ -141,11 +137,11 @@ class ActiveRows:
 
     def set_wanted(self, job: tables.Job, wanted: tables.Wanted, message: str) -> None:
         job_state.set_wanted(self.session, job, wanted, message, self.now)
-        self._needs_follow_up = True
+        self.needs_follow_up = True
 
     def stop_training(self, job: tables.Job, reason: str) -> None:
         """Has the job's coordinator end training, as it would under a stop rule."""
-        job.stop, self._needs_follow_up = reason, True
+        job.stop, self.needs_follow_up = reason, True
 
     def forbid_growth(self, job: tables.Job) -> None:
         """Has `may_grow` say no for the rest of this transaction."""
@@ -167,7 +163,7 @@ class ActiveRows:
         attempt = self.attempts[job.id]
         attempt.ended_at, attempt.ending, job.clean_up_at = self.now, ending, self.now
         self.attempts = {job_id: other for job_id, other in self.attempts.items() if other is not attempt}
-        self._needs_follow_up = True
+        self.needs_follow_up = True
 
     # Changing assignments.
 
@@ -180,7 +176,7 @@ class ActiveRows:
     def set_phase(self, assignment: tables.Assignment, phase: tables.Phase, reason: str) -> None:
         if assignment.phase != phase:
             assignment.phase, assignment.phase_at, assignment.reason = phase, self.now, reason
-            self._needs_follow_up = True
+            self.needs_follow_up = True
 
     def retire(self, assignment: tables.Assignment, reason: str) -> None:
         """Has a block leave at a round boundary. One that has not called in has nothing to hand over."""
@@ -201,7 +197,7 @@ class ActiveRows:
         job = self.jobs[assignment.job_id]
         assignment.ended_at, assignment.working = self.now, False
         others = [one for one in self.assignments(job) if one is not assignment]
-        self._assignments, self._needs_follow_up = self._assignments | {job.id: others}, True
+        self._assignments, self.needs_follow_up = self._assignments | {job.id: others}, True
         if block := self.block_of(assignment):
             self.charge(assignment, block)
             if keep_block and job.wanted != "cancel":
@@ -228,7 +224,7 @@ class ActiveRows:
 
     def stop_block(self, block: tables.Block) -> None:
         if block.stopping_since is None:
-            block.stopping_since, self._needs_follow_up = self.now, True
+            block.stopping_since, self.needs_follow_up = self.now, True
 
     def remove_block(self, block: tables.Block) -> None:
         self.session.delete(block)

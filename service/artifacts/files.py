@@ -16,6 +16,7 @@ from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate_names
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.storage.checkpoints import CheckpointStore
@@ -118,9 +119,7 @@ def output_file(context: Context, caller: Caller, job_id: str, path: str) -> Dow
 
 
 def _describe(row: tables.Checkpoint, best: tables.Checkpoint | None) -> wire.Checkpoint:
-    described = wire.Checkpoint.model_validate(row, from_attributes=True)
-    described.best, described.held = row is best, row.holds > 0
-    return described
+    return from_row(wire.Checkpoint, row, best=row is best, held=row.holds > 0)
 
 
 def _download(context: Context, folder: str, path: str, owner: str) -> Download:

@@ -14,7 +14,7 @@ from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import files, retention
 from shoal.service.context import Context
 from shoal.service.db import tables
-from shoal.service.db.paging import paginate
+from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.spec import Mode
@@ -74,10 +74,7 @@ def list_models(
     limit: int = 100,
 ) -> Page[Model]:
     """Models, newest first. With `metric`, those whose value is within the bounds, the best first."""
-    filters = {
-        column: value for column, value in {"tenant": tenant, "name": name}.items() if value is not None
-    }
-    query = select(_model).filter_by(**filters).where(_visible(caller))
+    query = filter_by_given(select(_model), tenant=tenant, name=name).where(_visible(caller))
     if metric is not None:
         query = query.join(_metric).where(_metric.name == metric)
         query = query if least is None else query.where(_metric.value >= least)

@@ -2,9 +2,10 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
+from typing import TypeVar
 
 from alembic import command
 from alembic.config import Config
@@ -29,6 +30,8 @@ from sqlalchemy.orm import Session
 
 from shoal.errors import Invalid, Unavailable
 from shoal.service.db.tables import Base
+
+Result = TypeVar("Result")
 
 _CONNECTIONS = 20
 # libpq's settings, unless the URL has its own. A server that has vanished is noticed within 10 s.
@@ -115,6 +118,13 @@ def is_outage(error: Exception) -> bool:
     code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", "")
     refused = code.startswith(("54", "SQLITE_ERROR"))
     return error.connection_invalidated or (isinstance(error, exc.OperationalError) and not refused)
+
+
+def retry_if_raced(transaction: Callable[[], Result]) -> Result:
+    """Runs a transaction once more if another has inserted the same key first, since it can read that now."""
+    with suppress(exc.IntegrityError):
+        return transaction()
+    return transaction()
 
 
 def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str, object]]) -> None:

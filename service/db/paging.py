@@ -1,7 +1,7 @@
 """Lists are read by key, not by offset: a late page costs what the first does, and new rows shift nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Integer, Select
 from sqlalchemy.orm import InstrumentedAttribute, Session
@@ -9,12 +9,19 @@ from sqlalchemy.orm import InstrumentedAttribute, Session
 from shoal.errors import Invalid
 from shoal.wire import MAX_PAGE
 
+Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
+
 
 class RowPage(NamedTuple):
-    """A page's rows, and the next page's cursor. A wire `Page` can be validated from its attributes."""
+    """A page's rows, and the next page's cursor. `from_row` makes a wire `Page` of it."""
 
     items: Sequence[Any]
     next: str | None
+
+
+def filter_by_given(query: Query, **columns: object) -> Query:
+    """`filter_by`, where None stands for any value."""
+    return query.filter_by(**{name: value for name, value in columns.items() if value is not None})
 
 
 def paginate(
@@ -47,7 +54,7 @@ def paginate_names(
     return _cut(sorted(later, reverse=descending)[: _with_lookahead(limit)], limit, str)
 
 
-def countable(name: str, value: int) -> int:
+def in_range(name: str, value: int) -> int:
     """Returns a number from a request, unless it is out of the database's range."""
     if not 0 <= value < 2**31:
         raise Invalid(f"The {name} must be between 0 and {2**31 - 1}.")

@@ -1,6 +1,7 @@
 """Converts rows and specs into the scheduler's types."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import reduce
 
 from shoal import schedulers, wire
 from shoal.service.db import tables
@@ -17,6 +18,10 @@ def resources(of: WorkerShape | Node | wire.Pool) -> schedulers.Resources:
 
 def held_by(block: tables.Block) -> schedulers.Resources:
     return schedulers.Resources().plus(resources(block.worker), len(block.nodes))
+
+
+def total(amounts: Iterable[schedulers.Resources]) -> schedulers.Resources:
+    return reduce(schedulers.Resources.plus, amounts, schedulers.Resources())
 
 
 def worker_shape(spec: JobSpec) -> WorkerShape:

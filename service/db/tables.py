@@ -160,9 +160,9 @@ class Submitted(Base):
     finished_at: Mapped[float | None]
     worker_s: Mapped[float] = mapped_column(default=0)
 
-    @property
-    def kind(self) -> str:
-        return type(self).__name__.lower()
+    @classmethod
+    def kind(cls) -> str:
+        return cls.__name__.lower()
 
 
 class Job(Submitted):

@@ -7,7 +7,8 @@ from sqlalchemy import select
 from shoal import spreadsheet, wire
 from shoal.service.context import Context
 from shoal.service.db import tables
-from shoal.service.db.paging import countable, paginate
+from shoal.service.db.paging import filter_by_given, in_range, paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_job
 
 
@@ -19,7 +20,7 @@ def events(
     with context.database.read() as session:
         find_job(session, caller, job_id)
         page = paginate(session, query, tables.Event.id, cursor, limit)
-    return wire.Page[wire.Event].model_validate(page, from_attributes=True)
+    return from_row(wire.Page[wire.Event], page)
 
 
 def metrics(
@@ -33,15 +34,13 @@ def metrics(
     limit: int = 1000,
 ) -> wire.Page[wire.MetricPoint]:
     """A job's metric points. `rolled_back` adds those of work that was lost and done again."""
-    query = select(tables.MetricPoint).filter_by(job_id=job_id)
-    if name is not None:
-        query = query.where(tables.MetricPoint.name == name)
+    query = filter_by_given(select(tables.MetricPoint), job_id=job_id, name=name)
     if not rolled_back:
         query = query.where(~tables.MetricPoint.rolled_back)
     with context.database.read() as session:
         find_job(session, caller, job_id)
         page = paginate(session, query, tables.MetricPoint.id, cursor, limit)
-    return wire.Page[wire.MetricPoint].model_validate(page, from_attributes=True)
+    return from_row(wire.Page[wire.MetricPoint], page)
 
 
 def metrics_csv(context: Context, caller: Caller, job_id: str, *, name: str | None = None) -> Iterator[str]:
@@ -75,17 +74,12 @@ def logs(
 ) -> wire.Page[wire.LogLine]:
     """What a job's workers printed. Without a cursor, `tail` starts that many lines from the end."""
     line = tables.LogLine
-    query = select(line).filter_by(job_id=job_id)
-    if attempt is not None:
-        query = query.where(line.attempt == countable("attempt", attempt))
-    if block is not None:
-        query = query.where(line.block == block)
-    if rank is not None:
-        query = query.where(line.rank == countable("rank", rank))
+    attempt, rank = attempt and in_range("attempt", attempt), rank and in_range("rank", rank)
+    query = filter_by_given(select(line), job_id=job_id, attempt=attempt, block=block, rank=rank)
     with context.database.read() as session:
         find_job(session, caller, job_id)
         if tail is not None and not cursor:
             newest_first = query.with_only_columns(line.id).order_by(line.id.desc())
-            cursor = str(session.scalar(newest_first.offset(countable("tail", tail)).limit(1)) or 0)
+            cursor = str(session.scalar(newest_first.offset(in_range("tail", tail)).limit(1)) or 0)
         page = paginate(session, query, line.id, cursor, limit)
-    return wire.Page[wire.LogLine].model_validate(page, from_attributes=True)
+    return from_row(wire.Page[wire.LogLine], page)

@@ -10,6 +10,7 @@ from sqlalchemy import or_, select
 from shoal import wire
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 
 
@@ -34,7 +35,7 @@ def latest_events(
         query = query.where(tables.Event.kind.in_(kinds))
     with context.database.read() as session:
         find_job(session, caller, job_id)
-        return [wire.Event.model_validate(row, from_attributes=True) for row in session.scalars(query)]
+        return [from_row(wire.Event, row) for row in session.scalars(query)]
 
 
 def work_periods(context: Context, caller: Caller, job_id: str) -> list[WorkPeriod]:

@@ -10,7 +10,8 @@ from shoal.errors import Forbidden
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many
-from shoal.service.db.paging import paginate
+from shoal.service.db.paging import filter_by_given, paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.wire import Page
 
@@ -31,7 +32,7 @@ def record_many(session: Session, action: str, made: list[tuple[Caller, str, str
 
 def changes(session: Session) -> list[Change]:
     """What this transaction has recorded so far."""
-    return [Change.model_validate(entry, from_attributes=True) for entry in session.info.get(__name__, [])]
+    return [from_row(Change, entry) for entry in session.info.get(__name__, [])]
 
 
 def list_entries(
@@ -47,8 +48,7 @@ def list_entries(
 ) -> Page[AuditEntry]:
     """The entries, newest first. A tenant's admin reads that tenant's entries, and a cluster admin all."""
     table = tables.AuditEntry
-    filters = {"tenant": tenant, "actor": actor, "action": action, "target": target}
-    query = select(table).filter_by(**{name: value for name, value in filters.items() if value is not None})
+    query = filter_by_given(select(table), tenant=tenant, actor=actor, action=action, target=target)
     query = query.where(caller.sees(table.tenant, Role.ADMIN))
     with context.database.read() as session:
         if tenant is not None:
@@ -56,7 +56,7 @@ def list_entries(
         elif not caller.has_anywhere(Role.ADMIN):
             raise Forbidden("Only admins may read the audit trail.")
         page = paginate(session, query, table.id, cursor, limit, descending=True)
-    return Page[AuditEntry].model_validate(page, from_attributes=True)
+    return from_row(Page[AuditEntry], page)
 
 
 def _row(action: str, caller: Caller, tenant: str | None, target: str, detail: str) -> dict[str, object]:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Row, bindparam, delete, select, true
 from sqlalchemy.orm import InstrumentedAttribute, Session
@@ -19,6 +19,8 @@ from shoal.errors import Forbidden, Invalid, NotFound, Unauthorized
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.text import decode
+
+Submitted = TypeVar("Submitted", bound=tables.Submitted)
 
 FIRST_ADMIN = "admin"
 """The user that every installation has, and the id of the token that it starts with."""
@@ -116,15 +118,21 @@ def caller_from(rows: Sequence[Row[*tuple[Any, ...]]]) -> Caller:
     )
 
 
-def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:
-    """A job that the caller may see. With `to_change` it is locked, and the caller must be a member."""
-    query = select(tables.Job).where(tables.Job.id == job_id, caller.sees(tables.Job.tenant))
-    job = session.scalar(query.with_for_update() if to_change else query)
-    if job is None:
-        raise NotFound(f"There is no job {job_id!r}.")
+def find_submitted(
+    session: Session, caller: Caller, table: type[Submitted], row_id: str, *, to_change: bool = False
+) -> Submitted:
+    """A job or search that the caller sees. `to_change` locks it, and needs the caller to be a member."""
+    query = select(table).where(table.id == row_id, caller.sees(table.tenant))
+    row = session.scalar(query.with_for_update() if to_change else query)
+    if row is None:
+        raise NotFound(f"There is no {table.kind()} {row_id!r}.")
     if to_change:
-        caller.require(Role.MEMBER, job.tenant)
-    return job
+        caller.require(Role.MEMBER, row.tenant)
+    return row
+
+
+def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:
+    return find_submitted(session, caller, tables.Job, job_id, to_change=to_change)
 
 
 def find_tenant(

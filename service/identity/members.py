@@ -10,6 +10,7 @@ from shoal.errors import NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit, users
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.wire import Page
@@ -19,12 +20,11 @@ def list_members(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Member]:
     """A tenant's users, by name."""
+    query = select(tables.Member).filter_by(tenant=tenant)
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
-        page = paginate(
-            session, select(tables.Member).filter_by(tenant=tenant), tables.Member.user, cursor, limit
-        )
-    return Page[Member].model_validate(page, from_attributes=True)
+        page = paginate(session, query, tables.Member.user, cursor, limit)
+    return from_row(Page[Member], page)
 
 
 def grant(context: Context, caller: Caller, tenant: str, user: str, role: Role) -> Member:

@@ -11,6 +11,7 @@ from shoal.errors import Conflict, Forbidden, Invalid, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit, users
 from shoal.service.identity.auth import FIRST_ADMIN, Caller, find_tenant, new_secret, sha256
 from shoal.wire import Page
@@ -41,18 +42,17 @@ def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
         _make_room(session, token, now)
         session.add(token)
         audit.record(session, caller, "token.create", token.tenant, token.id, _purpose(token))
-    return IssuedToken(**dict(Token.model_validate(token, from_attributes=True)), secret=secret)
+    return from_row(IssuedToken, token, secret=secret)
 
 
 def list_tokens(
     context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Token]:
     """The tokens that the caller may revoke, by id."""
+    query = select(tables.Token).where(_managed_by(caller))
     with context.database.read() as session:
-        page = paginate(
-            session, select(tables.Token).where(_managed_by(caller)), tables.Token.id, cursor, limit
-        )
-    return Page[Token].model_validate(page, from_attributes=True)
+        page = paginate(session, query, tables.Token.id, cursor, limit)
+    return from_row(Page[Token], page)
 
 
 def revoke(context: Context, caller: Caller, token_id: str) -> None:

@@ -11,27 +11,18 @@ from shoal.errors import Conflict, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import FIRST_ADMIN, Caller
 from shoal.wire import Page
 
 
 def identify(caller: Caller) -> Identity:
-    """Who is calling."""
-    return Identity.model_validate(
-        {
-            "name": caller.name,
-            "cluster_admin": caller.is_cluster_admin,
-            "roles": caller.roles or {},
-            "tenant": caller.home_tenant,
-            "token": caller.token_id,
-            "expires_at": caller.expires_at,
-        }
-    )
+    rights = {"cluster_admin": caller.is_cluster_admin, "roles": caller.roles or {}}
+    return from_row(Identity, caller, **rights, tenant=caller.home_tenant, token=caller.token_id)
 
 
 def create(context: Context, caller: Caller, new: NewUser) -> User:
-    """Adds a user."""
     caller.require_admin()
     try:
         with context.database.write() as session:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import ValidationError
@@ -16,9 +15,10 @@ from shoal.errors import Conflict, Invalid
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.job_state import add_event, set_state, set_wanted
-from shoal.service.db.paging import paginate
+from shoal.service.db.paging import filter_by_given, paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
-from shoal.service.identity.auth import Caller, find_job, sha256
+from shoal.service.identity.auth import Caller, Submitted, find_job, find_submitted, sha256
 from shoal.service.jobs import admission, spec_warnings, submission
 from shoal.spec import JobSpec, Workers
 from shoal.wire import JobState
@@ -42,7 +42,6 @@ def begin_submit(context: Context, caller: Caller, spec: JobSpec, key: str | Non
 
 
 def get(context: Context, caller: Caller, job_id: str) -> wire.Job:
-    """A job's present state."""
     with context.database.read() as session:
         return describe(find_job(session, caller, job_id))
 
@@ -59,13 +58,10 @@ def list_jobs(
     limit: int = 100,
 ) -> wire.Page[wire.Job]:
     """Jobs, newest first."""
-    query = select(tables.Job).where(caller.sees(tables.Job.tenant), *map(labelled, labels))
-    if tenant is not None:
-        query = query.where(tables.Job.tenant == tenant)
+    query = filter_by_given(select(tables.Job), tenant=tenant, name=name)
+    query = query.where(caller.sees(tables.Job.tenant), *map(labelled, labels))
     if states:
         query = query.where(tables.Job.state.in_(states))
-    if name is not None:
-        query = query.where(tables.Job.name == name)
     with context.database.read() as session:
         page = paginate(session, query, tables.Job.number, cursor, limit, descending=True)
     return wire.Page[wire.Job](items=[describe(job) for job in page.items], next=page.next)
@@ -80,7 +76,7 @@ def labelled(label: str) -> ColumnElement[bool]:
 
 def cancel(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Ends a job. One that holds workers becomes `cancelled` once they have gone."""
-    with _changing(context, caller, job_id) as (session, job):
+    with changing(context, caller, tables.Job, job_id) as (session, job):
         if not job.state.final and job.wanted != "cancel":
             _pause_or_cancel(session, caller, job, "cancel")
     return describe(job)
@@ -88,7 +84,7 @@ def cancel(context: Context, caller: Caller, job_id: str) -> wire.Job:
 
 def pause(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Has a job save a checkpoint and give up its workers."""
-    with _changing(context, caller, job_id) as (session, job):
+    with changing(context, caller, tables.Job, job_id) as (session, job):
         require_open(job, "paused")
         if job.wanted != "pause":
             _pause_or_cancel(session, caller, job, "pause")
@@ -97,7 +93,7 @@ def pause(context: Context, caller: Caller, job_id: str) -> wire.Job:
 
 def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
     """Puts a paused job back in the queue."""
-    with _changing(context, caller, job_id) as (session, job):
+    with changing(context, caller, tables.Job, job_id) as (session, job):
         require_open(job, "resumed")
         if job.wanted == "pause":
             set_wanted(session, job, "run", f"Resumed by {caller.name}.", time.time())
@@ -107,7 +103,7 @@ def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
 
 def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) -> wire.Job:
     """Changes a job's bounds or priority."""
-    with _changing(context, caller, job_id) as (session, job):
+    with changing(context, caller, tables.Job, job_id) as (session, job):
         require_open(job, "changed")
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
@@ -120,9 +116,12 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
 
 
 @contextmanager
-def _changing(context: Context, caller: Caller, job_id: str) -> Iterator[tuple[Session, tables.Job]]:
+def changing(
+    context: Context, caller: Caller, table: type[Submitted], row_id: str
+) -> Iterator[tuple[Session, Submitted]]:
+    """A transaction in which a job or search is locked, after which the reconciler is woken."""
     with context.database.write() as session:
-        yield session, find_job(session, caller, job_id, to_change=True)
+        yield session, find_submitted(session, caller, table, row_id, to_change=True)
     context.changed.set()
 
 
@@ -130,7 +129,7 @@ def require_open(row: tables.Submitted, changed: str) -> None:
     """Refuses a change to a job or search that has ended, or is being cancelled."""
     if row.state.final or row.wanted == "cancel":
         status = f"is in state {row.state}" if row.state.final else "is being cancelled"
-        raise Conflict(f"{row.kind.capitalize()} {row.id} {status}, and cannot be {changed}.")
+        raise Conflict(f"{row.kind().capitalize()} {row.id} {status}, and cannot be {changed}.")
 
 
 def _pause_or_cancel(
@@ -176,27 +175,8 @@ def _revised(spec: JobSpec, **fields: object) -> JobSpec:
 
 def describe(job: tables.Job) -> wire.Job:
     """A job's row in the form that the API returns."""
-    described = wire.Job(
-        id=job.id,
-        name=job.name,
-        tenant=job.tenant,
-        state=job.state,
-        reason=job.reason,
-        error=job.error,
-        metrics=job.metrics,
-        samples=job.samples,
-        workers=[wire.Worker.model_validate(one, from_attributes=True) for one in job.workers],
-        allocated=job.allocated,
-        attempts=job.attempts,
-        worker_hours=job.worker_s / 3600,
-        cost=job.cost,
-        submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
-        started_at=to_datetime(job.started_at),
-        finished_at=to_datetime(job.finished_at),
-        estimated_start_at=to_datetime(job.estimated_start_at),
-        estimated_finish_at=to_datetime(job.estimated_finish_at),
-        spec=job.spec,
-        warnings=spec_warnings.find(job.spec),
+    described = from_row(
+        wire.Job, job, worker_hours=job.worker_s / 3600, warnings=spec_warnings.find(job.spec)
     )
     if training := job.training:
         described.total_samples, described.batch_size = training.total_samples, training.batch_size
@@ -208,7 +188,3 @@ def describe(job: tables.Job) -> wire.Job:
             described.samples_per_s = training.samples_per_s
             described.time_left_s = max(0, training.total_samples - training.samples) / training.samples_per_s
     return described
-
-
-def to_datetime(at: float | None) -> datetime | None:
-    return None if at is None else datetime.fromtimestamp(at, UTC)

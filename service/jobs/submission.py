@@ -4,18 +4,16 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sqlalchemy import bindparam, select
-from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
 from shoal.errors import Conflict, ShoalError, Unavailable
 from shoal.service.context import Context
 from shoal.service.db import tables
-from shoal.service.db.database import insert_many
+from shoal.service.db.database import insert_many, retry_if_raced
 from shoal.service.db.job_state import AWAITING_PLAN
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
@@ -78,10 +76,7 @@ def request_digest(spec: JobSpec) -> str:
 
 def _accept_alone(context: Context, request: Request) -> tables.Job | Exception:
     try:
-        with suppress(IntegrityError):
-            return _accept(context, [request])[0]
-        # A retry that went to another replica got there first, and its job can be read now.
-        return _accept(context, [request])[0]
+        return retry_if_raced(lambda: _accept(context, [request])[0])
     except Exception as error:
         return error
 

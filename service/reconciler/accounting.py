@@ -31,9 +31,7 @@ def update_recent_shares(rows: ActiveRows, half_life_s: float) -> None:
     held: dict[str, Resources] = defaultdict(Resources)
     for _, block in _held_blocks(rows):
         held[block.tenant] = held[block.tenant].plus(scheduler_inputs.held_by(block))
-    capacity = Resources()
-    for node in rows.nodes.values():
-        capacity = capacity.plus(scheduler_inputs.resources(node.offer))
+    capacity = scheduler_inputs.total(scheduler_inputs.resources(node.offer) for node in rows.nodes.values())
     for tenant in rows.tenants.values():
         share, elapsed_s = held[tenant.name].dominant_share(capacity), rows.now - tenant.recent_share_at
         if elapsed_s >= _EVERY_S and (share or tenant.recent_share):

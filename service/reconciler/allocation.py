@@ -61,9 +61,8 @@ def _make_quota(rows: ActiveRows, assignment: tables.Assignment) -> bool:
     if not job.spec.elastic and len(rows.assignments(job)) > 1:
         return False
     siblings = [one for one in rows.all_assignments() if rows.jobs[one.job_id].tenant == job.tenant]
-    held = Resources()
-    for block in filter(None, map(rows.block_of, siblings)):
-        held = held.plus(scheduler_inputs.held_by(block))
+    blocks = [rows.block_of(sibling) for sibling in siblings]
+    held = scheduler_inputs.total(scheduler_inputs.held_by(block) for block in blocks if block)
     allowance = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling.left(held)
     if allowance.fits(_worker(rows, assignment)) >= len(assignment.nodes):
         return True

@@ -52,7 +52,7 @@ def weigh(situation: Snapshot, searches: Collection[Predictions]) -> Snapshot:
         trials = sorted((jobs[job_id] for job_id in weights), key=lambda trial: -weights[trial.id])
         rivals = [job for job in waiting if job.id not in predictions]
         # One trial keeps its place in the queue, as an ordinary job would.
-        senior = next((one for one in trials if one.blocks and not _older(_peers(one, rivals), one)), None)
+        senior = next((one for one in trials if one.blocks and _is_oldest(one, _peers(one, rivals))), None)
         for trial in trials:
             yields = trial is not senior and bool(_peers(trial, rivals))
             jobs[trial.id] = replace(trial, weight=weights[trial.id], priority=trial.priority - yields)
@@ -63,8 +63,8 @@ def _peers(trial: Job, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if (job.tenant, job.priority) == (trial.tenant, trial.priority)]
 
 
-def _older(jobs: list[Job], trial: Job) -> bool:
-    return any(job.submitted_at_s < trial.submitted_at_s for job in jobs)
+def _is_oldest(trial: Job, jobs: list[Job]) -> bool:
+    return all(trial.submitted_at_s <= job.submitted_at_s for job in jobs)
 
 
 def _weights(predictions: Predictions) -> dict[str, float]:

@@ -54,9 +54,8 @@ def load(session: Session, search: tables.Search, *conditions: ColumnElement[boo
 
 
 def open_job_ids(session: Session, searches: list[tables.Search]) -> set[str]:
-    query = select(tables.Trial.job_id).where(
-        tables.Trial.search_id.in_([one.id for one in searches]), ~ENDED
-    )
+    ids = [search.id for search in searches]
+    query = select(tables.Trial.job_id).where(tables.Trial.search_id.in_(ids), ~ENDED)
     return set(session.scalars(query)) if searches else set()
 
 

@@ -11,6 +11,7 @@ from shoal.errors import Invalid, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.db.vault import Vault
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_tenant
@@ -36,7 +37,7 @@ def put(context: Context, caller: Caller, tenant: str, name: str, value: str) ->
             tables.Secret(tenant=tenant, name=name, sealed=sealed, set_by=caller.name, set_at=time.time())
         )
         audit.record(session, caller, "secret.set", tenant, name)
-    return Secret.model_validate(row, from_attributes=True)
+    return from_row(Secret, row)
 
 
 def remove(context: Context, caller: Caller, tenant: str, name: str) -> None:
@@ -53,12 +54,11 @@ def list_secrets(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Secret]:
     """A tenant's secrets by name, without their values."""
+    query = select(tables.Secret).filter_by(tenant=tenant)
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
-        page = paginate(
-            session, select(tables.Secret).filter_by(tenant=tenant), tables.Secret.name, cursor, limit
-        )
-    return Page[Secret].model_validate(page, from_attributes=True)
+        page = paginate(session, query, tables.Secret.name, cursor, limit)
+    return from_row(Page[Secret], page)
 
 
 def require(session: Session, spec: JobSpec) -> None:

@@ -12,8 +12,10 @@ from shoal.errors import Conflict, Invalid
 from shoal.schedulers import Resources
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db.database import retry_if_raced
 from shoal.service.db.job_state import UNFINISHED
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity import audit, members
 from shoal.service.identity.auth import Caller, find_tenant
 
@@ -22,7 +24,6 @@ _SETTINGS = {"guarantee", "ceiling", "weight"}
 
 
 def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant:
-    """Adds a tenant."""
     caller.require_admin()
     try:
         with context.database.write() as session:
@@ -33,7 +34,6 @@ def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant
 
 
 def get(context: Context, caller: Caller, name: str) -> wire.Tenant:
-    """A tenant's present state."""
     with context.database.read() as session:
         return _describe(session, [find_tenant(session, caller, name)])[0]
 
@@ -64,11 +64,7 @@ def list_tenants(
 def apply(context: Context, caller: Caller, file: TenantsFile, *, dry_run: bool = False) -> Applied:
     """Makes the listed tenants what a file says: all of them, or none. A second time changes nothing."""
     caller.require_admin()
-    try:
-        return _apply(context, caller, file, dry_run)
-    except IntegrityError:
-        # Someone else added one of its tenants or users first, which can be read now.
-        return _apply(context, caller, file, dry_run)
+    return retry_if_raced(lambda: _apply(context, caller, file, dry_run))
 
 
 def _apply(context: Context, caller: Caller, file: TenantsFile, dry_run: bool) -> Applied:
@@ -121,16 +117,8 @@ def _check(tenant: wire.NewTenant) -> None:
 def _describe(session: Session, rows: Sequence[tables.Tenant]) -> list[wire.Tenant]:
     job = tables.Job
     described = {
-        row.name: wire.Tenant(
-            name=row.name,
-            guarantee=row.guarantee,
-            ceiling=row.ceiling,
-            weight=row.weight,
-            in_use=wire.Resources(),
-            recent_share=row.recent_share,
-            jobs={},
-            worker_hours=row.worker_s / HOUR_S,
-            cost=row.cost,
+        row.name: from_row(
+            wire.Tenant, row, in_use=wire.Resources(), jobs={}, worker_hours=row.worker_s / HOUR_S
         )
         for row in rows
     }

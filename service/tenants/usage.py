@@ -11,6 +11,7 @@ from shoal import spreadsheet, wire
 from shoal.service.context import Context
 from shoal.service.db import stored, tables
 from shoal.service.db.paging import paginate
+from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.service.tenants.tenants import HOUR_S
 
@@ -73,7 +74,7 @@ def of_tenant(
         find_tenant(session, caller, name)
         total = session.execute(select(*_SUMS).where(*wanted)).one()
         page = paginate(session, _BY_JOB.add_columns(_job.number).where(*wanted), _job.number, cursor, limit)
-    items = [wire.JobUsage.model_validate(row, from_attributes=True) for row in page.items]
+    items = [from_row(wire.JobUsage, row) for row in page.items]
     return wire.Usage(tenant=name, items=items, next=page.next, **total._asdict())
 
 
