@@ -18,7 +18,7 @@ _PERIODS = {"sync.local_steps", "sync.block_rounds"}
 def as_written(spec: JobSpec, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The document that `settings` go into: only what the spec's author wrote, so that defaults apply afresh.
 
-    It also makes room for settings that would clash with it, and can have only one meaning.
+    Where a setting clashes with the spec and can mean only one thing, the spec's field gives way.
     """
     data = spec.model_dump(mode="json", exclude_unset=True)
     if needs_default_periods(settings):

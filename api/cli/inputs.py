@@ -16,7 +16,7 @@ Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At 
 OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
 
 
-def validated(model: type[Model], fields: dict[str, Any]) -> Model:
+def validated(model: type[Model], /, **fields: Any) -> Model:
     """A request made from a command's options. Its faults are explained as those of a spec are."""
     if not fields:
         raise Invalid("nothing to change: --help lists the options")
@@ -24,7 +24,7 @@ def validated(model: type[Model], fields: dict[str, Any]) -> Model:
 
 
 def read_hidden(what: str) -> str:
-    """Reads a secret from a prompt or stdin. As an argument it would show in the shell's history."""
+    """Reads a secret from a prompt or stdin. An argument would show in the shell's history and in `ps`."""
     if sys.stdin.isatty():
         return str(typer.prompt(what, hide_input=True, err=True))
     if not (text := decode(sys.stdin.buffer.read(), "stdin")).strip():

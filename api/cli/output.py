@@ -69,9 +69,8 @@ def format_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> st
 
 def format_fields(fields: Mapping[str, object]) -> str:
     """A line for each name and its value, unless the value is empty."""
-    return format_table(
-        ["", ""], [(name, value) for name, value in fields.items() if value not in (None, "")]
-    )
+    rows = [(name, value) for name, value in fields.items() if value not in (None, "")]
+    return format_table(["", ""], rows)
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

@@ -20,12 +20,10 @@ def format_summary(job: Job) -> str:
 def format_forecast(forecast: Forecast) -> str:
     if forecast.workers:
         start = f"now, with {counted(forecast.workers, 'worker')}"
+    elif forecast.estimated_start_at:
+        start = f"at about {_moment(forecast.estimated_start_at)}"
     else:
-        start = (
-            f"at about {_moment(forecast.estimated_start_at)}"
-            if forecast.estimated_start_at
-            else "later; there is no estimate"
-        )
+        start = "later; there is no estimate"
     return f"The spec is valid. It would start {start}. {forecast.reason}"
 
 
@@ -58,30 +56,14 @@ def format_cost(events: list[Event]) -> str:
 
 def interleaved(events: list[Event], logs: list[LogLine]) -> list[str]:
     """Events and log lines in the order of their times."""
-    lines = [(event.at, format_event(event)) for event in events] + [
-        (line.at, format_log(line)) for line in logs
-    ]
+    lines = [(event.at, format_event(event)) for event in events]
+    lines += [(line.at, format_log(line)) for line in logs]
     return [text for _, text in sorted(lines, key=lambda line: line[0])]
 
 
 def format_jobs(jobs: list[Job]) -> str:
-    return format_table(
-        ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "REASON"],
-        [
-            (
-                job.id,
-                job.name,
-                job.tenant,
-                job.state,
-                len(job.workers),
-                f"{job.samples / job.total_samples:.0%}" if job.total_samples else "-",
-                f"{job.metrics['loss']:.4g}" if "loss" in job.metrics else "-",
-                format_duration((datetime.now(UTC) - job.submitted_at).total_seconds()),
-                job.reason,
-            )
-            for job in jobs
-        ],
-    )
+    headers = ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "REASON"]
+    return format_table(headers, map(_job_row, jobs))
 
 
 def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> str:
@@ -93,7 +75,7 @@ def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> 
         format_warnings(events),
         format_fields(_fields(job)),
         format_table(["BLOCK", "RANK", "NODE", "PID"], workers) if workers else "",
-        format_table(columns, map(_row, checkpoints)) if checkpoints else "",
+        format_table(columns, map(_checkpoint_row, checkpoints)) if checkpoints else "",
         _format_latest(events, _MOST_EVENTS_SHOWN, "events"),
     ]
     return "\n\n".join(filter(None, sections))
@@ -132,16 +114,17 @@ def _fields(job: Job) -> dict[str, object]:
     }
 
 
-def _row(checkpoint: Checkpoint) -> tuple[object, ...]:
-    return (
-        checkpoint.name,
-        checkpoint.epoch,
-        f"{checkpoint.samples:,}",
-        format_bytes(checkpoint.size_bytes),
-        " ".join(["best"] * checkpoint.best + ["pinned"] * checkpoint.pinned + ["held"] * checkpoint.held)
-        or "-",
-        format_metrics(checkpoint.metrics),
-    )
+def _job_row(job: Job) -> tuple[object, ...]:
+    done = f"{job.samples / job.total_samples:.0%}" if job.total_samples else "-"
+    loss = f"{job.metrics['loss']:.4g}" if "loss" in job.metrics else "-"
+    age = format_duration((datetime.now(UTC) - job.submitted_at).total_seconds())
+    return job.id, job.name, job.tenant, job.state, len(job.workers), done, loss, age, job.reason
+
+
+def _checkpoint_row(checkpoint: Checkpoint) -> tuple[object, ...]:
+    size, metrics = format_bytes(checkpoint.size_bytes), format_metrics(checkpoint.metrics)
+    kept_as = " ".join(mark for mark in ("best", "pinned", "held") if getattr(checkpoint, mark))
+    return checkpoint.name, checkpoint.epoch, f"{checkpoint.samples:,}", size, kept_as or "-", metrics
 
 
 def _moment(at: datetime | None) -> str | None:

@@ -1,18 +1,20 @@
-"""The parameters that many routes share: the service, the caller, and a page's cursor and size."""
+"""The parameters that many routes share, such as the service, the caller, and a page's cursor and size."""
 
 import asyncio
 from typing import Annotated, TypedDict
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Header, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from shoal.errors import Invalid, Unauthorized
 from shoal.service.app import Service
 from shoal.service.identity import auth
-from shoal.wire import MAX_PAGE
+from shoal.wire import MAX_PAGE, JobState
 
 Cursor = Annotated[str | None, Query(max_length=2000, description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in the page.")]
+States = Annotated[list[JobState] | None, Query(description="Repeat it to allow several.")]
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=200)]
 
 
 class PageQuery(TypedDict):

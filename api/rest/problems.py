@@ -32,12 +32,12 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> JSONResponse:
         if error.status_code == 405:
-            allowed = ", ".join(_methods_for(request))
+            # Starlette would name only the methods of the path's first route.
+            allowed = ", ".join(method for method in HTTPMethod if _has_route(request, method))
             return _problem(405, f"this route takes {allowed}", {"Allow": allowed})
-        detail = (
-            "there is no such route; /openapi.json lists them" if error.status_code == 404 else error.detail
-        )
-        return _problem(error.status_code, detail, error.headers)
+        if error.status_code == 404:
+            return _problem(404, "there is no such route; /openapi.json lists them")
+        return _problem(error.status_code, error.detail, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def cut_short(request: Request, error: ClientDisconnect) -> JSONResponse:
@@ -60,13 +60,6 @@ def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None)
     return JSONResponse(problem.model_dump(), status, headers, MEDIA_TYPE)
 
 
-def _methods_for(request: Request) -> list[str]:
-    """The methods that a path takes. Starlette would name only those of its first route."""
-    return [
-        method
-        for method in HTTPMethod
-        if any(
-            route.matches({**request.scope, "method": method})[0] == Match.FULL
-            for route in request.app.routes
-        )
-    ]
+def _has_route(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] == Match.FULL for route in request.app.routes)

@@ -68,43 +68,34 @@ def curves(series: Sequence[Series], events: Sequence[Event] = ()) -> Figure:
         symbols, colours = zip(*(EVENT_MARKERS[event.kind] for event in events), strict=True)
         messages = ["<br>".join(map(escaped, wrap(event.message, 48))) for event in events]
         data.append(_along_top([event.samples for event in events], messages, symbols, colours))
-    rules = [
-        {"type": "line", "x0": event.samples, "x1": event.samples, "yref": "paper", "y0": 0, "y1": 0.96}
-        | {
-            "layer": "below",
-            "opacity": 0.6,
-            "line": {"color": EVENT_MARKERS[event.kind][1], "width": 1, "dash": "dot"},
-        }
-        for event in events
-    ]
     layout = {
         "xaxis": {"title": {"text": "samples"}, "rangemode": "nonnegative"},
         "yaxis": {"domain": [0, 0.92]},
         "yaxis2": {"domain": [0.92, 1], "visible": False, "range": [-1, 1], "fixedrange": True},
-        "shapes": rules,
+        "shapes": [_vertical_line(event.samples, EVENT_MARKERS[event.kind][1]) for event in events],
     }
     return {"data": data, "layout": layout}
 
 
-def workers(stints: Sequence[WorkPeriod]) -> Figure:
+def workers(periods: Sequence[WorkPeriod]) -> Figure:
     """Blocks over time, stacked so that their height is the job's workers, and coloured by node."""
     now = time.time()
-    spans = [(stint.began_at, stint.ended_at or now, stint) for stint in stints if stint.began_at]
+    spans = [(period.began_at, period.ended_at or now, period) for period in periods if period.began_at]
     boxes: list[_Box] = []
     latest: dict[str, _Box] = {}
     for start, end in pairwise(sorted({at for began, ended, _ in spans for at in (began, ended)})):
         floor = 0
-        for stint in (stint for began, ended, stint in spans if began <= start < ended):
-            if stint.block not in latest or latest[stint.block].floor != floor:
-                latest[stint.block] = _Box(stint, floor, start, end)
-                boxes.append(latest[stint.block])
-            latest[stint.block].end = end
-            floor += len(stint.nodes)
+        for period in (period for began, ended, period in spans if began <= start < ended):
+            if period.block not in latest or latest[period.block].floor != floor:
+                latest[period.block] = _Box(period, floor, start, end)
+                boxes.append(latest[period.block])
+            latest[period.block].end = end
+            floor += len(period.nodes)
 
     by_node = defaultdict(list)
     for box in boxes:
-        by_node[", ".join(dict.fromkeys(map(short_id, box.stint.nodes)))].append(box)
-    most = max((box.floor + len(box.stint.nodes) for box in boxes), default=1)
+        by_node[", ".join(dict.fromkeys(map(short_id, box.period.nodes)))].append(box)
+    most = max((box.floor + len(box.period.nodes) for box in boxes), default=1)
     layout = {
         "barmode": "overlay",
         "showlegend": len(by_node) <= SERIES_COLOURS,
@@ -173,11 +164,17 @@ def _along_top(
     }
 
 
+def _vertical_line(samples: int, colour: str) -> Figure:
+    ends = {"x0": samples, "x1": samples, "yref": "paper", "y0": 0, "y1": 0.96}
+    line = {"color": colour, "width": 1, "dash": "dot"}
+    return {"type": "line", **ends, "layer": "below", "opacity": 0.6, "line": line}
+
+
 @dataclass
 class _Box:
-    """A part of a stint in which the blocks below it stayed the same."""
+    """A part of a work period in which the blocks below it stayed the same."""
 
-    stint: WorkPeriod
+    period: WorkPeriod
     floor: int
     start: float
     end: float
@@ -190,14 +187,14 @@ def _bars(node: str, boxes: Sequence[_Box], colour: str) -> Figure:
         "name": escaped(node),
         "base": [box.start * 1000 for box in boxes],
         "x": [(box.end - box.start) * 1000 for box in boxes],
-        "y": [box.floor + len(box.stint.nodes) / 2 for box in boxes],
-        "width": [len(box.stint.nodes) for box in boxes],
-        "text": [box.stint.block for box in boxes],
+        "y": [box.floor + len(box.period.nodes) / 2 for box in boxes],
+        "width": [len(box.period.nodes) for box in boxes],
+        "text": [box.period.block for box in boxes],
         "textposition": "inside",
         "insidetextanchor": "middle",
         "textangle": 0,
         "textfont": {"color": "--surface"},
-        "hovertext": [f"{box.stint.block}: {len(box.stint.nodes)} on {escaped(node)}" for box in boxes],
+        "hovertext": [f"{box.period.block}: {len(box.period.nodes)} on {escaped(node)}" for box in boxes],
         "hoverinfo": "text",
         "marker": {"color": colour, "line": {"color": "--surface", "width": 1}},
     }

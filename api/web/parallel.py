@@ -71,7 +71,7 @@ def _axis(dimension: Dimension) -> _Axis:
 def _scale(low: float, high: float, *, is_log: bool = False) -> _Axis:
     if low == high:
         return _Axis(lambda _: 0.5, {0.5: format_number(low)})
-    stretch: Callable[[float], float] = math.log if is_log else float
+    place: Callable[[float], float] = math.log if is_log else float
     middle = math.sqrt(low * high) if is_log else (low + high) / 2
     ticks = {0: format_number(low), 0.5: format_number(middle), 1: format_number(high)}
-    return _Axis(lambda value: (stretch(value) - stretch(low)) / (stretch(high) - stretch(low)), ticks)
+    return _Axis(lambda value: (place(value) - place(low)) / (place(high) - place(low)), ticks)

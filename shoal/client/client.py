@@ -112,7 +112,7 @@ class Client:
     ) -> Iterator[wire.Job]:
         """Jobs, newest first. A label is `NAME=VALUE` or `NAME`. Every list is fetched as it is read."""
         url = route("jobs", tenant=tenant, state=states, name=name, label=labels)
-        return self._api.items(wire.Page[wire.Job], url)
+        return self._api.items(wire.Job, url)
 
     def cancel(self, job_id: str) -> wire.Job:
         """Ends a job. Its state changes once its workers are gone."""
@@ -132,11 +132,11 @@ class Client:
 
     def events(self, job_id: str, *, after: int | None = None) -> Iterator[wire.Event]:
         """A job's events, oldest first. `after` is the id of the last one to skip."""
-        return self._api.items(wire.Page[wire.Event], route("jobs", job_id, "events", cursor=after))
+        return self._api.items(wire.Event, route("jobs", job_id, "events", cursor=after))
 
     def metrics(self, job_id: str, name: str | None = None) -> Iterator[wire.MetricPoint]:
         """A job's metric points, oldest first, without those that a return to a checkpoint undid."""
-        return self._api.items(wire.Page[wire.MetricPoint], route("jobs", job_id, "metrics", name=name))
+        return self._api.items(wire.MetricPoint, route("jobs", job_id, "metrics", name=name))
 
     def export_metrics(self, job_id: str, name: str | None = None) -> bytes:
         """A job's metric points, as a CSV file."""
@@ -160,8 +160,8 @@ class Client:
         rank: int | None = None,
     ) -> Iterator[wire.LogLine]:
         """A job's log, oldest first: all of it, the lines `after` an id, or the last `tail` lines."""
-        query = {"cursor": after, "tail": tail, "attempt": attempt, "block": block, "rank": rank}
-        return self._api.items(wire.Page[wire.LogLine], route("jobs", job_id, "logs", **query))
+        url = route("jobs", job_id, "logs", cursor=after, tail=tail, attempt=attempt, block=block, rank=rank)
+        return self._api.items(wire.LogLine, url)
 
     def follow(
         self,
@@ -201,7 +201,7 @@ class Client:
 
     def checkpoints(self, job_id: str) -> Iterator[wire.Checkpoint]:
         """A job's checkpoints, newest first."""
-        return self._api.items(wire.Page[wire.Checkpoint], route("jobs", job_id, "checkpoints"))
+        return self._api.items(wire.Checkpoint, route("jobs", job_id, "checkpoints"))
 
     def pin(self, job_id: str, name: str, pinned: bool = True) -> wire.Checkpoint:
         """Keeps a checkpoint from being cleaned up. With `pinned` false, unpins it."""
@@ -210,7 +210,7 @@ class Client:
 
     def outputs(self, job_id: str) -> Iterator[wire.Output]:
         """The files that a job left in its output folder."""
-        return self._api.items(wire.Page[wire.Output], route("jobs", job_id, "outputs"))
+        return self._api.items(wire.Output, route("jobs", job_id, "outputs"))
 
     def download(self, job_id: str, folder: str | Path, *, checkpoint: str | None = None) -> list[Path]:
         """Saves a job's outputs in a folder, or else a checkpoint: `latest`, `best`, or one by name."""
@@ -240,8 +240,8 @@ class Client:
         max: float | None = None,
     ) -> Iterator[Model]:
         """Models, newest first. With a `metric`, those where it lies from `min` to `max`, best first."""
-        query = {"tenant": tenant, "name": name, "metric": metric, "mode": mode, "min": min, "max": max}
-        return self._api.items(wire.Page[Model], route("models", **query))
+        url = route("models", tenant=tenant, name=name, metric=metric, mode=mode, min=min, max=max)
+        return self._api.items(Model, url)
 
     def compare_models(self, *references: str) -> dict[str, list[float | str | None]]:
         """A row for each metric, and for each setting that differs, with a value for each model."""
@@ -269,7 +269,7 @@ class Client:
 
     def secrets(self, tenant: str) -> Iterator[access_wire.Secret]:
         """A tenant's secrets by name, without their values."""
-        return self._api.items(wire.Page[access_wire.Secret], route("tenants", tenant, "secrets"))
+        return self._api.items(access_wire.Secret, route("tenants", tenant, "secrets"))
 
     def set_secret(self, tenant: str, name: str, value: str) -> access_wire.Secret:
         """Stores a secret, which the tenant's specs can then name."""
@@ -292,7 +292,7 @@ class Client:
 
     def searches(self, *, tenant: str | None = None, states: Sequence[str] = ()) -> Iterator[SearchSummary]:
         """Searches without their trials, newest first."""
-        return self._api.items(wire.Page[SearchSummary], route("searches", tenant=tenant, state=states))
+        return self._api.items(SearchSummary, route("searches", tenant=tenant, state=states))
 
     def follow_search(self, search_id: str) -> Iterator[Search]:
         """Yields the search once a second until it is over."""
@@ -324,7 +324,7 @@ class Client:
 
     def tenants(self) -> Iterator[wire.Tenant]:
         """The tenants that this token may see."""
-        return self._api.items(wire.Page[wire.Tenant], route("tenants"))
+        return self._api.items(wire.Tenant, route("tenants"))
 
     def create_tenant(self, tenant: wire.NewTenant) -> wire.Tenant:
         """Adds a tenant."""
@@ -358,7 +358,7 @@ class Client:
 
     def users(self) -> Iterator[access_wire.User]:
         """Users by name, with their roles."""
-        return self._api.items(wire.Page[access_wire.User], route("users"))
+        return self._api.items(access_wire.User, route("users"))
 
     def create_user(self, user: access_wire.NewUser) -> access_wire.User:
         """Adds a user."""
@@ -374,7 +374,7 @@ class Client:
 
     def members(self, tenant: str) -> Iterator[access_wire.Member]:
         """The users who have a role in a tenant."""
-        return self._api.items(wire.Page[access_wire.Member], route("tenants", tenant, "members"))
+        return self._api.items(access_wire.Member, route("tenants", tenant, "members"))
 
     def set_member(self, tenant: str, user: str, role: access_wire.Role) -> access_wire.Member:
         """Gives a user a role in a tenant, in place of any that they had."""
@@ -387,7 +387,7 @@ class Client:
 
     def tokens(self) -> Iterator[access_wire.Token]:
         """The tokens that this client's token may revoke."""
-        return self._api.items(wire.Page[access_wire.Token], route("tokens"))
+        return self._api.items(access_wire.Token, route("tokens"))
 
     def create_token(self, token: access_wire.NewToken) -> access_wire.IssuedToken:
         """Issues a token. Its secret cannot be read again."""
@@ -406,8 +406,8 @@ class Client:
         target: str | None = None,
     ) -> Iterator[access_wire.AuditEntry]:
         """Who changed what, newest first."""
-        filters = {"tenant": tenant, "actor": actor, "action": action, "target": target}
-        return self._api.items(wire.Page[access_wire.AuditEntry], route("audit", **filters))
+        url = route("audit", tenant=tenant, actor=actor, action=action, target=target)
+        return self._api.items(access_wire.AuditEntry, url)
 
     def cluster(self) -> wire.Cluster:
         """The nodes, and who holds them."""

@@ -71,9 +71,10 @@ class RestApi:
         except ValidationError as error:
             raise ShoalError(f"{self._url} does not answer as this version of Shoal does") from error
 
-    def items(self, kind: type[Page[Reply]], url: httpx.URL) -> Iterator[Reply]:
+    def items(self, kind: type[Reply], url: httpx.URL) -> Iterator[Reply]:
         """The items of a list, fetched a page at a time as they are read."""
-        return (item for page in self.pages(kind, url) for item in page.items)
+        pages = self.pages(Page[kind], url)  # type: ignore[valid-type]
+        return (item for page in pages for item in page.items)
 
     def pages(self, kind: type[AnyPage], url: httpx.URL) -> Iterator[AnyPage]:
         yield (page := self.get(kind, url))

@@ -11,7 +11,7 @@ from shoal.wire import MetricPoint
 
 
 def write_run(folder: Path, points: Iterable[MetricPoint]) -> Path:
-    """The file has a fixed name, so that a later export replaces this one and no point shows twice."""
+    """Writes a run's file. Its name is fixed, so that a later export replaces it and no point shows twice."""
     in_order = sorted(points, key=lambda point: point.samples)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.absolute() / "events.out.tfevents.shoal"
@@ -19,8 +19,7 @@ def write_run(folder: Path, points: Iterable[MetricPoint]) -> Path:
     records.write(Event(file_version="brain.Event:2").SerializeToString())
     for point in in_order:
         summary = Summary(value=[Summary.Value(tag=point.name, simple_value=point.value)])
-        records.write(
-            Event(wall_time=point.at.timestamp(), step=point.samples, summary=summary).SerializeToString()
-        )
+        event = Event(wall_time=point.at.timestamp(), step=point.samples, summary=summary)
+        records.write(event.SerializeToString())
     records.close()
     return path

@@ -12,10 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.api.cli.output import (
-    note,
-    say,
-)
+from shoal.api.cli.output import note, say
 from shoal.api.cli.views import format_cost, format_event
 from shoal.api.signals import StopSignals
 from shoal.client import Client

@@ -7,10 +7,7 @@ import typer
 
 from shoal.api.cli.inputs import AsJson
 from shoal.api.cli.local.serve import read_settings
-from shoal.api.cli.output import (
-    print_json,
-    say,
-)
+from shoal.api.cli.output import print_json, say
 
 
 def doctor(

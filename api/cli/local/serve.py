@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from shoal.api.cli.output import (
-    note,
-    say,
-)
+from shoal.api.cli.output import note, say
 from shoal.api.signals import StopSignals
 from shoal.errors import Invalid
 

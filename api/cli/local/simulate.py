@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from shoal.api.cli.inputs import AsJson
-from shoal.api.cli.output import (
-    format_table,
-    note,
-    print_json,
-    say,
-)
+from shoal.api.cli.output import format_table, note, print_json, say
 
 if TYPE_CHECKING:
     from shoal.schedulers.simulator.measures import Summary

@@ -54,7 +54,7 @@ def _list_users(context: typer.Context, as_json: AsJson = False) -> None:
 @users.command("create")
 def create_user(name: UserName, cluster_admin: ClusterAdmin = False, as_json: AsJson = False) -> None:
     """Add a user."""
-    user = Client().create_user(validated(NewUser, {"name": name, "cluster_admin": cluster_admin}))
+    user = Client().create_user(validated(NewUser, name=name, cluster_admin=cluster_admin))
     print_result(user, _format_users([user]), as_json)
 
 
@@ -116,14 +116,9 @@ def create_token(
     as_json: AsJson = False,
 ) -> None:
     """Issue a token, and print its secret."""
-    fields = {
-        "name": name,
-        "user": user,
-        "tenant": tenant,
-        "role": role,
-        "expires_in_s": _lifetime_s(expires_in),
-    }
-    token = Client().create_token(validated(NewToken, fields))
+    lifetime_s = _lifetime_s(expires_in)
+    new = validated(NewToken, name=name, user=user, tenant=tenant, role=role, expires_in_s=lifetime_s)
+    token = Client().create_token(new)
     if not as_json:
         note(f"Token {token.id} expires: {_when(token.expires_at)}. Its secret is not shown again.")
     print_result(token, token.secret, as_json)

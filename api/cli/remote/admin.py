@@ -51,7 +51,7 @@ def create_tenant(
     as_json: AsJson = False,
 ) -> None:
     """Add a tenant."""
-    tenant = validated(wire.NewTenant, {"name": name, **_terms(guarantee, ceiling, weight)})
+    tenant = validated(wire.NewTenant, name=name, **_terms(guarantee, ceiling, weight))
     created = Client().create_tenant(tenant)
     print_result(created, _format_tenants([created]), as_json)
 
@@ -65,7 +65,7 @@ def set_tenant(
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's terms. Running jobs follow at once."""
-    patch = validated(wire.TenantPatch, _terms(guarantee, ceiling, weight))
+    patch = validated(wire.TenantPatch, **_terms(guarantee, ceiling, weight))
     tenant = Client().update_tenant(name, patch)
     print_result(tenant, _format_tenants([tenant]), as_json)
 
@@ -134,7 +134,7 @@ def set_cluster(
         fields["policy"] = policy
     if max_nodes is not None:
         fields["max_nodes"] = parse(max_nodes.encode(), what="--max-nodes").data
-    _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, fields)), as_json)
+    _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, **fields)), as_json)
 
 
 def _terms(guarantee: list[str] | None, ceiling: list[str] | None, weight: float | None) -> dict[str, Any]:
@@ -170,21 +170,14 @@ def _format_held(held: wire.Resources, capacity: wire.Resources | None = None) -
 
 
 def _format_tenants(found: list[wire.Tenant]) -> str:
-    return format_table(
-        ["TENANT", "GUARANTEE", "CEILING", "WEIGHT", "IN USE", "RECENT SHARE", "JOBS"],
-        [
-            (
-                tenant.name,
-                _format_quota(tenant.guarantee),
-                _format_quota(tenant.ceiling),
-                f"{tenant.weight:g}",
-                _format_held(tenant.in_use),
-                f"{tenant.recent_share:.0%}",
-                ", ".join(f"{count} {state}" for state, count in tenant.jobs.items() if count) or "-",
-            )
-            for tenant in found
-        ],
-    )
+    headers = ["TENANT", "GUARANTEE", "CEILING", "WEIGHT", "IN USE", "RECENT SHARE", "JOBS"]
+    return format_table(headers, map(_tenant_row, found))
+
+
+def _tenant_row(tenant: wire.Tenant) -> tuple[str, ...]:
+    terms = _format_quota(tenant.guarantee), _format_quota(tenant.ceiling), f"{tenant.weight:g}"
+    jobs = ", ".join(f"{count} {state}" for state, count in tenant.jobs.items() if count)
+    return tenant.name, *terms, _format_held(tenant.in_use), f"{tenant.recent_share:.0%}", jobs or "-"
 
 
 def _print_cluster(view: wire.Cluster, as_json: bool) -> None:

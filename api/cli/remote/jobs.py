@@ -28,9 +28,8 @@ def ps(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = list(
-        islice(Client().jobs(tenant=tenant, states=state or (), name=name, labels=label or ()), limit + 1)
-    )
+    jobs = Client().jobs(tenant=tenant, states=state or (), name=name, labels=label or ())
+    found = list(islice(jobs, limit + 1))
     print_result(found[:limit], views.format_jobs(found[:limit]), as_json)
     if len(found) > limit:
         note("There are more: raise --limit.")
@@ -175,9 +174,8 @@ def pin(
 ) -> None:
     """Keep a checkpoint from being cleaned up."""
     checkpoint = Client().pin(job_id, name, not undo)
-    print_result(
-        checkpoint, f"{checkpoint.name} is {'pinned' if checkpoint.pinned else 'not pinned'}", as_json
-    )
+    state = "pinned" if checkpoint.pinned else "not pinned"
+    print_result(checkpoint, f"{checkpoint.name} is {state}", as_json)
 
 
 def print_summary(job: Job, as_json: bool) -> None:

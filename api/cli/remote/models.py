@@ -48,9 +48,7 @@ def register(
     as_json: AsJson = False,
 ) -> None:
     """Keep a job's checkpoint as a model."""
-    new = validated(
-        NewModel, {"name": name, "job": job_id, "checkpoint": checkpoint, "description": description}
-    )
+    new = validated(NewModel, name=name, job=job_id, checkpoint=checkpoint, description=description)
     _print(Client().register_model(new), as_json)
 
 

@@ -3,11 +3,11 @@
 import asyncio
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
+from shoal.api.rest.inputs import Caller, IdempotencyKey, LongPaging, Paging, States, TheService
 from shoal.api.rest.routes.files import CsvResponse
 from shoal.errors import Invalid
 from shoal.search_spec import SearchSpec
@@ -15,7 +15,7 @@ from shoal.service import dry_run
 from shoal.service.history import history
 from shoal.service.jobs import jobs
 from shoal.spec import MAX_WORKERS, JobSpec
-from shoal.wire import MAX_PAGE, Event, Forecast, Job, JobPatch, JobState, LogLine, MetricPoint, Page
+from shoal.wire import MAX_PAGE, Event, Forecast, Job, JobPatch, LogLine, MetricPoint, Page
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -26,7 +26,7 @@ async def submit_job(
     caller: Caller,
     spec: Body[JobSpec],
     response: Response,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Queues a job. The same spec with the same `Idempotency-Key` gives the same job."""
     if isinstance(spec, SearchSpec):
@@ -48,7 +48,7 @@ def list_jobs(
     caller: Caller,
     page: Paging,
     tenant: str | None = None,
-    state: Annotated[list[JobState] | None, Query(description="Repeat it to allow several.")] = None,
+    state: States = None,
     name: str | None = None,
     label: Annotated[
         list[str] | None, Query(max_length=50, description="`NAME=VALUE` or `NAME`. All must hold.")

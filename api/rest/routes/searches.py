@@ -1,16 +1,14 @@
 """Searches. Their trials are jobs, and have the routes of jobs."""
 
-from typing import Annotated
-
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Response
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Paging, TheService
+from shoal.api.rest.inputs import Caller, IdempotencyKey, Paging, States, TheService
 from shoal.api.rest.routes.files import CsvResponse, csv_attachment
 from shoal.search_spec import SearchSpec
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
 from shoal.service.searches import export, searches
-from shoal.wire import JobState, Page
+from shoal.wire import Page
 
 router = APIRouter(prefix="/searches", tags=["searches"])
 
@@ -21,7 +19,7 @@ def submit_search(
     caller: Caller,
     spec: Body[SearchSpec],
     response: Response,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Search:
     """Starts a search. The same spec with the same `Idempotency-Key` gives the same search."""
     search = searches.submit(service, caller, spec, idempotency_key)
@@ -31,11 +29,7 @@ def submit_search(
 
 @router.get("")
 def list_searches(
-    service: TheService,
-    caller: Caller,
-    page: Paging,
-    tenant: str | None = None,
-    state: Annotated[list[JobState] | None, Query(description="Repeat it to allow several.")] = None,
+    service: TheService, caller: Caller, page: Paging, tenant: str | None = None, state: States = None
 ) -> Page[SearchSummary]:
     """Searches, newest first and without their trials."""
     return searches.list_searches(service, caller, tenant=tenant, states=state or (), **page)

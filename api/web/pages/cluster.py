@@ -34,13 +34,13 @@ def show(
 ) -> Response:
     view = cluster.view(service, viewer)
     holding = jobs.list_jobs(service, viewer, states=[JobState.STARTING, JobState.RUNNING], limit=MAX_PAGE)
-    teams = tenants.list_tenants(service, viewer, limit=MAX_PAGE).items
+    visible = tenants.list_tenants(service, viewer, limit=MAX_PAGE).items
     return render(
         request,
         "cluster.html",
         cluster=view,
-        tenants=teams,
-        colours={team.name: index % figures.SERIES_COLOURS for index, team in enumerate(teams)},
+        tenants=visible,
+        colours={tenant.name: index % figures.SERIES_COLOURS for index, tenant in enumerate(visible)},
         names={job.id: job.name for job in holding.items},
         queue=browse.browse(
             service, viewer, state=JobState.QUEUED, sort="start", descending=False, page_size=20

@@ -34,23 +34,14 @@ Chosen = Annotated[list[Job], Depends(_chosen)]
 @router.get("")
 def show(request: Request, chosen: Chosen) -> Response:
     metrics = sorted({name for job in chosen for name in job.metrics})
-    return render(
-        request,
-        "compare.html",
-        jobs=chosen,
-        metrics=metrics,
-        differences=differences([job.spec for job in chosen]),
-    )
+    differing = differences([job.spec for job in chosen])
+    return render(request, "compare.html", jobs=chosen, metrics=metrics, differences=differing)
 
 
 @router.get("/charts/curves")
 def curves(service: TheService, viewer: Viewer, chosen: Chosen, metric: str, zoom: Zoom) -> Response:
-    series = [
-        figures.Series(
-            job.name,
-            downsampling.curve(service, viewer, job.id, metric, **zoom),
-            figures.series_colour(index),
-        )
-        for index, job in enumerate(chosen)
-    ]
+    series = []
+    for index, job in enumerate(chosen):
+        curve = downsampling.curve(service, viewer, job.id, metric, **zoom)
+        series.append(figures.Series(job.name, curve, figures.series_colour(index)))
     return JSONResponse(figures.curves(series))

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from shoal import specfile
 from shoal.api.formats import format_log
 from shoal.api.rest.inputs import Cursor, TheService
-from shoal.api.rest.routes.files import attachment
+from shoal.api.rest.routes.files import get_checkpoint_file, get_output
 from shoal.api.web import figures, forms
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import redirect, render
@@ -42,7 +42,7 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
     job = jobs.get(service, viewer, job_id)
     try:
         outputs, storage_error = files.outputs(service, viewer, job_id, limit=200), None
-    except Unavailable as error:  # That is just when the rest of the page is needed.
+    except Unavailable as error:  # The rest of the page is needed most when the storage is down.
         outputs, storage_error = None, str(error)
     return render(
         request,
@@ -52,7 +52,7 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
         events_shown=_EVENTS_SHOWN,
         warnings=timelines.latest_events(service, viewer, job_id, kinds=WARNING_KINDS, limit=_WARNINGS_SHOWN),
         warnings_shown=_WARNINGS_SHOWN,
-        stints=timelines.work_periods(service, viewer, job_id)[-_BLOCKS_SHOWN:],
+        work_periods=timelines.work_periods(service, viewer, job_id)[-_BLOCKS_SHOWN:],
         checkpoints=files.checkpoints(service, viewer, job_id).items,
         outputs=outputs,
         storage_error=storage_error,
@@ -112,12 +112,12 @@ def whole_log(service: TheService, viewer: Viewer, job_id: str) -> Response:
 
 @router.get("/checkpoints/{name}/{file}")
 def checkpoint_file(service: TheService, viewer: Viewer, job_id: str, name: str, file: str) -> Response:
-    return attachment(files.checkpoint_file(service, viewer, job_id, name, file), file)
+    return get_checkpoint_file(service, viewer, job_id, name, file)
 
 
 @router.get("/outputs/{path:path}")
 def output(service: TheService, viewer: Viewer, job_id: str, path: str) -> Response:
-    return attachment(files.output_file(service, viewer, job_id, path), path.rpartition("/")[2])
+    return get_output(service, viewer, job_id, path)
 
 
 @router.post("/checkpoints/{name}")

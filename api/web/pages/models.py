@@ -31,6 +31,5 @@ def show(
 
 @router.get("/{model}/weights")
 def weights(service: TheService, viewer: Viewer, model: str, tenant: str) -> Response:
-    return attachment(
-        registry.weights(service, viewer, tenant, model), f"{model.replace(':', '-')}.safetensors"
-    )
+    name = f"{model.replace(':', '-')}.safetensors"
+    return attachment(registry.weights(service, viewer, tenant, model), name)

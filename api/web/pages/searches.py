@@ -6,17 +6,17 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from shoal.api.rest.inputs import Cursor, TheService
-from shoal.api.rest.routes.files import csv_attachment
+from shoal.api.rest.routes.searches import export_trials
 from shoal.api.web import figures, parallel
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom
 from shoal.api.web.rendering import redirect, render
 from shoal.service.history import downsampling
-from shoal.service.searches import export, searches
+from shoal.service.searches import searches
 
 router = APIRouter(prefix="/searches")
 
-_STRETCHES = 100  # Fewer than for a job, since there may be a thousand curves.
+_BUCKETS = 100  # Trials' curves are thinned more than a job's, since there may be a thousand.
 
 
 @router.get("")
@@ -33,17 +33,12 @@ def show(request: Request, service: TheService, viewer: Viewer, search_id: str) 
 @router.get("/{search_id}/charts/curves")
 def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> Response:
     search = searches.get(service, viewer, search_id)
-    series = [
-        figures.Series(
-            f"trial {trial.number}",
-            downsampling.curve(
-                service, viewer, trial.id, search.spec.search.metric, buckets=_STRETCHES, **zoom
-            ),
-            figures.rank_colour(trial.rank),
-            stopped=trial.stopped_early is not None,
-        )
-        for trial in reversed(search.leaderboard)  # The best is drawn last, on top.
-    ]
+    metric = search.spec.search.metric
+    series = []
+    for trial in reversed(search.leaderboard):  # The best is drawn last, on top.
+        curve = downsampling.curve(service, viewer, trial.id, metric, buckets=_BUCKETS, **zoom)
+        colour, stopped = figures.rank_colour(trial.rank), trial.stopped_early is not None
+        series.append(figures.Series(f"trial {trial.number}", curve, colour, stopped))
     return JSONResponse(figures.curves(series))
 
 
@@ -55,8 +50,7 @@ def settings(service: TheService, viewer: Viewer, search_id: str) -> Response:
 
 @router.get("/{search_id}/trials.csv")
 def trials(service: TheService, viewer: Viewer, search_id: str) -> Response:
-    search = searches.get(service, viewer, search_id)
-    return csv_attachment(export.to_csv(search), search.id)
+    return export_trials(service, viewer, search_id)
 
 
 @router.post("/{search_id}/{action}")

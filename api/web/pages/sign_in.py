@@ -19,9 +19,8 @@ Next = Annotated[str, Query(alias="next", pattern=r"^/([a-z][^\\]*)?$", max_leng
 
 def link(context: Context, token: str, path: str) -> str:
     """An address that signs a browser in, once, and opens a page."""
-    return url(
-        "/sign-in", ticket=sign_ins.issue_ticket(context, auth.authenticate(context, token)), next=path
-    )
+    ticket = sign_ins.issue_ticket(context, auth.authenticate(context, token))
+    return url("/sign-in", ticket=ticket, next=path)
 
 
 @router.get("/sign-in")

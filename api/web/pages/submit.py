@@ -59,7 +59,7 @@ def _read(form: Mapping[str, str]) -> JobSpec:
         raise Invalid("command: say what each worker runs, or choose a recipe")
     document = forms.document(form, texts=[name for name in _TEXTS if name not in hidden], scalars=_SCALARS)
     specfile.validate(JobSpec, document)  # The form submits no searches.
-    # Its fields were each within the limits of a spec. Parsing them together holds the whole to those too.
+    # Each field was within a spec's limits. Parsing them together holds the whole to the same limits.
     return specfile.spec_in(Document(parse(json.dumps(document.data).encode()).data, document.spellings))
 
 

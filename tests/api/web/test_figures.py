@@ -3,14 +3,14 @@ from shoal.service.history.timelines import WorkPeriod
 
 
 def test_blocks_are_stacked_to_the_number_of_workers():
-    stints = [
+    periods = [
         WorkPeriod("b1", ["a", "a"], 10, 30),
         WorkPeriod("b2", ["b"], 20, 40),
         WorkPeriod("b3", ["b"], None, 25),
     ]
     boxes = {
         (bars["name"], block, start / 1000, (start + length) / 1000, middle - height / 2, middle + height / 2)
-        for bars in figures.workers(stints)["data"]
+        for bars in figures.workers(periods)["data"]
         for block, start, length, middle, height in zip(
             *(bars[key] for key in ("text", "base", "x", "y", "width")), strict=True
         )
