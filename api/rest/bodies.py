@@ -38,7 +38,8 @@ async def _read_model(request: Request) -> BaseModel:
     content, media_type = await read_bytes(request), _media_type(request)
     model = model_taken_by(request.scope["endpoint"])
     assert model is not None
-    if media_type.endswith("json") and len(content) <= _INLINE_BYTES:
+    # Even a short search is slow to check, since each value that it lists is tried in its field.
+    if media_type.endswith("json") and len(content) <= _INLINE_BYTES and b'"search"' not in content:
         return _parse(model, content, media_type)
     return await run_in_threadpool(_parse, model, content, media_type)
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -119,3 +120,18 @@ def test_the_example_is_submitted_steered_and_read_from_the_command_line(shoal, 
     assert read_spec(shoal("searches", "best", search_id).encode()) == best.spec
     assert best.id in shoal("searches", "export", search_id).splitlines()[1]
     assert "/20" in shoal("searches", "list")
+
+
+@pytest.mark.parametrize("route", ["/v1/searches", "/v1/jobs/dry-run"])
+def test_even_a_short_search_is_checked_off_the_event_loop(api, monkeypatch, route):
+    """Every value that it lists is checked, and meanwhile the loop has to answer other requests."""
+    thread_names = []
+
+    def watched_read(*arguments):
+        thread_names.append(threading.current_thread().name)
+        return read_spec(*arguments)
+
+    monkeypatch.setattr("shoal.specfile.read_spec", watched_read)
+    search = {"metric": "loss", "space": {"params.lr": {"choice": [1, 2]}}}
+    assert api.post(route, json={"command": "x", "search": search}).is_success
+    assert thread_names == ["AnyIO worker thread"]
