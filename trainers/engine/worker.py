@@ -11,8 +11,8 @@ from shoal.protocol.progress import Budget
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.engine.cursor import LoopCursor
 from shoal.trainers.engine.leader_role import LeaderRole
-from shoal.trainers.engine.loop_events import LoopEvent, MicroBatch
 from shoal.trainers.engine.round_trainer import RoundTrainer
+from shoal.trainers.engine.script import LoopEvent, MicroBatch
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
