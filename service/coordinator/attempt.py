@@ -56,7 +56,7 @@ class Attempt:
             self._training = self._failures.training = TrainingController(
                 self._settings, hello.budget, self._blocks, self._outbox, self._seal
             )
-            self._training.note_desired_state(self._desired)
+            self._training.desired = self._desired
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
@@ -179,7 +179,7 @@ class Attempt:
     def polled(self, poll: Poll) -> Status:
         self._desired = poll.desired
         if self._training:
-            self._training.note_desired_state(poll.desired)
+            self._training.desired = poll.desired
         for block in self._live:
             self._apply_desired_state(block)
         self._advance()

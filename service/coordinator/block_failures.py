@@ -28,7 +28,7 @@ class BlockFailures:
         if training and block.out is None:
             training.remove(block)
         block.break_off(reason, self.clock(), external_fault=external_fault)
-        # All would take the next leader's counts and averages. If no block has them whole, a checkpoint does.
+        # A block whose script missed a step must not lead, or all workers would copy its stale state.
         if training and (members := training.rounds.members) and members[0].name in training.state.behind:
             self.lose(members[0], "it had no samples in a step, and so could not take the lead")
 

@@ -36,6 +36,3 @@ class EventRecorder:
             so_far = f" ({number} such steps so far)" * (number > 1)
             message = f"The step at sample {step.position:,} was skipped: its gradient is not finite{so_far}"
             self.add("skipped", message)
-
-    def differed(self, part: str) -> None:
-        self.once("differed", f"Workers differed in {part}. Whenever they do, all get the leader's.")

@@ -1,6 +1,6 @@
 """The phases of the round protocol: how each begins, what it waits for, and how it ends."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from shoal.protocol import divergence
@@ -15,7 +15,6 @@ from shoal.service.coordinator.boundary.evaluation import SharedEvaluations
 from shoal.service.coordinator.boundary.finishing import LoopExit, conclusion
 from shoal.service.coordinator.boundary.handover import LeaderHandover
 from shoal.service.coordinator.boundary.saving import CheckpointSaver, Seal
-from shoal.service.coordinator.boundary.transfer import StateTransfer
 from shoal.service.coordinator.boundary.waiting import WorkerWait
 from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.metrics.rungs import RungWait
@@ -42,6 +41,16 @@ class Phase(Enum):
     COPYING = auto()
     """The leader's state is going to newcomers, or to members that differ from it."""
     FINISHING = auto()
+
+
+@dataclass
+class _StateTransfer:
+    """State that is on its way to blocks, from storage or the leader. It is done when none is awaited."""
+
+    since: float
+    """When the job stopped training for it."""
+    awaited: set[str] = field(default_factory=set)
+    newcomers: list[BlockHandle] = field(default_factory=list)
 
 
 class TrainingController:
@@ -75,7 +84,7 @@ class TrainingController:
         self._departed: list[BlockHandle] = []
         self.waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
         # What the present phase waits for.
-        self._transfer = StateTransfer(since=0)
+        self._transfer = _StateTransfer(since=0)
         self._barrier = SettleBarrier([], "nothing")
         self._evaluations = SharedEvaluations([])
         self.finishing: LoopExit | None = None
@@ -92,7 +101,7 @@ class TrainingController:
             case m.Skipped():
                 state.note_skipped(message.samples)
                 self.events.skipped(message)
-                self.failure = self.failure or divergence.after_run(message.in_a_row, message.position)
+                self.failure = self.failure or divergence.after_skip(message.in_a_row, message.position)
             case m.Settled(digests, seconds):
                 self.pacing.note_seconds(seconds)
                 self._barrier.arrive(who, digests)
@@ -130,9 +139,6 @@ class TrainingController:
             self.state.curves.note_report(block.name, report)
         if report.weights_held and block in self.rounds.members:
             self.saver.best.note_held(HeldWeights(block, self.state.ledger.epoch, report))
-
-    def note_desired_state(self, desired: control.DesiredState) -> None:
-        self.desired, self.pacing.wanted_batch_size = desired, desired.batch_size
 
     def remove(self, block: BlockHandle) -> None:
         """Goes on without a block, whether it has retired, finished or been lost."""
@@ -201,13 +207,13 @@ class TrainingController:
         ledger, rounds = self.state.ledger, self.rounds
         if self.check:
             return self.check.plan(ledger.budget, rounds.dealt, rounds.membership.workers)
-        return self.pacing.plan(ledger)
+        return self.pacing.plan(ledger, self.desired.batch_size)
 
     def deal(self) -> None:
         if warning := self.saver.best.warning_if_lost():
             self.events.once("warning", warning)
-        ledger, plan = self.state.ledger, self.next_plan()
-        if ledger.budget.batch_norm_1d and plan.batch_size < 2 * self.rounds.membership.workers > 2:
+        ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.workers
+        if ledger.budget.batch_norm_1d and workers > 1 and plan.batch_size < 2 * workers:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         self.phase, self.state.between_epochs = Phase.ROUNDS, False
         self.state.unsettle()
@@ -245,8 +251,10 @@ class TrainingController:
         # A script that is exiting has run its code after the loop, which may have done anything to its state.
         differing = set() if self.rounds.script_exiting else self._barrier.differing()
         self.state.settle(self._barrier.compared, differing)
-        for part in sorted(self.state.differing):
-            self.events.differed(part)
+        for part in sorted(differing):
+            self.events.once(
+                "differed", f"Workers differed in {part}. Whenever they do, all get the leader's."
+            )
 
     # Bringing state to blocks.
 
@@ -256,14 +264,15 @@ class TrainingController:
         return [block for block in blocks if block.ready and not block.retiring and block not in members]
 
     def _held_up_since(self, *, restoring: bool = False) -> float:
-        """A wait for workers is part of a transfer's cost, once there has been training to hold up."""
+        """When a transfer's cost began. It includes a wait for workers, unless the job has yet to train."""
         since = self.waiting.since
         return since if since is not None and (restoring or self.rounds.dealt) else self._clock()
 
     def restore(self, blocks: list[BlockHandle]) -> None:
-        order = m.Restore(self._settings.attempt, self.saver.may_exist, self.saver.newest)
         self.phase = Phase.RESTORING
-        self._transfer = StateTransfer.from_storage(blocks, order, self._held_up_since(restoring=True))
+        self._transfer = _StateTransfer(self._held_up_since(restoring=True), {block.name for block in blocks})
+        for block in blocks:
+            block.send(m.Restore(self._settings.attempt, self.saver.may_exist, self.saver.newest))
 
     def _restored(self, block: BlockHandle, restored: m.Restored) -> None:
         self._transfer.awaited.discard(block.name)
@@ -289,19 +298,28 @@ class TrainingController:
 
     def admit(self, newcomers: list[BlockHandle]) -> None:
         self.phase = Phase.COPYING
-        self._transfer = StateTransfer.to_newcomers(self.rounds, newcomers, self._held_up_since())
+        self.rounds.renumber(newcomers)
+        self._transfer = _StateTransfer(self._held_up_since(), set(self.rounds.membership.blocks), newcomers)
+        for block in self.rounds.members + newcomers:
+            block.send(m.CopyState(self.rounds.membership, [newcomer.name for newcomer in newcomers]))
 
     def copy_differing_parts(self) -> None:
-        self.phase = Phase.COPYING
-        self._transfer = StateTransfer.to_members(self.rounds, sorted(self.state.differing), self._clock())
+        names = [block.name for block in self.rounds.members]
+        self.phase, self._transfer = Phase.COPYING, _StateTransfer(self._clock(), set(names))
+        self.rounds.broadcast(m.CopyState(self.rounds.membership, names[1:], sorted(self.state.differing)))
 
     def _copied(self) -> None:
-        self.phase = Phase.BOUNDARY
-        self._transfer.complete(self.rounds, self.events, self._clock())
-        if self._transfer.newcomers:
-            self.state.unsettle()
-        else:
+        """Has the receivers use what came from the leader, which makes members of the newcomers."""
+        self.phase, waited_s = Phase.BOUNDARY, self._clock() - self._transfer.since
+        if self.state.differing:
+            self.rounds.broadcast(m.LoadState(sorted(self.state.differing)))
             self.state.settle(self._barrier.compared, set())
+        for block in self._transfer.newcomers:
+            block.send(m.LoadState())
+            self.rounds.members.append(block)
+            self.state.unsettle()
+            workers = counted(sum(member.size for member in self.rounds.members), "worker")
+            self.events.add("joined", f"Block {block.name} joined: now {workers}", waited_s)
 
     # Saving, and the end.
 
@@ -310,7 +328,7 @@ class TrainingController:
 
     @property
     def stop_reason(self) -> str | None:
-        """Checkpoints hold only the first: the control plane asks again, and an exit may prove an error."""
+        """Only a verdict is checkpointed: the control plane repeats its stop, and an exit may be a crash."""
         return (
             self.state.verdicts.stop_reason
             or self.desired.stop

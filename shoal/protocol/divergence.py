@@ -6,7 +6,7 @@ _MOST_IN_A_ROW = 10
 _ADVICE = "Try a lower learning rate, or look for NaN in the data."
 
 
-def after_run(skipped_in_a_row: int, position: int) -> str | None:
+def after_skip(skipped_in_a_row: int, position: int) -> str | None:
     if skipped_in_a_row < _MOST_IN_A_ROW:
         return None
     return (

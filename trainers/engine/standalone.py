@@ -34,7 +34,7 @@ class StandaloneCoordinator(CoordinatorClient):
             case m.Skipped(position, samples, in_a_row):
                 self._skipped_samples += samples
                 print(f"[{position} samples] A step was skipped: its gradient is not finite")
-                _raise_if(divergence.after_run(in_a_row, position))
+                _raise_if(divergence.after_skip(in_a_row, position))
             case m.Settled():
                 ledger.next_epoch()
                 self._skipping = False

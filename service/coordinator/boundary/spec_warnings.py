@@ -33,7 +33,7 @@ def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
 def at_end(spec: JobSpec, state: TrainingState, best: BestWeights) -> Iterator[str]:
     if warning := best.warning_if_lost():
         yield warning
-    if not (reported := state.curves.names) or spec.check:
+    if not (reported := list(state.curves.latest)) or spec.check:
         return
     names = ", ".join(reported[:10])
     rule, goal = spec.stop, spec.checkpoints.best

@@ -22,15 +22,11 @@ class CurveRecorder:
         self._judge = judge
         self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
         """By position and name: each value, with the block that it came from."""
-        self._latest: dict[str, MetricPoint] = {}
+        self.latest: dict[str, MetricPoint] = {}
         self._script_reports_loss = False
         self._loss_sum = 0.0
         self._loss_samples = 0
         self._loss_at = -math.inf
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._latest)
 
     def note_report(self, block: str, report: Report) -> None:
         for name, value in report.values.items():
@@ -40,10 +36,10 @@ class CurveRecorder:
     def note_commit(self, round: Round, samples: int, epoch_over: bool) -> None:
         # Each worker's reports from before the round's end were sent ahead of its `Trained`.
         self.flush(before=samples)
-        for lease in round.leases:
-            if lease.work and lease.work.loss is not None:
-                self._loss_sum += lease.work.loss * lease.work.samples
-                self._loss_samples += lease.work.samples
+        for work in round.works:
+            if work.loss is not None:
+                self._loss_sum += work.loss * work.samples
+                self._loss_samples += work.samples
         if self._loss_samples and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
                 self._record(LOSS, samples, self._loss_sum / self._loss_samples, within_epoch=not epoch_over)
@@ -63,15 +59,15 @@ class CurveRecorder:
 
     def reported_at(self, name: str) -> int:
         """The position of a metric's latest value."""
-        return self._latest[name].samples if name in self._latest else 0
+        return self.latest[name].samples if name in self.latest else 0
 
     def at(self, samples: int) -> dict[str, float]:
         """The values that were reported for exactly these weights."""
-        return {name: point.value for name, point in self._latest.items() if point.samples == samples}
+        return {name: point.value for name, point in self.latest.items() if point.samples == samples}
 
     def _record(self, name: str, samples: int, value: float, *, within_epoch: bool = False) -> None:
         point = MetricPoint(self._outbox.clock(), name, samples, value)
         self._outbox.add(point)
-        if name not in self._latest or self._latest[name].samples <= samples:
-            self._latest[name] = point
+        if name not in self.latest or self.latest[name].samples <= samples:
+            self.latest[name] = point
         self._judge(point, within_epoch)

@@ -1,16 +1,15 @@
 """Makes a search's trial wait for its verdict, so that it trains no further than the rung that stops it."""
 
-from collections.abc import Callable
-
 from shoal.service.coordinator.control import Rung
 from shoal.service.coordinator.metrics.curves import CurveRecorder
+from shoal.service.coordinator.outbox import Clock
 
 _PATIENCE_S = 5.0
 """After this the trial trains on, since its driver or the server may be away."""
 
 
 class RungWait:
-    def __init__(self, dataset_size: int, clock: Callable[[], float]) -> None:
+    def __init__(self, dataset_size: int, clock: Clock) -> None:
         self._dataset_size = dataset_size
         self._clock = clock
         self._reached: tuple[Rung, float] | None = None

@@ -52,9 +52,14 @@ class Round:
         return all(lease.work for lease in self.leases)
 
     @property
+    def works(self) -> list[m.Trained]:
+        """The workers' answers so far, from the oldest worker on."""
+        return [lease.work for lease in self.leases if lease.work]
+
+    @property
     def rates(self) -> list[float] | None:
         """The learning rates of the oldest worker that trained."""
-        return next((one.work.rates for one in self.leases if one.work and one.work.samples), None)
+        return next((work.rates for work in self.works if work.samples), None)
 
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained

@@ -21,7 +21,6 @@ class Pacing:
     def __init__(self, spec: JobSpec, outbox: Outbox) -> None:
         self._spec = spec
         self._outbox = outbox
-        self.wanted_batch_size: int | None = None
         self.min_workers = spec.size.min
         self.samples_per_s: float | None = None
         self.time_s: defaultdict[str, float] = defaultdict(float)
@@ -42,12 +41,12 @@ class Pacing:
         # A norm that the noise hides altogether means a scale too large to measure.
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
-    def plan(self, ledger: Ledger) -> RoundPlan:
+    def plan(self, ledger: Ledger, wanted_batch_size: int | None) -> RoundPlan:
         sync = self._spec.sync
         adaptive = self._spec.adaptive_batch is not None
         warming_up = ledger.position < sync.warmup * ledger.total
         local_steps, block_rounds = (1, 1) if warming_up else self._periods.current
-        batch_size = (adaptive and self.wanted_batch_size) or ledger.budget.batch_size
+        batch_size = (adaptive and wanted_batch_size) or ledger.budget.batch_size
         return RoundPlan(
             batch_size=batch_size,
             local_steps=local_steps,
@@ -75,12 +74,14 @@ class Pacing:
     def note_commit(self, round: Round, membership: Membership) -> float:
         """Returns the time in this round for which even the slowest worker was not computing."""
         self._note_noise(round)
-        self._note_spending(round)
+        self.sent_bytes += sum(exchanged.sent_bytes for exchanged in round.exchanged.values())
+        for work in round.works:
+            self.note_seconds(work.seconds)
         self._periods.note_commit(round, membership)
         self._stragglers.note_commit(round)
         now, plan = self._outbox.clock(), round.plan
         elapsed_s, self._since = now - self._since, now
-        compute_s = max(lease.work.compute_s for lease in round.leases if lease.work)
+        compute_s = max(work.compute_s for work in round.works)
         setting = (membership.number, plan.batch_size, round.discipline)
         if setting != self._setting:
             # The first round after a change pays for connecting and for cold caches.
@@ -107,19 +108,11 @@ class Pacing:
             self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         return max(0.0, elapsed_s - compute_s)
 
-    def _note_spending(self, round: Round) -> None:
-        self.sent_bytes += sum(exchanged.sent_bytes for exchanged in round.exchanged.values())
-        for lease in round.leases:
-            if lease.work:
-                self.note_seconds(lease.work.seconds)
-
     def _note_noise(self, round: Round) -> None:
-        self._steps_since_noise = round.plan.steps + (
-            0 if round.plan.measure_noise else self._steps_since_noise
-        )
-        for lease in round.leases:
-            if lease.work and lease.work.noise:
-                variance, squared_norm = lease.work.noise
-                self._variance = _NOISE_MEMORY * self._variance + variance
-                self._squared_norm = _NOISE_MEMORY * self._squared_norm + squared_norm
-                self._estimates += 1
+        if round.plan.measure_noise:
+            self._steps_since_noise = 0
+        self._steps_since_noise += round.plan.steps
+        for variance, squared_norm in (work.noise for work in round.works if work.noise):
+            self._variance = _NOISE_MEMORY * self._variance + variance
+            self._squared_norm = _NOISE_MEMORY * self._squared_norm + squared_norm
+            self._estimates += 1

@@ -42,9 +42,9 @@ class Periods:
     @property
     def current(self) -> tuple[int, int]:
         """The local steps and the block rounds: H and H_b in the paper on hierarchical local SGD."""
-        # Once workers' optimiser states differ, equal gradients no longer keep their weights together.
+        # A job never returns to exact rounds: with differing optimiser states, weights would drift apart.
         sync, wanted = self._sync, float(max(self._round_steps, 1 + self._gone_local))
-        if sync.qsr_alpha and self._rate < self._peak_rate:  # A rate that is warming up is no reason.
+        if sync.qsr_alpha and self._rate < self._peak_rate:  # The rule ignores a rate that is warming up.
             ratio = sync.qsr_alpha / self._rate if self._rate > 0 else math.inf
             wanted = max(wanted, ratio * ratio)
         local_steps = max(sync.local_steps, min(self._local_steps, sync.max_period // sync.block_rounds))
@@ -52,7 +52,7 @@ class Periods:
         return local_steps, max(sync.block_rounds, min(block_rounds, sync.max_period // local_steps))
 
     def note_commit(self, round: Round, membership: Membership) -> None:
-        works = [lease.work for lease in round.leases if lease.work and lease.work.samples]
+        works = [work for work in round.works if work.samples]
         self._gone_local |= round.splits_optimizer_states
         if works and works[0].lr is not None:
             self._rate, self._peak_rate = works[0].lr, max(self._peak_rate, works[0].lr)

@@ -28,7 +28,7 @@ class Job:
         """Returns the periods that follow."""
         for _ in range(rounds):
             self.orders.clear()
-            self.rounds.deal(self.ledger, self.pacing.plan(self.ledger))
+            self.rounds.deal(self.ledger, self.pacing.plan(self.ledger, None))
             trains = (order for order in list(self.orders) if isinstance(order, m.Train))
             self.steps = Counter()
             for block, own_s in zip(self.rounds.members, step_s, strict=False):
@@ -46,7 +46,7 @@ class Job:
                 self.rounds.note_exchange(block, done)
             round = self.rounds.commit(self.ledger)
             self.pacing.note_commit(round, self.rounds.membership)
-        plan = self.pacing.plan(self.ledger)
+        plan = self.pacing.plan(self.ledger, None)
         return plan.local_steps, plan.block_rounds
 
 
