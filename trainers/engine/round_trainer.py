@@ -9,8 +9,7 @@ from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.engine.cursor import LoopCursor
-from shoal.trainers.engine.script import LoopEvent, MicroBatch
+from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates

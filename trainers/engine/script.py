@@ -1,11 +1,27 @@
-"""What a worker yields when it needs the script to run."""
+"""The script as its worker sees it: how far it has come, and what it is to do next."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum, auto
+from typing import Any
 
 from torch import Tensor
 
 from shoal.protocol.messages import Train
+
+
+@dataclass
+class LoopCursor:
+    epoch: int = -1
+    position: int = 0
+    """How many samples of the whole job come before the present step."""
+    in_epoch: bool = False
+    """Whether the code before the epoch's batches has run, and the code after them has not."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.position, self.in_epoch = state["epoch"], state["position"], state["in_epoch"]
 
 
 @dataclass

@@ -21,10 +21,9 @@ from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine import evaluation
-from shoal.trainers.engine.cursor import LoopCursor
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
-from shoal.trainers.engine.script import LoopEvent, MicroBatch
+from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker

@@ -14,7 +14,7 @@ from typing import Any
 from shoal.protocol.messages import Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.engine.cursor import LoopCursor
+from shoal.trainers.engine.script import LoopCursor
 from shoal.trainers.sync.block_group import BlockGroup
 
 _WAITING_MODULES = {CoordinatorClient.__module__, BlockGroup.__module__}

@@ -9,10 +9,9 @@ import torch
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.engine.cursor import LoopCursor
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
-from shoal.trainers.engine.script import LoopEvent, MicroBatch
+from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
@@ -124,7 +123,7 @@ class Worker:
             yield from self._start_epoch()
         yield from self.trainer.train(order)
         if beginning := self.trainer.hand_set_rates.restarted:
-            # A worker that knows the schedule gives its rates to the rest. None does if this one leads.
+            # Workers take the oldest one's rates, which mends a restarted schedule unless this one leads.
             if self.role.leads and beginning == "job" and not self._restart_may_be_meant:
                 raise RuntimeError(hand_set_rates.ADVICE)
             self.coordinator.send(m.Warned(f"{hand_set_rates.ADVICE}."))

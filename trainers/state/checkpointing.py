@@ -83,8 +83,9 @@ class Checkpointer:
                 time.sleep(_RETRY_S)
 
     def _start_from(self, job_id: str, name: str) -> None:
+        store = self._store(job_id)
         try:
-            self._state.weights.load_tensors(restoring.weights_of(self._store(job_id), name))
+            self._state.weights.load_tensors(safetensors.torch.load(store.get(store.manifest(name), WEIGHTS)))
         except (DamagedCheckpoint, RuntimeError) as error:
             cause = " ".join(str(error).split())
             raise RuntimeError(f"The weights of start_from cannot be used: {cause}") from None

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import safetensors.torch
-from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget
@@ -56,13 +55,8 @@ def newest_intact(store: CheckpointStore, order: m.Restore, budget: Budget) -> t
             )
         tree = from_bytes(rest)
         tree["model"] |= safetensors.torch.load(weights)
-        return replace(
-            restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts
-        ), tree
+        found = replace(restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts)
+        return found, tree
     if missing:
         raise CheckpointsUnreachable(missing)
     return restored, None
-
-
-def weights_of(store: CheckpointStore, name: str) -> dict[str, Tensor]:
-    return safetensors.torch.load(store.get(store.manifest(name), WEIGHTS))

@@ -1,12 +1,10 @@
 """Loads an optimiser's state so that it trains on as the original does."""
 
-import gc
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -23,12 +21,6 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
             dense = isinstance(value, Tensor) and value.layout == torch.strided
             if dense and value.shape == parameter.shape and value.stride() != parameter.stride():
                 own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
-    """Finds the schedulers that the script has made for an optimiser, which keeps no list of them."""
-    found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
-    return [one for one in found if getattr(one, "optimizer", None) is optimizer]
 
 
 def move_optimizer(optimizer: Optimizer, device: torch.device) -> None:

@@ -1,7 +1,9 @@
 """A worker's own optimiser steps: accumulation, when to step, and the learning rate's schedule."""
 
+import gc
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.trainers.step.model_state import plain_name
 from shoal.trainers.step.nonfinite import NonFiniteGuard
-from shoal.trainers.step.optimizer_state import load_optimizer, schedulers_of
+from shoal.trainers.step.optimizer_state import load_optimizer
 
 Update = Callable[[list[Tensor]], None]
 """Called with the trained parameters, which hold mean gradients: it clips, steps and clears the gradients."""
@@ -63,33 +65,28 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     return [one.values() if one.is_sparse else one for one in gradients]
 
 
+@dataclass
 class Stepper:
     """Until a step, each gradient is the sum over `samples` samples, divided by `unit`."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        schedule: LRScheduler | None,
-        batch_size: int,
-        update: Update,
-        guard: NonFiniteGuard,
-    ) -> None:
-        self._optimizer = optimizer
-        self._schedule = schedule
-        self._batch_size = batch_size
-        self._update = update
-        self.guard = guard
-        self._named: dict[str, Tensor] = {plain_name(name): one for name, one in model.named_parameters()}
+    model: nn.Module
+    optimizer: Optimizer
+    schedule: LRScheduler | None
+    batch_size: int
+    update: Update
+    guard: NonFiniteGuard
+    samples: int = 0
+    unit: int = 1
+    awaits_groups: bool = False
+    """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
+    _schedule_steps: int = 0
+    _gain: float = 1.0
+    _hidden: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    _norm_read: float | None = None
+
+    def __post_init__(self) -> None:
+        self._named: dict[str, Tensor] = {plain_name(name): p for name, p in self.model.named_parameters()}
         self._known = set(map(id, self._named.values()))
-        self._schedule_steps = 0
-        self._gain = 1.0
-        self._hidden: list[tuple[Tensor, Tensor]] = []
-        self._norm_read: float | None = None
-        self.samples = 0
-        self.unit = 1
-        self.awaits_groups = False
-        """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
 
     def _loose_parameters(self) -> list[Tensor]:
         """Parameters that the optimiser has and the model does not, such as a loss's temperature."""
@@ -102,7 +99,7 @@ class Stepper:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups
+        return self.optimizer.param_groups
 
     @property
     def rate(self) -> float:
@@ -113,18 +110,21 @@ class Stepper:
     def rates(self) -> list[float] | None:
         """Each group's rate, if the script sets them and they can be read without waiting for a device."""
         rates = [group.get("lr") for group in self.groups]
-        plain = self._schedule is None and all(isinstance(rate, int | float) for rate in rates)
+        plain = self.schedule is None and all(isinstance(rate, int | float) for rate in rates)
         return [float(rate or 0) for rate in rates] if plain else None
 
     def hand_stepped_schedules(self) -> list[LRScheduler]:
-        return [one for one in schedulers_of(self._optimizer) if one is not self._schedule]
+        """Finds the optimiser's other schedulers, of which it keeps no list."""
+        found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+        own = [one for one in found if getattr(one, "optimizer", None) is self.optimizer]
+        return [one for one in own if one is not self.schedule]
 
     def use_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.groups, rates, strict=False):
             group["lr"] = rate
 
     def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
-        self._gain = rate_gain(self._optimizer, self._batch_size, batch_size, noise_scale)
+        self._gain = rate_gain(self.optimizer, self.batch_size, batch_size, noise_scale)
 
     # Accumulating.
 
@@ -195,15 +195,15 @@ class Stepper:
         unscaled = [(group, group["lr"]) for group in self.groups] if self._gain != 1 else []
         for group, rate in unscaled:
             group["lr"] = rate * self._gain
-        self._update(self.trained())
+        self.update(self.trained())
         for group, rate in unscaled:
             group["lr"] = rate
         self.samples, self._norm_read = 0, None
 
     def move_to(self, position: int) -> None:
         """Advances the schedule to this many samples. It never goes back when samples are dealt again."""
-        while self._schedule and self._schedule_steps < position // self._batch_size:
-            self._schedule.step()
+        while self.schedule and self._schedule_steps < position // self.batch_size:
+            self.schedule.step()
             self._schedule_steps += 1
 
     # State.
@@ -217,9 +217,9 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
             "groups": self._group_members(),
-            "schedule": self._schedule.state_dict() if self._schedule else None,
+            "schedule": self.schedule.state_dict() if self.schedule else None,
             "schedule_steps": self._schedule_steps,
             "loose_parameters": [parameter.detach() for parameter in self._loose_parameters()],
         }
@@ -230,9 +230,9 @@ class Stepper:
             if self.awaits_groups:
                 return
             self._regroup(state["groups"])
-        load_optimizer(self._optimizer, state["optimizer"])
-        if self._schedule:
-            self._schedule.load_state_dict(state["schedule"])
+        load_optimizer(self.optimizer, state["optimizer"])
+        if self.schedule:
+            self.schedule.load_state_dict(state["schedule"])
         self._schedule_steps = state["schedule_steps"]
         for parameter, value in zip(self._loose_parameters(), state["loose_parameters"], strict=True):
             parameter.copy_(value)

@@ -40,7 +40,7 @@ class Exchanger:
     _residual: Tensor | None = None
 
     def is_alone(self, membership: m.Membership) -> bool:
-        """A job's only worker has nothing to average. In a check it does so anyway, to try the memory."""
+        """A job's only worker has nothing to average. A check averages anyway, to test its memory use."""
         return membership.workers == 1 and not self.coordinator.welcome.check
 
     def update_layout(self) -> None:
