@@ -1,7 +1,7 @@
 """Whole journeys on a real Ray cluster, through `shoal serve` and REST.
 
 Blocks are slow to start, so the tests share a cluster and a server, and their jobs take over each other's
-blocks. Each leaves the cluster at least three slots, except the last, which replaces it.
+blocks. Each test says how many nodes of one slot it needs.
 """
 
 import os
@@ -10,17 +10,27 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
-from shoal.wire import ClusterPatch
-from tests.support.journey import Counting, Run, ServeProcess
+from shoal.search_spec import SearchSpec
+from shoal.wire import ClusterPatch, TenantPatch
+from tests.support.journey import PATIENCE_S, SCRIPTS, Counting, Run, ServeProcess, finish_search
 from tests.support.processes import is_gone, wait_until
 from tests.support.ray_cluster import RayCluster
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
 
+
+SECRET = "hunter2-of-the-deep"
+RAYS_RECORDS = """
+import ray, sys
+from ray._private import state
+context = ray.init(sys.argv[1], log_to_driver=False, logging_level="ERROR")
+print(state.jobs(), state.actors(), context.address_info["session_dir"], sep="\\n")
+"""
 
 # Ray's own account, from a driver that has nothing to do with the service.
 COUNT_GROUPS = """
@@ -47,19 +57,29 @@ def actors(*kinds):
     return found
 
 
+def drivers():
+    found = psutil.Process().children(recursive=True)
+    return [one for one in found if "tuning.driver" in " ".join(one.as_dict(["cmdline"])["cmdline"] or ())]
+
+
 def workers(most=1):
     return {"min": 1, "max": most, "per_block": 1}
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with RayCluster(tmp_path_factory.mktemp("ray") / "ray.log", nodes=3, slots=1) as cluster:
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("journeys")
+
+
+@pytest.fixture(scope="module")
+def cluster(folder):
+    with RayCluster(folder / "ray.log", nodes=3, slots=1) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def server(cluster, tmp_path_factory):
-    server = ServeProcess(tmp_path_factory.mktemp("home"), cluster)
+def server(cluster, folder):
+    server = ServeProcess(folder / "home", cluster)
     try:
         server.start()
         yield server
@@ -70,12 +90,31 @@ def server(cluster, tmp_path_factory):
 @pytest.fixture
 def client(server):
     server.client.update_cluster(ClusterPatch(policy="shoal"))
+    server.client.update_tenant("default", TenantPatch(ceiling={}))
     yield server.client
     for job in server.client.jobs():
         server.client.cancel(job.id)
 
 
-def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
+@pytest.fixture
+def nodes(cluster, client):
+    """Brings the cluster to a number of nodes that take work."""
+
+    def usable():
+        return [node.id for node in client.cluster().nodes if not node.closed]
+
+    def resize(count):
+        wait_until(lambda: {node.id for node in client.cluster().nodes} == set(cluster.nodes), PATIENCE_S)
+        kept = usable()[:count]
+        for node in set(cluster.nodes) - set(kept):
+            cluster.kill_node(node)
+        cluster.add_nodes(count - len(kept), slots=1)
+        wait_until(lambda: set(usable()) == set(cluster.nodes), PATIENCE_S)
+
+    return resize
+
+
+def test_a_jobs_curve_changes_its_estimate_and_its_size(client, nodes, tmp_path):
     def spare_goes_to(winner, loser, policy):
         """Returns the seconds that `long` is then expected to take, times its workers."""
         client.update_cluster(ClusterPatch(policy=policy))
@@ -92,6 +131,7 @@ def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
     def last_decision(run):
         return run.events("scheduled")[-1].message
 
+    nodes(3)
     cue = tmp_path / "cue"
     client.update_cluster(ClusterPatch(policy="fifo"))
     # The plateau cuts `long` to a tenth. `short` lies well between the two, as measured speeds are noisy.
@@ -128,9 +168,38 @@ def test_a_jobs_curve_changes_its_estimate_and_its_size(client, tmp_path):
         run.reaches("paused")
 
 
+def test_a_search_outlasts_a_halved_quota_and_returns_every_slot(client, nodes):
+    nodes(4)
+    client.update_tenant("default", TenantPatch(ceiling={"cpus": 4}))
+    # Two good trials end by themselves. A poor one would last a minute, unless it is stopped.
+    good, poor = [{"quality": one, "epochs": 2} for one in (1, 0.99)], {"quality": 0.1, "epochs": 300}
+    goal = {"metric": "score", "mode": "max", "space": {"params": {"grid": good + [poor] * 6}}}
+    spec = SearchSpec(command="python trial.py", workers={"min": 2, "per_block": 1}, search=goal)
+    search_id = client.submit_search(spec, SCRIPTS).id
+    (driver,) = wait_until(drivers)
+    wait_until(lambda: client.search(search_id).trials_ended >= 2, PATIENCE_S)
+    assert driver.is_running(), "a new driver gives the same verdicts, but late"
+    wait_until(lambda: client.cluster().in_use.cpus == 4, PATIENCE_S)
+
+    client.update_tenant("default", TenantPatch(ceiling={"cpus": 2}))
+    wait_until(lambda: client.cluster().in_use.cpus <= 2, PATIENCE_S)
+    usage = [sum(trial.allocated for trial in search.trials) for search in client.follow_search(search_id)]
+    assert max(usage[len(usage) // 2 :]) == 2
+
+    search = finish_search(client, search_id)
+    assert len(search.trials) == 8
+    assert all("not among the best" in trial.stopped_early for trial in search.trials[2:])
+    assert all(list(client.checkpoints(trial.id)) for trial in search.trials)
+    assert (search.best.number, search.best.value) == (1, 0.75)
+    assert client.cluster().in_use.cpus == 0
+    assert {block.state for node in client.cluster().nodes for block in node.blocks} == {"idle"}
+    wait_until(lambda: not drivers())
+
+
 def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placement_group(
-    cluster, server, client, tmp_path
+    cluster, server, client, nodes, tmp_path
 ):
+    nodes(3)
     run = Counting(client, tmp_path, workers=workers(3))
     training = run.trains(3).workers
     server.kill()
@@ -154,9 +223,34 @@ def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placeme
     wait_until(lambda: placement_groups(cluster) == 0)
 
 
-def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinator_and_the_head(
-    cluster, client, tmp_path
+def test_an_unchanged_script_saves_before_a_preemption_and_its_secret_is_kept_nowhere(
+    cluster, client, nodes, folder
 ):
+    nodes(3)
+    client.set_secret("default", "API_KEY", SECRET)
+    run = Run(client, "preemptible.py", elastic=False, workers={"min": 2}, secrets=["API_KEY"])
+    first, second = run.until(lambda job: len(job.workers) == len(run.lines()) == 2).workers
+    assert first.node != second.node
+    cluster.drain_node(second.node)
+    job = run.reaches("succeeded")
+    for rank in (0, 1):
+        printed = [line.text for line in client.logs(job.id, rank=rank)]
+        assert printed == [f"rank {rank} starts", f"rank {rank} goes on from progress with [secret]"]
+    assert run.events("retry") == []
+
+    program = [sys.executable, "-c", RAYS_RECORDS, cluster.address]
+    records = subprocess.check_output(program, env=os.environ | cluster.env, text=True)
+    assert "Coordinator" in records
+    kept = [*Path(records.split()[-1], "logs").rglob("*"), *folder.rglob("*")]
+    assert [path for path in kept if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+    assert SECRET not in records + job.model_dump_json()
+    cluster.kill_node(second.node)
+
+
+def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinator_and_the_head(
+    cluster, client, nodes, tmp_path
+):
+    nodes(3)
     run = Counting(client, tmp_path, workers=workers(), checkpoints={"every_s": 3600})
     drained = run.trains()
     drained = run.until(lambda job: job.samples > drained.samples + 100)
@@ -180,6 +274,8 @@ def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinato
         return run.trains(without=workers).workers
 
     def replace_the_cluster():
+        wait_until(lambda: not client.cluster().reachable, PATIENCE_S)
+        assert run.lines()[: len(printed)] == printed != [], "logs outlive the cluster"
         cluster.restart(nodes=0)
         cluster.add_nodes(1, slots=1)
 
@@ -188,6 +284,7 @@ def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinato
     for coordinator in actors("Coord"):
         coordinator.kill()
     last = stops_and_resumes(last)
+    printed = run.lines()
     cluster.kill_head()
     stops_and_resumes(last, then=replace_the_cluster)
     assert (run.finish().attempts, run.events("retry")) == (3, [])

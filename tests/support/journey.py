@@ -93,6 +93,13 @@ class Counting(Run):
         assert printed == [f"epoch {number}" for number in range(int(self.now().metrics["count"]) + 1)]
 
 
+def finish_search(client, search_id):
+    *_, search = client.follow_search(search_id)
+    assert search.state == "succeeded", search.reason
+    assert {trial.state for trial in search.trials} == {"succeeded"}
+    return search
+
+
 class ServeProcess:
     """`shoal serve` on a cluster that outlives it. It restarts on the same port, so one client serves."""
 
