@@ -71,6 +71,11 @@ FAULTS = {
 }
 
 
+def logged(caplog):
+    """Shoal's own messages. psycopg adds one at times, when an error aborts a batch of statements."""
+    return [record.getMessage() for record in caplog.records if record.name.startswith("shoal")]
+
+
 def failures(kind):
     return prometheus.failures.labels(kind)._value.get()
 
@@ -104,7 +109,7 @@ def test_a_failure_in_any_step_costs_its_job_alone_and_loses_nothing(service, pu
         for job in (first, last):
             assert (jobs.get(service, ADMIN, job).state, lines(service, job)) == ("succeeded", ["trained"])
     assert failures("job") > counted
-    assert [record.getMessage() for record in caplog.records] == [f"Could not {purpose}, for job {faulty}."]
+    assert logged(caplog) == [f"Could not {purpose}, for job {faulty}."]
 
     assert "could not" not in settle(service, faulty).reason
     train(service, faulty)
@@ -153,7 +158,7 @@ def test_a_failure_in_one_search_costs_that_search_alone(service, change, caplog
         assert (look(service, other).state, look(service, other).best.number) == ("succeeded", 2)
         assert look(service, faulty).reason.startswith("Shoal could not advance the search (")
         assert len(jobs.list_jobs(service, ADMIN).items) == 3
-    assert (failures("search") > counted, len(caplog.records), driver.dead) == (True, 1, False)
+    assert (failures("search") > counted, len(logged(caplog)), driver.dead) == (True, 1, False)
 
     finish(service, faulty, 2, accuracy=0.4)
     search = look(service, faulty)
