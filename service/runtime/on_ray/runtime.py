@@ -132,7 +132,7 @@ class _Driver(ChildProcess):
     """The child process. `OSError` and `EOFError` mean that it is of no more use."""
 
     def __init__(self, access: ClusterAccess, settings: tuple[object, ...], log: Path) -> None:
-        super().__init__("shoal.service.runtime.on_ray.driver", os.environ | access.env, log)
+        super().__init__("shoal.service.runtime.on_ray.ray_connection", os.environ | access.env, log)
         self.access = access
         self.connection.send((access.address, *settings))
         self._reply_due_s: float | None = time.monotonic() + _CONNECT_TIMEOUT_S
