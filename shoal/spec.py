@@ -1,7 +1,7 @@
 """The job spec: what a user asks for.
 
-A new field is declared here, and gets a row in the manual. Files, request bodies, `--set`, the web form
-and the JSON Schema all follow from these models.
+A new field is declared here with a default, and gets a row in `docs/reference/spec.md`. Files, request
+bodies, `--set` and the JSON Schema follow. A job's process sees only what `WorkerSettings` passes on.
 """
 
 import shlex

@@ -15,14 +15,15 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.communication.races import Result, on_service, on_shoal, on_torch, on_torchft
 from benchmarks.harness import note, print_table
+from shoal.spec import Sync
 
 SEEDS = (0, 1, 2)
 SLOW_MBIT = 200
-COMPRESSORS = ("none", "bf16", "qsgd8", "qsgd4", "terngrad", "onebit", "topk", "powersgd")
+COMPRESSORS = get_args(Sync.model_fields["compression"].annotation)
 
 Rows = list[list[str]]
 Contender = Callable[[dict[str, Any]], Result]

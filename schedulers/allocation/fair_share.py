@@ -46,7 +46,7 @@ class Tier(IntEnum):
     SPARE = auto()  # Workers that no job gains from.
 
 
-class Request(NamedTuple):
+class SizeRequest(NamedTuple):
     """A job asks to have `workers` in all. Within a tenant and a tier, the lowest rank is served first."""
 
     tier: Tier
@@ -57,12 +57,12 @@ class Request(NamedTuple):
     guarantee_only: bool = False  # It is dropped unless the guarantee covers it.
 
 
-NextRequest = Callable[[Job, int, int], Request | None]
+NextRequest = Callable[[Job, int, int], SizeRequest | None]
 """Given a job, the workers granted to it so far and the most it can get: its next request, if any."""
 
 
 @dataclass
-class Grant:
+class SizeGrant:
     """The workers that one job is given."""
 
     workers: int = 0
@@ -75,7 +75,7 @@ class Grant:
 class Allocation:
     """Each job's grant by its id, and the claims on nodes which prove that the grants fit together."""
 
-    grants: dict[str, Grant]
+    grants: dict[str, SizeGrant]
     claims: NodeClaims
 
 
@@ -97,7 +97,7 @@ def allocate(snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fair
 class _Queue:
     """A heap of one tenant's requests, or of all under `ONE_QUEUE`, each with the index of its job."""
 
-    requests: list[tuple[Tier, tuple[float, ...], int, Request]] = field(default_factory=list)
+    requests: list[tuple[Tier, tuple[float, ...], int, SizeRequest]] = field(default_factory=list)
     held_up: bool = False
 
 
@@ -107,7 +107,7 @@ class _Allocator:
     def __init__(
         self, snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fairness: Fairness
     ) -> None:
-        self.grants = {job.id: Grant() for job in snapshot.jobs}
+        self.grants = {job.id: SizeGrant() for job in snapshot.jobs}
         self.claims = NodeClaims(snapshot, eligible)
         self._jobs, self._capacity, self._tenants = snapshot.jobs, snapshot.capacity, snapshot.tenants_by_id
         self._eligible, self._ask, self._fairness = eligible, ask, fairness

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
-from shoal.schedulers.allocation.fair_share import Fairness, Grant, Request, Tier, allocate
+from shoal.schedulers.allocation.fair_share import Fairness, SizeGrant, SizeRequest, Tier, allocate
 from shoal.schedulers.allocation.placement import PlacedBlocks, place
 from shoal.schedulers.autoscaling import nodes_wanted
 from shoal.schedulers.estimates.forecast import Forecast
@@ -41,10 +41,10 @@ class Policy(ABC):
         return cls(snapshot).decide()
 
     @abstractmethod
-    def request(self, job: Job, granted: int, at_most: int) -> Request | None:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         """The job's next request, for more workers than `granted` and no more than `at_most`, or None."""
 
-    def placing_order(self, grants: Mapping[str, Grant]) -> Iterable[Job]:
+    def placing_order(self, grants: Mapping[str, SizeGrant]) -> Iterable[Job]:
         """The largest jobs are placed first, while there are whole nodes to be had."""
         return sorted(self.snapshot.jobs, key=lambda j: Resources().plus(j.worker, -grants[j.id].workers))
 
@@ -79,7 +79,7 @@ class Policy(ABC):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
         return Plan(plans, nodes_wanted(snapshot, allocation, sizes, self.forecast))
 
-    def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> Request | None:
+    def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         """The policy's request, or one for the job's preferred size if that would be served sooner."""
         request = self.request(job, granted, at_most)
         preferred = min(job.preferred_workers, at_most)
@@ -87,7 +87,7 @@ class Policy(ABC):
             return request
         # Ranked last in its tier, a running job passes waiting jobs, and a new one only others' growth.
         tier = Tier.BACKFILL if job.blocks else Tier.START
-        return request if request and request.tier <= tier else Request(tier, (math.inf,), preferred)
+        return request if request and request.tier <= tier else SizeRequest(tier, (math.inf,), preferred)
 
     def _job_plan(self, job: Job, placed: PlacedBlocks, explainer: Explainer) -> JobPlan:
         cause, reason = explainer.explain(job)
@@ -108,10 +108,10 @@ class Policy(ABC):
         )
 
 
-def request_minimum(job: Job) -> Request:
+def request_minimum(job: Job) -> SizeRequest:
     """The usual request for a job's minimum: running jobs keep theirs, and the others queue."""
     tier, rank = Tier.KEEP if job.blocks else Tier.START, (-job.priority, job.submitted_at_s)
-    return Request(tier, rank, job.min_workers, holds_up_guarantee=bool(job.blocks))
+    return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=bool(job.blocks))
 
 
 def _without_lost_blocks(snapshot: Snapshot) -> Snapshot:

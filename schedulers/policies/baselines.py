@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from shoal.schedulers.allocation.fair_share import Fairness, Grant, Request, Tier
+from shoal.schedulers.allocation.fair_share import Fairness, SizeGrant, SizeRequest, Tier
 from shoal.schedulers.policies.base import Policy, request_minimum
 from shoal.schedulers.snapshot import Job
 
@@ -15,13 +15,13 @@ class FifoPolicy(Policy):
     fairness = Fairness.ONE_QUEUE
     chooses_sizes = False
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest:
         rank = (job.submitted_at_s,)
         if granted:
-            return Request(Tier.START, rank, at_most)
+            return SizeRequest(Tier.START, rank, at_most)
         if job.blocks:
-            return Request(Tier.KEEP, rank, job.min_workers)
-        return Request(Tier.START, rank, job.min_workers, holds_up_queue=True)
+            return SizeRequest(Tier.KEEP, rank, job.min_workers)
+        return SizeRequest(Tier.START, rank, job.min_workers, holds_up_queue=True)
 
 
 class DrfPolicy(Policy):
@@ -32,11 +32,11 @@ class DrfPolicy(Policy):
 
     fairness = Fairness.DOMINANT_SHARE
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest:
         if not granted:
             return request_minimum(job)
         share = granted * job.worker.dominant_share(self.capacity) / job.weight
-        return Request(Tier.GROW, (-job.priority, share, job.submitted_at_s), granted + 1)
+        return SizeRequest(Tier.GROW, (-job.priority, share, job.submitted_at_s), granted + 1)
 
 
 class TiresiasPolicy(Policy):
@@ -45,9 +45,9 @@ class TiresiasPolicy(Policy):
     chooses_sizes = False
     best_fit = False
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest:
         in_second_queue = job.service_s >= TIRESIAS_THRESHOLD_S
-        return Request(Tier.START, (-job.priority, in_second_queue, job.submitted_at_s), at_most)
+        return SizeRequest(Tier.START, (-job.priority, in_second_queue, job.submitted_at_s), at_most)
 
-    def placing_order(self, grants: Mapping[str, Grant]) -> Iterable[Job]:
+    def placing_order(self, grants: Mapping[str, SizeGrant]) -> Iterable[Job]:
         return sorted(self.snapshot.jobs, key=lambda job: grants[job.id].turn)

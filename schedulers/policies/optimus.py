@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from shoal.schedulers.allocation.fair_share import Grant, Request, Tier
+from shoal.schedulers.allocation.fair_share import SizeGrant, SizeRequest, Tier
 from shoal.schedulers.estimates.forecast import PRIOR_WORK_S
 from shoal.schedulers.estimates.speed import valid_timings
 from shoal.schedulers.estimates.work import work_left
@@ -21,7 +21,7 @@ class OptimusPolicy(Policy):
     best_fit = False
     held_worker_bonus = HELD_WORKER_BONUS
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request | None:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         if not granted:
             return request_minimum(job)
         gain_s = self.assumed_time_s(job, granted) - self.assumed_time_s(job, granted + 1)
@@ -29,7 +29,7 @@ class OptimusPolicy(Policy):
             return None
         gain_s *= job.weight * (self.held_worker_bonus if granted < job.workers else 1.0)
         per_share = gain_s / job.worker.dominant_share(self.capacity)
-        return Request(Tier.GROW, (-job.priority, -per_share, job.submitted_at_s), granted + 1)
+        return SizeRequest(Tier.GROW, (-job.priority, -per_share, job.submitted_at_s), granted + 1)
 
     def assumed_time_s(self, job: Job, workers: int) -> float:
         """The time left by which jobs are ranked. A job that has reported nothing gets a prior."""
@@ -45,7 +45,7 @@ class OptimusPolicy(Policy):
     def describe_progress(self, job: Job, left_s: float | None) -> str:
         return describe_time_left(left_s, work_left(job, deepest_cut=0.0))
 
-    def placing_order(self, grants: Mapping[str, Grant]) -> Iterable[Job]:
+    def placing_order(self, grants: Mapping[str, SizeGrant]) -> Iterable[Job]:
         return sorted(self.snapshot.jobs, key=lambda job: grants[job.id].workers)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
-from shoal.schedulers.allocation.fair_share import Request, Tier
+from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 
@@ -37,15 +37,15 @@ class Reservations:
         self._sizes = {job.id: self._size(job) for job in overdue}
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
 
-    def request_minimum(self, job: Job) -> Request | None:
+    def request_minimum(self, job: Job) -> SizeRequest | None:
         head = self._heads.get(job.tenant)
         rank = (-job.priority, not job.blocks, job.submitted_at_s)
         ahead = [large for large in self._overdue if self._yields(job, large)]
         if job.blocks:
             if head and head.priority > job.priority:  # The job queues again, behind the higher priority.
-                return Request(Tier.START, rank, job.min_workers, holds_up_guarantee=True)
+                return SizeRequest(Tier.START, rank, job.min_workers, holds_up_guarantee=True)
             tier = Tier.BACKFILL if ahead and job.elastic else Tier.KEEP
-            return Request(tier, rank, job.min_workers, holds_up_guarantee=True)
+            return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True)
 
         blocking = [] if job.elastic else [large for large in ahead if not self._ends_in_time(job, large)]
         if any(large is head for large in blocking):
@@ -53,7 +53,7 @@ class Reservations:
         reserved = job is head and job.id in self._reserved
         outranks = job is head and job.priority > self._lowest_priorities.get(job.tenant, math.inf)
         tier = Tier.RESERVED if reserved else Tier.START
-        return Request(
+        return SizeRequest(
             tier,
             rank,
             job.min_workers,

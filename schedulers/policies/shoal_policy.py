@@ -17,7 +17,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property
 
-from shoal.schedulers.allocation.fair_share import Request, Tier
+from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.policies.base import Policy
 from shoal.schedulers.policies.reservations import Reservations
@@ -47,7 +47,7 @@ class ShoalPolicy(Policy):
         self._reservations = Reservations(self.snapshot, self.eligible, self.time_left_s)
         self._utilities: dict[str, Utilities] = {}
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request | None:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         if not granted:
             return self._reservations.request_minimum(job)
         if job.id not in self._utilities:
@@ -56,11 +56,11 @@ class ShoalPolicy(Policy):
         size, gain = utilities.best_growth(granted, at_most)
         if size:
             per_share = job.weight * gain / job.worker.dominant_share(self.capacity)
-            return Request(Tier.GROW, (-job.priority, -per_share), size)
+            return SizeRequest(Tier.GROW, (-job.priority, -per_share), size)
         # Idle workers cost nothing to lend, unless they keep a node from being given back.
         lends = not (self.snapshot.pools or job.costs.always_restarts)
         if lends and (size := utilities.largest_harmless_size(granted, at_most)):
-            return Request(Tier.SPARE, (-job.priority, size > job.workers, granted), size)
+            return SizeRequest(Tier.SPARE, (-job.priority, size > job.workers, granted), size)
         return None
 
     def price(self, job: Job) -> float:

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from shoal.schedulers.allocation.fair_share import Request, Tier
+from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
 from shoal.schedulers.estimates.curve_fit import MIN_POINTS, finite, fit_slaq
 from shoal.schedulers.estimates.speed import valid_timings
 from shoal.schedulers.policies.base import HELD_WORKER_BONUS, Policy, request_minimum
@@ -57,13 +57,13 @@ class SlaqPolicy(Policy):
         super().__init__(snapshot)
         self._losses = {job.id: _LossForecast(job) for job in snapshot.jobs}
 
-    def request(self, job: Job, granted: int, at_most: int) -> Request:
+    def request(self, job: Job, granted: int, at_most: int) -> SizeRequest:
         if not granted:
             return request_minimum(job)
         loss, held = self._losses[job.id], granted < job.workers
         # A job too young for a fit is at the steep start of its curve, so it goes first.
         urgency = self._urgency(loss, granted) * job.weight * (HELD_WORKER_BONUS if held else 1.0)
-        return Request(Tier.GROW, (-job.priority, loss.known, -urgency, granted, not held), granted + 1)
+        return SizeRequest(Tier.GROW, (-job.priority, loss.known, -urgency, granted, not held), granted + 1)
 
     def describe_progress(self, job: Job, left_s: float | None) -> str:
         loss = self._losses[job.id]

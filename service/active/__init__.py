@@ -1,4 +1,4 @@
-"""The rows of all that is unfinished, which the reconciler and the searches change during a turn.
+"""The database rows of unfinished jobs, searches and blocks, as one turn of the reconciler changes them.
 
-It may use `jobs`, `tenants`, `telemetry` and `db`.
+Of the service's folders, it may use `jobs`, `tenants`, `telemetry` and `db`.
 """

@@ -1,4 +1,4 @@
 """What jobs keep in storage: uploads, checkpoints, outputs and registered models.
 
-It may use `identity` and `db`.
+Of the service's folders, it may use `identity` and `db`.
 """

@@ -126,7 +126,7 @@ class Attempt:
             case s.Heartbeat():
                 supervisor.heard_at = self._clock()
                 return
-            case s.Output(lines):
+            case s.Printed(lines):
                 self._outbox.log(name, rank, lines)
                 return
             case _ if supervisor.over:

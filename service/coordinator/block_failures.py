@@ -1,4 +1,4 @@
-"""What happens when a block dies: each way in which that is noticed, and how the job goes on without it."""
+"""What happens when a block dies. However the coordinator notices it, `BlockFailures.lose` is called."""
 
 from dataclasses import dataclass
 

@@ -33,7 +33,7 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
-class Output:
+class Printed:
     lines: list[str]
 
 
@@ -78,4 +78,4 @@ class Terminate:
     grace_s: float
 
 
-FromSupervisor = Supervising | Started | Heartbeat | Output | Noticed | Warned | Exited | Closing
+FromSupervisor = Supervising | Started | Heartbeat | Printed | Noticed | Warned | Exited | Closing

@@ -1,4 +1,4 @@
 """Checks of what the service needs, which say what is wrong before a job has to.
 
-It may use `runtime`, `settings` and `db`.
+Of the service's folders, it may use `runtime` and `db`.
 """

@@ -1,4 +1,4 @@
 """What jobs have recorded: events, metrics and logs, to read and in the end to delete.
 
-It may use `identity` and `db`.
+Of the service's folders, it may use `identity` and `db`.
 """

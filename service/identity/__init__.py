@@ -1,4 +1,4 @@
 """Users, their roles and tokens, signing in, and the audit trail.
 
-It may use `db`.
+Of the service's folders, it may use `db`.
 """

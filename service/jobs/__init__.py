@@ -1,4 +1,4 @@
 """Checking, submitting, listing and controlling jobs. It writes what is wanted, and runs nothing.
 
-It may use `artifacts`, `tenants`, `identity` and `db`.
+Of the service's folders, it may use `artifacts`, `tenants`, `identity` and `db`.
 """

@@ -32,12 +32,12 @@ def submit(context: Context, caller: Caller, spec: JobSpec, idempotency_key: str
 def begin_submit(context: Context, caller: Caller, spec: JobSpec, key: str | None) -> Future[wire.Job]:
     """`submit`, for a caller that cannot block."""
 
-    def accept(requests: list[submission.Request]) -> list[wire.Job | Exception]:
+    def accept(requests: list[submission.JobRequest]) -> list[wire.Job | Exception]:
         outcomes = submission.accept(context, requests)
         context.changed.set()
         return [one if isinstance(one, Exception) else describe(one) for one in outcomes]
 
-    request = submission.Request(caller, admission.with_tenant(caller, spec), sha256(key) if key else None)
+    request = submission.JobRequest(caller, admission.with_tenant(caller, spec), sha256(key) if key else None)
     return context.submissions.add(request, accept)
 
 

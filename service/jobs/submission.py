@@ -30,7 +30,7 @@ _ByKey = dict[tuple[str, str | None], tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     caller: Caller
     spec: JobSpec
     key: str | None
@@ -49,7 +49,7 @@ class _NewJob:
         return self.spec.name or self.spec.recipe or self.id
 
 
-def accept(context: Context, requests: list[Request]) -> Sequence[tables.Job | Exception]:
+def accept(context: Context, requests: list[JobRequest]) -> Sequence[tables.Job | Exception]:
     """Returns each request's job or refusal. They share a transaction, and are tried alone if it fails."""
     try:
         return _accept(context, requests)
@@ -74,14 +74,14 @@ def request_digest(spec: JobSpec) -> str:
     return sha256(json.dumps(spec.model_dump(exclude_defaults=True), sort_keys=True))
 
 
-def _accept_alone(context: Context, request: Request) -> tables.Job | Exception:
+def _accept_alone(context: Context, request: JobRequest) -> tables.Job | Exception:
     try:
         return retry_if_raced(lambda: _accept(context, [request])[0])
     except Exception as error:
         return error
 
 
-def _accept(context: Context, requests: list[Request]) -> list[tables.Job | Exception]:
+def _accept(context: Context, requests: list[JobRequest]) -> list[tables.Job | Exception]:
     outcomes: list[str | Exception] = []
     new: list[tuple[_NewJob, Caller]] = []
     with context.database.write() as session:
@@ -106,7 +106,7 @@ def _accept(context: Context, requests: list[Request]) -> list[tables.Job | Exce
     return [jobs[one] if isinstance(one, str) else one for one in outcomes]
 
 
-def _earlier_jobs(session: Session, requests: list[Request]) -> _ByKey:
+def _earlier_jobs(session: Session, requests: list[JobRequest]) -> _ByKey:
     if not (keys := [request.key for request in requests if request.key]):
         return {}
     wanted = {"tenants": list({request.spec.tenant for request in requests}), "keys": keys}
@@ -114,7 +114,7 @@ def _earlier_jobs(session: Session, requests: list[Request]) -> _ByKey:
     return {(tenant, key): (job_id, digest) for tenant, key, job_id, digest in rows}
 
 
-def _find_repeated(request: Request, known: _ByKey) -> str | None:
+def _find_repeated(request: JobRequest, known: _ByKey) -> str | None:
     place = request.spec.tenant, request.key
     if not (request.key and place in known and request.caller.has(Role.MEMBER, request.spec.tenant)):
         return None
@@ -124,7 +124,7 @@ def _find_repeated(request: Request, known: _ByKey) -> str | None:
     return job_id
 
 
-def _admit(session: Session, request: Request, checker: admission.Checker, most_queued: int) -> _NewJob:
+def _admit(session: Session, request: JobRequest, checker: admission.Checker, most_queued: int) -> _NewJob:
     spec = checker.admit(request.caller, request.spec)
     checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
     spec = starting_weights.resolve(session, spec)

@@ -1,4 +1,4 @@
 """What the service says about itself: its log, and its metrics for Prometheus.
 
-It may use `cluster`, `identity` and `db`.
+Of the service's folders, it may use `identity` and `db`.
 """

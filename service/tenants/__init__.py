@@ -1,4 +1,4 @@
 """Tenants: their quotas, usage and secrets.
 
-It may use `identity` and `db`.
+Of the service's folders, it may use `identity` and `db`.
 """

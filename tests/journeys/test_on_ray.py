@@ -90,7 +90,7 @@ def server(cluster, folder):
 @pytest.fixture
 def client(server):
     server.client.update_cluster(ClusterPatch(policy="shoal"))
-    server.client.update_tenant("default", TenantPatch(ceiling={}))
+    server.client.update_tenant("default", TenantPatch(ceiling={"cpus": None}))
     yield server.client
     for job in server.client.jobs():
         server.client.cancel(job.id)

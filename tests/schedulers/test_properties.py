@@ -21,10 +21,11 @@ from shoal.schedulers import (
     Tenant,
     policy_named,
 )
+from shoal.schedulers.allocation.fair_share import Fairness
 from tests.support.snapshots import GPU, carried_out, moves
 
 SEEDS = range(40)
-WITH_GUARANTEES = sorted(set(POLICY_NAMES) - {"fifo", "drf"})
+WITH_GUARANTEES = sorted(name for name in POLICY_NAMES if policy_named(name).fairness is Fairness.GUARANTEES)
 NONSENSE = (math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-300, 1e300, 1.0, 50.0)
 
 

@@ -1,6 +1,6 @@
 """The built-in recipes: ordinary `Loop` scripts, run as `python -m shoal.trainers.recipes NAME`.
 
-They may use what a user's script may: the names of `shoal.trainers`.
+They train through `Loop`, and may also use the optimisers and the node's cache of data sets.
 """
 
 

@@ -1,7 +1,7 @@
 """Compressors: ways to sum a flat vector of deltas over all blocks in fewer bytes.
 
-A new compressor is a subclass of `Compressor` and an entry in `compressor_for`. The spec accepts its name
-once that is listed in `Sync.compression`.
+A new compressor is a subclass of `Compressor`, an entry in `compressor_for`, and a name in the spec's
+`Sync.compression`. Its `sum` is called again for the same round if a block is lost.
 """
 
 import math

@@ -1,4 +1,4 @@
 """What happens between two rounds: joining, evaluating, saving, a change of leader, the end.
 
-It may use the coordinator's `state`, `metrics` and `rounds`.
+It may use the coordinator's `state`, `metrics` and `rounds`, and what those use.
 """

@@ -16,7 +16,7 @@ from shoal.service.coordinator.supervision import (
     Exited,
     FromSupervisor,
     Heartbeat,
-    Output,
+    Printed,
     Started,
     Supervising,
     Terminate,
@@ -149,4 +149,4 @@ class OutputRelay:
     def _send(self, lines: list[str]) -> None:
         self._last_lines.extend(lines)
         for start in range(0, len(lines), MAX_BATCH_LINES):
-            self._connection.send(Output(lines[start : start + MAX_BATCH_LINES]))
+            self._connection.send(Printed(lines[start : start + MAX_BATCH_LINES]))

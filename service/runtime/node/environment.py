@@ -1,4 +1,4 @@
-"""The environment that a job's command runs in."""
+"""The environment variables of a job's command, and the worker's placement from which they follow."""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""A worker's folders for one assignment: the job's code comes in, and its output goes out."""
+"""Prepares a worker for one assignment: the job's code, its `WorkerSettings` and its output folder."""
 
 import fcntl
 import hashlib

@@ -62,7 +62,7 @@ class _Actor:
             self.death = str(error).strip().splitlines()[-1][:500]
 
 
-class RayDriver:
+class RayConnection:
     """A `Runtime`, for a process that is connected to Ray. Its actors are named, and outlive it."""
 
     def __init__(self, notices: NoticeSource | None, own_cluster: bool) -> None:
@@ -226,12 +226,12 @@ def _serve(server: Connection) -> None:
     """Replies to each call with its result, or with the exception that the server is to raise."""
     address, namespace, notices, own_cluster = server.recv()
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
-    driver = RayDriver(notices, own_cluster)
+    connection = RayConnection(notices, own_cluster)
     server.send(None)
     while True:
         method, arguments = server.recv()
         try:
-            reply = getattr(driver, method)(*arguments)
+            reply = getattr(connection, method)(*arguments)
         except ClusterIncompatible as error:
             reply = error
         except Exception as error:

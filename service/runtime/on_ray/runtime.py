@@ -62,9 +62,9 @@ class RayRuntime:
         self._given_access = ClusterAccess(address, {}) if address else None
         self._own_cluster = None if address else ManagedCluster(self._log, nodes, slots)
         self._nodes_expected = 0 if address else nodes
-        self._driver_settings = (f"shoal-{installation}", notices, self._own_cluster is not None)
+        self._child_settings = (f"shoal-{installation}", notices, self._own_cluster is not None)
         self._closed = False
-        self._driver: _Driver | None = None
+        self._child: _ConnectionProcess | None = None
         self._retry_at_s = 0.0
         self._lock = threading.Lock()
 
@@ -107,28 +107,28 @@ class RayRuntime:
     def _call(self, method: str, *arguments: object) -> Any:
         with self._lock:
             access = self._own_cluster.access if self._own_cluster else self._given_access
-            if self._driver and self._driver.access != access:
+            if self._child and self._child.access != access:
                 self._disconnect()
             if access is None or self._closed:
                 raise ClusterUnreachable("Ray is starting")
-            if self._driver is None:
+            if self._child is None:
                 if time.monotonic() < self._retry_at_s:
                     raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}")
-                self._driver = _Driver(access, self._driver_settings, self._log)
+                self._child = _ConnectionProcess(access, self._child_settings, self._log)
             try:
-                return self._driver.call(method, arguments)
+                return self._child.call(method, arguments)
             except (OSError, EOFError) as error:
                 self._disconnect()
                 self._retry_at_s = time.monotonic() + _RECONNECT_DELAY_S
                 raise ClusterUnreachable(f"there is no connection to Ray; see {self._log}") from error
 
     def _disconnect(self) -> None:
-        if self._driver:
-            self._driver.close()
-        self._driver = None
+        if self._child:
+            self._child.close()
+        self._child = None
 
 
-class _Driver(ChildProcess):
+class _ConnectionProcess(ChildProcess):
     """The child process. `OSError` and `EOFError` mean that it is of no more use."""
 
     def __init__(self, access: ClusterAccess, settings: tuple[object, ...], log: Path) -> None:

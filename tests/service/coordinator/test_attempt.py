@@ -93,7 +93,7 @@ def test_a_command_without_a_loop_is_retired_by_sigterm():
 
 def test_records_are_repeated_until_acknowledged():
     bench = Bench()
-    bench.attempt.supervisor_said("b", 0, s.Output([str(number) for number in range(6000)]))
+    bench.attempt.supervisor_said("b", 0, s.Printed([str(number) for number in range(6000)]))
     first = bench.status().records
     assert first.more
     assert bench.status().records == first

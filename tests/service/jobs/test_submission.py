@@ -18,7 +18,7 @@ from tests.support.processes import wait_until
 
 
 def request(key=None, caller=ADMIN, **fields):
-    return submission.Request(caller, JobSpec(**{"command": "true"} | fields), key)
+    return submission.JobRequest(caller, JobSpec(**{"command": "true"} | fields), key)
 
 
 def test_each_request_of_a_batch_is_judged_as_if_it_came_alone(service):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from shoal.protocol.channel import Decoder, encode
-from shoal.service.coordinator.supervision import Closing, Exited, FromSupervisor, Output
+from shoal.service.coordinator.supervision import Closing, Exited, FromSupervisor, Printed
 from shoal.service.runtime.interface import Assignment
 from shoal.spec import JobSpec
 from shoal.storage.stores import Storage, upload_key
@@ -39,12 +39,14 @@ class Call:
 
     def line(self):
         """Waits for more output, and gives the latest line."""
-        return self.until(Output).lines[-1]
+        return self.until(Printed).lines[-1]
 
     def finish(self):
         self.error = self.until(Closing).error
         self.exited = next(message for message in self.heard if isinstance(message, Exited))
-        self.lines = [line for message in self.heard if isinstance(message, Output) for line in message.lines]
+        self.lines = [
+            line for message in self.heard if isinstance(message, Printed) for line in message.lines
+        ]
         return self
 
     def send(self, message):

@@ -13,7 +13,7 @@ from shoal.service.coordinator.supervision import (
     Exited,
     Heartbeat,
     Noticed,
-    Output,
+    Printed,
     Terminate,
     Warned,
 )
@@ -224,7 +224,7 @@ def test_heartbeats_pause_while_any_process_of_the_command_is_stopped(run):
 def test_a_flood_of_output_arrives_whole_in_bounded_batches(run):
     call = run("seq 100000").finish()
     assert call.lines == [str(n) for n in range(1, 100_001)]
-    assert max(len(each.lines) for each in call.heard if isinstance(each, Output)) <= MAX_BATCH_LINES
+    assert max(len(each.lines) for each in call.heard if isinstance(each, Printed)) <= MAX_BATCH_LINES
 
 
 def test_when_the_coordinator_hangs_up_the_command_dies_and_stores_nothing(run, coordinator, block):
