@@ -50,6 +50,12 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection would look through all that the tests import.
 
 
+def pytest_runtest_logfinish():
+    # Each `Loop` searches the heap for schedulers, which would get slower with all that earlier tests left.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_sessionfinish():
     gc.freeze()  # Collecting on the way out takes up to a minute.
 

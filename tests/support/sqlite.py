@@ -1,4 +1,4 @@
-"""Cheap SQLite: a new database is copied from a migrated one, and no commit waits for the disk."""
+"""Cheap SQLite: a new database is a copy of a migrated one, no commit waits, and SQL is compiled once."""
 
 import sqlite3
 import tempfile
@@ -32,3 +32,22 @@ def _never_sync(connection, _record):
     """Only a crash of the whole machine could show the difference."""
     if isinstance(connection, sqlite3.Connection):
         connection.execute("PRAGMA synchronous = OFF")
+
+
+class _CompiledOnce(dict):
+    """SQLAlchemy's keys begin with an engine's own dialect, so each test would compile all again."""
+
+    def get(self, key):
+        return super().get(key[1:])
+
+    def __setitem__(self, key, statement):
+        super().__setitem__(key[1:], statement)
+
+
+_COMPILED = _CompiledOnce()
+
+
+@event.listens_for(Engine, "engine_connect")
+def _share_compiled_statements(connection):
+    if connection.dialect.name == "sqlite":
+        connection.execution_options(compiled_cache=_COMPILED)
