@@ -19,6 +19,8 @@ from tests.support.cluster import FakeCluster, scripted_service, settle
 from tests.support.process_runtime import ProcessRuntime
 from tests.support.served import served
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def scripted(installation):
@@ -113,7 +115,6 @@ def test_a_finished_search_goes_on_from_its_stored_results(installation):
         assert [briefed[trial.number].results[-1].value for trial in before] == [one.value for one in before]
 
 
-@pytest.mark.slow
 def test_the_paused_job_ends_with_the_weights_of_the_one_that_was_never_paused(installation, tmp_path):
     with Service(installation.settings, ProcessRuntime()) as service, served(service) as url:
         service.start()

@@ -163,6 +163,7 @@ def test_reports_are_averaged_whoever_makes_them(tmp_path):
 
 @pytest.mark.parametrize("sync", [{}, {"local_steps": 2, "block_rounds": 3, "overlap": True}])
 @pytest.mark.parametrize(("how", "epochs"), [("stop", [0]), ("break", [0, 1, 2]), ("continue", [0, 1, 2])])
+@pytest.mark.slow
 def test_one_worker_going_its_own_way_hangs_nobody(tmp_path, sync, how, epochs):
     def train(_job, _block, rank):
         model, loop = make(size=90, batch_size=6, epochs=3)

@@ -18,6 +18,8 @@ from shoal.upload import archive
 from tests.support.cluster import settle, skip_ahead
 from tests.support.served import start_job, store_checkpoint, store_output
 
+pytestmark = pytest.mark.slow
+
 
 def test_submit_uploads_the_folder_of_a_command_only(shoal, service, spec, tmp_path):
     job = shoal("submit", spec, "--json").json
@@ -56,7 +58,6 @@ def test_wait_exits_as_the_job_did_with_json_alone_on_stdout(
     assert ("ZeroDivisionError" in outcome.err) == (state == "failed")
 
 
-@pytest.mark.slow
 def test_a_terminal_shows_progress_and_ctrl_c_detaches(service, spec):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "shoal", "submit", spec, "--wait", "--json"]
@@ -158,7 +159,6 @@ def test_an_error_is_one_line_on_stderr(shoal, spec):
         assert cause in outcome.err
 
 
-@pytest.mark.slow
 def test_client_commands_import_nothing_heavy(service, spec):
     command = [sys.executable, "-X", "importtime", "-m", "shoal", "submit", spec]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
@@ -167,7 +167,6 @@ def test_client_commands_import_nothing_heavy(service, spec):
     assert not imported & {"torch", "ray", "fastapi", "sqlalchemy", "numpy", "pyarrow", "uvicorn"}
 
 
-@pytest.mark.slow
 def test_a_team_is_set_up_from_a_file_and_works_within_its_roles(shoal, service, spec, tmp_path, monkeypatch):
     file = tmp_path / "tenants.yaml"
     file.write_bytes("\ufefftenants:\r\n- name: vision\r\n  members: {lead@example.org: admin}\r\n".encode())

@@ -19,6 +19,8 @@ from tests.support.cluster import settle
 from tests.support.people import add_tenants, add_user
 from tests.support.served import start_job, store_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def type_in(monkeypatch, raw):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(raw)))
@@ -114,7 +116,6 @@ def test_logs_are_chosen_by_attempt_and_worker_and_wait_exits_as_the_job_did(sho
     assert (outcome.status, outcome.err) == (1, "KeyError\n")
 
 
-@pytest.mark.slow
 def test_curves_are_exported_without_what_was_rolled_back(shoal, service, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -203,7 +204,6 @@ def test_the_schema_takes_the_examples_and_finds_a_typo(shoal):
         jsonschema.validate({"workers": {"maxx": 2}}, schema)
 
 
-@pytest.mark.slow
 def test_a_shell_is_given_completions():
     asked = {"_SHOAL_COMPLETE": "complete_bash", "COMP_WORDS": "shoal models reg", "COMP_CWORD": "2"}
     assert subprocess.check_output([sys.executable, "-m", "shoal"], env=os.environ | asked) == b"register\n"

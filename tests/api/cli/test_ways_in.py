@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from shoal.client import Client
 from shoal.service.jobs import jobs
 from shoal.spec import JobSpec
@@ -49,6 +51,7 @@ def submit_form(api, fields):
     return reply.headers["location"].split("/")[-1]
 
 
+@pytest.mark.slow
 def test_every_way_in_gives_the_same_spec(shoal, service, api, tmp_path):
     api.post("/ui/sign-in", data={"token": service.admin_token}, headers=SAME_ORIGIN)
     path = tmp_path / "job.yaml"

@@ -100,6 +100,7 @@ def test_the_export_holds_no_formula(api, service):
     assert api.get(f"/v1/searches/{search_id}/leaderboard").json()["items"][0]["number"] == 4
 
 
+@pytest.mark.slow
 def test_the_example_is_submitted_steered_and_read_from_the_command_line(shoal, service):
     search_id = json.loads(shoal("submit", EXAMPLE, "--json"))["id"]
     settle(service)

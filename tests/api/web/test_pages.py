@@ -15,6 +15,8 @@ from tests.support.cluster import settle, submit
 from tests.support.searches import look, report, start_search
 from tests.support.served import start_job, store_checkpoint
 
+pytestmark = pytest.mark.slow
+
 RECIPE = {"recipe": "image-classification"}
 
 

@@ -10,6 +10,8 @@ from shoal.service import cluster
 from shoal.service.tenants import tenants
 from tests.support.cluster import ADMIN, events, settle, skip_ahead, states, submit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def database_url(tmp_path):

@@ -9,6 +9,8 @@ from shoal.service import cluster
 from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, FakeCluster, scale, scripted_service, settle, submit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def service(tmp_path, request):

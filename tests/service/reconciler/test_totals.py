@@ -7,6 +7,8 @@ from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, FakeCluster, events, scripted_service, settle
 from tests.support.served import start_job
 
+pytestmark = pytest.mark.slow
+
 
 def pause_and_resume(service, job_id):
     jobs.pause(service, ADMIN, job_id)

@@ -18,6 +18,8 @@ from tests.support.gate import Gate
 from tests.support.scenes import epochs_of, grow_at, linear_loop, pause_at, resume
 from tests.support.threaded_job import run_in_threads
 
+pytestmark = pytest.mark.slow
+
 
 class Made:
     def __init__(self, make):
@@ -79,7 +81,6 @@ def built_differently(gate, names="ab", shift=0):
     list(epochs_of(*linear_loop(torch.arange(128.0).view(32, 4).cos() + shift, layers), gate))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["ba"], "has b.weight where the job's has a.weight"), (["ab", 1], "data set is not")],
@@ -160,7 +161,6 @@ def warms_up_by_hand(gate, after_step):
     torch.save(model.state_dict(), f"../../{os.getpid()}.weights")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("after_step", [False, True])
 def test_a_newcomer_that_restarts_a_warm_up_steps_at_the_leaders_rate(tmp_path, after_step):
     job = grow_at(tmp_path / "job", warms_up_by_hand, 40, [after_step])
@@ -170,7 +170,6 @@ def test_a_newcomer_that_restarts_a_warm_up_steps_at_the_leaders_rate(tmp_path, 
     assert "loop.register" in job.of_kind("warning")[0].message
 
 
-@pytest.mark.slow
 def test_a_warm_up_that_restarts_after_a_pause_fails_the_job(tmp_path):
     job = resume(pause_at(tmp_path, warms_up_by_hand, 40, False), warms_up_by_hand, False)
     assert "a count that began again" in job.last.error

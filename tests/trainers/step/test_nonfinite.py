@@ -17,6 +17,8 @@ from tests.support.forked_job import run_forked
 from tests.support.scenes import epochs_of, linear_loop
 from tests.support.threaded_job import run_in_threads
 
+pytestmark = pytest.mark.slow
+
 POISON = 17
 
 
@@ -103,7 +105,6 @@ def diverges(how, epochs):
             model.bias.data.fill_(math.nan)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "epochs", "cause"),
     [

@@ -13,6 +13,8 @@ from tests.support.gate import Gate
 from tests.support.scenes import epochs_of, linear_loop
 from tests.support.threaded_job import run_in_threads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("size", "batch_size", "micro_batch", "spec"),
@@ -60,7 +62,6 @@ def notes_its_passes(gate, sizes):
             loop.step(model(batch).mean())
 
 
-@pytest.mark.slow
 def test_a_lost_blocks_samples_come_in_passes_of_the_size_that_was_checked(tmp_path):
     gate = Gate(16)
     with ForkedJob(tmp_path, notes_its_passes, gate, tmp_path / "sizes", sync={}, workers={"min": 4}) as job:
@@ -73,7 +74,6 @@ def test_a_lost_blocks_samples_come_in_passes_of_the_size_that_was_checked(tmp_p
     assert set((tmp_path / "sizes").read_text().split()) == {"4"}
 
 
-@pytest.mark.slow
 def test_a_job_trains_on_while_a_raised_minimum_is_on_its_way(tmp_path):
     gate = Gate(16)
     with ForkedJob(tmp_path, notes_its_passes, gate, tmp_path / "sizes", sync={}) as job:
@@ -116,7 +116,6 @@ def counts_steps(gate, size):
     keep(loop, count["steps"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("size", "restores"), [(12, 0), (9, 1)])
 def test_a_step_counts_though_the_only_block_that_had_its_batch_is_lost(tmp_path, size, restores):
     gate = Gate(size)

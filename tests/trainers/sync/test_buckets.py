@@ -12,6 +12,8 @@ from shoal.trainers.sync.transport_thread import TransportThread
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):

@@ -153,6 +153,7 @@ def test_what_was_sent_plus_the_residuals_is_all_that_was_learnt(tmp_path, name,
 
 
 @pytest.mark.parametrize("name", ["bf16", "qsgd4", "terngrad"])
+@pytest.mark.slow
 def test_workers_agree_and_buffers_go_uncompressed(tmp_path, name):
     def run(folder, compression):
         folder.mkdir()

@@ -7,6 +7,8 @@ from torch.overrides import TorchFunctionMode
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 
+pytestmark = pytest.mark.slow
+
 READS = {"item", "tolist", "__float__", "__int__", "__bool__", "numpy", "cpu"}
 
 
