@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PARALLEL := --numprocesses logical --maxprocesses 4
+# Many slow tests mostly wait, so one process more than there are cores keeps them all busy.
+OVERSUBSCRIBED := --numprocesses $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1) --maxprocesses 4
 
 .PHONY: demo test quick gpu floors lint setup constraints
 
@@ -11,7 +13,7 @@ demo: setup
 
 # A Ray cluster needs the machine to itself. Status 5 means that ARGS chose no test of that kind.
 test: setup
-	scripts/loopback-only $(BIN)/pytest -m "not ray" $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS) || [ $$? = 5 ]
+	scripts/loopback-only $(BIN)/pytest -m "not ray" $(OVERSUBSCRIBED) --dist loadfile --no-loadscope-reorder $(ARGS) || [ $$? = 5 ]
 	scripts/loopback-only $(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]
 
 quick: setup

@@ -137,7 +137,7 @@ class ProcessRuntime:
         self.blocks = {}
         self.coordinators = {}
         self._external = external
-        self._fork_server = shared_fork_server() if warm else None
+        self._warm = warm
         self._notices = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -174,7 +174,7 @@ class ProcessRuntime:
     def start_block(self, order):
         if order.name in self.blocks:
             return
-        block = self.blocks[order.name] = ProcessBlock(order, self._fork_server)
+        block = self.blocks[order.name] = ProcessBlock(order, shared_fork_server() if self._warm else None)
         for node in set(order.nodes):
             if node not in self.nodes:
                 block.kill(f"node {node} is gone")
