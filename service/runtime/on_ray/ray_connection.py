@@ -35,7 +35,7 @@ from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, living_nodes
 _BLOCK = versions.actor_name("block", "")
 _COORDINATOR = versions.actor_name("coordinator", "")
 _STOP_GRACE_S = 4
-_HEAD_PATIENCE_S = 20
+_PROTOCOLS_PATIENCE_S = 20
 _SWEEP_INTERVAL_S = 2
 
 _log = logging.getLogger(__name__)
@@ -74,16 +74,17 @@ class RayConnection:
         self._demand = AutoscalerRequests()
         self._block_class: Any = ray.remote(BlockActor)
         self._coordinator_class: Any = ray.remote(CoordinatorActor)
-        self._adopt()
+        self._adopt(ray.util.list_named_actors())
         self._refresh(patience_s=3)
-        self._nodes(_HEAD_PATIENCE_S)  # The first `observe` should already know the nodes' protocols.
+        self._nodes(_PROTOCOLS_PATIENCE_S)  # The first `observe` should already know the nodes' protocols.
         threading.Thread(target=self._keep_sweeping, name="sweeper", daemon=True).start()
 
     def observe(self) -> ClusterView:
-        nodes = self._nodes()
-        self._refuse_other_releases(head=nodes[0])
+        nodes, names = self._nodes(), ray.util.list_named_actors()
+        _refuse_other_releases(nodes[0], names)
+        _end_blocks_of_other_releases(names)
         self._demand.withdraw_if_nodes_came(nodes)
-        self._adopt()
+        self._adopt(names)
         self._refresh(patience_s=0.05)
         blocks, coordinators = {}, {}
         for name, actor in list(self._actors.items()):
@@ -130,19 +131,6 @@ class RayConnection:
         known = self._protocols.of([node.id for node in nodes], patience_s) if self._protocols else {}
         return [replace(node, protocol=known.get(node.id, PROTOCOL)) for node in nodes]
 
-    def _refuse_other_releases(self, head: Node) -> None:
-        names = ray.util.list_named_actors()
-        if message := versions.foreign_coordinators(names):
-            raise ClusterIncompatible(message)
-        if head.protocol != PROTOCOL:
-            mismatch = describe_mismatch("Ray's head", head.protocol)
-            raise ClusterIncompatible(f"{mismatch} Restart Ray with this release, and jobs go on.")
-        # With no coordinator of their own release, these blocks are idle, and only hold resources.
-        for name, (protocol, _) in versions.actors_of("block", names).items():
-            if protocol != PROTOCOL:
-                with suppress(ValueError):
-                    ray.kill(ray.get_actor(name))
-
     def _start(self, name: str, actor_class: Any, node: str, *arguments: object) -> None:
         if name not in self._actors:
             options = actor_class.options(
@@ -156,8 +144,8 @@ class RayConnection:
             )
             self._actors[name] = _Actor(options.remote(*arguments))
 
-    def _adopt(self) -> None:
-        for name in set(ray.util.list_named_actors()) - self._actors.keys():
+    def _adopt(self, names: list[str]) -> None:
+        for name in set(names) - self._actors.keys():
             if name.startswith((_BLOCK, _COORDINATOR)):
                 # It may have died since it was listed.
                 with suppress(ValueError):
@@ -209,6 +197,22 @@ class RayConnection:
         for tag, group in groups:
             if tag not in living:
                 ray.util.remove_placement_group(group)
+
+
+def _refuse_other_releases(head: Node, actor_names: list[str]) -> None:
+    if message := versions.foreign_coordinators(actor_names):
+        raise ClusterIncompatible(message)
+    if head.protocol != PROTOCOL:
+        mismatch = describe_mismatch("Ray's head", head.protocol)
+        raise ClusterIncompatible(f"{mismatch} Restart Ray with this release, and jobs go on.")
+
+
+def _end_blocks_of_other_releases(actor_names: list[str]) -> None:
+    """With no coordinator of their own release, these blocks are idle, and only hold resources."""
+    for name, (protocol, _) in versions.actors_of("block", actor_names).items():
+        if protocol != PROTOCOL:
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(name))
 
 
 def _block_view(actor: _Actor) -> BlockView:
