@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from sqlalchemy import select
+
 from shoal.service.active.rows import ActiveRows
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
@@ -62,6 +64,8 @@ def _calls_for_job(
                 context.storage.url,
                 tenant_secrets.values(rows.session, context.vault, job.spec),
                 starting_weights.source(rows.session, job.spec),
+                job_name=job.name,
+                search_id=rows.session.scalar(select(tables.Trial.search_id).filter_by(job_id=job.id)),
             )
             calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)
     return calls

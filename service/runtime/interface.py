@@ -65,6 +65,10 @@ class Assignment:
     """The values of the spec's `secrets`, as far as they can be read."""
     start_from: tuple[str, str] | None = None
     """The job and checkpoint that the spec's `start_from` stands for."""
+    job_name: str = field(kw_only=True)
+    """The name that the job is listed under, which it has even if its spec gives none."""
+    search_id: str | None = None
+    """The search of which the job is a trial."""
 
 
 @dataclass(frozen=True)

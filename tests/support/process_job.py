@@ -56,7 +56,14 @@ class ProcessJob(Poller):
         settings = self.settings
         block.assign(
             Assignment(
-                name, JOB_ID, settings.attempt, self.spec, self.server.address, SECRET, settings.storage
+                name,
+                JOB_ID,
+                settings.attempt,
+                self.spec,
+                self.server.address,
+                SECRET,
+                settings.storage,
+                job_name=JOB_ID,
             )
         )
         return name

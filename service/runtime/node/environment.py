@@ -65,7 +65,7 @@ def base_environment(cpus: int) -> dict[str, str]:
 
 def command_environment(placement: WorkerPlacement, assignment: Assignment) -> dict[str, str]:
     """A command's variables. The job's `env` overrides the defaults, but not ranks and addresses."""
-    defaults = base_environment(placement.cpus)
+    defaults = base_environment(placement.cpus) | _about_the_job(assignment)
     if _is_loopback(placement.master.rpartition(":")[0]):
         # Left alone, Gloo and NCCL look the machine's name up and listen on its outward address.
         loopback = socket.if_indextoname(1)
@@ -78,6 +78,18 @@ def command_environment(placement: WorkerPlacement, assignment: Assignment) -> d
             placement, rank=0, nodes=[""], gpus=[placement.gpus[placement.rank]], master="127.0.0.1:0"
         )
     return defaults | assignment.spec.env | assignment.secrets | _as_torchrun(placement, assignment)
+
+
+def _about_the_job(assignment: Assignment) -> dict[str, str]:
+    """What a script needs to name its run in an experiment tracker."""
+    values = {
+        "SHOAL_JOB_ID": assignment.job_id,
+        "SHOAL_JOB_NAME": assignment.job_name,
+        "SHOAL_TENANT": assignment.spec.tenant,
+        "SHOAL_ATTEMPT": assignment.attempt,
+        "SHOAL_SEARCH_ID": assignment.search_id,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _as_torchrun(placement: WorkerPlacement, assignment: Assignment) -> dict[str, str]:

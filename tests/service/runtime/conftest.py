@@ -78,8 +78,9 @@ class ScriptedCoordinator:
             self.storage.put(upload_key(name), io.BytesIO(packed.getvalue()))
             spec["code"] = name
         address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        spec = JobSpec(command=command, **spec)
         return Assignment(
-            name, "job", 1, JobSpec(command=command, **spec), address, "s3cret", self.storage.url
+            name, "job", 1, spec, address, "s3cret", self.storage.url, job_name=spec.name or "job"
         )
 
     def answer(self):

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -90,6 +91,22 @@ def test_the_command_gets_its_settings_and_no_credentials(coordinator, new_block
     assert settings["block_dir"] == json.loads(first[1])["block_dir"]
     assert settings["output_dir"] != json.loads(first[1])["output_dir"]
     assert second[2] == sys.executable
+
+
+@pytest.mark.parametrize("elastic", [True, False])
+@pytest.mark.parametrize("command", ["python env.py", "exec python env.py"], ids=["forked", "in a shell"])
+def test_the_command_is_told_which_job_it_is(coordinator, new_block, command, elastic):
+    name = """007 $(echo hi) `echo ho` 'a' "b" \\ é 鱼\n"""
+    block = new_block(fork_server=shared_fork_server())
+
+    def variables(search_id, **spec):
+        work = coordinator.assignment(command, {"env.py": SHOW_ENV}, elastic=elastic, tenant="1e5", **spec)
+        block.assign(replace(work, attempt=3, search_id=search_id))
+        env = json.loads(coordinator.answer().finish().lines[-1])
+        return [env.get(f"SHOAL_{one}") for one in ("JOB_ID", "JOB_NAME", "TENANT", "ATTEMPT", "SEARCH_ID")]
+
+    assert variables("s1", name=name) == ["job", name, "1e5", "3", "s1"]
+    assert variables(None, env={"SHOAL_JOB_NAME": "mine"}) == ["job", "mine", "1e5", "3", None]
 
 
 def test_a_job_that_is_not_elastic_runs_as_under_torchrun(coordinator, new_block):
