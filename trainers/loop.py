@@ -3,7 +3,7 @@
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import islice
@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import arguments
-from shoal.trainers.data.source import check_dataset, source_for
+from shoal.trainers.data.source import source_for
+from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
@@ -134,18 +135,14 @@ class Loop:
         with self._autocast(enabled=False):
             self._session.step(loss, torch.autograd.backward)
 
-    def evaluate(
-        self,
-        dataset: Any,
-        score: Callable[[Any], Mapping[str, SupportsFloat]],
-        *,
-        batch_size: int | None = None,
-    ) -> dict[str, float]:
-        """Averages metrics over a data set. `score` takes a batch, and returns that batch's means by name.
+    def evaluate(self, dataset: Any, score: Scorer, *, batch_size: int | None = None) -> dict[str, Any]:
+        """Scores a data set or a stream. `score` takes a batch, and returns that batch's values by name.
+
+        A plain number is the batch's mean over its samples. `Mean`, `Sum` and `Gather` combine in other ways.
+        A metric of torchmetrics that `score` updates holds the whole data set's state afterwards.
 
         After an epoch's batches, the workers that call this share the samples. Elsewhere each does them all.
         """
-        check_dataset(dataset)
         at_once = self._largest_pass if batch_size is None else batch_size
         arguments.check_count("batch_size", at_once)
         # Workers share an evaluation only if they have come to it by the same lines of the script.

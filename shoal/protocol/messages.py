@@ -162,14 +162,25 @@ class Evaluate:
     """After an epoch: this worker would share an evaluation with those that ask for the same."""
 
     what: str
-    size: int
+    parts: int
+    """How many batches or shards there are to share."""
+
+
+@dataclass(frozen=True)
+class ResultPiece:
+    """Some bytes of the result of scoring a span of an evaluation's parts."""
+
+    span: Span
+    offset: int
+    base64: str
+    last: bool
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The answer to a `Score`: each metric's sum over the samples."""
+    """The answer to a `Score`: the next piece of this worker's result, if any is left."""
 
-    sums: dict[str, float]
+    piece: ResultPiece | None
 
 
 @dataclass(frozen=True)
@@ -370,16 +381,20 @@ class TakeOverFiles:
 
 @dataclass(frozen=True)
 class Score:
-    """Evaluate these samples. Like `Evaluated`, it goes only to a worker that waits in an evaluation."""
+    """A turn of an evaluation. Like `Evaluated`, it goes only to a worker that waits in one."""
 
-    spans: list[Span]
+    span: Span | None
+    """The parts that this worker is to score now."""
+    piece_bytes: int
+    pieces: list[ResultPiece]
+    """What all workers sent in the last turn."""
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The evaluation is over."""
+    """The evaluation is over. A worker that has been sent no piece at all is to do it alone."""
 
-    values: dict[str, float]
+    pieces: list[ResultPiece]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from torch import nn
 from shoal.trainers import Loop
 from tests.support.forked_job import ForkedJob
 from tests.support.gate import Gate
+from tests.support.threaded_job import run_in_threads
 
 
 def linear_loop(dataset=None, model=None, **options):
@@ -58,3 +59,14 @@ def grow_at(folder, script, position, first=(), second=(), **spec):
         gate.move_to()
         job.last = job.finish()
     return job
+
+
+def evaluate_in_threads(folder, evaluate, blocks=(1, 1, 1)):
+    """Runs a job of one step, after which each worker calls `evaluate(loop)` for its entry in `values`."""
+
+    def script(*_):
+        model, loop = linear_loop(torch.ones(8, 4), epochs=1)
+        (result,) = [evaluate(loop) for _ in epochs_of(model, loop)]
+        return result
+
+    return run_in_threads(folder, script, blocks)

@@ -11,7 +11,6 @@ from collections import Counter, deque, namedtuple
 from functools import partial
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import count
 from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
@@ -31,6 +30,8 @@ class ModelBlock:
         self.job, self.name, self.size = job, name, size
         self.inboxes = [deque() for _ in range(size)]
         self.outboxes = [deque([m.Ready()]) for _ in range(size)]
+        self.evaluated, self.unsent = [[] for _ in range(size)], [[] for _ in range(size)]
+        """For each worker, the pieces of an evaluation's results that it has got, and has yet to send."""
         self.alive = True
         self.terminated = False
         self.anchor = None
@@ -57,9 +58,15 @@ class ModelBlock:
         elif isinstance(message, s.Terminate):
             self.terminated = True
         elif isinstance(message, m.Score):
-            self.outboxes[rank].append(m.Scored({"one": count(message.spans)}))
+            self.evaluated[rank] += message.pieces
+            if span := message.span:
+                last = self.job.random.randrange(2)
+                self.unsent[rank] = [m.ResultPiece(span, at, "", at == last) for at in range(last + 1)]
+            self.outboxes[rank].append(m.Scored(self.unsent[rank].pop(0) if self.unsent[rank] else None))
         elif isinstance(message, m.Evaluated):
-            assert message.values == {"one": 1}, "an evaluation lost or doubled a sample"
+            pieces, self.evaluated[rank] = self.evaluated[rank] + message.pieces, []
+            parts = sorted(part for piece in pieces if piece.last for part in range(*piece.span))
+            assert parts == list(range(7)) or not pieces, "an evaluation lost or doubled a part"
             report = m.Report(self.anchor.total(), {"score": self.job.scores[self.epoch]})
             self.outboxes[rank].extend([report, m.Settled({"notes": str(self.notes)})])
         elif not isinstance(message, m.Welcome | m.TakeOverFiles):

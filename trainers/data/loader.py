@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shoal.protocol.progress import Span
 from shoal.trainers.data.prefetch import Prefetcher
-from shoal.trainers.data.source import SampleSource, samples_at
+from shoal.trainers.data.source import SampleSource
 from shoal.trainers.seeds import Purpose, Seeds, seed_all
 
 
@@ -49,14 +48,6 @@ class BatchLoader:
             return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
         self._seeds.use(Purpose.LOADING, epoch * self._size + positions[0])  # A data set may draw on the GPU.
         return self._on_device(self._samples(load_of(positions)))
-
-    def in_order(self, dataset: Any, spans: list[Span], size: int) -> Iterator[tuple[Any, int]]:
-        """Yields the batches of an evaluation's data set, each with its number of samples."""
-        for start, end in spans:
-            for first in range(start, end, size):
-                self._seeds.use(Purpose.EVALUATION, first)
-                indices = list(range(first, min(first + size, end)))
-                yield self._on_device(self._collate(samples_at(dataset, indices))), len(indices)
 
     def _on_device(self, batch: Any) -> Any:
         return batch if self._device.type == "cpu" else to_device(batch, self._device)

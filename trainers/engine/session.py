@@ -15,19 +15,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import Budget, Span
+from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.source import SampleSource
-from shoal.trainers.engine import evaluation
+from shoal.trainers.engine.evaluation.evaluator import Evaluator
+from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
-from shoal.trainers.seeds import Purpose, Seeds, preserving_random_state
+from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import Stateful, WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
@@ -70,10 +71,10 @@ class Session:
     ) -> None:
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
-        self._model, self._device = model, device
         self._seeds = seeds = Seeds(seed, device, model)
         self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
+        self._evaluator = Evaluator(model, collate, seeds, device, loader_workers)
         self._loader = BatchLoader(source, collate, seeds, device, loader_workers)
         data = {"data": source.fingerprint()} if settings else {}
         coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
@@ -171,17 +172,12 @@ class Session:
         self._upcoming = self._next_event()
         self._seed_for(Purpose.AFTER_STEP, batch)
 
-    def evaluate(self, key: str, dataset: Any, score: evaluation.Scorer, batch_size: int) -> dict[str, float]:
+    def evaluate(self, key: str, dataset: Any, score: Scorer, batch_size: int) -> dict[str, Any]:
         """After an epoch's batches, workers that give the same `key` share the samples."""
-
-        def sums(spans: list[Span]) -> dict[str, float]:
-            with preserving_random_state(self._device):
-                return evaluation.sums(self._model, score, self._loader.in_order(dataset, spans, batch_size))
-
-        size = len(dataset)
-        if self._settings and self._worker.closing_epoch and not self._in_epoch:
-            return evaluation.share(self._coordinator, m.Evaluate(key, size), sums)
-        return {name: total / size for name, total in sums([(0, size)]).items()}
+        shared = self._settings and self._worker.closing_epoch and not self._in_epoch
+        return self._evaluator.evaluate(
+            key, dataset, score, batch_size, self._coordinator if shared else None
+        )
 
     def report(self, values: dict[str, float]) -> None:
         report, worker = m.Report(self._cursor.position, values), self._worker

@@ -1,0 +1,1 @@
+"""A worker's half of an evaluation. Start reading at `evaluator.py`."""

@@ -1,0 +1,38 @@
+"""Scores the parts that the coordinator deals this worker, and exchanges the results with the others."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator
+
+from shoal.protocol import messages as m
+from shoal.protocol.progress import Span
+from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
+
+
+def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[range], Tree]) -> list[Tree]:
+    """Returns all workers' results in the data set's order, or none if no other worker takes part."""
+    unsent: Iterator[m.ResultPiece] = iter(())
+    arriving: dict[Span, io.BytesIO] = {}
+    results: dict[Span, Tree] = {}
+    coordinator.send(request)
+    while True:
+        order = coordinator.next_order()
+        assert isinstance(order, m.Score | m.Evaluated)
+        for piece in order.pieces:
+            if piece.offset == 0:  # This also drops what a lost worker had sent for the same parts.
+                arriving[piece.span] = io.BytesIO()
+            arriving[piece.span].write(base64.b64decode(piece.base64))
+            if piece.last:
+                results[piece.span] = from_bytes(arriving.pop(piece.span).getvalue())
+        if isinstance(order, m.Evaluated):
+            return [results[span] for span in sorted(results)]
+        if order.span:
+            unsent = _pieces(order.span, to_bytes(score(range(*order.span))).numpy().data, order.piece_bytes)
+        coordinator.send(m.Scored(next(unsent, None)))
+
+
+def _pieces(span: Span, content: memoryview, size: int) -> Iterator[m.ResultPiece]:
+    for offset in range(0, len(content), size):
+        text = base64.b64encode(content[offset : offset + size]).decode()
+        yield m.ResultPiece(span, offset, text, last=offset + size >= len(content))
