@@ -79,19 +79,29 @@ def _seed_numpy_and_python(seed: int) -> None:
     random.seed(seed)
 
 
+class RandomState:
+    """The global generators as they are now."""
+
+    def __init__(self, device: torch.device = _CPU) -> None:
+        self._torchs = {generator: generator.get_state() for generator in _torch_generators(device)}
+        self._numpys: Any = np.random.get_state()
+        self._pythons = random.getstate()
+
+    def restore(self) -> None:
+        for generator, state in self._torchs.items():
+            generator.set_state(state)
+        np.random.set_state(self._numpys)
+        random.setstate(self._pythons)
+
+
 @contextmanager
 def preserving_random_state(device: torch.device = _CPU) -> Iterator[None]:
     """Restores the random generators on exit, whatever was seeded or drawn meanwhile."""
-    torchs = {generator: generator.get_state() for generator in _torch_generators(device)}
-    numpys: Any = np.random.get_state()
-    pythons = random.getstate()
+    state = RandomState(device)
     try:
         yield
     finally:
-        for generator, state in torchs.items():
-            generator.set_state(state)
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        state.restore()
 
 
 def seed_what_is_unseeded() -> None:

@@ -72,6 +72,11 @@ class Storage:
         """The size in bytes of each file under a prefix, by its key relative to that prefix."""
         return {key: file.size for key, file in self.listing(prefix).items()}
 
+    def version(self, key: str) -> FileVersion | None:
+        """None if there is no such file."""
+        info = self._fs.get_file_info(self._path(key))
+        return FileVersion(info.size, info.mtime_ns or 0) if info.is_file else None
+
     def listing(self, prefix: str | None = None) -> dict[str, FileVersion]:
         folder = self.place if prefix is None else self._path(prefix)
         found = self._fs.get_file_info(fs.FileSelector(folder, recursive=True, allow_not_found=True))

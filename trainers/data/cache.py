@@ -4,8 +4,10 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from shoal.home import cache_folder
@@ -13,6 +15,7 @@ from shoal.storage.stores import Storage
 
 _DEFAULT_GB = 100
 _PARALLEL = 16
+_CHUNK_BYTES = 1 << 20
 
 
 def cached(url: str) -> Path:
@@ -25,29 +28,60 @@ def cached(url: str) -> Path:
     if not files:
         raise FileNotFoundError("there are no files under that prefix")
 
-    def fetch(folder: Path, key: str) -> None:
-        with storage.read(key) as source:  # It refuses a key that would lead out of the folder.
-            (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / key).open("wb") as target:
-                shutil.copyfileobj(source, target)
-
     def fill(folder: Path) -> None:
         with ThreadPoolExecutor(_PARALLEL) as threads:
-            list(threads.map(lambda key: fetch(folder, key), files))
+            list(threads.map(lambda key: _download(storage, key, folder / key), files))
 
-    name = hashlib.sha256(repr((storage.place, sorted(files.items()))).encode()).hexdigest()[:32]
-    return entry(name, fill, sum(file.size for file in files.values()))
+    return entry(_name(storage.place, sorted(files.items())), fill, sum(file.size for file in files.values()))
+
+
+@contextmanager
+def cached_file(storage: Storage, key: str) -> Iterator[Path]:
+    """A copy of one file on this node, under the same name. After the exit it may be evicted."""
+    if not (version := storage.version(key)):
+        raise FileNotFoundError("there is no such file")
+    name, file_name = _name(storage.place, key, version), key.rpartition("/")[2]
+    lock = _mark_in_use(name)
+    try:
+        yield _filled(name, lambda new: _download(storage, key, new / file_name), version.size) / file_name
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if this process has forked meanwhile.
+        os.close(lock)
 
 
 def entry(name: str, fill: Callable[[Path], object], size: int = 0) -> Path:
     """The cache's folder of this name. If it is missing, room is made for `size` bytes and it is filled."""
+    _mark_in_use(name)  # The descriptor is never closed, so the folder stays until the process ends.
+    return _filled(name, fill, size)
+
+
+def _name(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def _download(storage: Storage, key: str, path: Path) -> None:
+    with storage.read(key) as source:  # It refuses a key that would lead out of the folder.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as target:
+            while chunk := source.read(_CHUNK_BYTES):
+                if not threading.main_thread().is_alive():  # Python is waiting for this thread, to exit.
+                    raise InterruptedError("the script has ended")
+                target.write(chunk)
+
+
+def _mark_in_use(name: str) -> int:
+    """Returns a descriptor whose lock keeps the folder from being evicted."""
+    used = cache_folder("datasets") / f"{name}.used"
+    lock = os.open(used, os.O_CREAT | os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    used.touch()
+    return lock
+
+
+def _filled(name: str, fill: Callable[[Path], object], size: int) -> Path:
     root = cache_folder("datasets")
     folder, unfinished = root / name, root / f"{name}.partial"
-    # This descriptor is never closed: its lock says that the folder is in use, until the process ends.
-    fcntl.flock(os.open(root / f"{name}.used", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
-    (root / f"{name}.used").touch()
-    with (root / f"{name}.filling").open("w") as filling:
-        fcntl.flock(filling, fcntl.LOCK_EX)
+    with _locked(root / f"{name}.filling"):
         if not folder.exists():
             shutil.rmtree(unfinished, ignore_errors=True)  # Left by a worker that was killed.
             _make_room(root, name, size)
@@ -60,11 +94,20 @@ def entry(name: str, fill: Callable[[Path], object], size: int = 0) -> Path:
     return folder
 
 
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Another thread may have forked meanwhile.
+
+
 def _make_room(root: Path, name: str, size: int) -> None:
     """Deletes the folders that have gone unused for longest, and reserves the room."""
     limit = _limit()
-    with (root / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(root / "lock"):
         others = {path.stem: int(path.read_text() or 0) for path in root.glob("*.size") if path.stem != name}
         for other in sorted(others, key=lambda other: (root / f"{other}.used").stat().st_mtime):
             if size <= limit < size + sum(others.values()) and _evict(root, other):

@@ -18,7 +18,7 @@ _LONGEST_S = 2.0
 _TOLERANCE = 1e-3
 """Processors differ in how they round when they resize an image."""
 
-_Summary = dict[str, tuple[float, float]]
+Summary = dict[str, tuple[float, float]]
 """For each leaf of a sample, by its path: a weighted sum, and the size against which sums are compared."""
 
 
@@ -26,7 +26,7 @@ class DatasetFingerprint:
     """Augmentation does not change it: global generators are seeded, and what still varies is left out."""
 
     def __init__(self, dataset: Any) -> None:
-        self._summaries: dict[int, _Summary] = {}
+        self._summaries: dict[int, Summary] = {}
         varying: set[str] = set()
         deadline_s = time.monotonic() + _LONGEST_S
         with preserving_random_state():
@@ -40,12 +40,12 @@ class DatasetFingerprint:
             for path in varying & own.keys():
                 del own[path]
 
-    def state_dict(self) -> dict[int, _Summary]:
+    def state_dict(self) -> dict[int, Summary]:
         return self._summaries
 
-    def load_state_dict(self, job_summaries: dict[int, _Summary]) -> None:
+    def load_state_dict(self, job_summaries: dict[int, Summary]) -> None:
         shared = self._summaries.keys() & job_summaries.keys()
-        paths = {index: _differs(self._summaries[index], job_summaries[index]) for index in sorted(shared)}
+        paths = {index: differs(self._summaries[index], job_summaries[index]) for index in sorted(shared)}
         differing = {index: path for index, path in paths.items() if path}
         # A generator of the data set's own may augment one sample alike twice, by chance.
         if len(differing) >= min(2, max(1, len(shared))):
@@ -58,7 +58,8 @@ class DatasetFingerprint:
         self._summaries = job_summaries
 
 
-def _differs(own: _Summary, theirs: _Summary) -> str | None:
+def differs(own: Summary, theirs: Summary) -> str | None:
+    """The path of a leaf in which two samples differ, if there is one."""
     for path in sorted(own.keys() & theirs.keys()):
         (total, size), (other, _) = own[path], theirs[path]
         if abs(total - other) > _TOLERANCE * size:
@@ -66,10 +67,14 @@ def _differs(own: _Summary, theirs: _Summary) -> str | None:
     return None
 
 
-def _read(dataset: Any, index: int) -> _Summary:
+def summarise(sample: Any) -> Summary:
+    return dict(islice(_leaves(sample, ""), _LEAVES))
+
+
+def _read(dataset: Any, index: int) -> Summary:
     seed_all(index % 2**32)
     try:
-        return dict(islice(_leaves(dataset[index], ""), _LEAVES))
+        return summarise(dataset[index])
     except Exception:  # It may not be ready until an epoch begins. A real fault will show in training.
         return {}
 

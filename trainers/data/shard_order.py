@@ -4,9 +4,10 @@ Checkpoints hold positions in these orders, so they must never change. Of NumPy'
 `RandomState` promises that.
 """
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,21 @@ from shoal.trainers.data.shuffle import Shuffle
 _DRAWS_AT_ONCE = 1024
 
 
-def shard_at(count: int, seed: int, pass_number: int, place: int) -> int:
-    """The index of the shard that a shuffled pass visits at this place."""
-    return int(Shuffle(count, seed, pass_number)[[place]][0])
+class Visit(NamedTuple):
+    """One reading of a shard: the one at this place in this pass."""
+
+    seed: int
+    pass_number: int
+    place: int
+
+    def shuffled_index(self, count: int) -> int:
+        """Which of `count` shards it is, if the shards are shuffled."""
+        return int(Shuffle(count, self.seed, self.pass_number)[[self.place]][0])
+
+    def seeds(self) -> tuple[int, int]:
+        """One for the buffer, and one for the global generators that `read` may draw from."""
+        digest = hashlib.blake2b(b"%d %d %d" % self, digest_size=8).digest()
+        return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
 
 
 def shuffled(samples: Iterable[Any], buffer: int, seed: int) -> Iterator[Any]:
