@@ -91,4 +91,4 @@ def _steady_samples(shards: Shards) -> list[Summary]:
 def _first_samples(shards: Shards) -> list[Summary]:
     with preserving_random_state():
         seed_all(0)
-        return [summarise(sample) for sample in islice(shards.samples_of(0, shards.paths[0]), _SAMPLES)]
+        return [summarise(sample) for sample in islice(shards.shard(0), _SAMPLES)]

@@ -42,10 +42,15 @@ class Shards(IterableDataset[Any]):
         files = ShardFiles(self.paths)
         for place, index in enumerate(indices):
             files.fetch_ahead(indices[place + 1 : place + 2])
-            with files.local(index) as path:
-                yield from self.samples_of(index, path)
+            yield from self.shard(index)
+
+    def shard(self, index: int) -> Iterator[Any]:
+        """One shard's samples, unshuffled."""
+        with ShardFiles(self.paths).local(index) as path:
+            yield from self.samples_of(index, path)
 
     def samples_of(self, index: int, local_path: Any) -> Iterator[Any]:
+        """The same, for a caller that has fetched the shard."""
         try:
             samples = self.read(local_path)
             # Iterating over any of these would yield keys, letters or columns.
