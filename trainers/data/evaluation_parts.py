@@ -3,7 +3,6 @@
 A part has the same batches whoever reads it, so no result depends on the job's size.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,19 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from shoal.trainers.data import hugging_face
 from shoal.trainers.data.shards import Shards
 from shoal.trainers.data.source import samples_at
-
-_STEPS_THAT_KEEP_SHARDS_APART = {
-    "ExamplesIterable",
-    "ArrowExamplesIterable",
-    "RebatchedArrowExamplesIterable",
-    "FormattedExamplesIterable",
-    "SelectColumnsIterable",
-    "MappedExamplesIterable",
-    "FilteredExamplesIterable",
-}
-"""The steps of a Hugging Face stream that give the same samples shard by shard as on the whole."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +63,11 @@ def parts_of(dataset: Any, batch_size: int) -> Parts:
     if isinstance(dataset, DataLoader):
         raise TypeError("Pass the data set, not a DataLoader: evaluate makes the batches")
     if isinstance(dataset, Shards):
-        return WholeShards(dataset.paths, dataset.read, batch_size)
-    if _is_hugging_face_stream(dataset):
-        if not _can_be_read_by_shard(dataset):
+        return WholeShards(range(len(dataset.paths)), dataset.shard, batch_size)
+    if hugging_face.is_stream(dataset):
+        if not hugging_face.splits_exactly(dataset):
             return WholeShards([dataset], iter, batch_size)
-        return WholeShards(range(dataset.num_shards), partial(dataset.shard, dataset.num_shards), batch_size)
+        return WholeShards(range(dataset.num_shards), partial(hugging_face.shard, dataset), batch_size)
     if isinstance(dataset, str | bytes):
         raise TypeError(f"evaluate takes a data set or an iterable of samples, not {dataset!r:.80}")
     if (
@@ -90,18 +79,3 @@ def parts_of(dataset: Any, batch_size: int) -> Parts:
     if isinstance(dataset, Iterable):
         return WholeShards([dataset], iter, batch_size, repeatable=not isinstance(dataset, Iterator))
     raise TypeError(f"evaluate takes a data set or an iterable of samples, not a {type(dataset).__name__}")
-
-
-def _is_hugging_face_stream(dataset: object) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
-
-
-def _can_be_read_by_shard(stream: Any) -> bool:
-    """After `take(100)`, for example, each shard would give some samples, and not the first 100 in all."""
-    step = stream._ex_iterable
-    while step is not None:
-        spans_samples = getattr(step, "batched", False) or getattr(step, "with_indices", False)
-        if spans_samples or type(step).__name__ not in _STEPS_THAT_KEEP_SHARDS_APART:
-            return False
-        step = getattr(step, "ex_iterable", None)
-    return stream._distributed is None and not stream.epoch

@@ -31,8 +31,8 @@ def split(dataset: Any) -> tuple[int, Callable[[int], Iterable[Any]]]:
     """The number of shards, and the function that reads one."""
     if getattr(dataset, "_distributed", None):
         raise ValueError("Pass the whole data set, without split_dataset_by_node: the loop deals the samples")
-    if all(_kind(one) in _SPLITTABLE and not getattr(one, "with_indices", False) for one in _stages(dataset)):
-        return dataset.num_shards, partial(_shard, dataset)
+    if _can_split(dataset):
+        return dataset.num_shards, partial(shard, dataset)
     if (count := dataset.num_shards) > 1:
         warnings.warn(
             f"This data set's {count} shards are read as one, so every worker reads all of them. After take, "
@@ -43,14 +43,25 @@ def split(dataset: Any) -> tuple[int, Callable[[int], Iterable[Any]]]:
     return 1, lambda _: dataset.skip(0)
 
 
-def _shard(dataset: Any, index: int) -> Any:
-    shard = dataset.shard(dataset.num_shards, index)
+def splits_exactly(dataset: Any) -> bool:
+    """Whether its shards hold just the samples of the whole. A batched `map` may join those of two shards."""
+    batched = any(getattr(stage, "batched", False) for stage in _stages(dataset))
+    return _can_split(dataset) and not (batched or dataset.epoch or getattr(dataset, "_distributed", None))
+
+
+def shard(dataset: Any, index: int) -> Any:
+    part = dataset.shard(dataset.num_shards, index)
     # `shuffle` adds a stage that mixes shards. With only one it changes no sample, but it runs the earlier
     # stages on a thread, and it sleeps for five seconds at the end of a Parquet file.
-    for stage in _stages(shard):
+    for stage in _stages(part):
         if _kind(getattr(stage, "ex_iterable", None)) == "InterleavedShardsExamplesIterable":
             stage.ex_iterable = stage.ex_iterable.ex_iterable
-    return shard
+    return part
+
+
+def _can_split(dataset: Any) -> bool:
+    stages = _stages(dataset)
+    return all(_kind(stage) in _SPLITTABLE and not getattr(stage, "with_indices", False) for stage in stages)
 
 
 def _stages(dataset: Any) -> Iterator[Any]:

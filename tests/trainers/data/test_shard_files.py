@@ -4,10 +4,11 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
 
 from shoal.home import cache_folder
 from shoal.storage.stores import Storage
-from shoal.trainers import Shards
+from shoal.trainers import Loop, Shards
 from shoal.trainers.data import shard_files
 from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
 from tests.support.processes import wait_until
@@ -83,6 +84,17 @@ def test_an_open_shard_stays_in_the_cache_and_a_closed_one_makes_room(url, monke
         reader.take(0, [ShardSpan(0, 1, 0, 1)])
     assert reader.scout(0, [ShardSpan(0, 1, 0, 1)], [(0, 1)]) == [1]
     assert in_cache() == {"part 1.txt"}
+
+
+def test_an_evaluation_reads_from_s3_in_its_loader_processes(url, recwarn):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    shards = Shards(url, read)
+    loop = Loop(model, optimizer, [0], batch_size=50, epochs=1, loader_workers=2)
+    assert loop.evaluate(shards, lambda batch: {"mean": batch.double().mean()}) == {
+        "mean": pytest.approx(1199.5)
+    }
+    assert not [one for one in recwarn if "not loaded ahead" in str(one.message)]
 
 
 def test_a_fetch_outlasts_a_short_outage(s3, url, monkeypatch):  # noqa: F811
