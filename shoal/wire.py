@@ -186,7 +186,7 @@ class Checkpoint(Reply):
     epoch: int
     samples: int
     metrics: dict[str, Number]
-    size_bytes: int
+    size_bytes: int = Field(description="What it stores, without the frozen weights that checkpoints share.")
     files: list[str]
     pinned: bool = False
     held: bool = Field(False, description="It is kept as a model, or as another job's start.")

@@ -114,9 +114,12 @@ class Loop:
         """Files written here are kept with the job. Outside Shoal it is `./output`."""
         return self._session.output_dir
 
-    def register(self, name: str, target: Kept) -> Kept:
-        """Saves and copies a dict, or an object with `state_dict` and `load_state_dict`, with the model."""
-        self._session.register(name, target)
+    def register(self, name: str, target: Kept, *, as_model: bool = False) -> Kept:
+        """Saves and copies a dict, or an object with `state_dict` and `load_state_dict`, with the model.
+
+        With `as_model` it is an average of the weights, which checkpoints offer in the model's place.
+        """
+        self._session.register(name, target, as_model=as_model)
         return target
 
     def epochs(self) -> Iterator[int]:

@@ -19,7 +19,7 @@ from shoal.service.db.paging import paginate_names
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
-from shoal.storage.checkpoints import CheckpointStore
+from shoal.storage.checkpoints import WEIGHTS, WEIGHTS_PART, CheckpointStore, DamagedCheckpoint, NewerFormat
 from shoal.storage.stores import output_prefix, upload_key
 
 _CHUNK_BYTES = 1 << 20
@@ -94,7 +94,11 @@ def checkpoint_file(context: Context, caller: Caller, job_id: str, name: str, fi
 
 def of_checkpoint(context: Context, job_id: str, name: str, file: str) -> Download:
     """A checkpoint's file, for a caller whose right to it has been checked already."""
-    folder = CheckpointStore(context.storage, job_id).key(name, "").rstrip("/")
+    store = CheckpointStore(context.storage, job_id)
+    folder = store.key(name, "").rstrip("/")
+    with _outage_reported():
+        if file == WEIGHTS and WEIGHTS_PART in context.storage.sizes(folder):
+            return _whole_weights(store, name)
     return _download(context, folder, file, f"Checkpoint {name}")
 
 
@@ -120,6 +124,17 @@ def output_file(context: Context, caller: Caller, job_id: str, path: str) -> Dow
 
 def _describe(row: tables.Checkpoint, best: tables.Checkpoint | None) -> wire.Checkpoint:
     return from_row(wire.Checkpoint, row, best=row is best, held=row.holds > 0)
+
+
+def _whole_weights(store: CheckpointStore, name: str) -> Download:
+    """Weights whose frozen tensors are stored apart, as one file."""
+    try:
+        manifest = store.manifest(name)
+        return Download(store.whole_size(manifest), store.chunks(manifest, WEIGHTS))
+    except NewerFormat as error:
+        raise Unavailable(f"The weights cannot be read: {error}.") from error
+    except DamagedCheckpoint as error:
+        raise NotFound(f"Checkpoint {name} has no whole {WEIGHTS}: {error}.") from error
 
 
 def _download(context: Context, folder: str, path: str, owner: str) -> Download:

@@ -21,6 +21,7 @@ from shoal.storage.checkpoints import (
     checkpoint_name,
     resumable,
 )
+from shoal.storage.frozen import FrozenStore
 
 _RETRY_S = 10
 _log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def clean_up(context: Context) -> None:
     for job in due:
         again_at = None
         try:
-            _clean_up_job(context, job.id)
+            _clean_up_job(context, job.id, job.tenant)
         except Unavailable:
             raise
         except Exception as error:  # One job's trouble must not hold up the others'.
@@ -90,13 +91,14 @@ def clean_up(context: Context) -> None:
             session.execute(unchanged.values(clean_up_at=again_at))
 
 
-def _clean_up_job(context: Context, job_id: str) -> None:
-    store = CheckpointStore(context.storage, job_id)
+def _clean_up_job(context: Context, job_id: str, tenant: str) -> None:
+    store, frozen = CheckpointStore(context.storage, job_id), FrozenStore(context.storage, tenant)
     with context.database.read() as session:
         known = set(session.scalars(select(tables.Checkpoint.name).filter_by(job_id=job_id)))
         ended = select(tables.Attempt.number).filter_by(job_id=job_id).where(tables.Attempt.ended_at > 0)
         first_open = checkpoint_name(max(session.scalars(ended), default=0) + 1, 0)
-    folders, sealed = store.names(unsealed=True), store.names()
+    referring = frozen.checkpoints(job_id)  # A worker stores the reference before any other file.
+    begun, sealed = referring.union(store.names(unsealed=True)), store.names()
 
     # A coordinator can seal a checkpoint and die before it has reported it.
     unreported = []
@@ -110,9 +112,10 @@ def _clean_up_job(context: Context, job_id: str) -> None:
         discarded = _discard_surplus(session, job)
 
     # A folder that is newer than every checkpoint, in an attempt that goes on, may still be being written.
-    abandoned = [name for name in set(folders) - set(sealed) - known if name < max([first_open, *sealed])]
+    abandoned = [name for name in begun - set(sealed) - known if name < max([first_open, *sealed])]
     for name in (*discarded, *abandoned):
         store.delete(name)
+    frozen.release(job_id, referring.intersection([*discarded, *abandoned]))
     with context.lease.write() as session:
         session.execute(
             delete(tables.Checkpoint).filter_by(job_id=job_id).where(tables.Checkpoint.name.in_(discarded))

@@ -240,6 +240,10 @@ class Saved:
     pause_s: float = 0
     size_bytes: int = 0
     sha256: dict[str, str] = field(default_factory=dict)
+    format: int = 1
+    """The earliest format of checkpoints whose readers understand these files."""
+    frozen: list[tuple[str, int]] | None = None
+    """Set if frozen tensors are stored apart: the checksum and size of each one cut out of the weights."""
     error: str | None = None
     diverged: bool = False
     """Whether the error is that the weights are not finite."""

@@ -32,6 +32,7 @@ class WorkerSettings(BaseModel):
     hang_after_s: float
     start_from: tuple[str, str] | None = None
     """A job and its checkpoint, whose weights the model begins with."""
+    tenant: str = "default"
     elastic: bool = True
     output_scratch: Path | None = None
     """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""

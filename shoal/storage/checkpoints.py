@@ -2,23 +2,34 @@
 
 A worker writes a checkpoint's files, and the job's coordinator then adds the manifest. A folder without a
 manifest is not a checkpoint, so neither a crash halfway nor a worker presumed dead can produce one.
+
+Frozen tensors are cut out of the weights' file and stored once for the tenant. Reading puts them back.
 """
 
 import hashlib
 import io
 import json
-from collections.abc import Container
+import sys
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic import BaseModel, ConfigDict
 
 from shoal.protocol.progress import Progress, Verdicts
+from shoal.storage.frozen import FrozenStore
 from shoal.storage.stores import Storage
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. It has frozen tensors stored apart, and weights that are an average."""
+PLAIN_FORMAT = 1
+"""A checkpoint that needs nothing newer keeps this format, which every release reads."""
 WEIGHTS = "model.safetensors"
+WEIGHTS_PART = "model.part"
+"""It is stored in place of `WEIGHTS`, and is that file without the frozen tensors that follow its header."""
 STATE = "state.pt"
 _MANIFEST = "manifest.json"
+_CHUNK_BYTES = 1 << 20
 
 
 class DamagedCheckpoint(Exception):
@@ -37,24 +48,38 @@ class Fenced(OSError):
     """A later attempt has taken over the job's checkpoints."""
 
 
+class FrozenPart(BaseModel):
+    """Where a checkpoint's frozen tensors are."""
+
+    tenant: str
+    in_weights: list[tuple[str, int]]
+    """The checksum and the size of each tensor that is cut out of the weights' file, in order."""
+
+
 class Manifest(BaseModel):
     """What a checkpoint holds, and where in training it was taken."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    format: int = FORMAT
+    format: int = PLAIN_FORMAT
     name: str
     created_at: float
     progress: Progress
     metrics: dict[str, float]
     size_bytes: int
+    """What it stores for itself, without the frozen tensors."""
     sha256: dict[str, str]
+    """The checksum of each file, as it is downloaded."""
+    frozen: FrozenPart | None = None
     verdicts: Verdicts = Verdicts()
     resume_from: str | None = None
     """Set if it was taken as a script left its loop: the checkpoint before it, or "" if there was none.
 
     Should that exit be an error, or be cut short, the script has to come to the same decision again.
     """
+
+    def stored_as(self, file: str) -> str:
+        return WEIGHTS_PART if file == WEIGHTS and self.frozen and self.frozen.in_weights else file
 
 
 def resumable(files: Container[str]) -> bool:
@@ -72,6 +97,7 @@ class CheckpointStore:
 
     def __init__(self, storage: Storage, job_id: str) -> None:
         self._storage = storage
+        self._job_id = job_id
         self._prefix = f"jobs/{job_id}/checkpoints"
         self._claims = f"jobs/{job_id}/attempts"
 
@@ -109,13 +135,41 @@ class CheckpointStore:
 
     def get(self, manifest: Manifest, file: str) -> bytes:
         """Reads one of a checkpoint's files, and checks it."""
-        try:
-            with self._storage.read(self.key(manifest.name, file)) as source:
-                content = source.read()
-        except FileNotFoundError as error:
-            raise MissingFile(f"{file} is missing") from error
-        if hashlib.sha256(content).hexdigest() != manifest.sha256[file]:
+        content = io.BytesIO()
+        content.writelines(self.chunks(manifest, file))
+        return content.getvalue()
+
+    def chunks(self, manifest: Manifest, file: str) -> Iterator[bytes]:
+        """Reads a file in pieces. The last is held back until the checksum is known to match."""
+        checksum, held = hashlib.sha256(), b""
+        for chunk in self._unchecked_chunks(manifest, file):
+            if held:
+                yield held
+            checksum.update(held := chunk)
+        if checksum.hexdigest() != manifest.sha256[file]:
             raise DamagedCheckpoint(f"{file} does not match its checksum")
+        yield held
+
+    def whole_size(self, manifest: Manifest) -> int:
+        """The size of the weights' file with its frozen tensors, all of which must be in storage."""
+        size = self._storage.sizes(f"{self._prefix}/{manifest.name}").get(manifest.stored_as(WEIGHTS))
+        if size is None:
+            raise MissingFile(f"{WEIGHTS} is missing")
+        if manifest.frozen:
+            stored = self._frozen(manifest).listing()
+            for checksum, tensor_size in manifest.frozen.in_weights:
+                if checksum not in stored:
+                    raise _missing_tensor(checksum)
+                if stored[checksum].size != tensor_size:
+                    raise _damaged_tensor(checksum)
+                size += tensor_size
+        return size
+
+    def frozen_tensor(self, manifest: Manifest, checksum: str) -> bytes:
+        """Reads a frozen tensor that the checkpoint's state refers to, and checks it."""
+        content = b"".join(self._frozen_chunks(manifest, checksum))
+        if hashlib.sha256(content).hexdigest() != checksum:
+            raise _damaged_tensor(checksum)
         return content
 
     def claim(self, attempt: int) -> None:
@@ -127,7 +181,7 @@ class CheckpointStore:
         # If a later attempt starts just after this check, the checkpoint is still sound, and sorts first.
         if any(int(claim) > attempt for claim in self._storage.sizes(self._claims) if claim.isdigit()):
             raise Fenced(f"attempt {attempt} has been superseded")
-        if missing := manifest.sha256.keys() - self._storage.sizes(f"{self._prefix}/{manifest.name}").keys():
+        if missing := self._missing_files(manifest):
             raise FileNotFoundError(
                 f"{min(missing)} did not arrive: does the worker's node share this storage?"
             )
@@ -135,3 +189,50 @@ class CheckpointStore:
 
     def delete(self, name: str) -> None:
         self._storage.delete(f"{self._prefix}/{name}")
+
+    def _missing_files(self, manifest: Manifest) -> set[str]:
+        stored = self._storage.sizes(f"{self._prefix}/{manifest.name}")
+        missing = {file for file in manifest.sha256 if manifest.stored_as(file) not in stored}
+        if manifest.frozen:
+            frozen = self._frozen(manifest)
+            needed = frozen.referred_to(self._job_id, manifest.name)
+            if not needed or needed - frozen.listing().keys():
+                missing.add("the frozen weights")
+        return missing
+
+    def _unchecked_chunks(self, manifest: Manifest, file: str) -> Iterator[bytes]:
+        try:
+            with self._storage.read(self.key(manifest.name, manifest.stored_as(file))) as source:
+                if manifest.frozen and manifest.stored_as(file) == WEIGHTS_PART:
+                    yield (header_size := source.read(8))
+                    yield from _chunks_of(source, int.from_bytes(header_size, "little"))
+                    for checksum, _ in manifest.frozen.in_weights:
+                        yield from self._frozen_chunks(manifest, checksum)
+                yield from _chunks_of(source)
+        except FileNotFoundError as error:
+            raise MissingFile(f"{file} is missing") from error
+
+    def _frozen_chunks(self, manifest: Manifest, checksum: str) -> Iterator[bytes]:
+        try:
+            with self._frozen(manifest).read(checksum) as source:
+                yield from _chunks_of(source)
+        except FileNotFoundError as error:
+            raise _missing_tensor(checksum) from error
+
+    def _frozen(self, manifest: Manifest) -> FrozenStore:
+        assert manifest.frozen is not None
+        return FrozenStore(self._storage, manifest.frozen.tenant)
+
+
+def _chunks_of(source: BinaryIO, most_bytes: int = sys.maxsize) -> Iterator[bytes]:
+    while chunk := source.read(min(most_bytes, _CHUNK_BYTES)):
+        most_bytes -= len(chunk)
+        yield chunk
+
+
+def _missing_tensor(checksum: str) -> MissingFile:
+    return MissingFile(f"the frozen tensor {checksum} is missing")
+
+
+def _damaged_tensor(checksum: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"the frozen tensor {checksum} does not match its checksum")

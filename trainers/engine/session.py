@@ -114,10 +114,10 @@ class Session:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
+    def register(self, name: str, target: Stateful | dict[Any, Any], *, as_model: bool = False) -> None:
         if self._events:
             raise RuntimeError("Register state before loop.epochs(), where a newcomer receives the job's")
-        self._worker.state.register(name, target)
+        self._worker.state.register(name, target, as_model=as_model)
 
     def epochs(self) -> Iterator[int]:
         """Joins the job, and yields the number of each epoch, from the one that the job is in."""

@@ -114,6 +114,23 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
     raise ValueError(f"The saved state holds a {value[1]}, which this release of Shoal cannot read")
 
 
+def stored_apart(checksum: str, tensor: Tensor) -> tuple[Any, ...]:
+    """Stands in a checkpoint's state for a frozen tensor, whose bytes are a file of their own."""
+    return _TAG, "frozen", checksum, tensor.dtype, tensor.shape
+
+
+def with_frozen(value: Any, read: Callable[[str], bytes]) -> Any:
+    """Puts back the tensors that were `stored_apart`. `read` takes a checksum."""
+    match value:
+        case (str(tag), "frozen", checksum, dtype, shape) if tag == _TAG:
+            return torch.frombuffer(bytearray(read(checksum)), dtype=dtype).view(shape)
+        case dict():
+            return type(value)({key: with_frozen(item, read) for key, item in value.items()})
+        case list() | tuple() | set():
+            return type(value)(with_frozen(item, read) for item in value)
+    return value
+
+
 def to_bytes(tree: Tree) -> Tensor:
     buffer = io.BytesIO()
     torch.save(tree, buffer)

@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.messages import Comparison
+from shoal.trainers.state.average import WeightAverage
 from shoal.trainers.state.digests import digests
 from shoal.trainers.state.encoding import TensorMapper, Tree, as_it_is, decode, encode, noting_devices
 from shoal.trainers.state.in_place import InPlaceLoader
-from shoal.trainers.step.model_state import ModelAttributes, ModelWeights
+from shoal.trainers.step.model_state import ModelAttributes, ModelWeights, plain_name
 from shoal.trainers.step.optimizer_state import load_optimizer
 from shoal.trainers.step.stepper import Stepper
 
@@ -43,14 +44,28 @@ class WorkerState:
         self._parts |= {"stepper": stepper, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}
         self._optional: set[str] = set()
+        self.average: WeightAverage | None = None
+        """What is downloaded in the model's place."""
 
-    def register(self, name: str, target: Stateful | dict[Any, Any]) -> None:
+    def register(self, name: str, target: Stateful | dict[Any, Any], *, as_model: bool = False) -> None:
         if name in self.registered:
             raise ValueError(f"{name!r} is already registered")
         if not isinstance(target, dict | Stateful):
             raise TypeError(f"{name!r} must be a dict, or have state_dict() and load_state_dict()")
         encode(_contents(target), name)
+        if as_model:
+            if self.average:
+                raise ValueError(f"{self.average.name!r} is already registered as the model")
+            self._parts["average"] = self.average = WeightAverage(name, target, self.weights)
         self.registered[name] = target
+
+    def frozen(self) -> dict[str, Tensor]:
+        """The model's parameters that are not trained, and the average's copies of them."""
+        trained = set(map(id, self._stepper.trained()))
+        named = self._model.named_parameters()
+        frozen = {plain_name(name): one.detach() for name, one in named if id(one) not in trained}
+        averaged = self.average.tensors() if self.average else {}
+        return frozen | {f"average of {name}": averaged[name] for name in frozen if name in averaged}
 
     def register_schedules(self) -> None:
         """Registers the schedulers that the script steps itself, which would restart on a new worker."""

@@ -1,7 +1,9 @@
 """The model's parts of a worker's state: its weights, and the attributes that a script may change."""
 
+from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _COMPILED = "_orig_mod."
@@ -10,6 +12,13 @@ _COMPILED = "_orig_mod."
 def plain_name(name: str) -> str:
     """The name as it would be without `torch.compile`, which wraps a module in another."""
     return name.replace(_COMPILED, "")
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """It is equal for tensors that show the same memory alike, such as tied weights in a state dict."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class ModelWeights:

@@ -12,7 +12,7 @@ from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
 from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.state import TrainingState
-from shoal.storage.checkpoints import Manifest, checkpoint_name
+from shoal.storage.checkpoints import FrozenPart, Manifest, checkpoint_name
 
 _ASSUMED_UPTIME_S = 3600
 _SHORTEST_S, _LONGEST_S = 30, 1800
@@ -146,6 +146,9 @@ class CheckpointSaver:
             return
         self._pending.saved, manifest = saved, self._pending.manifest
         manifest.size_bytes, manifest.sha256 = saved.size_bytes, saved.sha256
+        manifest.format = max(manifest.format, saved.format)
+        if saved.frozen is not None:
+            manifest.frozen = FrozenPart(tenant=self._settings.spec.tenant, in_weights=saved.frozen)
         if saved.held:  # The leader may have found better weights since the order was sent.
             manifest.progress = replace(manifest.progress, samples=saved.held.samples)
             manifest.metrics = self.best.being_written = saved.held.values

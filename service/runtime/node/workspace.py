@@ -134,6 +134,7 @@ class Workspace:
             block_dir=self._shared / "block",
             hang_after_s=assignment.spec.hang_after_s,
             start_from=assignment.start_from,
+            tenant=assignment.spec.tenant,
             elastic=assignment.spec.elastic,
             output_scratch=self.cwd.parent,
         )

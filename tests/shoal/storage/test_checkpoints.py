@@ -47,7 +47,7 @@ def test_format_1_opens(storage):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(storage):
     with pytest.raises(NewerFormat, match="upgrade"):
-        stored(storage, b'{"format": 2}')
+        stored(storage, b'{"format": 3}')
 
 
 @pytest.mark.parametrize("content", [b"", FORMAT_1[:50], b"[]", b'{"format": 1}'])
