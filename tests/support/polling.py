@@ -14,10 +14,10 @@ SECRET = "secret"
 class Poller:
     """Starts a coordinator, and keeps all that it reports."""
 
-    def __init__(self, storage, attempt=1, newest_checkpoint=None, **spec):
+    def __init__(self, storage, attempt=1, newest_checkpoint=None, job_id=JOB_ID, **spec):
         self.spec = JobSpec.model_validate({"command": "python train.py"} | spec)
         self.settings = AttemptSettings(
-            job_id=JOB_ID,
+            job_id=job_id,
             attempt=attempt,
             secret=SECRET,
             spec=self.spec,

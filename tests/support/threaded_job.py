@@ -6,14 +6,15 @@ from concurrent.futures import Future, as_completed
 from unittest.mock import patch
 
 from shoal.protocol.worker_settings import WorkerSettings
-from tests.support.polling import JOB_ID, SECRET, Poller
+from tests.support.polling import SECRET, Poller
 
 
 class ThreadedJob(Poller):
     """`script(job, block, rank)` is what each worker runs."""
 
-    def __init__(self, folder, script, attempt=1, **spec):
-        super().__init__(folder / "storage", attempt, **spec)
+    def __init__(self, folder, script, attempt=1, storage=None, weights_from=None, **spec):
+        super().__init__(storage or folder / "storage", attempt, **spec)
+        self._weights_from = weights_from
         self._folder = folder
         self._script = script
         self._local = threading.local()
@@ -51,7 +52,7 @@ class ThreadedJob(Poller):
         (self._folder / block).mkdir()
         for rank in range(size):
             settings = WorkerSettings(
-                job_id=JOB_ID,
+                job_id=self.settings.job_id,
                 coordinator=self.server.address,
                 secret=SECRET,
                 block=block,
@@ -62,6 +63,8 @@ class ThreadedJob(Poller):
                 output_dir=self._folder / block / str(rank) / "output",
                 block_dir=self._folder / block,
                 hang_after_s=self.spec.hang_after_s,
+                start_from=self._weights_from,
+                tenant=self.spec.tenant,
             )
             self._results[block, rank] = Future()
             threading.Thread(target=self._work, args=[settings], daemon=True).start()
