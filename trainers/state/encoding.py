@@ -33,6 +33,8 @@ def noting_devices(keep: TensorMapper) -> TensorMapper:
 
 
 def encode(value: Any, path: str, keep: TensorMapper = as_it_is, depth: int = 0) -> Any:
+    if type(value) is bytes and not value:  # Its pickle calls `bytes`, which `weights_only` refuses.
+        return _TAG, "empty bytes"
     if type(value) in _ATOMS:
         return value
 
@@ -99,6 +101,8 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
             return np.dtype(dtype).type(item)
         case "numpy array", dtype, shape, content:
             return np.frombuffer(content.numpy().tobytes(), dtype).reshape(shape).copy()
+        case ("empty bytes",):
+            return b""
         case "path", text:
             return Path(text)
         case "defaultdict", items, default:

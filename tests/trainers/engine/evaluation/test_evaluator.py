@@ -62,6 +62,7 @@ def test_every_worker_gets_the_whole_sets_weighted_mean_sums_and_values(tmp_path
             "counts": Sum(labels[labels >= 0].bincount(minlength=4)),
             "guesses": Gather(logits.argmax(1)),
             "texts": Gather([f"text {one}" for one in index]),
+            "files": Gather([bytes(int(one)) for one in index]),
             "widest": index.max() - index.min(),
         }
 
@@ -74,6 +75,7 @@ def test_every_worker_gets_the_whole_sets_weighted_mean_sums_and_values(tmp_path
         assert result["counts"].tolist() == [(labels == label).sum() for label in range(4)]
         assert result["guesses"].equal(logits.argmax(1))
         assert result["texts"] == [f"text {index}" for index in range(size)]
+        assert result["files"] == [bytes(index) for index in range(size)]
         # This is no mean over samples, so it is right only if the batches are cut as by one process.
         batches = torch.arange(size).split(3)
         assert result["widest"] == sum(len(batch) * (len(batch) - 1) for batch in batches) / size
