@@ -29,11 +29,11 @@ class ImageFiles(ImageSet):
         self.labels = torch.tensor([n for n, name in enumerate(classes) for _ in pictures.get(name, [])])
         self._side = side
         self._random_crop = random_crop
-        self._threads = ThreadPoolExecutor()  # Pillow decodes without holding the interpreter's lock.
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         seeds = torch.randint(2**31, (len(indices),)).tolist()  # Drawn here, as threads run in any order.
-        images = np.stack(list(self._threads.map(self._read, indices, seeds)))
+        with ThreadPoolExecutor() as threads:  # Pillow decodes without holding the interpreter's lock.
+            images = np.stack(list(threads.map(self._read, indices, seeds)))
         return torch.from_numpy(images).permute(0, 3, 1, 2), self.labels[list(indices)]
 
     def _read(self, index: int, seed: int) -> np.ndarray:

@@ -138,6 +138,7 @@ def test_the_docs_list_every_parameter():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Evaluation batches are not loaded ahead")
 @pytest.mark.parametrize("spec", PAPERS, ids=lambda path: path.stem)
 def test_a_paper_s_set_up_runs_on_small_data_of_its_format(train, tmp_path, spec):
     params = read_spec_file(spec).params | {"epochs": 1, "path": str(tmp_path / "data"), "image_size": 32}
