@@ -1,6 +1,6 @@
 """Runs `read` in other processes, which keep reading while the worker trains."""
 
-import io
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,13 +15,12 @@ from collections import deque
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from multiprocessing.util import Finalize
+from typing import NoReturn
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from shoal.trainers.data.sample_packing import packed, pickled
 from shoal.trainers.data.shard_stream import LocalStream, Piece, Reading
 from shoal.trainers.data.shards import Shards
 
@@ -40,7 +39,7 @@ class ReadingProcess:
         )
         self._process.start()
         theirs.close()
-        weakref.finalize(self, _kill, self._process, os.getpid())
+        Finalize(self, self._process.kill, exitpriority=0)
         self._numbers = count()
         self.streams: dict[int, RemoteStream] = {}
 
@@ -93,16 +92,11 @@ class RemoteStream:
         self._process.send(self._number, None)
 
 
-def _kill(process: BaseProcess, owner: int) -> None:
-    if os.getpid() == owner:  # A forked process has a copy of the finalizer.
-        process.kill()
-        process.join()
-
-
 def _serve(shards: Shards, connection: Connection, worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
+    gc.freeze()  # Walking the worker's objects would copy its memory.
     sys.setswitchinterval(0.0005)  # Or the worker would wait while the sending thread waits for the GIL.
     replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_send_replies, args=(replies, connection), daemon=True).start()
@@ -121,7 +115,11 @@ def _serve(shards: Shards, connection: Connection, worker: int) -> None:
 
 def _next_reply(number: int, stream: LocalStream) -> bytes:
     try:
-        return _pickled((number, stream.next_piece()), stream.name)
+        piece = stream.next_piece()
+        try:
+            return pickled((number, piece._replace(samples=packed(piece.samples))))
+        except Exception as error:
+            raise TypeError(f"The samples of {stream.name} must be picklable for loader_workers") from error
     except Exception as error:
         return pickle.dumps((number, f"{error}\n\nIn the loader process:\n{traceback.format_exc()}"))
 
@@ -137,30 +135,3 @@ def _exit_with(worker: int) -> NoReturn:
     while os.getppid() == worker:
         time.sleep(0.2)
     os._exit(0)
-
-
-def _pickled(reply: tuple[int, Piece], name: str) -> bytes:
-    file = io.BytesIO()
-    try:
-        _SamplePickler(file, pickle.HIGHEST_PROTOCOL).dump(reply)
-    except Exception as error:
-        raise TypeError(f"With loader_workers, the samples of {name} must be picklable: {error}") from error
-    return file.getvalue()
-
-
-class _SamplePickler(pickle.Pickler):
-    """torch's own way is slow, and would send the whole of a tensor with each of its views."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            return NotImplemented
-        if type(value) is Tensor:
-            with suppress(TypeError, RuntimeError):  # NumPy lacks some types, such as bfloat16.
-                array = value.numpy()
-                return _tensor, (bytearray(array.tobytes()), array.dtype, array.shape)
-        alone: Any = value.detach().clone()
-        return alone.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-def _tensor(data: bytearray, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
-    return torch.from_numpy(np.ndarray(shape, dtype, data))

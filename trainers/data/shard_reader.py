@@ -1,7 +1,8 @@
 """Turns positions in a stream of shards into samples. Every process gets the same ones."""
 
-from collections.abc import Collection
-from contextlib import ExitStack
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ class ShardReader:
         if self._reads_ahead:
             for visit, span in in_order:
                 self._shard(visit).ask(span.start, span.end)
-        ends = {span: self._shard(visit).hold(span.start, span.end) for visit, span in in_order}
+        with _collecting_garbage_seldom():
+            ends = {span: self._shard(visit).hold(span.start, span.end) for visit, span in in_order}
         if self._reads_ahead:
             self._read_ahead(in_order)
         return [ends[span] for span in spans]
@@ -96,6 +98,17 @@ class ShardReader:
         self._guessed = {visit for visit in self._guessed if newest and visit > newest}
         for key in self._open.keys() - wanted - self._guessed:
             self._open.pop(key).close()
+
+
+@contextmanager
+def _collecting_garbage_seldom() -> Iterator[None]:
+    """Samples that pile up would make Python search all of torch's objects for garbage, again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(30 * usual[0])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class _Opener:
