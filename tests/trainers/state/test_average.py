@@ -3,13 +3,17 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from shoal.storage.checkpoints import WEIGHTS
+from shoal.storage.checkpoints import WEIGHTS, CheckpointStore
+from shoal.storage.stores import Storage
 from shoal.trainers import Loop
-from tests.support.fine_tuning import LAYER_BYTES, Adapted, FineTune, assert_same, copy_of
+from tests.support.fine_tuning import BEST, LAYER_BYTES, Adapted, FineTune, assert_same, copy_of
+from tests.support.polling import JOB_ID
+from tests.support.threaded_job import run_in_threads
 
 
 class Averaging(FineTune):
@@ -169,6 +173,19 @@ def test_with_start_from_the_average_begins_at_the_given_weights(tmp_path):
     start = "job", source.checkpoint(2).name
     started = Started().run(tmp_path, job_id="heir", tenant="speech", weights_from=start)
     assert_same(started.download(2), Loading().run(tmp_path, job_id="oracle").seen[2])
+
+
+@pytest.mark.slow
+def test_several_workers_save_one_average_and_one_base(tmp_path):
+    def script(*_):
+        (worker := Copied()).script()
+        return worker.seen
+
+    job = run_in_threads(tmp_path, script, [2, 1], sync={}, checkpoints=BEST)
+    store = CheckpointStore(Storage(job.settings.storage), JOB_ID)
+    assert (len(job.values), job.checkpoints[-1].size_bytes // LAYER_BYTES) == (3, 0)
+    for seen in job.values:
+        assert_same(safetensors.torch.load(store.get(job.checkpoints[-1], WEIGHTS)), seen[2])
 
 
 def loop_of(model):
