@@ -96,7 +96,7 @@ class Job(Reply):
     error: str | None = Field(None, description="The script's last failure, its own traceback first.")
     metrics: dict[str, Number] = Field({}, description="The latest value of each metric.")
     samples: int = Field(0, description="Samples committed, over all epochs.")
-    total_samples: int | None = None
+    total_samples: int | None = Field(None, description="For a stream it is an estimate, or missing.")
     epoch: int | None = Field(None, description="How many epochs are complete.")
     epochs: int | None = None
     batch_size: int | None = Field(None, description="The global batch in force.")

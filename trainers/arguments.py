@@ -1,11 +1,16 @@
 """Checks what a `Loop` is given. What could not be resized is refused, with the reason."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.protocol.progress import Budget
+from shoal.trainers.data.source import SampleSource
 
 
 def _not_resizable(reason: str) -> TypeError:
@@ -17,20 +22,32 @@ def check_count(name: str, count: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number from {least} up, not {count!r}")
 
 
-def budget(model: nn.Module, dataset_size: int, batch_size: int, **lengths: int | None) -> Budget:
-    check_count("batch_size", batch_size)
-    given = [(unit, count) for unit, count in lengths.items() if count is not None]
+def budget(
+    model: nn.Module,
+    source: SampleSource,
+    optimizers: int,
+    steps_per_epoch: int | None,
+    **lengths: int | None,
+) -> Budget:
+    if steps_per_epoch is not None:
+        check_count("steps_per_epoch", steps_per_epoch)
+    given: list[tuple[Any, int]] = [(unit, count) for unit, count in lengths.items() if count is not None]
     if len(given) != 1:
         raise ValueError("Give exactly one of epochs, steps and samples")
     ((unit, count),) = given
     check_count(unit, count)
-    samples = count * {"epochs": dataset_size, "steps": batch_size, "samples": 1}[unit]
     norms = [any(_is_a(module, kind) for module in model.modules()) for kind in ("_BatchNorm", "BatchNorm1d")]
-    return Budget(dataset_size, batch_size, samples, unit == "epochs", *norms)
+    return Budget(
+        source.size, source.batch_size, count, unit, steps_per_epoch, source.order, optimizers, *norms
+    )
 
 
 def plain_model(model: nn.Module) -> nn.Module:
     """A script may keep its DistributedDataParallel, which in an elastic job has no peers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"The model must be a module, not a {type(model).__name__}. Put several in a ModuleDict"
+        )
     if isinstance(model, nn.parallel.DistributedDataParallel):
         if torch.distributed.get_world_size(model.process_group) > 1:
             raise TypeError(
@@ -48,13 +65,56 @@ def plain_model(model: nn.Module) -> nn.Module:
     return model
 
 
-def check_optimizer(optimizer: Optimizer, schedule: LRScheduler | None) -> None:
-    if _is_a(optimizer, "ZeroRedundancyOptimizer"):
+def listed(given: Any) -> list[Any]:
+    """An argument that may be one thing, several or none."""
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers or not all(hasattr(one, "param_groups") for one in optimizers):
+        raise TypeError("Give the loop an optimiser, or a list of them")
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ValueError("The same optimiser is in the list twice")
+    if any(_is_a(one, "ZeroRedundancyOptimizer") for one in optimizers):
         raise _not_resizable("A sharded optimiser cannot be resized, since no worker holds all of it")
-    if isinstance(optimizer, torch.optim.LBFGS):
+    if any(isinstance(one, torch.optim.LBFGS) for one in optimizers):
         raise _not_resizable("LBFGS evaluates a batch many times, and the loop does so once")
-    if isinstance(schedule, ReduceLROnPlateau):
-        raise TypeError("Register a plateau scheduler with loop.register(), and step it after each epoch")
+
+
+def check_schedules(schedules: Sequence[Any]) -> None:
+    for schedule in schedules:
+        if isinstance(schedule, ReduceLROnPlateau) or _is_a(schedule, "PlateauLRScheduler"):
+            raise TypeError("Register a plateau scheduler with loop.register(), and step it after each epoch")
+        if not (hasattr(schedule, "step") or callable(schedule)):
+            raise TypeError(
+                f"lr_scheduler must be a scheduler or a function of the step, not {schedule!r:.80}"
+            )
+    if len(schedules) > 1 and not all(hasattr(schedule, "step") for schedule in schedules):
+        raise ValueError("A function of the step sets the rates of all optimisers, so give it alone")
+
+
+def optimizer_indices(optimizers: Sequence[Optimizer], chosen: Any) -> Sequence[int]:
+    """The places of the optimisers that a loss is for, which are all of them unless some are named."""
+    if chosen is None:
+        return range(len(optimizers))
+    places = {id(one): index for index, one in enumerate(optimizers)}
+    if not (named := listed(chosen)) or any(id(one) not in places for one in named):
+        raise ValueError("loop.step() takes only the optimisers that the Loop was given")
+    return [places[id(one)] for one in named]
+
+
+def loss_weight(weight: Any) -> float | None:
+    if weight is None:
+        return None
+    try:
+        value = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
+    except (TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"weight must be one number from 0 up, such as the batch's tokens, not {weight!r:.80}"
+        )
+    return value
 
 
 def _is_a(thing: object, *names: str) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import islice
@@ -25,6 +25,9 @@ from shoal.trainers.step.optimizer_state import move_optimizer
 from shoal.trainers.step.stepper import gradients_of
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
+Hook = TypeVar("Hook", bound=Callable[[], object])
+Schedule = LRScheduler | Callable[[int], float] | Any
+"""The last is for timm's schedulers, which share no class with torch's."""
 
 _LONGEST_METRIC_NAME = 200
 
@@ -45,59 +48,86 @@ class Loop:
             loop.report(accuracy=evaluate(model))
 
     Args:
-        dataset: Has a length and samples by index, and is the same on every worker.
+        optimizer: One, or a list. Several networks go in as one `ModuleDict`.
+        dataset: Has a length and samples by index, or is a stream. It is the same on every worker.
         batch_size: The global batch, whatever the number of workers.
         epochs, steps, samples: The budget, of which one is given. A step is `batch_size` samples.
-        lr_scheduler: Stepped once for every `batch_size` samples.
+        steps_per_epoch: Makes an epoch this many steps. The order of samples carries on across epochs.
+        lr_scheduler: One of torch's or timm's, a list of them, or a function from the step to the rate.
+        sampler, batch_sampler, shuffle, drop_last: As for a `DataLoader`, but the default is to shuffle.
         micro_batch: The most samples in one forward pass. Gradients are accumulated over the rest.
         collate_fn: Makes a batch from a list of samples.
         loader_workers: How many processes load this worker's batches ahead of their turn.
         max_grad_norm: Clips the gradient's norm before each optimiser step.
         bf16: Whether forward passes run under bfloat16 autocast. By default, on GPUs that have it.
+        fp16: Whether they run under float16 autocast instead, with the loss scaled.
         seed: Decides each epoch's order of samples and, with torch's own seed, all that is drawn in the loop.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         dataset: Any,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         epochs: int | None = None,
         steps: int | None = None,
         samples: int | None = None,
-        lr_scheduler: LRScheduler | None = None,
+        steps_per_epoch: int | None = None,
+        lr_scheduler: Schedule | Sequence[Schedule] | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Sequence[Any]] | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
         micro_batch: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         loader_workers: int = 0,
         max_grad_norm: float | None = None,
         bf16: bool | None = None,
+        fp16: bool = False,
         seed: int = 0,
     ) -> None:
         model = arguments.plain_model(model)
-        arguments.check_optimizer(optimizer, lr_scheduler)
-        source = source_for(dataset)
-        budget = arguments.budget(model, len(source), batch_size, epochs=epochs, steps=steps, samples=samples)
-        arguments.check_count("micro_batch", batch_size if micro_batch is None else micro_batch)
+        self._optimizers, schedules = arguments.listed(optimizer), arguments.listed(lr_scheduler)
+        arguments.check_optimizers(self._optimizers)
+        arguments.check_schedules(schedules)
+        for name, count in {"batch_size": batch_size, "micro_batch": micro_batch}.items():
+            arguments.check_count(name, 1 if count is None else count)
         arguments.check_count("loader_workers", loader_workers, least=0)
+        if bf16 and fp16:
+            raise ValueError("Give one of bf16 and fp16")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}")
+        source = source_for(
+            dataset,
+            batch_size,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            processes=loader_workers,
+        )
+        lengths = {"epochs": epochs, "steps": steps, "samples": samples}
+        budget = arguments.budget(model, source, len(self._optimizers), steps_per_epoch, **lengths)
         self.params = job_params()
         self.device = _device()
         model.to(self.device)
-        move_optimizer(optimizer, self.device)
-        optimizer.zero_grad()
-        self._largest_pass = micro_batch or batch_size
-        self._bf16 = _has_bf16(self.device) if bf16 is None else bf16
+        for one in self._optimizers:
+            move_optimizer(one, self.device)
+            one.zero_grad()
+        self._largest_pass = micro_batch or budget.batch_size
+        bf16 = _has_bf16(self.device) if bf16 is None else bf16
+        self._half = torch.float16 if fp16 else torch.bfloat16 if bf16 else None
         self._session = Session(
             model,
-            optimizer,
+            self._optimizers,
             source,
             budget,
-            update=partial(_clip_and_step, optimizer, max_grad_norm),
+            update=partial(_clip_and_step, max_grad_norm),
             device=self.device,
-            schedule=lr_scheduler,
+            schedules=schedules,
+            scale_losses=fp16,
             micro_batch=micro_batch,
             collate=collate_fn,
             loader_workers=loader_workers,
@@ -108,6 +138,11 @@ class Loop:
     def is_leader(self) -> bool:
         """True on one worker at a time. Another takes over if that one leaves."""
         return self._session.is_leader
+
+    @property
+    def global_step(self) -> int:
+        """The job's optimiser steps so far, whatever its size and `micro_batch`."""
+        return self._session.global_step
 
     @property
     def output_dir(self) -> Path:
@@ -122,6 +157,13 @@ class Loop:
         self._session.register(name, target, as_model=as_model)
         return target
 
+    def after_step(self, hook: Hook) -> Hook:
+        """A decorator. Its function is called on every worker, each time that `global_step` rises by one."""
+        if not callable(hook):
+            raise TypeError(f"loop.after_step takes a function with no arguments, not {hook!r:.80}")
+        self._session.after_step(hook)
+        return hook
+
     def epochs(self) -> Iterator[int]:
         """Yields the number of each epoch, from the one that the job is in."""
         return self._session.epochs()
@@ -133,10 +175,24 @@ class Loop:
                 with self._autocast(enabled=True):
                     yield inputs
 
-    def step(self, loss: Tensor) -> None:
-        """Takes the batch's mean loss. Does the backward pass, and whatever steps and averages are due."""
+    def step(
+        self,
+        loss: Tensor,
+        *,
+        weight: SupportsFloat | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    ) -> None:
+        """Takes the batch's mean loss. Does the backward pass, and whatever steps and averages are due.
+
+        Args:
+            weight: What the loss is a mean over, such as the batch's tokens. By default, its samples.
+            optimizer: Which of the loop's optimisers step on this loss. By default, all.
+        """
+        chosen = arguments.optimizer_indices(self._optimizers, optimizer)
         with self._autocast(enabled=False):
-            self._session.step(loss, torch.autograd.backward)
+            self._session.step(
+                loss, torch.autograd.backward, weight=arguments.loss_weight(weight), optimizers=chosen
+            )
 
     def evaluate(self, dataset: Any, score: Scorer, *, batch_size: int | None = None) -> dict[str, Any]:
         """Scores a data set or a stream. `score` takes a batch, and returns that batch's values by name.
@@ -172,18 +228,22 @@ class Loop:
         self._session.stop()
 
     def _autocast(self, *, enabled: bool) -> AbstractContextManager[object]:
-        if not self._bf16:
+        if not self._half:
             return nullcontext()
         # Cached casts would outlive the optimiser step, which happens inside this context.
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+        return torch.autocast(self.device.type, self._half, enabled=enabled, cache_enabled=False)
 
 
-def _clip_and_step(optimizer: Optimizer, max_grad_norm: float | None, parameters: list[Tensor]) -> None:
+def _clip_and_step(
+    max_grad_norm: float | None, optimizers: list[Optimizer], parameters: list[Tensor]
+) -> None:
     if max_grad_norm is not None:
         norm = nn.utils.get_total_norm(gradients_of(parameters))
         nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)
-    optimizer.step()
-    optimizer.zero_grad()
+    for optimizer in optimizers:
+        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()
 
 
 def _device() -> torch.device:

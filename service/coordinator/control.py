@@ -156,11 +156,12 @@ class Records:
 
 @dataclass(frozen=True)
 class TrainingStatus:
-    """Where a job with a `Loop` stands."""
+    """Where a job with a `Loop` stands. A stream's sizes are estimates, and are 0 while there is none."""
 
     samples: int
     total_samples: int
     dataset_size: int
+    """The samples in an epoch."""
     epoch: int
     epochs: int
     base_batch_size: int

@@ -81,7 +81,6 @@ def _retire_or_train(training: TrainingController) -> None:
             training.ensure_saved()
         saver.order_held(training.state)
         waiting.note_training()
-        training.pacing.note_boundary()
         training.deal()
 
 
@@ -92,7 +91,7 @@ def _may_overlap(training: TrainingController) -> bool:
         len(rounds.open) == 1
         and rounds.open[0].overlaps
         and len(rounds.members) > 1
-        and bool(state.ledger.pending)
+        and state.ledger.has_more
         and discipline_for(rounds.sync, training.next_plan()).overlaps
         and not (training.stop_reason or state.skipping_epoch or training.newcomers)
         and not (training.saver.due or training.saver.held_due)
@@ -108,4 +107,5 @@ def _short_of_workers(training: TrainingController) -> bool:
 
 
 def _awaits_verdict(training: TrainingController) -> bool:
-    return training.rung_wait.awaited(training.desired.rung, training.state.curves)
+    state = training.state
+    return training.rung_wait.awaited(training.desired.rung, state.curves, state.ledger.epoch_size)

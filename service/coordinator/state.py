@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import get_args
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import Ledger
+from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
@@ -13,13 +13,14 @@ from shoal.service.coordinator.outbox import Outbox
 from shoal.spec import StopRule
 
 _THOROUGHNESS = (None, *get_args(m.Comparison))
+_ORDERS_KEPT = 8
 
 
 class TrainingState:
     """A checkpoint holds `ledger` and `verdicts`. It is taken only when nothing else here is outstanding."""
 
     def __init__(self, budget: Budget, restored: m.Restored, rule: StopRule | None, outbox: Outbox) -> None:
-        self.ledger = Ledger(budget, restored.progress)
+        self.ledger = ledger_for(budget, restored.progress)
         self.verdicts = restored.verdicts
         self.curves = CurveRecorder(outbox, self._judge)
         self.skipping_epoch = False
@@ -36,7 +37,8 @@ class TrainingState:
 
     @property
     def epoch_over(self) -> bool:
-        return not self.ledger.leased and (self.skipping_epoch or not self.ledger.pending)
+        ledger = self.ledger
+        return not (ledger.leased or ledger.done) and (self.skipping_epoch or not ledger.has_more)
 
     def is_settled(self, compared: m.Comparison) -> bool:
         """Whether every worker has settled since the last round, with at least this much compared."""
@@ -69,6 +71,12 @@ class TrainingState:
 
     def note_skipped(self, samples: int) -> None:
         self.verdicts = replace(self.verdicts, skipped_samples=self.verdicts.skipped_samples + samples)
+
+    def note_listed(self, listed: m.Listed) -> bool:
+        """Returns whether the order is the one that other workers have drawn for that pass."""
+        orders = {listed.pass_number: listed.checksum} | self.verdicts.sampler_orders
+        self.verdicts = replace(self.verdicts, sampler_orders=dict(sorted(orders.items())[-_ORDERS_KEPT:]))
+        return orders[listed.pass_number] == listed.checksum
 
     def _judge(self, point: MetricPoint, within_epoch: bool) -> None:
         if self._rule:

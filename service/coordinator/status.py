@@ -11,9 +11,9 @@ def training_status(training: TrainingController) -> TrainingStatus:
     return TrainingStatus(
         samples=ledger.samples,
         total_samples=ledger.total,
-        dataset_size=ledger.budget.dataset_size,
-        epoch=min(ledger.epoch, ledger.budget.epochs - 1),
-        epochs=ledger.budget.epochs,
+        dataset_size=ledger.epoch_size,
+        epoch=min(ledger.epoch, ledger.epochs - 1) if ledger.epochs else ledger.epoch,
+        epochs=ledger.epochs,
         base_batch_size=ledger.budget.batch_size,
         batch_size=plan.batch_size,
         local_steps=plan.local_steps,

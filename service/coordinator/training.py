@@ -21,6 +21,7 @@ from shoal.service.coordinator.metrics.rungs import RungWait
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.check import CheckPlan
 from shoal.service.coordinator.rounds.pacing import Pacing
+from shoal.service.coordinator.rounds.scouting import Scouting
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
 from shoal.text import counted
@@ -74,10 +75,13 @@ class TrainingController:
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
         self.rounds = Rounds(spec.sync)
+        self._scouting = Scouting()
+        self._scouted = False
+        """Whether the next round has had to wait for scouting, which counts towards its time."""
         self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
         self.saver = CheckpointSaver(settings, outbox, self.events, seal)
         self.pacing = Pacing(spec, outbox)
-        self.rung_wait = RungWait(budget.dataset_size, outbox.clock)
+        self.rung_wait = RungWait(outbox.clock)
         self._handover = LeaderHandover(outbox.clock)
         self.check = CheckPlan(spec) if spec.check else None
         self.desired = control.DesiredState(spec.size.min)
@@ -96,15 +100,19 @@ class TrainingController:
         match message:
             case m.Trained():
                 self.rounds.note_work(state.ledger, block, rank, message)
+            case m.Scouted():
+                self._scouting.note_answer(state.ledger, who, message)
+            case m.Listed() if not state.note_listed(message):
+                self.failure = self.failure or spec_warnings.orders_differ(message.pass_number)
             case m.Exchanged():
                 self.rounds.note_exchange(block, message)
             case m.Skipped():
                 state.note_skipped(message.samples)
                 self.events.skipped(message)
                 self.failure = self.failure or divergence.after_skip(message.in_a_row, message.position)
-            case m.Settled(digests, seconds):
+            case m.Settled(digests, seconds, following):
                 self.pacing.note_seconds(seconds)
-                self._barrier.arrive(who, digests)
+                self._barrier.arrive(who, digests, following)
                 self._evaluations.leave(who)
             case m.Evaluate():
                 self._evaluations.ask(who, message)
@@ -149,6 +157,7 @@ class TrainingController:
         if not member:
             return
         self.saver.forget(block)
+        self._scouting.forget(block)
         self._barrier.remove(block)
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
         self.state.curves.forget(block.name, after=self.state.ledger.samples)
@@ -210,18 +219,28 @@ class TrainingController:
         return self.pacing.plan(ledger, self.desired.batch_size)
 
     def deal(self) -> None:
+        """Deals the next round, or else sends the workers to scout for it. Either way their scripts run."""
         if warning := self.saver.best.warning_if_lost():
             self.events.once("warning", warning)
         ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.workers
         if ledger.budget.batch_norm_1d and workers > 1 and plan.batch_size < 2 * workers:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
-        self.phase, self.state.between_epochs = Phase.ROUNDS, False
+        if self._scouting.waiting:
+            return
+        if self.phase is Phase.BOUNDARY and not self._scouted:
+            self.pacing.note_boundary()
+        self.state.between_epochs = False
         self.state.unsettle()
-        self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
+        self._scouted = not self._scouting.ready(ledger, plan, self.rounds.members, self.rounds.membership)
+        self.failure = self.failure or ledger.failure
+        if not self._scouted:
+            self.phase = Phase.ROUNDS
+            self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
 
     def _commit(self) -> None:
         state = self.state
-        round = self.rounds.commit(state.ledger)
+        if (round := self.rounds.commit(state.ledger)) is None:
+            return
         state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
@@ -251,7 +270,7 @@ class TrainingController:
         # A script that is exiting has run its code after the loop, which may have done anything to its state.
         differing = set() if self.rounds.script_exiting else self._barrier.differing()
         self.state.settle(self._barrier.compared, differing)
-        for part in sorted(differing):
+        for part in sorted(differing - self._barrier.following):
             self.events.once(
                 "differed", f"Workers differed in {part}. Whenever they do, all get the leader's."
             )

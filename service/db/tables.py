@@ -233,9 +233,13 @@ class Job(Submitted):
         return self.training.samples if self.training else 0
 
     @property
+    def spent_budget(self) -> bool:
+        return self.training is not None and 0 < self.training.total_samples <= self.samples
+
+    @property
     def stopped_early(self) -> str | None:
         """A stop that came after the last sample has cut nothing short."""
-        return None if self.training and self.samples >= self.training.total_samples else self.stop
+        return None if self.spent_budget else self.stop
 
 
 class JobLabel(Base):

@@ -88,7 +88,7 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> s
         job = replace(job, stop=schedulers.StopRule(curve, rule.mode, rule.target, patience, rule.min_delta))
     return replace(
         job,
-        budget_samples=training.total_samples,
+        budget_samples=training.total_samples or None,
         done_samples=training.samples,
         base_batch=training.base_batch_size,
         noise_scale=training.noise_scale,

@@ -135,7 +135,8 @@ def _read_new_results(
     session: Session, search: tables.Search, trial: Trial, training: TrainingStatus
 ) -> None:
     row, goal, table = trial.row, search.spec.search, tables.MetricPoint
-    period_samples = goal.grace_samples or goal.grace_epochs * training.dataset_size
+    # A stream's epoch has no size until its first shard has ended.
+    period_samples = goal.grace_samples or goal.grace_epochs * (training.dataset_size or math.inf)
     points = select(table.id, table.name, table.samples, table.value).where(table.id > row.read_through)
     points = points.filter_by(job_id=row.job_id, rolled_back=False).order_by(table.id)
     results = list(row.results)
@@ -157,7 +158,7 @@ def _predict(goal: Search, results: list[TrialResult], total_samples: int) -> fl
     if not math.isfinite(results[-1].value):
         return None
     fit = fit_slaq(finite(tuple((result.samples, -goal.score(result.value)) for result in results)))
-    return goal.score(-fit.at(total_samples)) if fit else results[-1].value
+    return goal.score(-fit.at(total_samples)) if fit and total_samples else results[-1].value
 
 
 def _enforce_ceiling(rows: ActiveRows, trial: Trial) -> None:

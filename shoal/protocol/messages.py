@@ -1,8 +1,9 @@
 """What a worker and its job's coordinator say to each other.
 
 A round is three orders: `Train`, `Exchange`, `Commit`. With overlap, the next round's `Train` comes before
-the `Commit`. Every worker of a block is sent the same orders in the same sequence, and carries each of them
-out, stale or not. That keeps a block's own collectives matched whatever happens to other blocks.
+the `Commit`. If the script steps several optimisers in turn, an exact step takes a round for each of those
+*stages*. Every worker of a block is sent the same orders in the same sequence, and carries each of them out,
+stale or not. That keeps a block's own collectives matched whatever happens to other blocks.
 """
 
 from dataclasses import dataclass, field
@@ -122,11 +123,32 @@ class Trained:
     lr: float | None = None
     rates: list[float] | None = None
     """Each parameter group's learning rate."""
+    weight: float | None = None
+    """What `loss` is a mean over. By default it is the samples."""
+    global_step: int = 0
+    """The highest that the worker has reached, or will reach at the commit."""
+    optimizers: list[int] = field(default_factory=list)
+    """In an exact round, the optimisers that the script has given a loss."""
 
     @property
     def compute_s(self) -> float:
         """How long the work would have taken with nothing to average."""
         return self.seconds.get("compute", 0) + self.seconds.get("input", 0)
+
+
+@dataclass(frozen=True)
+class Scouted:
+    """The answer to a `Scout`: for each span, its end or else the end of its shard or batch."""
+
+    reached: list[int]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The worker has drawn a pass's order from the script's sampler. All must draw the same."""
+
+    pass_number: int
+    checksum: int
 
 
 @dataclass(frozen=True)
@@ -137,6 +159,7 @@ class Skipped:
     samples: int
     """How many of the step's samples were this worker's."""
     in_a_row: int
+    """It leaves out the steps after which the loss scale could still be lowered."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +213,8 @@ class Settled:
     digests: dict[str, str] = field(default_factory=dict)
     """A hash of each part of the state that is to be compared."""
     seconds: dict[Activity, float] = field(default_factory=dict)
+    following: list[str] = field(default_factory=list)
+    """The parts that follow this worker's own weights, such as their average, and so rightly differ."""
 
 
 @dataclass(frozen=True)
@@ -300,6 +325,18 @@ class LoadState:
 
 
 @dataclass(frozen=True)
+class Scout:
+    """Read these samples of a stream ahead of their turn, to find out whether they exist."""
+
+    membership: Membership
+    epoch: int
+    position: int
+    spans: list[Span]
+    still_open: list[int]
+    """The shards that samples may yet be dealt from, by their first positions."""
+
+
+@dataclass(frozen=True)
 class Train:
     """Train on these samples. In an exact round a second `Train` may add those of a block that was lost."""
 
@@ -312,6 +349,12 @@ class Train:
     """For each step, this worker's samples."""
     positions: list[int]
     """The job's position before each step, and after the last."""
+    global_steps: list[int]
+    """Its `global_step` at those positions."""
+    worker: int = 0
+    """This worker's place among all the members' workers."""
+    stage: int = 0
+    """In an exact round: how many losses each batch has already given to other optimisers."""
 
 
 @dataclass(frozen=True)
@@ -327,8 +370,11 @@ class Commit:
     """Every block holds the sum: apply it."""
 
     samples: int
+    global_step: int
     rates: list[float] | None = None
     """The learning rates of the oldest worker that trained, with which an exact step is taken everywhere."""
+    ends_step: bool = True
+    """If not, the next round is the same step's next stage."""
 
 
 @dataclass(frozen=True)
@@ -410,12 +456,12 @@ class PeerAddress:
     hex: str
 
 
-_Answer = Restored | StateCopied | Trained | Exchanged | Scored | Settled | Saved
-_Request = Hello | Ready | Evaluate | Report | SkipEpoch | Stop | PeerAddress
+_Answer = Restored | StateCopied | Scouted | Trained | Exchanged | Scored | Settled | Saved
+_Request = Hello | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | Warned | Preempted | Stuck | StorageTrouble
 FromWorker = _Answer | _Request | _Trouble
 
-_RoundOrder = Train | Exchange | Commit
+_RoundOrder = Scout | Train | Exchange | Commit
 _StateOrder = Restore | CopyState | LoadState | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder

@@ -1,29 +1,82 @@
 """How much a job is to train, and how far it has come. Checkpoints store `Progress` and `Verdicts`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 Span = tuple[int, int]
 """A half-open range of positions in an epoch. The worker's source of samples says what is at a position."""
 
 
 @dataclass(frozen=True)
+class ShardOrder:
+    """The data is a stream, in shards whose lengths are found by reading them."""
+
+    shards: int
+    interleave: int
+    """How many shards each batch takes samples from."""
+    drop_last: bool = False
+
+
+@dataclass(frozen=True)
+class BatchOrder:
+    """A batch sampler decides each batch. The budget's sizes are then those of a typical pass and batch."""
+
+    batches: int
+
+
+@dataclass(frozen=True)
 class Budget:
-    """The training that a script declares."""
+    """The training that a script declares. A size of 0 is one that only reading the data can tell."""
 
     dataset_size: int
+    """The samples in one pass over the data."""
     batch_size: int
-    samples: int
-    """The total over all epochs. The last epoch may be a partial one."""
-    in_epochs: bool = True
-    """Whether the script gave its budget in epochs, and not in steps or samples."""
+    length: int
+    unit: Literal["samples", "steps", "epochs"] = "samples"
+    steps_per_epoch: int | None = None
+    """Without it, an epoch is a pass."""
+    order: ShardOrder | BatchOrder | None = None
+    optimizers: int = 1
     batch_norm: bool = False
     """Whether the model has BatchNorm, which may be unable to train on a lone sample."""
     batch_norm_1d: bool = False
     """Whether the model has BatchNorm1d, which nearly always fails on a lone sample."""
 
     @property
+    def epoch_size(self) -> int:
+        return self.steps_per_epoch * self.batch_size if self.steps_per_epoch else self.dataset_size
+
+    @property
+    def samples(self) -> int:
+        """The total over all epochs. The last epoch may be a partial one."""
+        return self.length * {"epochs": self.epoch_size, "steps": self.batch_size, "samples": 1}[self.unit]
+
+    @property
     def epochs(self) -> int:
-        return -(-self.samples // self.dataset_size)
+        if self.unit == "epochs":
+            return self.length
+        return self.epoch_size and -(-self.samples // self.epoch_size)
+
+    def offset(self, epoch: int) -> int:
+        """What makes an epoch's positions count from the job's start. A stream's positions already do."""
+        return 0 if self.order else epoch * self.epoch_size
+
+
+@dataclass(frozen=True)
+class StreamProgress:
+    """How far a stream of shards or of batches has been read. Both are called its segments."""
+
+    unopened: int = 0
+    """The first position of the next segment."""
+    open: list[Span] = field(default_factory=list)
+    """What remains of each open shard."""
+    queued: int = 0
+    """The batches that this epoch has taken from a batch sampler."""
+    measured_shards: int = 0
+    measured_samples: int = 0
+    """The samples in those shards of the first pass that have been read to their ends."""
+    left_batches_out: bool = False
+    done: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,11 +87,16 @@ class Progress:
     samples: int
     dataset_size: int
     pending: list[Span]
+    steps: int | None = None
+    """The job's `global_step`. Shoal 0.1.0 stored neither this nor what follows."""
+    epoch_start: tuple[int, int] = (0, 0)
+    """The samples and the steps before this epoch."""
+    stream: StreamProgress = field(default_factory=StreamProgress)
 
 
 @dataclass(frozen=True)
 class Verdicts:
-    """What the stop rule and the checks for divergence have found so far. A restore rolls these back too."""
+    """What the stop rule and the checks on training have found so far. A restore rolls these back too."""
 
     stop_reason: str | None = None
     best_score: float | None = None
@@ -51,3 +109,5 @@ class Verdicts:
     """The position of the last value that was judged."""
     skipped_samples: int = 0
     """The number of samples in steps whose gradient was not finite."""
+    sampler_orders: dict[int, int] = field(default_factory=dict)
+    """A checksum of the order that the script's sampler gave, for each of the latest passes."""

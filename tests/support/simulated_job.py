@@ -211,7 +211,7 @@ class SimulatedJob:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
         size = rng.randint(1, 40)
-        self.budget = Budget(size, rng.randint(1, 9), size * rng.randint(1, 4))
+        self.budget = Budget(size, rng.randint(1, 9), rng.randint(1, 4), "epochs")
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),

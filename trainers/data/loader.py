@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from shoal.protocol.progress import ShardOrder
 from shoal.trainers.data.prefetch import Prefetcher
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.seeds import Purpose, Seeds, seed_all
@@ -16,9 +17,7 @@ from shoal.trainers.seeds import Purpose, Seeds, seed_all
 class _Load(NamedTuple):
     """All that decides a batch, since the loader processes know nothing of the job."""
 
-    order_seed: int
-    epoch: int
-    positions: tuple[int, ...]
+    places: list[Any]
     seed: int
 
 
@@ -31,22 +30,24 @@ class BatchLoader:
         device: torch.device,
         processes: int,
     ) -> None:
-        self._source, self._size = source, len(source)
+        self._source = source
         self._collate = collate or default_collate
         self._seeds = seeds
         self._device = device
-        self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if processes else None
+        ahead = processes and not isinstance(source.order, ShardOrder)
+        self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if ahead else None
 
-    def fetch(self, epoch: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
+    def fetch(self, offset: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
         """`guesses` starts with these positions, and goes on with those of the batches likely to follow."""
 
         def load_of(positions: list[int]) -> _Load:
-            seed = self._seeds.of(Purpose.LOADING, epoch * self._size + positions[0])
-            return _Load(self._seeds.order, epoch, tuple(positions), seed)
+            positions = [offset + position for position in positions] if offset else positions
+            seed = self._seeds.of(Purpose.LOADING, positions[0])
+            return _Load(self._source.locate(self._seeds.order, positions), seed)
 
         if self._prefetcher:
             return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
-        self._seeds.use(Purpose.LOADING, epoch * self._size + positions[0])  # A data set may draw on the GPU.
+        self._seeds.use(Purpose.LOADING, offset + positions[0])  # A data set may draw on the GPU.
         return self._on_device(self._samples(load_of(positions)))
 
     def _on_device(self, batch: Any) -> Any:
@@ -58,7 +59,7 @@ class BatchLoader:
         return self._samples(load)
 
     def _samples(self, load: _Load) -> Any:
-        return self._collate(self._source.read(load.order_seed, load.epoch, load.positions))
+        return self._collate(self._source.read(load.places))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -1,22 +1,20 @@
 """Carries out a round's three orders, `Train`, `Exchange` and `Commit`, by the round's discipline."""
 
+import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
-from shoal.trainers.seeds import Purpose, Seeds
-from shoal.trainers.state.worker_state import WorkerState
-from shoal.trainers.step.hand_set_rates import HandSetRates
-from shoal.trainers.step.micro_batches import MicroBatcher, positions_in
-from shoal.trainers.step.nonfinite import refuse_scaled
-from shoal.trainers.step.stepper import Stepper, estimate_noise
-from shoal.trainers.stopwatch import Stopwatch
+from shoal.trainers.engine.accumulation import Accumulator
+from shoal.trainers.engine.script import LoopEvent, MicroBatch, Step
+from shoal.trainers.engine.step_clock import StepClock
+from shoal.trainers.seeds import Purpose
+from shoal.trainers.step.micro_batches import positions_in
+from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync.discipline import STRATEGIES, SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
@@ -24,119 +22,112 @@ from shoal.trainers.sync.exchange import Exchanger
 @dataclass
 class RoundTrainer:
     coordinator: CoordinatorClient
-    state: WorkerState
     stepper: Stepper
     exchanger: Exchanger
-    batcher: MicroBatcher
-    hand_set_rates: HandSetRates
-    seeds: Seeds
-    cursor: LoopCursor
-    stopwatch: Stopwatch
-    skipping: bool = False
-    """Whether the script wants no more of this epoch's batches."""
+    accumulator: Accumulator
+    clock: StepClock
+    has_trained_apart: bool = False
+    """Whether this worker's weights have ever gone their own way, as under local SGD."""
     _open_rounds: list[SyncStrategy] = field(default_factory=list)
     _round: int = 0
-    _noise: tuple[float, float] | None = None
-    _has_stepped: bool = False
+    _step: Step = field(default_factory=Step)
 
     def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
-        stepper, resumed = self.stepper, order.round == self._round
+        stepper, clock, resumed = self.stepper, self.clock, order.round == self._round
         if not resumed:
-            self._round = order.round
-            strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
-            self._open_rounds.append(strategy)
-            strategy.begin(order)
-            stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
-            self._move_to(order.positions[0])
-        self._noise = None
+            self._begin(order)
+        self.accumulator.noise = None
         batches: list[MicroBatch] = []
-        for step, spans in enumerate(order.steps):
-            if not resumed:
-                stepper.guard.begin_step(order.positions[step])
-            if not self.skipping and order.round > self.coordinator.cut_short:
-                measure = order.plan.measure_noise and step == 0
-                batches += yield from self._accumulate(order, positions_in(spans), measure, extra=resumed)
-            if self._open_rounds[-1].end_step(order, step):
-                self._move_to(order.positions[step + 1])
-        samples, loss = sum(len(batch.positions) for batch in batches), self._mean_loss(order, batches)
-        seconds = self.stopwatch.take()
-        self.coordinator.send(m.Trained(samples, seconds, loss, self._noise, stepper.rate, stepper.rates))
+        reached = 0
+        for index in range(len(order.steps)):
+            if not (resumed or order.stage):
+                self._step = Step()
+                stepper.schedules.begin_step(order.epoch, order.global_steps[index])
+            taken = yield from self._train_step(order, index, resumed=resumed)
+            batches += taken
+            # The last step counts at the commit, so that the script's hooks see the averaged weights.
+            counts_now = index + 1 < len(order.steps) and (bool(taken) or self._is_wanted(order))
+            if taken or counts_now or (order.stage and order.steps[index]):
+                reached = order.global_steps[index + 1]
+            if self._open_rounds[-1].end_step(order, index):
+                self._step.over = self.has_trained_apart = True
+                clock.move_to(order.positions[index + 1], reached if counts_now else 0)
+        self._answer(order, batches, max(reached, clock.cursor.global_step))
 
-    def backward(self, batch: MicroBatch, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
-        strategy = self._open_rounds[-1]
-        if not self._has_stepped:
-            refuse_scaled(loss)
-            self._has_stepped = True
-        if not self.stepper.samples:
-            strategy.before_first_backward(batch.order)
-            if own := self.stepper.rates:
-                self.hand_set_rates.note_step(own)
-        with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
-            self.stepper.show_gradients()
-            backward(self.stepper.weighted(loss, len(batch.positions)))
-        batch.loss = loss.detach()
+    def backward(
+        self, batch: MicroBatch, optimizers: Collection[int], backward: Callable[[Tensor], object]
+    ) -> None:
+        self.accumulator.backward(self._open_rounds[-1], batch, optimizers, backward)
 
     def exchange(self, order: m.Exchange) -> None:
         self._open_rounds[0].exchange(order)
 
     def commit(self, order: m.Commit) -> None:
+        cursor = self.clock.cursor
         if order.rates == self.stepper.rates:
-            self.hand_set_rates.restarted = None
-        self.seeds.use(Purpose.OPTIMIZER, self.cursor.position)
+            self.accumulator.hand_set_rates.restarted = None
+        self.exchanger.seeds.use(Purpose.OPTIMIZER, cursor.position)
         self._open_rounds[0].commit(order)
         del self._open_rounds[0]
-        if not self._open_rounds:
-            self._move_to(order.samples)
+        self._step.over = order.ends_step
+        self.clock.move_to(cursor.position if self._open_rounds else order.samples, order.global_step)
 
-    def _accumulate(
-        self, order: m.Train, positions: list[int], measure: bool, *, extra: bool
+    def _begin(self, order: m.Train) -> None:
+        self._round = order.round
+        strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
+        self._open_rounds.append(strategy)
+        strategy.begin(order)
+        self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
+        self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else 0)
+
+    def _is_wanted(self, order: m.Train) -> bool:
+        return not self.accumulator.skipping and order.round > self.coordinator.cut_short
+
+    def _train_step(
+        self, order: m.Train, index: int, *, resumed: bool
     ) -> Generator[MicroBatch | LoopEvent, None, list[MicroBatch]]:
-        """Has the script compute one step's gradients, and returns the batches that it took."""
+        """Goes through the step's stages, as far as they are not rounds. Returns the batches of the first."""
+        positions, stepped = positions_in(order.steps[index]), set[int]()
+        if not (order.stage or self._is_wanted(order)):
+            positions = []
+        for stage in itertools.count(order.stage):
+            if not resumed:
+                self.stepper.guard.begin_step(order.positions[index])
+            measure = order.plan.measure_noise and index == 0
+            batches = yield from self.accumulator.gather(order, self._step, stage, positions, measure=measure)
+            if stage == order.stage:
+                first, positions = batches, positions[: sum(len(batch.positions) for batch in batches)]
+            stepped |= (given := self._open_rounds[-1].end_stage(order, index, stage))
+            if not given or len(stepped) == len(self.stepper.optimizers.each):
+                break
+        return first
+
+    def _answer(self, order: m.Train, batches: list[MicroBatch], global_step: int) -> None:
         stepper = self.stepper
-        parts = self.batcher.cut(positions, order, halves=measure and not stepper.samples)
-        measure = measure and not stepper.samples and len(parts) > 1
-        stepper.expect(len(positions))
-        self.hand_set_rates.before_step(stepper.rates or [])
-        batches: list[MicroBatch] = []
-        for part in parts:
-            batch = MicroBatch(part, order, last=part is parts[-1])
-            stepper.hide_gradients()
-            if extra and stepper.samples:
-                yield from self._extra_pass(batch)
-            else:
-                yield batch
-            stepper.show_gradients()
-            if not batch.taken:
-                return batches
-            batches.append(batch)
-            stepper.samples += len(batch.positions)
-            if measure and len(batches) == 1:
-                first_norm = stepper.squared_norm()
-        if measure:
-            noise = estimate_noise(len(parts[0]), first_norm, len(positions), stepper.squared_norm())
-            self._noise = noise if all(map(math.isfinite, noise)) else None
-        return batches
+        loss, weight = self._mean_loss(order, batches)
+        samples = sum(len(batch.positions) for batch in batches)
+        work = m.Trained(
+            samples,
+            self.clock.stopwatch.take(),
+            loss,
+            self.accumulator.noise,
+            stepper.rate,
+            stepper.rates,
+            weight,
+            global_step,
+            sorted(stepper.tally.optimizers),
+        )
+        self.coordinator.send(work)
 
-    def _extra_pass(self, batch: MicroBatch) -> Iterator[MicroBatch | LoopEvent]:
-        """A lost block's samples take the script round its loop once more within one step.
-
-        What the script does each time, such as counting or stepping a schedule, must take effect only once.
-        """
-        undo = self.state.undo_point()
-        for event in (LoopEvent.ROUND_BOUNDARY, batch):
-            yield event
-            if not self.skipping:
-                undo()
-
-    def _mean_loss(self, order: m.Train, batches: list[MicroBatch]) -> float | None:
+    def _mean_loss(self, order: m.Train, batches: list[MicroBatch]) -> tuple[float | None, float]:
         """Losses stay on the device until here. A pass that is all padding has a NaN, which is left out."""
-        losses = [(batch.loss, len(batch.positions)) for batch in batches if batch.loss is not None]
+        given = [(batch, batch.loss) for batch in batches if batch.loss is not None]
         with_norm = self._open_rounds[-1].commits_own_gradient(order)
-        values = self.stepper.read_back([loss for loss, _ in losses], with_norm=with_norm)
-        finite = [(value, n) for value, (_, n) in zip(values, losses, strict=True) if math.isfinite(value)]
-        return sum(value * n for value, n in finite) / sum(n for _, n in finite) if finite else None
-
-    def _move_to(self, position: int) -> None:
-        self.cursor.position = position
-        self.stepper.move_to(position)
+        values = self.stepper.read_back([loss for _, loss in given], with_norm=with_norm)
+        total = weight = 0.0
+        for value, (batch, _) in zip(values, given, strict=True):
+            if math.isfinite(value):
+                own = len(batch.positions) if batch.weight is None else batch.weight
+                total, weight = total + value * own, weight + own
+        return total / weight if weight else None, weight

@@ -1,6 +1,6 @@
 """The script as its worker sees it: how far it has come, and what it is to do next."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -14,6 +14,7 @@ class LoopCursor:
     epoch: int = -1
     position: int = 0
     """How many samples of the whole job come before the present step."""
+    global_step: int = 0
     in_epoch: bool = False
     """Whether the code before the epoch's batches has run, and the code after them has not."""
 
@@ -22,6 +23,16 @@ class LoopCursor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.position, self.in_epoch = state["epoch"], state["position"], state["in_epoch"]
+        self.global_step = state["global_step"]
+
+
+@dataclass
+class Step:
+    """One global batch. It has a stage for each call of `step` that the script makes on a micro-batch."""
+
+    over: bool = False
+    inputs: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    """Copies of the micro-batches that a later stage will need again, by their positions."""
 
 
 @dataclass
@@ -30,10 +41,18 @@ class MicroBatch:
 
     positions: list[int]
     order: Train
+    step: Step
+    stage: int
+    """Which of the script's calls of `step` counts in this pass."""
     last: bool
-    """Whether it is the last of its step."""
+    """Whether it is the last of its stage."""
+    continues: bool = False
+    """Whether the script is in the middle of these very samples, having given the last stage's loss."""
+    may_return: bool = False
+    """Whether a later stage may take the script through these samples again."""
     taken: bool = False
     loss: Tensor | None = None
+    weight: float | None = None
 
 
 class LoopEvent(Enum):

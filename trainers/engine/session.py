@@ -3,16 +3,17 @@
 import atexit
 import inspect
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget
@@ -20,20 +21,25 @@ from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.source import SampleSource
+from shoal.trainers.engine.accumulation import Accumulator
 from shoal.trainers.engine.evaluation.evaluator import Evaluator
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.standalone import StandaloneCoordinator
+from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import Stateful, WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
+from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.micro_batches import MicroBatcher
 from shoal.trainers.step.nonfinite import NonFiniteGuard
+from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper, Update
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
@@ -41,11 +47,25 @@ from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
+_CALL_STRIDE = 1_000_000_007
+"""Keeps the seeds that follow a pass's calls of `step` apart from those of nearby passes."""
+
+
+@dataclass
+class _Pass:
+    """One run of the body of the script's batch loop."""
+
+    batch: MicroBatch
+    awaited: MicroBatch | None
+    """The stage of it that still lacks its loss."""
+    calls: int = 0
+    optimizers: set[int] = field(default_factory=set)
+
 
 class Session:
     """A worker as a training loop sees it. The loop owns autocast, backward, clipping and the optimiser.
 
-        session = Session(model, optimizer, source, budget, update=clip_and_step, device=device)
+        session = Session(model, [optimizer], source, budget, update=clip_and_step, device=device)
         for epoch in session.epochs():
             for inputs in session.batches():
                 session.step(loss_of(inputs), backward=torch.autograd.backward)
@@ -57,13 +77,14 @@ class Session:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizers: Sequence[Optimizer],
         source: SampleSource,
         budget: Budget,
         *,
         update: Update,
         device: torch.device,
-        schedule: LRScheduler | None = None,
+        schedules: Sequence[Any] = (),
+        scale_losses: bool = False,
         micro_batch: int | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         loader_workers: int = 0,
@@ -71,6 +92,7 @@ class Session:
     ) -> None:
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
+        self._source = source
         self._seeds = seeds = Seeds(seed, device, model)
         self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
@@ -78,20 +100,25 @@ class Session:
         self._loader = BatchLoader(source, collate, seeds, device, loader_workers)
         data = {"data": source.fingerprint()} if settings else {}
         coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
+        if source.sampler:
+            source.sampler.announce = lambda number, checksum: coordinator.send(m.Listed(number, checksum))
 
         block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(), HandSetRates()
-        guard = NonFiniteGuard(model, coordinator.send)
-        stepper = Stepper(model, optimizer, schedule, budget.batch_size, update, guard)
-        averager = Averager(model, stepper.trained, block, OuterOptimizer(coordinator.welcome.sync.outer))
+        guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
+        together = Optimizers(model, optimizers)
+        stepper = Stepper(together, Schedules(schedules, together), budget.batch_size, update, guard, scale)
+        averager = Averager(model, together, block, OuterOptimizer(coordinator.welcome.sync.outer))
         exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
         # Checkpoints hold each part under its name here.
         parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}
         state = WorkerState(model, stepper, device, parts | data)
-        batcher, role = MicroBatcher(budget, micro_batch), LeaderRole(coordinator, block, settings)
-        self._trainer = RoundTrainer(
-            coordinator, state, stepper, exchanger, batcher, rates, seeds, cursor, stopwatch
+        self._accumulator = Accumulator(state, stepper, MicroBatcher(budget, micro_batch), rates)
+        self._clock = StepClock(cursor, budget, stepper.schedules, stopwatch)
+        self._trainer = RoundTrainer(coordinator, stepper, exchanger, self._accumulator, self._clock)
+        role = LeaderRole(coordinator, block, settings)
+        self._worker = Worker(
+            coordinator, block, source, self._trainer, state, role, budget, cursor, stopwatch
         )
-        self._worker = Worker(coordinator, block, self._trainer, state, role, budget, cursor, stopwatch)
         if settings:
             self._worker.checkpointer = Checkpointer(state, settings, coordinator)
             self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, cursor)
@@ -99,13 +126,18 @@ class Session:
         self._coordinator = coordinator
         self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None
         self._upcoming: MicroBatch | LoopEvent | None = None
-        self._batch: MicroBatch | None = None
+        self._pass: _Pass | None = None
         self._in_epoch = self._stopping = False
 
     @property
     def is_leader(self) -> bool:
         self._worker.role.await_files()
         return self._worker.role.leads
+
+    @property
+    def global_step(self) -> int:
+        self._clock.was_read = True
+        return self._cursor.global_step
 
     @property
     def output_dir(self) -> Path:
@@ -119,6 +151,13 @@ class Session:
             raise RuntimeError("Register state before loop.epochs(), where a newcomer receives the job's")
         self._worker.state.register(name, target, as_model=as_model)
 
+    def after_step(self, hook: Callable[[], object]) -> None:
+        if self._events:
+            raise RuntimeError(
+                "Use loop.after_step before loop.epochs(), so that every worker has the same hooks"
+            )
+        self._clock.hooks.append(hook)
+
     def epochs(self) -> Iterator[int]:
         """Joins the job, and yields the number of each epoch, from the one that the job is in."""
         if self._events:
@@ -129,7 +168,7 @@ class Session:
             atexit.register(self._leave_early)
         while (event := self._next_event()) is not None:
             if event is LoopEvent.EPOCH_START and not self._stopping:
-                self._in_epoch, self._trainer.skipping = True, False
+                self._in_epoch, self._accumulator.skipping = True, False
                 self._seeds.use(Purpose.BEFORE_EPOCH, self._cursor.epoch)
                 yield self._cursor.epoch
                 self._skip_rest_of_epoch()
@@ -146,31 +185,52 @@ class Session:
         while (event := self._next_event()) is not None and event is not LoopEvent.EPOCH_END:
             if isinstance(event, MicroBatch) and not self._stopping:
                 with self._worker.stopwatch.during("input"):
-                    guesses = self._trainer.batcher.predict(event.positions, event.order)
-                    inputs = self._loader.fetch(event.order.epoch, event.positions, guesses)
+                    inputs = self._inputs(event)
                 self._seed_for(Purpose.PASS, event)
-                self._batch, event.taken = event, True
+                self._pass = current = _Pass(event, awaited=event)
+                event.taken = True
                 try:
                     yield inputs
                 except GeneratorExit:
-                    if self._batch is event:  # The script left without training on it.
-                        self._upcoming, event.taken = event, False
+                    if current.awaited:  # The script left without training on it.
+                        self._upcoming, current.awaited.taken = current.awaited, False
                     raise
                 finally:
-                    self._batch = None
+                    self._pass = None
         self._in_epoch = False
         self._seeds.use(Purpose.AFTER_EPOCH, self._cursor.epoch)
 
-    def step(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
-        """Weights the batch's mean loss by its samples, calls `backward` on it, and does all that is due."""
-        batch, self._batch = self._batch, None
-        if batch is None:
-            raise RuntimeError("Call loop.step() once for each batch from loop.batches()")
+    def step(
+        self,
+        loss: Tensor,
+        backward: Callable[[Tensor], object],
+        *,
+        weight: float | None = None,
+        optimizers: Collection[int] = (0,),
+    ) -> None:
+        """Weights the batch's mean loss, calls `backward` on it, and does all that is due."""
+        current = self._pass
+        if current is None or not current.optimizers.isdisjoint(optimizers):
+            advice = ", and for each optimiser. Add up its losses" * (self._worker.budget.optimizers > 1)
+            raise RuntimeError(f"Call loop.step() once for each batch from loop.batches(){advice}")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("loop.step() takes the batch's mean loss, as a tensor with one element")
-        self._trainer.backward(batch, loss, backward)
-        self._upcoming = self._next_event()
-        self._seed_for(Purpose.AFTER_STEP, batch)
+        if (batch := current.awaited) and batch.stage == current.calls:
+            current.awaited, batch.loss, batch.weight = None, loss, weight
+            self._trainer.backward(batch, optimizers, backward)
+            event = self._next_event()
+            if isinstance(event, MicroBatch) and event.continues:
+                current.awaited, event.taken = event, True
+            else:
+                self._upcoming = event
+        elif current.batch.step.over and not self._accumulator.skipping:
+            raise RuntimeError(
+                "Every part of a batch must step the optimisers in the same order. "
+                "Decide which of them step by loop.global_step, and not by the samples or their loss"
+            )
+        self._seed_for(Purpose.AFTER_STEP, current.batch, current.calls)
+        current.calls += 1
+        current.optimizers.update(optimizers)
 
     def evaluate(self, key: str, dataset: Any, score: Scorer, batch_size: int) -> dict[str, Any]:
         """After an epoch's batches, workers that give the same `key` share the samples."""
@@ -188,15 +248,28 @@ class Session:
         self._coordinator.send(report)
 
     def stop(self, *, exiting: bool = False) -> None:
-        self._stopping = self._trainer.skipping = True
+        self._stopping = self._accumulator.skipping = True
         self._coordinator.send(m.Stop(exiting, self._worker.role.leads))
 
     @property
     def _ended(self) -> bool:
         return self._events is not None and inspect.getgeneratorstate(self._events) == inspect.GEN_CLOSED
 
-    def _seed_for(self, purpose: Purpose, batch: MicroBatch) -> None:
-        self._seeds.use(purpose, batch.order.epoch * self._worker.budget.dataset_size + batch.positions[0])
+    def _inputs(self, batch: MicroBatch) -> Any:
+        """Inputs that are needed again are copied, since the script may change them in place."""
+        order, kept = batch.order, batch.step.inputs
+        if batch.stage and (key := tuple(batch.positions)) in kept:
+            return deepcopy(kept[key])
+        later = partial(self._source.batches_after, self._seeds.order)
+        guesses = self._accumulator.batcher.predict(batch.positions, order, later)
+        inputs = self._loader.fetch(self._worker.budget.offset(order.epoch), batch.positions, guesses)
+        if batch.may_return:
+            kept[tuple(batch.positions)] = deepcopy(inputs)
+        return inputs
+
+    def _seed_for(self, purpose: Purpose, batch: MicroBatch, call: int = 0) -> None:
+        position = self._worker.budget.offset(batch.order.epoch) + batch.positions[0]
+        self._seeds.use(purpose, position + call * _CALL_STRIDE)
 
     def _next_event(self) -> MicroBatch | LoopEvent | None:
         """Carries out orders until the script is needed. None means that training is over."""
@@ -206,7 +279,7 @@ class Session:
 
     def _skip_rest_of_epoch(self) -> None:
         if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
-            self._trainer.skipping = True
+            self._accumulator.skipping = True
             if not self._stopping:
                 self._coordinator.send(m.SkipEpoch())
         while self._in_epoch:

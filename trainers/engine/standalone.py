@@ -4,8 +4,9 @@ from collections import deque
 
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import Ledger, count, cut
+from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget, Span
+from shoal.protocol.spans import count, cut
 from shoal.spec import Sync
 from shoal.trainers.coordinator_client import CoordinatorClient
 
@@ -16,21 +17,23 @@ class StandaloneCoordinator(CoordinatorClient):
     def __init__(self, budget: Budget) -> None:
         super().__init__()
         self.welcome = m.Welcome(Sync(), leads=True)
-        self._ledger = Ledger(budget)
+        self._ledger = ledger_for(budget)
         self._orders: deque[m.Order] = deque()
-        self._round = self._skipped_samples = 0
+        self._plan = m.RoundPlan(budget.batch_size)
+        self._round = self._stage = self._skipped_samples = 0
         self._batch: list[Span] = []
+        self._scouted: list[Span] = []
+        self._global_steps: list[int] = []
+        self._stepped: set[int] = set()
         self._skipping = self._stopped = False
 
     def send(self, message: object) -> None:
         ledger = self._ledger
         match message:
-            case m.Trained(samples):
-                ledger.give_back(cut(self._batch, samples)[1])
-                ledger.commit(samples)
-                self._orders.append(m.Commit(ledger.samples))
-                if self._skipping or not ledger.pending:
-                    self._orders.append(m.CloseEpoch(_MEMBERSHIP))
+            case m.Trained():
+                self._commit(message)
+            case m.Scouted(reached):
+                ledger.note_scouted(self._scouted, reached)
             case m.Skipped(position, samples, in_a_row):
                 self._skipped_samples += samples
                 print(f"[{position} samples] A step was skipped: its gradient is not finite")
@@ -52,12 +55,53 @@ class StandaloneCoordinator(CoordinatorClient):
         if ledger.done or self._stopped:
             _raise_if(divergence.at_end(self._skipped_samples, ledger.samples))
             return m.Finish(_MEMBERSHIP, ledger.samples)
-        self._round += 1
+        if parts := ledger.prepare(1, ledger.budget.batch_size, 1):
+            self._scouted = parts[0]
+            return m.Scout(_MEMBERSHIP, ledger.epoch, ledger.position, parts[0], ledger.open_segments)
+        if ledger.failure:
+            raise ValueError(ledger.failure)
+        before = ledger.step
         self._batch = ledger.lease(ledger.budget.batch_size)
-        self._orders.append(m.Exchange(_MEMBERSHIP, self._round))
+        self._global_steps, self._stage = [before, ledger.step], 0
+        self._stepped.clear()
+        self._deal()
+        return self._orders.popleft()
+
+    def _deal(self) -> None:
+        ledger = self._ledger
+        self._round += 1
         positions = [ledger.samples, ledger.samples + count(self._batch)]
-        plan = m.RoundPlan(ledger.budget.batch_size)
-        return m.Train(_MEMBERSHIP, self._round, "exact", plan, ledger.epoch, [self._batch], positions)
+        self._orders += [
+            m.Train(
+                _MEMBERSHIP,
+                self._round,
+                "exact",
+                self._plan,
+                ledger.epoch,
+                [self._batch],
+                positions,
+                self._global_steps,
+                stage=self._stage,
+            ),
+            m.Exchange(_MEMBERSHIP, self._round),
+        ]
+
+    def _commit(self, work: m.Trained) -> None:
+        ledger = self._ledger
+        if not self._stage:
+            self._batch, skipped = cut(self._batch, work.samples)
+            if skipped:
+                ledger.give_back(skipped)
+        self._stepped.update(work.optimizers)
+        if work.optimizers and len(self._stepped) < ledger.budget.optimizers:
+            self._orders.append(m.Commit(ledger.samples, ledger.steps, ends_step=False))
+            self._stage += 1
+            self._deal()
+            return
+        ledger.commit(count(self._batch), work.global_step)
+        self._orders.append(m.Commit(ledger.samples, ledger.steps))
+        if self._skipping or not ledger.has_more:
+            self._orders.append(m.CloseEpoch(_MEMBERSHIP))
 
 
 def _raise_if(failure: str | None) -> None:

@@ -9,6 +9,7 @@ import torch
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
@@ -22,6 +23,7 @@ from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.block_group import BlockGroup
 
 _ACTIVITIES: dict[type, m.Activity] = {
+    m.Scout: "input",
     m.Train: "compute",
     m.Exchange: "global_averaging",
     m.Commit: "global_averaging",
@@ -30,12 +32,18 @@ _ACTIVITIES: dict[type, m.Activity] = {
     m.Save: "checkpoint",
     m.SaveBest: "checkpoint",
 }
+_WithMembership = m.Scout | m.Train | m.Exchange | m.Settle | m.CloseEpoch | m.CopyState | m.Finish
+_NOT_AVERAGED = (
+    "The registered {name!r} trains a network that is not the loop's, so workers do not average it: all get "
+    "the leader's after each epoch. Give Loop both networks in a ModuleDict, and a list of their optimisers."
+)
 
 
 @dataclass
 class Worker:
     coordinator: CoordinatorClient
     block: BlockGroup
+    source: SampleSource
     trainer: RoundTrainer
     state: WorkerState
     role: LeaderRole
@@ -64,7 +72,7 @@ class Worker:
                 self.stopwatch.rename("resize")  # It may have been waiting for workers for hours.
             if isinstance(order, m.Settle | m.Leave | m.Finish):
                 yield LoopEvent.ROUND_BOUNDARY
-            if isinstance(order, m.Train | m.Settle | m.CloseEpoch | m.CopyState | m.Finish):
+            if isinstance(order, _WithMembership):
                 self.role.note_first_block(order.membership.first)
             self.stopwatch.switch(_ACTIVITIES.get(type(order), "resize"))
             if isinstance(order, m.Finish):
@@ -77,6 +85,10 @@ class Worker:
 
     def _obey(self, order: m.Order) -> Iterator[MicroBatch | LoopEvent]:
         match order:
+            case m.Scout(_, epoch, position, spans, still_open):
+                yield from self._enter_epoch(epoch, position)
+                reached = self.source.scout(self.trainer.exchanger.seeds.order, spans, still_open)
+                self.coordinator.send(m.Scouted(reached))
             case m.Train():
                 yield from self._train(order)
             case m.Exchange():
@@ -117,16 +129,20 @@ class Worker:
     def _train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         if self.checkpointer:
             self.checkpointer.best_score = order.plan.best_score
-        if not self.cursor.in_epoch:
-            self.cursor.epoch, self.cursor.position = order.epoch, order.positions[0]
-            self.trainer.hand_set_rates.begin_epoch()
-            yield from self._start_epoch()
+        yield from self._enter_epoch(order.epoch, order.positions[0])
         yield from self.trainer.train(order)
-        if beginning := self.trainer.hand_set_rates.restarted:
+        if beginning := self.trainer.accumulator.hand_set_rates.restarted:
             # Workers take the oldest one's rates, which mends a restarted schedule unless this one leads.
-            if self.role.leads and beginning == "job" and not self._restart_may_be_meant:
+            may_be_meant = self._restart_may_be_meant or self.trainer.clock.was_read
+            if self.role.leads and beginning == "job" and not may_be_meant:
                 raise RuntimeError(hand_set_rates.ADVICE)
             self.coordinator.send(m.Warned(f"{hand_set_rates.ADVICE}."))
+
+    def _enter_epoch(self, epoch: int, position: int) -> Iterator[LoopEvent]:
+        if not self.cursor.in_epoch:
+            self.cursor.epoch, self.cursor.position = epoch, position
+            self.trainer.accumulator.hand_set_rates.begin_epoch()
+            yield from self._start_epoch()
 
     def _start_epoch(self) -> Iterator[LoopEvent]:
         self.cursor.in_epoch = True
@@ -138,7 +154,14 @@ class Worker:
         if self.checkpointer:
             self.state.check()
         digests = self.state.digests(compare) if membership.workers > 1 else {}
-        self.coordinator.send(m.Settled(digests, self.stopwatch.take()))
+        apart = self.state.trained_apart() if digests else []
+        for name in apart:
+            self.coordinator.send(m.Warned(_NOT_AVERAGED.format(name=name)))
+        # Under local SGD, an average that a hook keeps has followed this worker's own steps.
+        follows = digests and self.trainer.has_trained_apart and self.trainer.clock.hooks and not apart
+        self.coordinator.send(
+            m.Settled(digests, self.stopwatch.take(), self.state.networks() if follows else [])
+        )
 
     # Taking the job's state.
 
@@ -162,14 +185,14 @@ class Worker:
 
     def _load_state(self, tree: Tree) -> Iterator[LoopEvent]:
         """Mid-epoch, the script's code before the batches runs again. A second load undoes its effects."""
-        stepper = self.trainer.stepper
+        optimizers = self.trainer.stepper.optimizers
         late = tree.get("place", {}).get("in_epoch", False) and not self.cursor.in_epoch
         self._restart_may_be_meant = not late or bool(self.state.registered)
-        stepper.awaits_groups = late
+        optimizers.awaits_groups = late
         self.state.load(tree)
         if late:
             yield from self._start_epoch()
-            stepper.awaits_groups = False
+            optimizers.awaits_groups = False
             self.state.load(tree)
 
     def _load_leaders_parts(self, parts: list[str] | None) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import safetensors.torch
 
 from shoal.protocol import messages as m
+from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
 from shoal.storage.checkpoints import (
     STATE,
@@ -61,6 +62,8 @@ def newest_intact(
                 f"The data set has {budget.dataset_size} samples, "
                 f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
             )
+        if "place" in tree:  # Shoal 0.1.0 did not count steps.
+            tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).steps)
         found = replace(restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts)
         return found, tree
     if missing:

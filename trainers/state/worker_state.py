@@ -102,7 +102,7 @@ class WorkerState:
         """Returns a way to bring the registered state, and the optimiser's settings, back to the present."""
         names = [_label(name) for name in self.registered]
         tree = self.capture(lambda _, tensor: tensor.to("cpu", copy=True), only=names)
-        groups = [(group, dict(group)) for group in self._stepper.groups]
+        groups = [(group, dict(group)) for group in self._stepper.optimizers.groups]
 
         def undo() -> None:
             self.load(tree, whole=False)
@@ -119,6 +119,26 @@ class WorkerState:
             if compare == "everything" or self._is_network(target):
                 parts[_label(name)] = _contents(target)
         return digests(parts, self._device)
+
+    def networks(self) -> list[str]:
+        """The registered parts that hold weights, by the names that `digests` gives them."""
+        return [
+            _label(name)
+            for name, target in self.registered.items()
+            if self._is_network(target) and not isinstance(target, LRScheduler)
+        ]
+
+    def trained_apart(self) -> list[str]:
+        """The names of registered optimisers that have parameters which workers do not average."""
+        averaged = set(map(id, self._stepper.trained()))
+        return [
+            name
+            for name, target in self.registered.items()
+            if isinstance(target, Optimizer)
+            and any(
+                p.requires_grad and id(p) not in averaged for g in target.param_groups for p in g["params"]
+            )
+        ]
 
     def _is_network(self, target: Stateful | dict[Any, Any]) -> bool:
         """True for a critic, an average of the weights or a schedule, and false for a running metric."""

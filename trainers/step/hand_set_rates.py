@@ -7,7 +7,7 @@ _WATCHED_STEPS = 2
 
 ADVICE = (
     "The script sets the learning rate from a count that began again on a new worker. "
-    "Keep the count in loop.register(), or pass the schedule as lr_scheduler"
+    "Use loop.global_step for the count, or pass the schedule as lr_scheduler"
 )
 
 

@@ -1,10 +1,15 @@
 """Cuts a worker's samples for a step into micro-batches, one for each forward pass."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Span
+from shoal.protocol.spans import share_batch
+
+LaterBatches = Callable[[int], Iterable[Span]]
+"""Gives a batch sampler's batches that follow the one at a position."""
 
 
 def positions_in(spans: list[Span]) -> list[int]:
@@ -29,13 +34,24 @@ class MicroBatcher:
             parts[-2:] = [last[:-2], last[-2:]] if size > 2 else [last]
         return parts
 
-    def predict(self, first: list[int], order: m.Train) -> Iterator[list[int]]:
+    def predict(self, first: list[int], order: m.Train, later: LaterBatches) -> Iterator[list[int]]:
         """Yields a micro-batch, and then those that will follow it in its epoch unless the job changes."""
         yield first
+        parts = self._shared(order, later) if self._budget.order else self._repeated(order)
+        yield from (part for part in parts if part[0] > first[0])
+
+    def _repeated(self, order: m.Train) -> Iterator[list[int]]:
         for shift in itertools.count(0, max(1, order.positions[-1] - order.positions[0])):
             for spans in order.steps:
                 for part in self.cut([position + shift for position in positions_in(spans)], order):
-                    if part[-1] >= self._budget.dataset_size:
+                    if part[-1] >= self._budget.epoch_size:
                         return
-                    if part[0] > first[0]:
-                        yield part
+                    yield part
+
+    def _shared(self, order: m.Train, later: LaterBatches) -> Iterator[list[int]]:
+        for spans in order.steps:
+            yield from self.cut(positions_in(spans), order)
+        workers, order = order.membership.workers, replace(order, plan=replace(order.plan, largest_pass=None))
+        for batch in later(max(start for spans in order.steps for start, _ in spans)):
+            parts = share_batch([batch], workers, self._budget, roomy=order.plan.batch_size >= 2 * workers)
+            yield from self.cut(positions_in(parts[order.worker]), order)

@@ -20,6 +20,8 @@ class NonFiniteGuard:
         self._send = send
         self._position = 0
         self._in_a_row = 0
+        self._counted: tuple[int, bool] = (-1, False)
+        """The position of the last step, and whether it was skipped."""
         self._unread: list[tuple[Tensor, int, int]] = []
 
     def begin_step(self, position: int) -> None:
@@ -27,13 +29,17 @@ class NonFiniteGuard:
         if self._statistics:
             torch._foreach_copy_(self._before, self._statistics)
 
-    def note(self, finite: bool, samples: int) -> None:
-        if not finite and self._statistics:
+    def note_finite(self) -> None:
+        self._count(True, self._position, 0)
+
+    def note_skipped(self, samples: int, *, excused: bool) -> None:
+        """An excused step overflowed a loss scale that has now been lowered, which is no divergence."""
+        if self._statistics:
             torch._foreach_copy_(self._statistics, self._before)
-        self._count(finite, self._position, samples)
+        self._count(False, self._position, samples, excused=excused)
 
     def mask(self, finite: Tensor, gradients: list[Tensor], samples: int) -> None:
-        """Like `note`, without waiting for the device. The optimiser still steps, on a gradient of zero."""
+        """Does not wait for the device to say which it is. If not finite, the step has a zero gradient."""
         not_finite = ~finite
         for gradient in gradients:
             gradient.masked_fill_(not_finite, 0)
@@ -51,9 +57,14 @@ class NonFiniteGuard:
             self._count(bool(value), position, samples)
         self._unread.clear()
 
-    def _count(self, finite: bool, position: int, samples: int) -> None:
-        self._in_a_row = 0 if finite else self._in_a_row + 1
-        if not finite:
+    def _count(self, finite: bool, position: int, samples: int, *, excused: bool = False) -> None:
+        """A step of several stages counts once, and as skipped if any of them was."""
+        last, skipped = self._counted
+        if position != last:
+            self._in_a_row, skipped = self._in_a_row if skipped else 0, False
+        self._counted = (position, skipped or not finite)
+        if not (finite or skipped):
+            self._in_a_row += not excused
             self._send(Skipped(position, samples, self._in_a_row))
 
 
@@ -73,5 +84,5 @@ def refuse_scaled(loss: Tensor) -> None:
         if scale is not None and scale.data_ptr() in factors:
             raise ValueError(
                 "loop.step() takes the loss itself, not scaler.scale(loss). "
-                "Leave the GradScaler out, and pass bf16=True for mixed precision"
+                "Leave the GradScaler out, and pass bf16=True or fp16=True for mixed precision"
             )

@@ -1,8 +1,7 @@
-"""A worker's own optimiser steps: accumulation, when to step, and the learning rate's schedule."""
+"""A worker's own optimiser steps: accumulating gradients, and stepping on their mean."""
 
-import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.trainers.step.model_state import plain_name
+from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.nonfinite import NonFiniteGuard
-from shoal.trainers.step.optimizer_state import load_optimizer
+from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.schedules import Schedules
 
-Update = Callable[[list[Tensor]], None]
-"""Called with the trained parameters, which hold mean gradients: it clips, steps and clears the gradients."""
+Update = Callable[[list[Optimizer], list[Tensor]], None]
+"""Called with optimisers and their parameters, which hold mean gradients. It clips, steps and clears."""
 
 
 def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
@@ -66,77 +66,92 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
 
 
 @dataclass
-class Stepper:
-    """Until a step, each gradient is the sum over `samples` samples, divided by `unit`."""
+class Tally:
+    """What lies behind the gradients that have been gathered, on one worker or summed over several."""
 
-    model: nn.Module
-    optimizer: Optimizer
-    schedule: LRScheduler | None
+    samples: int = 0
+    weight: float = 0
+    """The sum of the losses' weights. A loss that was given none weighs as much as its samples."""
+    weighted: bool = False
+    optimizers: set[int] = field(default_factory=set)
+    """The optimisers that the losses were for."""
+
+    @property
+    def divisor(self) -> float:
+        """Unless the script gives weights, a batch that it gave no loss for counts as a gradient of zero."""
+        return self.weight if self.weighted else self.samples
+
+
+@dataclass
+class Stepper:
+    """Until a step, each gradient is the sum of each loss's gradient times its weight, divided by `unit`."""
+
+    optimizers: Optimizers
+    schedules: Schedules
     batch_size: int
     update: Update
     guard: NonFiniteGuard
-    samples: int = 0
-    unit: int = 1
-    awaits_groups: bool = False
-    """Whether loading leaves the optimiser alone if its groups differ, as the script may yet add one."""
-    _schedule_steps: int = 0
-    _gain: float = 1.0
+    loss_scale: LossScale | None = None
+    tally: Tally = field(default_factory=Tally)
+    unit: float = 1
+    _expected: int = 1
+    _batch: tuple[int, float | None] | None = None
+    """The batch in force and the gradient noise scale, if that batch is not the script's."""
     _hidden: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _norm_read: float | None = None
 
-    def __post_init__(self) -> None:
-        self._named: dict[str, Tensor] = {plain_name(name): p for name, p in self.model.named_parameters()}
-        self._known = set(map(id, self._named.values()))
-
-    def _loose_parameters(self) -> list[Tensor]:
-        """Parameters that the optimiser has and the model does not, such as a loss's temperature."""
-        return [p for group in self.groups for p in group["params"] if id(p) not in self._known]
-
     def trained(self) -> list[Tensor]:
-        return [p for p in (*self._named.values(), *self._loose_parameters()) if p.requires_grad]
+        return self.optimizers.trained()
 
     # Learning rates.
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @property
     def rate(self) -> float:
         """The highest of the groups' learning rates."""
-        return max(float(group.get("lr") or 0) for group in self.groups) * self._gain
+        return max(
+            float(group.get("lr") or 0) * self._gain(optimizer)
+            for optimizer in self.optimizers.each
+            for group in optimizer.param_groups
+        )
 
     @property
     def rates(self) -> list[float] | None:
         """Each group's rate, if the script sets them and they can be read without waiting for a device."""
-        rates = [group.get("lr") for group in self.groups]
-        plain = self.schedule is None and all(isinstance(rate, int | float) for rate in rates)
+        if self.schedules.given:
+            return None
+        rates = [group.get("lr") for group in self.optimizers.groups]
+        plain = all(isinstance(rate, int | float) for rate in rates)
         return [float(rate or 0) for rate in rates] if plain else None
 
     def hand_stepped_schedules(self) -> list[LRScheduler]:
-        """Finds the optimiser's other schedulers, of which it keeps no list."""
-        found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
-        own = [one for one in found if getattr(one, "optimizer", None) is self.optimizer]
-        return [one for one in own if one is not self.schedule]
+        return [one for one in self.optimizers.schedulers() if one not in self.schedules.given]
 
     def use_rates(self, rates: list[float]) -> None:
-        for group, rate in zip(self.groups, rates, strict=False):
+        for group, rate in zip(self.optimizers.groups, rates, strict=False):
             group["lr"] = rate
 
     def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
-        self._gain = rate_gain(self.optimizer, self.batch_size, batch_size, noise_scale)
+        self._batch = None if batch_size == self.batch_size else (batch_size, noise_scale)
+
+    def _gain(self, optimizer: Optimizer) -> float:
+        return rate_gain(optimizer, self.batch_size, *self._batch) if self._batch else 1
 
     # Accumulating.
 
     def expect(self, samples: int) -> None:
         """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
         self._norm_read = None
-        if not self.samples:
-            self.unit = max(samples, 1)
+        if not self.tally.samples:
+            self._expected = max(samples, 1)
+            self.unit = self._expected / self._loss_factor
+
+    @property
+    def _loss_factor(self) -> float:
+        return self.loss_scale.factor if self.loss_scale else 1
 
     def hide_gradients(self) -> None:
         """Keeps the gradients of the step's earlier passes safe from the script's own `zero_grad()`."""
-        if self.samples:
+        if self.tally.samples:
             self._hidden = [(p, p.grad) for p in self.trained() if p.grad is not None]
             for parameter, _ in self._hidden:
                 parameter.grad = None
@@ -146,17 +161,27 @@ class Stepper:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
-    def weighted(self, loss: Tensor, samples: int) -> Tensor:
-        return loss if samples == self.unit else loss * (samples / self.unit)
+    def weigh(self, samples: int, weight: float | None, optimizers: Collection[int]) -> float:
+        """Counts a pass's loss, and returns the factor by which to multiply it."""
+        tally = self.tally
+        if weight and not tally.weight:  # The step's other passes will weigh about as much for each sample.
+            self.unit = weight * self._expected / samples / self._loss_factor
+        tally.weighted |= weight is not None
+        tally.weight += (weight := samples if weight is None else weight)
+        tally.optimizers.update(optimizers)
+        return weight / self.unit
 
     def squared_norm(self) -> float:
         """The squared norm of the mean gradient so far."""
-        return (float(norm_of(gradients_of(self.trained()))) * self.unit / self.samples) ** 2
+        divisor = self.tally.divisor
+        return (
+            (float(norm_of(gradients_of(self.trained()))) * self.unit / divisor) ** 2 if divisor else math.nan
+        )
 
     def read_back(self, losses: list[Tensor], *, with_norm: bool) -> list[float]:
         """Reads the losses, and all else that a round needs from the device, with one wait for it."""
         flags = self.guard.unread
-        norms = [norm_of(gradients_of(self.trained()))] if with_norm and self.samples else []
+        norms = [norm_of(gradients_of(self.trained()))] if with_norm and self.tally.samples else []
         values = _read([*losses, *flags, *norms])
         self._norm_read = values.pop() if norms else None
         self.guard.note_read(values[len(losses) :])
@@ -165,98 +190,71 @@ class Stepper:
     # Stepping.
 
     def step_alone(self, *, may_wait: bool) -> None:
-        """Steps on this worker's own gradients. Within a round, a GPU must not be waited for."""
-        if not self.samples:
-            self.step(GradientStatus.NONE)
+        """Steps on this worker's own gradients. Within a round, only a loss scale may wait for a GPU."""
+        tally = self.tally
+        if not tally.divisor:
+            self.step(GradientStatus.NONE, tally.optimizers)
             return
         gradients = gradients_of(self.trained())
-        if self.samples != self.unit and gradients:
-            torch._foreach_mul_(gradients, self.unit / self.samples)
+        if tally.divisor != self.unit and gradients:
+            torch._foreach_mul_(gradients, self.unit / tally.divisor)
         norm = norm_of(gradients) if self._norm_read is None else self._norm_read
-        if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu):
-            self.guard.mask(norm.isfinite(), gradients, self.samples)
-            self._take_step()
+        if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu or self.loss_scale):
+            self.guard.mask(norm.isfinite(), gradients, tally.samples)
+            self._take_step(tally.optimizers)
         else:
-            self.step(GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE)
+            status = GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE
+            self.step(status, tally.optimizers)
 
-    def step(self, gradient: GradientStatus) -> None:
-        """Steps on gradients that are already a mean."""
-        if gradient is not GradientStatus.NONE:
-            self.guard.note(gradient is GradientStatus.FINITE, self.samples)
+    def step(self, gradient: GradientStatus, optimizers: Collection[int]) -> None:
+        """Steps these optimisers, on gradients that are already a mean."""
         if gradient is GradientStatus.FINITE:
-            self._take_step()
+            self.guard.note_finite()
+            if self.loss_scale:
+                self.loss_scale.note_finite()
+            self._take_step(optimizers)
             return
-        for parameter in self.trained():  # Also those that are another optimiser's to step on.
-            parameter.grad = None
-        self.samples, self._norm_read = 0, None
+        if gradient is GradientStatus.NOT_FINITE:
+            self.guard.note_skipped(
+                self.tally.samples, excused=bool(self.loss_scale and self.loss_scale.back_off())
+            )
+        self._clear(gradients=True)
 
-    def _take_step(self) -> None:
+    def _take_step(self, indices: Collection[int]) -> None:
+        each = self.optimizers.each
+        indices = indices if len(each) > 1 else [0]  # The script may have run a backward pass of its own.
+        optimizers = [each[index] for index in sorted(indices)]
         # Schedules compute each rate from the last, so they must never see the one that the gain has scaled.
-        unscaled = [(group, group["lr"]) for group in self.groups] if self._gain != 1 else []
-        for group, rate in unscaled:
-            group["lr"] = rate * self._gain
-        self.update(self.trained())
-        for group, rate in unscaled:
+        scaled = [
+            (group, group["lr"], one) for one in optimizers for group in one.param_groups if self._batch
+        ]
+        for group, rate, optimizer in scaled:
+            group["lr"] = rate * self._gain(optimizer)
+        self.update(optimizers, self.optimizers.trained_by(indices))
+        for group, rate, _ in scaled:
             group["lr"] = rate
-        self.samples, self._norm_read = 0, None
+        # A generator's loss also leaves gradients in the critic, which must not step on them.
+        self._clear(gradients=len(optimizers) < len(each))
 
-    def move_to(self, position: int) -> None:
-        """Advances the schedule to this many samples. It never goes back when samples are dealt again."""
-        while self.schedule and self._schedule_steps < position // self.batch_size:
-            self.schedule.step()
-            self._schedule_steps += 1
+    def _clear(self, *, gradients: bool) -> None:
+        for parameter in self.trained() if gradients else ():
+            parameter.grad = None
+        self.tally, self._norm_read = Tally(), None
 
     # State.
 
     def settings(self) -> dict[str, Any]:
-        """The state that all workers must share. Under local SGD their running averages rightly differ."""
-        return {
-            "groups": [{**group, "params": len(group["params"])} for group in self.groups],
-            "loose_parameters": self._loose_parameters(),
-        }
+        return self.optimizers.settings()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "groups": self._group_members(),
-            "schedule": self.schedule.state_dict() if self.schedule else None,
-            "schedule_steps": self._schedule_steps,
-            "loose_parameters": [parameter.detach() for parameter in self._loose_parameters()],
-        }
+        scale = {"loss_scale": self.loss_scale.state_dict()} if self.loss_scale else {}
+        return self.optimizers.state_dict() | self.schedules.state_dict() | scale
 
-    @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "groups" in state and state["groups"] != self._group_members():
-            if self.awaits_groups:
-                return
-            self._regroup(state["groups"])
-        load_optimizer(self.optimizer, state["optimizer"])
-        if self.schedule:
-            self.schedule.load_state_dict(state["schedule"])
-        self._schedule_steps = state["schedule_steps"]
-        for parameter, value in zip(self._loose_parameters(), state["loose_parameters"], strict=True):
-            parameter.copy_(value)
-
-    def _by_name(self) -> dict[str, Tensor]:
-        loose = enumerate(self._loose_parameters())
-        return self._named | {f"parameter {index} outside the model": one for index, one in loose}
-
-    def _group_members(self) -> list[list[str]]:
-        names = {id(parameter): name for name, parameter in self._by_name().items()}
-        return [[names[id(p)] for p in group["params"]] for group in self.groups]
-
-    def _regroup(self, members: list[list[str]]) -> None:
-        """Gives the optimiser the job's groups, such as one that was added in an earlier epoch."""
-        parameters, groups = self._by_name(), self.groups
-        if unknown := [name for names in members for name in names if name not in parameters]:
-            raise RuntimeError(
-                f"The job's optimiser trains {unknown[0]}, which this worker's script has not made. "
-                "Make every parameter before the Loop, and freeze those that are for later"
-            )
-        groups[len(members) :] = []
-        groups += [{} for _ in members[len(groups) :]]
-        for group, names in zip(groups, members, strict=True):
-            group["params"] = [parameters[name] for name in names]
+        if self.optimizers.load_state_dict(state):
+            self.schedules.load_state_dict(state)
+        if self.loss_scale and "loss_scale" in state:
+            self.loss_scale.load_state_dict(state["loss_scale"])
 
 
 def _read(scalars: list[Tensor]) -> list[float]:

@@ -1,13 +1,13 @@
-"""The arithmetic of hierarchical local SGD, on flat vectors. Every mean is weighted by samples."""
+"""The arithmetic of hierarchical local SGD, on flat vectors. Means are weighted by samples or tokens."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.trainers.step.stepper import GradientStatus, norm_of
+from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.stepper import GradientStatus, Tally, norm_of
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
 from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
@@ -30,13 +30,13 @@ class Averager:
     """
 
     def __init__(
-        self, model: nn.Module, trained: Callable[[], list[Tensor]], block: BlockGroup, outer: OuterOptimizer
+        self, model: nn.Module, optimizers: Optimizers, block: BlockGroup, outer: OuterOptimizer
     ) -> None:
         self._model = model
-        self._trained = trained
+        self._optimizers = optimizers
         self._block = block
         self.outer = outer
-        self.layout = VectorLayout(model, trained(), block.device)
+        self.layout = VectorLayout(model, optimizers.trained(), block.device, len(optimizers.each))
         self._anchor: Tensor | None = None
         self._start: Tensor | None = None
         self._buffer_anchor: Tensor | None = None
@@ -51,10 +51,10 @@ class Averager:
 
     def update_layout(self) -> bool:
         """Prepares for a round. Returns whether the script has frozen or thawed parameters since the last."""
-        trained = self._trained()
+        trained = self._optimizers.trained()
         changed = list(map(id, trained)) != list(map(id, self.layout.parameters))
         if changed:
-            self.layout = VectorLayout(self._model, trained, self._block.device)
+            self.layout = VectorLayout(self._model, trained, self._block.device, len(self._optimizers.each))
             self._anchor = None
             self._vectors.clear()
         if self._buffer_anchor is None:
@@ -79,11 +79,13 @@ class Averager:
 
     # Inside the block.
 
-    def sum_gradients(self, summing: GradientSum, samples: int) -> Tensor:
+    def sum_gradients(self, summing: GradientSum, tally: Tally) -> Tensor:
         """Completes the block's sum, and returns it."""
         parts = self.layout.split(summing.vector)
         self.layout.gather_used(parts)
-        self._gather_buffers(parts, samples)
+        given = [index in tally.optimizers for index in range(len(self._optimizers.each))]
+        parts.losses.copy_(torch.tensor([tally.weight, tally.weighted, *given], dtype=parts.losses.dtype))
+        self._gather_buffers(parts, tally.samples)
         summing.finish()
         return summing.vector
 
@@ -92,6 +94,7 @@ class Averager:
         parts, weight = self.layout.split(vector), samples or _IDLE
         gather(parts.parameters, self.layout.parameters).sub_(self._origin).mul_(weight)
         parts.used.zero_()
+        parts.losses.zero_()
         self._gather_buffers(parts, weight)
         self._block.wait(self._block.start_sum(vector))
         if self._block.size > 1:
@@ -102,21 +105,24 @@ class Averager:
                     torch.add(origin, delta, alpha=1 / total, out=parameter)
             self._set_buffers(parts, total)
 
-    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> GradientStatus:
-        """Sets this worker's gradients to the mean. Every worker with this sum returns the same status."""
+    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> tuple[GradientStatus, set[int]]:
+        """Sets this worker's gradients to the mean. Returns their status, and their optimisers."""
         parts = self.layout.split(vector)
         # These are read together, so that a GPU is waited for once.
-        scalars = torch.cat([parts.used, parts.samples, norm_of([parts.parameters]).view(1)])
-        *users, total, norm = scalars.tolist()
-        if not total:
-            return GradientStatus.NONE
+        scalars = torch.cat([norm_of([parts.parameters]).view(1), parts.samples, parts.losses, parts.used])
+        norm, samples, weight, weighted, *flags = scalars.tolist()
+        given, users = flags[: len(self._optimizers.each)], flags[len(self._optimizers.each) :]
+        optimizers = {index for index, flag in enumerate(given) if flag}
         if not math.isfinite(norm):
-            return GradientStatus.NOT_FINITE
-        self.layout.scatter_gradients(parts, users, 1 / total)
-        self._set_buffers(parts, total)
-        if commit:
-            self._buffer_anchor = _finite(self._mean_buffers(parts, total))
-        return GradientStatus.FINITE
+            return GradientStatus.NOT_FINITE, optimizers
+        if samples:
+            self._set_buffers(parts, samples)
+            if commit:
+                self._buffer_anchor = _finite(self._mean_buffers(parts, samples))
+        if not (divisor := Tally(samples, weight, bool(weighted)).divisor):
+            return GradientStatus.NONE, optimizers
+        self.layout.scatter_gradients(parts, users, 1 / divisor)
+        return GradientStatus.FINITE, optimizers
 
     def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
         assert self._buffer_anchor is not None

@@ -18,7 +18,7 @@ class GradientSum:
     """Every worker sends every bucket in the same order, although they may do so at different moments."""
 
     def __init__(
-        self, layout: VectorLayout, block: BlockGroup, vector: Tensor, unit: int, relay: Relay | None
+        self, layout: VectorLayout, block: BlockGroup, vector: Tensor, unit: float, relay: Relay | None
     ) -> None:
         self.vector = vector
         self.repeated = False
@@ -36,8 +36,9 @@ class GradientSum:
         """Wraps the step's last backward pass. The last bucket always waits, as it also has the buffers."""
         with ExitStack() as hooks:
             for index in range(self._layout.buckets[-1].indices.stop, len(self._layout.parameters)):
-                hook = partial(self._note_ready, index, send)
-                hooks.enter_context(self._layout.parameters[index].register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+                if (parameter := self._layout.parameters[index]).requires_grad:
+                    hook = partial(self._note_ready, index, send)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             yield
 
     def finish(self) -> None:

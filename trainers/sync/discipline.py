@@ -34,8 +34,12 @@ class SyncStrategy(ABC):
     @abstractmethod
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]: ...
 
+    def end_stage(self, order: m.Train, step: int, stage: int) -> set[int]:
+        """Called when each batch has given its loss. Returns the optimisers that have now had their turn."""
+        return set()
+
     def end_step(self, order: m.Train, step: int) -> bool:
-        """Returns whether the optimiser step is done with, and not left for the commit."""
+        """Returns whether the step is done with, and not left for the commit."""
         return False
 
     def commits_own_gradient(self, order: m.Train) -> bool:
@@ -86,9 +90,10 @@ class ExactSync(SyncStrategy):
             with self._exchanger.stopwatch.during("compute"):
                 self._stepper.step_alone(may_wait=True)
         else:
-            status = self._averager.take_gradients(self._exchanger.take_sum(self._contribution), commit=True)
+            summed = self._exchanger.take_sum(self._contribution)
+            status, optimizers = self._averager.take_gradients(summed, commit=True)
             with self._exchanger.stopwatch.during("compute"):
-                self._stepper.step(status)
+                self._stepper.step(status, optimizers)
 
 
 class LocalSgdSync(SyncStrategy):
@@ -103,24 +108,28 @@ class LocalSgdSync(SyncStrategy):
             self._averager.hold_anchor()
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
-        if self._block.size == 1 or order.plan.local_steps > 1:
+        if not self._averages_gradients(order):
             return nullcontext()
         return self._exchanger.sending_gradients(self._scratch(), None)
 
-    def end_step(self, order: m.Train, step: int) -> bool:
-        exchanger, stepper = self._exchanger, self._stepper
+    def end_stage(self, order: m.Train, step: int, stage: int) -> set[int]:
+        exchanger, stepper, tally = self._exchanger, self._stepper, self._stepper.tally
         exchanger.seeds.use(Purpose.OPTIMIZER, order.positions[step])
-        self._samples += stepper.samples
-        self._samples_since_block_average += stepper.samples
-        if self._block.size > 1 and order.plan.local_steps == 1:
-            # Only the mean of gradients, not that of weights, makes Adam take the whole block's step.
-            with exchanger.timing("block_averaging"):
-                status = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
-            stepper.step(status)
-            return True
-        stepper.step_alone(may_wait=False)
-        if self._block.size > 1 and (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps):
-            with exchanger.timing("block_averaging"):
+        if stage == 0:
+            self._samples += tally.samples
+            self._samples_since_block_average += tally.samples
+        if not self._averages_gradients(order):
+            stepper.step_alone(may_wait=False)
+            return tally.optimizers
+        with exchanger.timing("block_averaging"):
+            status, optimizers = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
+        stepper.step(status, optimizers)
+        return optimizers
+
+    def end_step(self, order: m.Train, step: int) -> bool:
+        due = (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps)
+        if due and self._block.size > 1 and not self._averages_gradients(order):
+            with self._exchanger.timing("block_averaging"):
                 self._averager.sum_weights(self._scratch(), self._samples_since_block_average)
             self._samples_since_block_average = 0
         return True
@@ -141,6 +150,10 @@ class LocalSgdSync(SyncStrategy):
         else:
             summed = self._exchanger.take_sum(self._contribution)
             self._averager.commit_weights(summed, self._exchanger.blocks)
+
+    def _averages_gradients(self, order: m.Train) -> bool:
+        """Only the mean of gradients, not that of weights, makes Adam take the whole block's step."""
+        return self._block.size > 1 and order.plan.local_steps == 1
 
     def _needs_anchor(self, membership: m.Membership) -> bool:
         """Outer momentum acts even on the delta of a job's only worker."""

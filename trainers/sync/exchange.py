@@ -68,7 +68,7 @@ class Exchanger:
     def sum_gradients(self, vector: Tensor, membership: m.Membership | None) -> Tensor:
         """Sends the gradients that have not left yet, and returns the block's sum."""
         summing, self._summing = self._summing or self._gradient_sum(vector, membership), None
-        return self.averager.sum_gradients(summing, self.stepper.samples)
+        return self.averager.sum_gradients(summing, self.stepper.tally)
 
     def _gradient_sum(self, vector: Tensor, membership: m.Membership | None) -> GradientSum:
         layout, relay = self.averager.layout, None

@@ -20,8 +20,10 @@ class VectorParts(NamedTuple):
     used: Tensor
     """For each parameter, whether it has a gradient."""
     samples: Tensor
+    losses: Tensor
+    """With gradients: their losses' weight, whether the script gave it, and which optimisers they are for."""
     parameters: Tensor
-    """Deltas or gradients, times the samples behind them."""
+    """Deltas times the samples behind them, or gradients times their weight."""
 
 
 class Bucket(NamedTuple):
@@ -52,7 +54,9 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
 class VectorLayout:
     """Covers the parameters that are being trained and the buffers that a state dict holds, each once."""
 
-    def __init__(self, model: nn.Module, parameters: list[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: list[Tensor], device: torch.device, optimizers: int = 1
+    ) -> None:
         self.parameters = parameters
         stored = model.state_dict().keys()
         names = [(name.rpartition("."), buffer) for name, buffer in model.named_buffers() if name in stored]
@@ -70,6 +74,7 @@ class VectorLayout:
             sum(buffer.nbytes for buffer in self.integers),
             len(parameters),
             1,
+            2 + optimizers,
             sum(parameter.numel() for parameter in parameters),
         ]
         self.head = slice(0, sum(self._sizes[:-1]))

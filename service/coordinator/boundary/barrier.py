@@ -7,6 +7,8 @@ from shoal.service.coordinator.block import BlockHandle, WorkerId
 class SettleBarrier:
     def __init__(self, members: list[BlockHandle], compared: Comparison) -> None:
         self.compared = compared
+        self.following: set[str] = set()
+        """The parts that rightly differ, because they follow each worker's own weights."""
         self._digests: dict[WorkerId, dict[str, str] | None] = {
             (block.name, rank): None for block in members for rank in range(block.size)
         }
@@ -15,8 +17,9 @@ class SettleBarrier:
     def passed(self) -> bool:
         return None not in self._digests.values()
 
-    def arrive(self, who: WorkerId, digests: dict[str, str]) -> None:
+    def arrive(self, who: WorkerId, digests: dict[str, str], following: list[str]) -> None:
         self._digests[who] = digests
+        self.following.update(following)
 
     def remove(self, block: BlockHandle) -> None:
         self._digests = {who: digests for who, digests in self._digests.items() if who[0] != block.name}

@@ -7,8 +7,8 @@ sends one piece, and all get those pieces with the next order. So it never holds
 from collections import Counter
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import share
 from shoal.protocol.progress import Span
+from shoal.protocol.spans import share
 from shoal.service.coordinator.block import BlockHandle, WorkerHandle, WorkerId
 
 _LARGEST_ORDER_BYTES = 4 << 20

@@ -1,6 +1,7 @@
 """Lets the members out of their loops when training is over, and says why it ended."""
 
 from shoal.protocol.messages import Finish
+from shoal.protocol.progress import BatchOrder
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.state import TrainingState
 
@@ -43,10 +44,11 @@ class LoopExit:
 
 def conclusion(state: TrainingState, stop_reason: str | None, *, saved: bool) -> str:
     ledger, skipped = state.ledger, state.verdicts.skipped_samples
-    share = f"{ledger.samples:,} of {ledger.total:,} samples"
+    known = ledger.budget.samples and not isinstance(ledger.budget.order, BatchOrder)
+    share = f"{ledger.samples:,} of {ledger.total:,} samples" if known else f"{ledger.samples:,} samples"
     if not ledger.done:
         sentences = [f"Stopped early: {stop_reason}.", f"It trained on {share}."]
-    elif ledger.samples < ledger.total:
+    elif ledger.left_batches_out:
         sentences = [f"The script finished its epochs. It left batches out, and trained on {share}."]
     else:
         sentences = [f"The script finished. It spent its budget of {ledger.total:,} samples."]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal.protocol.progress import Budget
+from shoal.protocol.progress import BatchOrder, Budget
 from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS
@@ -12,12 +12,21 @@ from shoal.spec import JobSpec
 IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Lower workers.max."
 
 
+def orders_differ(pass_number: int) -> str:
+    return (
+        f"The sampler gave different orders for pass {pass_number} on two workers, or before and after a "
+        "restart. Seed any generator of its own, and change its weights only between epochs, alike everywhere"
+    )
+
+
 def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
+    if spec.adaptive_batch and isinstance(budget.order, BatchOrder):
+        yield "adaptive_batch has no effect, because the script's batch_sampler decides each batch."
     rule, best = spec.stop, spec.checkpoints.best
     if rule and rule.patience and stop_rule.counts_epochs(budget) and budget.epochs <= rule.patience:
         yield (
             f"stop.patience is {rule.patience} epochs and the job has only {budget.epochs}, so it cannot "
-            "end training. With a budget in steps, patience counts reported values."
+            "end training. With a budget in steps and no steps_per_epoch, patience counts values."
         )
     for field, goal in (
         ("stop.patience", rule if rule and rule.patience else None),

@@ -25,7 +25,7 @@ class CurveRecorder:
         self.latest: dict[str, MetricPoint] = {}
         self._script_reports_loss = False
         self._loss_sum = 0.0
-        self._loss_samples = 0
+        self._loss_weight = 0.0
         self._loss_at = -math.inf
 
     def note_report(self, block: str, report: Report) -> None:
@@ -38,12 +38,13 @@ class CurveRecorder:
         self.flush(before=samples)
         for work in round.works:
             if work.loss is not None:
-                self._loss_sum += work.loss * work.samples
-                self._loss_samples += work.samples
-        if self._loss_samples and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
+                weight = work.samples if work.weight is None else work.weight
+                self._loss_sum += work.loss * weight
+                self._loss_weight += weight
+        if self._loss_weight and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
-                self._record(LOSS, samples, self._loss_sum / self._loss_samples, within_epoch=not epoch_over)
-            self._loss_sum, self._loss_samples, self._loss_at = 0.0, 0, self._outbox.clock()
+                self._record(LOSS, samples, self._loss_sum / self._loss_weight, within_epoch=not epoch_over)
+            self._loss_sum, self._loss_weight, self._loss_at = 0.0, 0.0, self._outbox.clock()
 
     def forget(self, block: str, after: int) -> None:
         """Drops what a lost block said of work that will never be committed."""

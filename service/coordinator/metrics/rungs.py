@@ -9,16 +9,15 @@ _PATIENCE_S = 5.0
 
 
 class RungWait:
-    def __init__(self, dataset_size: int, clock: Clock) -> None:
-        self._dataset_size = dataset_size
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._reached: tuple[Rung, float] | None = None
 
-    def awaited(self, rung: Rung | None, curves: CurveRecorder) -> bool:
+    def awaited(self, rung: Rung | None, curves: CurveRecorder, epoch_size: int) -> bool:
         """Whether the trial is at its rung and must wait. The verdict is either a new rung or a stop."""
-        if rung is None:
+        if rung is None or (rung.in_epochs and not epoch_size):
             return False
-        position = rung.at * (self._dataset_size if rung.in_epochs else 1)
+        position = rung.at * (epoch_size if rung.in_epochs else 1)
         if curves.reported_at(rung.metric) < position - 1e-6:
             return False
         if self._reached is None or self._reached[0] != rung:

@@ -9,8 +9,8 @@ from shoal.spec import StopRule
 
 
 def counts_epochs(budget: Budget) -> bool:
-    """Whether patience is in epochs. A run that is measured in steps, or is a single pass, counts values."""
-    return budget.in_epochs and budget.epochs > 1
+    """Whether patience is in epochs. A run of one epoch, or one that never names epochs, counts values."""
+    return (budget.unit == "epochs" or bool(budget.steps_per_epoch)) and budget.epochs > 1
 
 
 def after_value(

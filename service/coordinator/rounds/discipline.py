@@ -4,12 +4,13 @@ A new discipline is a subclass of `Round` and a case in `discipline_for`, with t
 `trainers/sync/discipline.py`.
 """
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import count
 from shoal.protocol.progress import Span
+from shoal.protocol.spans import count, cut
 from shoal.spec import Sync
 
 
@@ -18,9 +19,26 @@ class SampleLease:
     """One worker's samples in one `Train`."""
 
     block: str
+    rank: int
     spans: list[Span]
     steps: int
     work: m.Trained | None = None
+    earlier: list[m.Trained] = field(default_factory=list)
+    """The worker's answers in the step's last stage."""
+
+    def note_work(self, work: m.Trained) -> list[Span]:
+        """Returns the samples that the worker skipped. A step's first stage decides that, and its loss."""
+        if not self.earlier:
+            self.work = work
+            self.spans, skipped = cut(self.spans, work.samples)
+            return skipped
+        seconds: defaultdict[m.Activity, float] = defaultdict(float)
+        for activity, spent_s in (item for one in [*self.earlier, work] for item in one.seconds.items()):
+            seconds[activity] += spent_s
+        first = self.earlier[0]
+        self.work = replace(work, samples=count(self.spans), seconds=seconds)
+        self.work = replace(self.work, loss=first.loss, weight=first.weight, noise=first.noise)
+        return []
 
 
 @dataclass
@@ -40,6 +58,11 @@ class Round:
     number: int
     plan: m.RoundPlan
     position: int
+    global_steps: list[int] = field(default_factory=list)
+    """The job's `global_step` before each of the round's steps, and after the last."""
+    stage: int = 0
+    stepped: frozenset[int] = frozenset()
+    """The optimisers that have stepped in earlier stages."""
     leases: list[SampleLease] = field(default_factory=list)
     exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
 
@@ -63,6 +86,13 @@ class Round:
 
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained
+
+    def next_stage(self, number: int, optimizers: int) -> "Round | None":
+        """The round that must follow on the same samples, if the script may step another optimiser."""
+        given = {optimizer for work in self.works for optimizer in work.optimizers}
+        if not given or len(stepped := self.stepped | given) == optimizers:
+            return None
+        return type(self)(number, self.plan, self.position, self.global_steps, self.stage + 1, stepped)
 
     def blocks_left_behind(self, leader: str) -> set[str]:
         """The blocks whose scripts have missed a step that the leader's took, and so cannot lead."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership, RoundPlan
+from shoal.protocol.progress import BatchOrder
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.discipline import Round
@@ -42,10 +43,8 @@ class Pacing:
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
     def plan(self, ledger: Ledger, wanted_batch_size: int | None) -> RoundPlan:
-        sync = self._spec.sync
-        adaptive = self._spec.adaptive_batch is not None
-        warming_up = ledger.position < sync.warmup * ledger.total
-        local_steps, block_rounds = (1, 1) if warming_up else self._periods.current
+        adaptive = self._spec.adaptive_batch is not None and not isinstance(ledger.budget.order, BatchOrder)
+        local_steps, block_rounds = (1, 1) if self._warming_up(ledger) else self._periods.current
         batch_size = (adaptive and wanted_batch_size) or ledger.budget.batch_size
         return RoundPlan(
             batch_size=batch_size,
@@ -53,15 +52,22 @@ class Pacing:
             block_rounds=block_rounds,
             noise_scale=self.noise_scale,
             measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
-            speeds=self._stragglers.speeds if self._balances else {},
+            speeds=self._stragglers.speeds if self._balances(ledger) else {},
             largest_pass=-(-batch_size // self.min_workers),
         )
 
-    @property
-    def _balances(self) -> bool:
-        """Balancing depends on timing, so by default it is off for a run that would repeat exactly."""
+    def _warming_up(self, ledger: Ledger) -> bool:
+        warmup = self._spec.sync.warmup
+        if ledger.budget.order and self._periods.gone_local:  # A stream's estimated total may yet grow.
+            return False
+        return ledger.position < warmup * ledger.total if ledger.total else warmup > 0
+
+    def _balances(self, ledger: Ledger) -> bool:
+        """By default it is off for a run that would repeat exactly, and for streams: it moves shards."""
         sync, workers = self._spec.sync, self._spec.workers
-        return (sync.auto or workers.min < workers.max) if sync.balance is None else sync.balance
+        if sync.balance is not None:
+            return sync.balance
+        return (sync.auto or workers.min < workers.max) and not ledger.budget.order
 
     def note_boundary(self) -> None:
         """Restarts the clock: time between rounds, as on evaluation, says nothing about their speed."""

@@ -35,7 +35,7 @@ class Periods:
         self._sync = sync
         self._local_steps, self._round_steps = 1, 1
         self._rate = self._peak_rate = 0.0
-        self._gone_local = False
+        self.gone_local = False
         self._membership = 0
         self._costs: deque[_Costs] = deque(maxlen=_MOST_ROUNDS)
 
@@ -43,7 +43,7 @@ class Periods:
     def current(self) -> tuple[int, int]:
         """The local steps and the block rounds: H and H_b in the paper on hierarchical local SGD."""
         # A job never returns to exact rounds: with differing optimiser states, weights would drift apart.
-        sync, wanted = self._sync, float(max(self._round_steps, 1 + self._gone_local))
+        sync, wanted = self._sync, float(max(self._round_steps, 1 + self.gone_local))
         if sync.qsr_alpha and self._rate < self._peak_rate:  # The rule ignores a rate that is warming up.
             ratio = sync.qsr_alpha / self._rate if self._rate > 0 else math.inf
             wanted = max(wanted, ratio * ratio)
@@ -53,7 +53,7 @@ class Periods:
 
     def note_commit(self, round: Round, membership: Membership) -> None:
         works = [work for work in round.works if work.samples]
-        self._gone_local |= round.splits_optimizer_states
+        self.gone_local |= round.splits_optimizer_states
         if works and works[0].lr is not None:
             self._rate, self._peak_rate = works[0].lr, max(self._peak_rate, works[0].lr)
         if membership.number != self._membership:

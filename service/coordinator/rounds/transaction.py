@@ -1,10 +1,13 @@
 """The round as a transaction: leases go out, blocks exchange, and only a commit moves the ledger."""
 
 from collections import defaultdict, deque
+from dataclasses import replace
+from itertools import accumulate
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import Ledger, count, cut, share
-from shoal.protocol.progress import Span
+from shoal.protocol.ledger import Ledger
+from shoal.protocol.progress import BatchOrder, Span
+from shoal.protocol.spans import count, share_batch
 from shoal.service.coordinator.block import BlockHandle, WorkerId
 from shoal.service.coordinator.rounds.discipline import Round, SampleLease, discipline_for
 from shoal.service.coordinator.rounds.stragglers import participants
@@ -12,6 +15,8 @@ from shoal.spec import Sync
 
 _Batch = tuple[list[Span], list[BlockHandle]]
 """One step's samples, and the blocks that share them."""
+_Shares = dict[WorkerId, list[Span]]
+"""Each worker's samples in one step."""
 
 
 class Rounds:
@@ -37,38 +42,53 @@ class Rounds:
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
-        round = discipline_for(self.sync, plan)(self.dealt, plan, ledger.position)
+        position, global_steps = ledger.position, [ledger.step]
         batches: list[_Batch] = []
         while ledger.pending and len(batches) < plan.steps:
             blocks = participants(plan, len(batches), self.members)
             size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
-            batches.append((ledger.lease(_without_lone_samples(ledger, size)), blocks))
-        self._train(round, ledger, batches)
+            batches.append((ledger.lease(size), blocks))
+            global_steps.append(ledger.step)
+        if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
+            largest = max(count(spans) for spans, _ in batches)
+            plan = replace(plan, largest_pass=-(-largest * plan.largest_pass // plan.batch_size))
+        round = discipline_for(self.sync, plan)(self.dealt, plan, position, global_steps)
+        self._train(round, ledger, self._shares(ledger, plan, batches))
         self.open.append(round)
         if len(self.open) == 1:
             self.exchange()
 
-    def _train(self, round: Round, ledger: Ledger, batches: list[_Batch]) -> None:
-        positions = [round.position + round.samples]
-        plan, shares = round.plan, []
+    def _shares(self, ledger: Ledger, plan: m.RoundPlan, batches: list[_Batch]) -> list[_Shares]:
+        roomy, shares = plan.batch_size >= 2 * self.membership.workers, []
         for spans, blocks in batches:
-            positions.append(positions[-1] + count(spans))
             workers = [(block.name, rank) for block in blocks for rank in range(block.size)]
-            # A script that would never get a lone sample from a full batch may fail on one.
-            if ledger.budget.batch_norm_1d or plan.batch_size >= 2 * self.membership.workers:
-                del workers[max(1, count(spans) // 2) :]
-            shares.append(dict(zip(workers, share(spans, len(workers)), strict=True)))
-        for block in self.members:
-            for rank in range(block.size):
-                steps = [step.get((block.name, rank), []) for step in shares]
-                spans = [span for step in steps for span in step]
-                lease = SampleLease(block.name, spans, sum(map(bool, steps)))
-                round.leases.append(lease)
-                self._unanswered[block.name, rank].append(lease)
-                order = m.Train(
-                    self.membership, round.number, round.discipline, plan, ledger.epoch, steps, positions
+            parts = share_batch(spans, len(workers), ledger.budget, roomy=roomy)
+            shares.append(dict(zip(workers, parts, strict=True)))
+        return shares
+
+    def _train(self, round: Round, ledger: Ledger, shares: list[_Shares]) -> None:
+        sizes = (sum(map(count, step.values())) for step in shares)
+        positions = list(accumulate(sizes, initial=round.position + round.samples))
+        workers = [(block, rank) for block in self.members for rank in range(block.size)]
+        for place, (block, rank) in enumerate(workers):
+            steps = [step.get((block.name, rank), []) for step in shares]
+            spans = [span for step in steps for span in step]
+            round.leases.append(lease := SampleLease(block.name, rank, spans, sum(map(bool, steps))))
+            self._unanswered[block.name, rank].append(lease)
+            block.workers[rank].send(
+                m.Train(
+                    self.membership,
+                    round.number,
+                    round.discipline,
+                    round.plan,
+                    ledger.epoch,
+                    steps,
+                    positions,
+                    round.global_steps,
+                    place,
+                    round.stage,
                 )
-                block.workers[rank].send(order)
+            )
 
     def exchange(self) -> None:
         """Orders the oldest open round's exchange, for the first time or again."""
@@ -77,10 +97,7 @@ class Rounds:
         self.broadcast(m.Exchange(self.membership, round.number))
 
     def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: m.Trained) -> None:
-        lease = self._unanswered[block.name, rank].popleft()
-        lease.work = work
-        lease.spans, skipped = cut(lease.spans, work.samples)
-        if skipped:
+        if skipped := self._unanswered[block.name, rank].popleft().note_work(work):
             ledger.give_back(skipped)
 
     def note_exchange(self, block: BlockHandle, done: m.Exchanged) -> None:
@@ -91,13 +108,31 @@ class Rounds:
     def committable(self) -> bool:
         return bool(self.open) and self.open[0].can_commit(self.membership)
 
-    def commit(self, ledger: Ledger) -> Round:
+    def commit(self, ledger: Ledger) -> Round | None:
+        """Returns the round, unless it was only a stage of its step. The ledger waits for the last stage."""
         round = self.open.pop(0)
-        ledger.commit(round.samples)
-        self.broadcast(m.Commit(ledger.samples, round.rates))
+        if following := round.next_stage(self.dealt + 1, ledger.budget.optimizers):
+            self.broadcast(m.Commit(ledger.samples, ledger.steps, round.rates, ends_step=False))
+            self._deal_again(ledger, round, following)
+        else:
+            ledger.commit(round.samples, max(work.global_step for work in round.works))
+            self.broadcast(m.Commit(ledger.samples, ledger.steps, round.rates))
         if self.open:
             self.exchange()
-        return round
+        return None if following else round
+
+    def _deal_again(self, ledger: Ledger, done: Round, following: Round) -> None:
+        """Each worker keeps its samples, since its script is waiting in the middle of them."""
+        self.dealt += 1
+        shares: _Shares = defaultdict(list)
+        answers: dict[WorkerId, list[m.Trained]] = defaultdict(list)
+        for lease in done.leases:
+            shares[lease.block, lease.rank] += lease.spans
+            answers[lease.block, lease.rank] += filter(None, [lease.work])
+        self._train(following, ledger, [shares])
+        for lease in following.leases:
+            lease.earlier = answers[lease.block, lease.rank]
+        self.open.append(following)
 
     def cut_short(self) -> None:
         """Has the workers skip what is left of the open rounds, where their discipline allows it."""
@@ -116,7 +151,8 @@ class Rounds:
             self.open.clear()
         if self.open and self.open[0].redeals_lost_samples and orphans:
             # The survivors complete this very batch, so the step is the one that would have been taken.
-            self._train(self.open[0], ledger, [(orphans, self.members)])
+            round = self.open[0]
+            self._train(round, ledger, self._shares(ledger, round.plan, [(orphans, self.members)]))
         else:
             ledger.give_back(orphans)
         if self.open:
@@ -126,11 +162,3 @@ class Rounds:
     def broadcast(self, message: m.ToWorker) -> None:
         for block in self.members:
             block.send(message)
-
-
-def _without_lone_samples(ledger: Ledger, size: int) -> int:
-    """Samples that are dealt again shift the batches, which must not leave BatchNorm a batch of one."""
-    if not ledger.budget.batch_norm or ledger.budget.batch_size == 1:
-        return max(1, size)
-    size = max(2, size)
-    return size + (count(ledger.pending) == size + 1 and ledger.epoch_size % ledger.budget.batch_size != 1)

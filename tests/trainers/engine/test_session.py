@@ -24,15 +24,15 @@ def hand_written_loop(*_):
     model = toy.network()
     optimizer = toy.OPTIMIZERS["sgd"](model.parameters())
 
-    def unscale_and_step(parameters):
+    def unscale_and_step(_, parameters):
         for parameter in parameters:
             parameter.grad /= LOSS_SCALE
         clip_and_step(optimizer, parameters)
 
     session = Session(
         model,
-        optimizer,
-        source_for(toy.dataset(SIZE)),
+        [optimizer],
+        source_for(toy.dataset(SIZE), BATCH),
         Budget(SIZE, BATCH, SIZE * EPOCHS),
         update=unscale_and_step,
         device=torch.device("cpu"),

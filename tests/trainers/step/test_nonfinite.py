@@ -11,6 +11,8 @@ from shoal.service.reconciler.diagnosis import diagnose
 from shoal.trainers import Loop
 from shoal.trainers.loop import _clip_and_step
 from shoal.trainers.step.nonfinite import NonFiniteGuard
+from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper
 from tests.support import toy
 from tests.support.forked_job import run_forked
@@ -68,11 +70,12 @@ def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later(monk
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     skips = NonFiniteGuard(model, sent.append)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    stepper = Stepper(model, optimizer, None, 40, partial(_clip_and_step, optimizer, 1.0), skips)
+    optimizers = Optimizers(model, [optimizer])
+    stepper = Stepper(optimizers, Schedules([], optimizers), 40, partial(_clip_and_step, 1.0), skips)
     skips.begin_step(80)
     stepper.expect(40)
     toy.loss(model, poisoned()[:]).backward()
-    stepper.samples = 40
+    stepper.tally.samples = 40
     stepper.step_alone(may_wait=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not sent

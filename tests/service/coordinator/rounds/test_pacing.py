@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import Ledger, count
+from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
+from shoal.protocol.spans import count
 from shoal.service.coordinator.block import BlockHandle, WorkerHandle
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.pacing import Pacing
@@ -18,7 +19,7 @@ class Job:
     def __init__(self, sync, blocks=(1, 1), most=8):
         spec = JobSpec(command="train", sync=sync, workers={"max": most})
         self.pacing = Pacing(spec, Outbox(lambda: 0.0))
-        self.ledger, self.rounds, self.orders = Ledger(Budget(10**7, 60, 10**7)), Rounds(spec.sync), []
+        self.ledger, self.rounds, self.orders = ledger_for(Budget(10**7, 60, 10**7)), Rounds(spec.sync), []
         for index, size in enumerate(blocks):
             workers = {rank: WorkerHandle(0, self.orders.append, None) for rank in range(size)}
             self.rounds.members.append(BlockHandle(f"b{index}", size, workers))

@@ -1,0 +1,21 @@
+"""The ledger of samples: which are committed, which are leased, and which are still to be dealt.
+
+It has a form for each kind of data. The worker's half of each is in `trainers/data/source.py`.
+"""
+
+from shoal.protocol.ledger.base import Ledger
+from shoal.protocol.ledger.batches import BatchLedger
+from shoal.protocol.ledger.indexed import IndexedLedger
+from shoal.protocol.ledger.shards import ShardLedger
+from shoal.protocol.progress import BatchOrder, Budget, Progress, ShardOrder
+
+__all__ = ["Ledger", "ledger_for"]
+
+
+def ledger_for(budget: Budget, progress: Progress | None = None) -> Ledger:
+    match budget.order:
+        case ShardOrder() as order:
+            return ShardLedger(budget, progress, order)
+        case BatchOrder() as order:
+            return BatchLedger(budget, progress, order)
+    return IndexedLedger(budget, progress)
