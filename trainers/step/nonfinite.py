@@ -15,7 +15,8 @@ class NonFiniteGuard:
 
     def __init__(self, model: nn.Module, send: Callable[[Skipped], None]) -> None:
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        self._statistics = [buffer for module in norms for buffer in module.buffers(recurse=False)]
+        # Through `data`, so that autograd still accepts a graph that is waiting for another optimiser's turn.
+        self._statistics = [buffer.data for module in norms for buffer in module.buffers(recurse=False)]
         self._before = [buffer.clone() for buffer in self._statistics]
         self._send = send
         self._position = 0

@@ -93,13 +93,16 @@ class VectorLayout:
                 stop, end = index, start
         return [*buckets, Bucket(range(stop), slice(0, end))]
 
+    # Buffers are averaged between two optimisers' turns, when the script may hold a graph that uses them.
+    # Autograd would refuse that graph if it noticed the write, which it does not through `data`.
+
     @property
     def floats(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._floats]
+        return [getattr(module, name).data for module, name in self._floats]
 
     @property
     def integers(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._integers]
+        return [getattr(module, name).data for module, name in self._integers]
 
     def empty(self) -> Tensor:
         return torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
