@@ -15,6 +15,8 @@ from shoal.trainers.data.shard_processes import ReadingProcess
 from shoal.trainers.data.shard_stream import LocalStream, Reading, Stream
 from shoal.trainers.data.shards import Shards
 
+_OBJECTS_PER_COLLECTION = 20_000
+
 
 class ShardSpan(NamedTuple):
     pass_number: int
@@ -26,9 +28,15 @@ class ShardSpan(NamedTuple):
 
 
 class ShardReader:
-    """With `processes` it forks, so it must be made before the worker has any thread or socket."""
+    """With `processes` it forks, so it must be made before the worker has any thread or socket.
 
-    def __init__(self, shards: Shards, *, shuffle: bool, processes: int) -> None:
+    `interleave` is the number of shards that the ledger keeps open, if that is fewer than the script allows.
+    """
+
+    def __init__(
+        self, shards: Shards, *, shuffle: bool, processes: int, interleave: int | None = None
+    ) -> None:
+        self._interleave = interleave or shards.interleave
         self._shards, self._shuffle = shards, shuffle
         self._opener = _Opener(shards, shuffle, processes)
         self._reads_ahead = processes > 0
@@ -75,7 +83,7 @@ class ShardReader:
 
     def _likely_successors(self, visit: Visit) -> list[Visit]:
         """Shards of one length end in the order in which they began, and each is replaced by the next."""
-        place = visit.place + self._shards.interleave
+        place = visit.place + self._interleave
         return [visit._replace(place=place)] if place < len(self._shards.paths) else []
 
     def _read_ahead(self, scouted: list[tuple[Visit, ShardSpan]]) -> None:
@@ -103,12 +111,14 @@ class ShardReader:
 @contextmanager
 def _collecting_garbage_seldom() -> Iterator[None]:
     """Samples that pile up would make Python search all of torch's objects for garbage, again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(30 * usual[0])
+    if not 0 < (usual := gc.get_threshold()[0]) < _OBJECTS_PER_COLLECTION:
+        yield  # The script has seen to it, or another thread has.
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(usual)
 
 
 class _Opener:
