@@ -119,7 +119,7 @@ class ForkedJob(Poller):
             block=block,
             rank=rank,
             size=size,
-            params={},
+            params=self.spec.params,
             storage=str(storage or self.settings.storage),
             output_dir=own / "output",
             block_dir=self.folder / block,
