@@ -237,6 +237,8 @@ class Loop:
 def _clip_and_step(
     max_grad_norm: float | None, optimizers: list[Optimizer], parameters: list[Tensor]
 ) -> None:
+    if all(parameter.grad is None for parameter in parameters):  # The script passed over the whole batch.
+        return
     if max_grad_norm is not None:
         norm = nn.utils.get_total_norm(gradients_of(parameters))
         nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)

@@ -34,7 +34,9 @@ class BatchLoader:
         self._collate = collate or default_collate
         self._seeds = seeds
         self._device = device
-        ahead = processes and not isinstance(source.order, ShardOrder)
+        is_stream = isinstance(source.order, ShardOrder)
+        self._may_draw = collate is not None or not is_stream  # A shard has generators of its own.
+        ahead = processes and not is_stream
         self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if ahead else None
 
     def fetch(self, offset: int, positions: list[int], guesses: Iterator[list[int]]) -> Any:
@@ -47,7 +49,8 @@ class BatchLoader:
 
         if self._prefetcher:
             return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
-        self._seeds.use(Purpose.LOADING, offset + positions[0])  # A data set may draw on the GPU.
+        if self._may_draw:
+            self._seeds.use(Purpose.LOADING, offset + positions[0])  # A data set may draw on the GPU.
         return self._on_device(self._samples(load_of(positions)))
 
     def _on_device(self, batch: Any) -> Any:

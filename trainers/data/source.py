@@ -135,15 +135,16 @@ class ShardStream(SampleSource):
     ) -> None:
         interleave = min(shards.interleave, len(shards.paths), batch_size) if shuffle else 1
         self.batch_size, self.order = batch_size, ShardOrder(len(shards.paths), interleave, drop_last)
-        self._reader = ShardReader(shards, shuffle=shuffle, processes=processes)
+        self._reader = ShardReader(shards, shuffle=shuffle, processes=processes, interleave=interleave)
 
     def locate(self, seed: int, positions: Sequence[int]) -> list[Any]:
-        spans, start = [], 0
-        for index, position in enumerate(positions, 1):
-            if index == len(positions) or positions[index] != position + 1:
-                spans.append(_in_shard((positions[start], position + 1)))
-                start = index
-        return [seed, spans]
+        spans, start, end = [], positions[0], positions[0]
+        for position in positions:
+            if position != end:
+                spans.append(_in_shard((start, end)))
+                start = position
+            end = position + 1
+        return [seed, [*spans, _in_shard((start, end))]]
 
     def read(self, places: list[Any]) -> Any:
         return self._reader.take(*places)

@@ -92,7 +92,7 @@ class StreamLedger(Ledger):
 
     def _room(self) -> float:
         """How many more samples this epoch may queue."""
-        return (math.inf if self.budget.unit == "epochs" else self.budget.samples) - self._queued_samples
+        return math.inf if self.budget.unit == "epochs" else self.budget.samples - self._queued_samples
 
     def _carry_over(self) -> None:
         """What an epoch that was cut short had queued begins the next, as far as that has room."""
