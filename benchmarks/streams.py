@@ -201,10 +201,10 @@ def peak_mb() -> float:
 
 def speed(folder: Path, repeats: int) -> None:
     shards = 5 * INTERLEAVE
-    columns = make_files(folder, write_parquet, read_columns, shards, 8192)
+    columns = make_files(folder, write_parquet, read_columns, shards, ROW_GROUP)
     cases = [
         ("tar", make_files(folder, write_tar, read_tar, shards, 512), 64),
-        ("Parquet, by row", make_files(folder, write_parquet, read_rows, shards, 2048), 64),
+        ("Parquet, by row", make_files(folder, write_parquet, read_rows, shards, 1536), 64),
         ("Parquet, by column", columns, 64),
         ("Parquet, by column", columns, 1024),
     ]
