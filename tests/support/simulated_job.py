@@ -2,6 +2,7 @@
 
 A block's weights are modelled as the multiset of samples behind them, so a lost or doubled sample shows in
 the weights themselves. Messages keep their order on one connection, and nothing else is promised.
+Its data is read by index, or comes in shards or a sampler's batches, and it may step two optimisers in turn.
 Its script evaluates and reports a score after each epoch, and may stop, exit, or let its state drift.
 """
 
@@ -9,9 +10,11 @@ import math
 import random
 from collections import Counter, deque, namedtuple
 from functools import partial
+from itertools import pairwise
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import Budget
+from shoal.protocol.progress import BatchOrder, Budget, ShardOrder
+from shoal.protocol.spans import PASS, SEGMENT, segment_of
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
@@ -36,6 +39,8 @@ class ModelBlock:
         self.terminated = False
         self.anchor = None
         self.open = {}
+        self.first_stage = None
+        """The samples that the first of two optimisers has stepped on."""
         self.hurried = 0
         self.step_s = job.random.choice([0.01, 0.5, 1])
         self.link = None
@@ -91,9 +96,13 @@ class ModelBlock:
         assert len({type(order) for order in orders}) == 1, "a block's workers got different orders"
         job, order, say = self.job, orders[0], self.outboxes[0].append
         self.last_order = type(order).__name__
-        if isinstance(order, m.Train | m.Settle) and self.exit_code is None:
+        if isinstance(order, m.Scout | m.Train | m.Settle) and self.exit_code is None:
             self.leads = order.membership.first == self.name
         match order:
+            case m.Scout():
+                self.run_script()
+                for outbox, own in zip(self.outboxes, orders, strict=True):
+                    outbox.append(m.Scouted([min(end, job.end_of(start)) for start, end in own.spans]))
             case m.Train():
                 self.run_script()
                 self.epoch = order.epoch
@@ -102,16 +111,36 @@ class ModelBlock:
                     steps = own.steps
                     if order.round <= self.hurried and order.discipline != "exact":
                         steps = steps[: job.random.randint(0, len(steps))]
-                    samples = [(order.epoch, at) for step in steps for span in step for at in range(*span)]
+                    positions = [at for step in steps for span in step for at in range(*span)]
+                    samples = [job.sample_at(order.epoch, at) for at in positions]
                     work.update(samples)
                     seconds = {"compute": self.step_s * sum(map(bool, steps))}
-                    outbox.append(m.Trained(len(samples), seconds, loss=1.0, lr=job.random.random()))
-                assert order.positions[-1] <= job.budget.dataset_size * job.budget.epochs
+                    reached = max(
+                        (order.global_steps[at + 1] for at, step in enumerate(steps) if step), default=0
+                    )
+                    stepped = [order.stage] if samples and order.discipline == "exact" else []
+                    outbox.append(
+                        m.Trained(
+                            len(samples),
+                            seconds,
+                            1.0,
+                            lr=job.random.random(),
+                            global_step=reached,
+                            optimizers=stepped,
+                        )
+                    )
+                assert order.positions[-1] <= job.size * job.budget.epochs
             case m.Exchange(membership, round):
                 assert round == min(self.open)
                 job.posted.setdefault((membership.number, round), {})[self.name] = self.open[round].copy()
                 self.link, self.received = order, None
-            case m.Commit(samples):
+            case m.Commit(ends_step=False):
+                del self.open[min(self.open)]
+                self.first_stage, self.received = self.received, None
+                assert self.first_stage
+            case m.Commit(samples, global_step):
+                assert self.first_stage in (None, self.received), "a step's stages had different samples"
+                self.first_stage, job.global_step = None, global_step
                 round = min(self.open)
                 del self.open[round]
                 assert self.received is not None, "a commit came before the sum"
@@ -210,8 +239,9 @@ class ModelBlock:
 class SimulatedJob:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        size = rng.randint(1, 40)
-        self.budget = Budget(size, rng.randint(1, 9), rng.randint(1, 4), "epochs")
+        self.size = rng.randint(1, 40)
+        self._draw_budget()
+        self.global_step = 0
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),
@@ -223,7 +253,7 @@ class SimulatedJob:
         }
         self.scores = [rng.randint(1, 4) for _ in range(self.budget.epochs)]
         self.rule = rng.choice([None, None, {"patience": 1}, {"patience": 2}, {"target": 4}])
-        self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.budget.samples)])
+        self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.size * self.budget.epochs)])
         goal = {"metric": "score", "mode": "max"}
         spec = JobSpec(
             command="train",
@@ -242,6 +272,31 @@ class SimulatedJob:
         self.attempt = Attempt(settings, lambda: self.now, self.sealing.append)
         for _ in range(rng.randint(1, 3)):
             self.add_block()
+
+    def _draw_budget(self):
+        """`_starts` has the first sample of each shard or batch."""
+        rng, size = self.random, self.size
+        batch_size, kind, order = rng.randint(1, 9), rng.choice(["indexed", "shards", "batches"]), None
+        cuts = sorted(rng.randint(0, size) for _ in range(rng.randint(0, 8)))
+        self._starts, self.steps_per_epoch = [0, *cuts, size], -(-size // batch_size)
+        if kind == "shards":
+            order = ShardOrder(len(cuts) + 1, min(rng.randint(1, 4), len(cuts) + 1, batch_size))
+        elif kind == "batches":
+            self._starts = sorted(set(self._starts))
+            self.steps_per_epoch = len(self._starts) - 1
+            order = BatchOrder(self.steps_per_epoch)
+        epochs, optimizers = rng.randint(1, 4), rng.choice([1, 1, 2])
+        self.budget = Budget(size * (kind != "shards"), batch_size, epochs, "epochs", None, order, optimizers)
+
+    def end_of(self, position):
+        lengths = dict(enumerate(end - start for start, end in pairwise(self._starts)))
+        return segment_of(position) + lengths.get(position % PASS // SEGMENT, 0)
+
+    def sample_at(self, epoch, position):
+        if not self.budget.order:
+            return epoch, position
+        assert position < self.end_of(position), "a sample was dealt that does not exist"
+        return position // PASS, self._starts[position % PASS // SEGMENT] + position % SEGMENT
 
     def run(self):
         """Returns the last status. `injected` then holds each fault, with its victim's last order."""

@@ -11,6 +11,7 @@ PHASES = [
     "Restore",
     "CopyState",
     "LoadState",
+    "Scout",
     "Train",
     "Exchange",
     "Commit",
@@ -38,7 +39,7 @@ def check_outcome(job, status):
         return "gave up"
     last = [final for final in job.finals if final.membership == max(job.finals).membership]
     assert all(final == last[0] for final in last), "blocks ran the code after the loop on different states"
-    weights, size = last[0].anchor, job.budget.dataset_size
+    weights, size = last[0].anchor, job.size
     epochs = epochs_by_rule(job.scores, job.rule or {})
     due = Counter((epoch, at) for epoch in range(epochs) for at in range(size))
     assert weights <= due
@@ -46,7 +47,8 @@ def check_outcome(job, status):
     if closed := job.scores[: weights.total() // size]:
         best = max(manifest.metrics.get("score", 0) for manifest in job.sealed)
         assert best >= max(closed) or any("as the best" in event.message for event in status.records.events)
-    if weights.total() == job.budget.samples:
+    if weights.total() == size * job.budget.epochs:
+        assert job.global_step == job.steps_per_epoch * job.budget.epochs
         assert "spent its budget" in status.conclusion
         return "budget"
     assert status.conclusion.startswith("Stopped early")

@@ -124,7 +124,7 @@ def test_an_optimiser_steps_once_for_each_batch_and_must_be_the_loops():
     with pytest.raises(ValueError, match="only the optimisers that the Loop was given"):
         loop.step(gan.networks.maker(noise).mean(), optimizer=Gan().optimizers[0])
     loop.step(gan.networks.maker(noise).mean(), optimizer=gan.optimizers[0])
-    with pytest.raises(RuntimeError, match="once for each batch .* for each optimiser"):
+    with pytest.raises(RuntimeError, match=r"once for each batch .* for each optimiser"):
         loop.step(gan.networks.maker(noise).mean(), optimizer=gan.optimizers[0])
     batches.close(), epochs.close()
 
