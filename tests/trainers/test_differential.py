@@ -17,12 +17,14 @@ from shoal.storage.checkpoints import WEIGHTS, CheckpointStore
 from shoal.storage.stores import Storage
 from tests.support.forked_job import ForkedJob, run_alone, run_forked
 from tests.support.gate import Gate
-from tests.support.generated_script import BY_SIZE, Script, train
+from tests.support.generated_data import ORDERS
+from tests.support.generated_script import BY_SIZE, HABITS, SCHEDULES, Script, train
 from tests.support.polling import JOB_ID
 
 pytestmark = pytest.mark.slow
 
 MOST_WORKERS = 4
+SCRIPTS = 40
 
 
 class Disturbed(ExitStack):
@@ -118,7 +120,17 @@ def load_all(folder):
     return [torch.load(path, weights_only=False) for path in folder.glob("*.pt")]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHOAL_TEST_SCRIPTS", 30))))
+def test_the_scripts_that_are_always_run_have_every_habit():
+    scripts = [Script.draw(random.Random(seed)) for seed in range(SCRIPTS)]
+    compared_with_alone = [script for script in scripts if not script.habits & BY_SIZE]
+    assert set().union(*(script.habits for script in scripts)) >= BY_SIZE
+    assert set().union(*(script.habits for script in compared_with_alone)) == HABITS.keys() - BY_SIZE
+    assert {script.schedule for script in compared_with_alone} == set(SCHEDULES)
+    assert {script.order for script in compared_with_alone} == set(ORDERS)
+    assert any("steps_per_epoch" in script.budget for script in compared_with_alone)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHOAL_TEST_SCRIPTS", SCRIPTS))))
 def test_the_result_is_the_scripts_own(tmp_path, seed):
     rng = random.Random(seed)
     script = Script.draw(rng)
@@ -141,7 +153,8 @@ def test_the_result_is_the_scripts_own(tmp_path, seed):
     result = run.job.result()
     store = CheckpointStore(Storage(run.job.settings.storage), JOB_ID)
     saved = safetensors.torch.load(store.get(store.manifest(store.names()[0]), WEIGHTS))
-    torch.testing.assert_close(saved, result["weights"], rtol=0, atol=0)
+    downloaded = result["smooth"][1] if "average as the model" in script.habits else result["weights"]
+    torch.testing.assert_close(saved, downloaded, rtol=0, atol=0)
     killed = any(kind in (Disturbed.kill, Disturbed.lose_all) for _, kind in disturbances)
 
     if by_size and not fixed_size:
