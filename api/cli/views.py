@@ -95,7 +95,7 @@ def _fields(job: Job) -> dict[str, object]:
         "labels": ", ".join(f"{name}={value}" for name, value in job.spec.labels.items()),
         "state": f"{job.state}: {job.reason}",
         "workers": f"{len(job.workers)} (asks for {format_range(job)})",
-        "samples": f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else None,
+        "samples": f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,
         "epochs": f"{job.epoch} of {job.epochs}" if job.epochs else None,
         "batch": job.batch_size,
         "sync": job.sync and f"local_steps {job.sync.local_steps}, block_rounds {job.sync.block_rounds}",

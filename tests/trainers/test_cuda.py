@@ -100,3 +100,18 @@ def test_a_local_step_that_is_not_finite_leaves_the_weights_finite(tmp_path):
 
     job = run_in_threads(tmp_path, script, [1, 1], sync={"local_steps": 2})
     assert (job.values, len(job.of_kind("skipped"))) == ([True, True], 3)
+
+
+def test_fp16_with_a_weight_on_the_device_learns_from_gradients_that_would_underflow(tmp_path):
+    def script(*_):
+        model = toy.network().float()
+        data = [(inputs.float(), targets.float()) for inputs, targets in toy.dataset(32)]
+        optimizer = torch.optim.SGD(model.parameters(), 1e6)
+        loop = Loop(model, optimizer, data, batch_size=8, epochs=8, fp16=True)
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                assert model(batch[0]).dtype == torch.float16
+                loop.step(toy.loss(model, batch) * 1e-7, weight=torch.ones_like(batch[1]).sum())
+
+    (_, first), *_, (_, last) = run_in_threads(tmp_path, script, [1, 1], sync={}).curve("loss")
+    assert last < first / 1.5

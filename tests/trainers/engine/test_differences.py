@@ -167,7 +167,7 @@ def test_a_newcomer_that_restarts_a_warm_up_steps_at_the_leaders_rate(tmp_path, 
     alone = run_alone(tmp_path / "a/b/alone", warms_up_by_hand, Gate(), after_step)
     first, second = (torch.load(path) for path in (tmp_path / "job").glob("*.weights"))
     toy.assert_same([first, second], alone)
-    assert "loop.register" in job.of_kind("warning")[0].message
+    assert "loop.global_step" in job.of_kind("warning")[0].message
 
 
 def test_a_warm_up_that_restarts_after_a_pause_fails_the_job(tmp_path):

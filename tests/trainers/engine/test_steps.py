@@ -151,5 +151,6 @@ def test_patience_and_best_work_within_one_pass(tmp_path):
     with ThreadedJob(tmp_path, train, stop=goal | {"patience": 2}, checkpoints={"best": goal}) as job:
         job.add(2)
         assert job.results() == [20, 20]
+    assert (job.last.training.dataset_size, job.last.training.epochs) == (20, 60)  # Rungs count in these.
     assert "has not improved for 2 epochs" in job.last.conclusion
     assert [one.progress.samples for one in job.checkpoints if one.metrics["error"] == 0] == [40]
