@@ -202,7 +202,7 @@ class TrainingController:
 
     def follow_up_departures(self) -> None:
         """Does what has to wait until other blocks have left their round, their loop or the job."""
-        if not self.rounds.open:
+        if not (self.rounds.open or self._scouting.waiting):
             self._charge_departures(0)
         if self.finishing:
             self.finishing.advance()

@@ -89,14 +89,14 @@ class Script:
     order: str
 
     @classmethod
-    def draw(cls, rng):
+    def draw(cls, rng, number):
         habits = {habit for habit, chance in HABITS.items() if rng.random() < chance}
         habits |= {"average"} if "average each step" in habits else set()
         habits |= {"average in a hook"} if "average as the model" in habits else set()
         habits |= {"critic"} if "critic now and then" in habits else set()
         batch_size = rng.randint(8, 12)
         size = batch_size * rng.randint(2, 4) + rng.choice([0, 2, 3, 5] + [1] * ("batch norm" not in habits))
-        schedule, micro_batch = rng.choice(SCHEDULES), rng.choice([None, None, 3, 5])
+        schedule, micro_batch = SCHEDULES[number % len(SCHEDULES)], rng.choice([None, None, 3, 5])
         if habits & {"break batches", "thaw within an epoch"}:  # The script's only count of the job's steps.
             schedule = rng.choice(list(PER_STEP))
             habits -= {"added group"}

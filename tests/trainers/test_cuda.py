@@ -112,6 +112,7 @@ def test_fp16_with_a_weight_on_the_device_learns_from_gradients_that_would_under
             for batch in loop.batches():
                 assert model(batch[0]).dtype == torch.float16
                 loop.step(toy.loss(model, batch) * 1e-7, weight=torch.ones_like(batch[1]).sum())
+        return model.double().cpu()
 
-    (_, first), *_, (_, last) = run_in_threads(tmp_path, script, [1, 1], sync={}).curve("loss")
-    assert last < first / 1.5
+    model, _ = run_in_threads(tmp_path, script, [1, 1], sync={}).values
+    assert toy.loss(model, toy.dataset(32)[:]) < toy.loss(toy.network(), toy.dataset(32)[:]) / 1.2

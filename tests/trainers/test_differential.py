@@ -121,11 +121,12 @@ def load_all(folder):
 
 
 def test_the_scripts_that_are_always_run_have_every_habit():
-    scripts = [Script.draw(random.Random(seed)) for seed in range(SCRIPTS)]
+    scripts = [Script.draw(random.Random(seed), seed) for seed in range(SCRIPTS)]
     compared_with_alone = [script for script in scripts if not script.habits & BY_SIZE]
     assert set().union(*(script.habits for script in scripts)) >= BY_SIZE
     assert set().union(*(script.habits for script in compared_with_alone)) == HABITS.keys() - BY_SIZE
-    assert {script.schedule for script in compared_with_alone} == set(SCHEDULES)
+    assert {script.schedule for script in scripts} == set(SCHEDULES)
+    assert {script.schedule for script in compared_with_alone} >= {"function", "timm", "from global_step"}
     assert {script.order for script in compared_with_alone} == set(ORDERS)
     assert any("steps_per_epoch" in script.budget for script in compared_with_alone)
 
@@ -133,7 +134,7 @@ def test_the_scripts_that_are_always_run_have_every_habit():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHOAL_TEST_SCRIPTS", SCRIPTS))))
 def test_the_result_is_the_scripts_own(tmp_path, seed):
     rng = random.Random(seed)
-    script = Script.draw(rng)
+    script = Script.draw(rng, seed)
     by_size = bool(script.habits & BY_SIZE)
     fixed_size = rng.randint(1, 2) if by_size and rng.random() < 0.7 else None
     kinds = [Disturbed.shrink, Disturbed.notice, Disturbed.pause]

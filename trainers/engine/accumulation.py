@@ -13,7 +13,7 @@ from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.micro_batches import MicroBatcher
 from shoal.trainers.step.nonfinite import refuse_scaled
-from shoal.trainers.step.stepper import Stepper, estimate_noise
+from shoal.trainers.step.stepper import Stepper, estimate_noise, gradients_of
 from shoal.trainers.sync.discipline import SyncStrategy
 
 
@@ -86,11 +86,16 @@ class Accumulator:
             strategy.before_first_backward(batch.order)
             if not batch.stage and (own := stepper.rates):
                 self.hand_set_rates.note_step(own)
-        # A mean over nothing is NaN, and so may its gradient be.
         if factor := stepper.weigh(len(batch.positions), batch.weight, optimizers):
             with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
                 stepper.show_gradients()
                 backward(loss if factor == 1 else loss * factor)
+        elif loss.requires_grad:
+            # A mean over nothing is NaN. Its parameters get a gradient of zero, as in an unsplit batch,
+            # because an optimiser would skip one that had none.
+            backward(loss)
+            for gradient in gradients_of(stepper.trained()):
+                gradient.zero_()
         batch.loss = loss.detach()
 
     def _cut(self, order: m.Train, step: Step, positions: list[int], *, halves: bool) -> list[list[int]]:

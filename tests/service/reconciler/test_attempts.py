@@ -25,6 +25,15 @@ TRACEBACK = (
 )
 
 
+def test_a_stream_of_unknown_length_has_samples_but_no_total(service):
+    job = submit(service, stop={"metric": "loss", "mode": "min", "patience": 2})
+    settle(service, job)
+    service.runtime.coordinator(job).progress(200, total_samples=0, dataset_size=0, epoch=0, epochs=0)
+    running = settle(service, job)
+    assert (running.state, running.samples, running.samples_per_s, running.epoch) == ("running", 200, 50, 0)
+    assert running.total_samples is running.epochs is running.time_left_s is None
+
+
 def test_a_job_starts_runs_and_succeeds(service):
     fake = service.runtime
     fake.slow = True

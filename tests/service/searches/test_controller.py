@@ -219,6 +219,16 @@ def test_rungs_are_counted_in_epochs_or_samples(plain, grace, periods):
     ] == periods
 
 
+def test_a_trial_on_a_stream_is_not_judged_before_its_epoch_has_a_size(plain):
+    search_id = start_search(plain, grace_epochs=1)
+    scripted = coordinator(plain, search_id, 1)
+    for samples, size in [(50, 0), (100, 100)]:
+        scripted.progress(samples, dataset_size=size, total_samples=10 * size)
+        scripted.report(samples, accuracy=0.5)
+        settle(plain)
+    assert [one.samples for one in plain.runtime.drivers[search_id].trials[1].results] == [100]
+
+
 def test_a_new_driver_is_told_of_every_trial(tmp_path):
     runtime = FakeCluster()
     with scripted_service(tmp_path, runtime) as service:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shoal.protocol.worker_settings import read_worker_settings
-from shoal.trainers import Loop, job_params
+from shoal.trainers import Loop, Shards, job_params
 
 params = {"samples": 243, "batch_size": 6, "epochs": 2} | job_params()
 settings = read_worker_settings()
@@ -27,10 +27,14 @@ optimizer = torch.optim.SGD(
 )
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda step: 0.999**step])
 
+data = range(params["samples"])
+if params.get("shards"):
+    data = Shards([data[start**2 : (start + 1) ** 2] for start in range(40)], iter, buffer=16, interleave=4)
+
 loop = Loop(
     model,
     optimizer,
-    range(params["samples"]),
+    data,
     batch_size=params["batch_size"],
     epochs=params["epochs"],
     lr_scheduler=schedule,

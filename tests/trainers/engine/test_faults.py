@@ -16,9 +16,19 @@ pytestmark = pytest.mark.slow
 LOCAL = {"local_steps": 2, "block_rounds": 2}
 
 
-@pytest.mark.parametrize("sync", [{}, LOCAL, LOCAL | {"overlap": True}], ids=["exact", "local", "overlap"])
-def test_each_sample_is_committed_once_through_resizes_and_a_kill(tmp_path, sync):
-    params = {"samples": 1003, "batch_size": 24, "loader_workers": int(sync == LOCAL)}
+@pytest.mark.parametrize(
+    ("sync", "shards"),
+    [
+        ({}, False),
+        (LOCAL, False),
+        (LOCAL | {"overlap": True}, False),
+        (LOCAL, True),
+        (LOCAL | {"overlap": True}, True),
+    ],
+    ids=["exact", "local", "overlap", "local shards", "overlap shards"],
+)
+def test_each_sample_is_committed_once_through_resizes_and_a_kill(tmp_path, sync, shards):
+    params = {"samples": 1003, "batch_size": 24, "loader_workers": int(sync == LOCAL), "shards": shards}
     with ProcessJob(tmp_path, "tally.py", sync=sync, params=params) as job:
         first, second = job.join(2, 2)
         job.train_on()

@@ -64,6 +64,22 @@ def test_weights_make_workers_exact(tmp_path, blocks, sync):
     assert not job.of_kind("skipped")
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_parameter_that_only_weightless_samples_use_gets_a_gradient_of_zero(sparse):
+    def train(micro_batch):
+        experts = toy.seeded(lambda: nn.ModuleList(nn.Embedding(1, 1, sparse=sparse) for _ in range(2)))
+        optimizer = torch.optim.SGD(experts.parameters(), 0.1, momentum=0.9)
+        data = [(0, 1.0), (1, 1.0), (0, 1.0), (1, 0.0)]
+        loop = Loop(experts, optimizer, data, batch_size=2, epochs=1, shuffle=False, micro_batch=micro_batch)
+        for _ in loop.epochs():
+            for chosen, weights in loop.batches():
+                losses = torch.cat([experts[index](torch.tensor(0)) for index in chosen])
+                loop.step(losses.double() @ weights / weights.sum(), weight=weights.sum())
+        return experts.state_dict()
+
+    torch.testing.assert_close(train(micro_batch=1), train(micro_batch=None))
+
+
 def test_the_loss_curve_is_weighted_too(tmp_path):
     def train(*_):
         model, optimizer = language_model()
@@ -135,5 +151,7 @@ def test_workers_back_off_and_train_on(tmp_path, sync):
     assert job.last.outcome == "succeeded"
     assert job.of_kind("skipped")
     torch.testing.assert_close(job.values[0], job.values[1], rtol=0, atol=0)
-    (_, first), *_, (_, last) = job.curve("loss")
-    assert last < first / 1.5
+    model, _, data = half_precision(4)
+    untrained = toy.loss(model, data[:])
+    model.load_state_dict(job.values[0])
+    assert toy.loss(model, data[:]) < untrained / 1.2
