@@ -8,7 +8,7 @@ from shoal.light_client import explaining_missing_packages
 
 with explaining_missing_packages():
     from shoal.trainers.data.cache import cached
-    from shoal.trainers.data.shards import Shards
+    from shoal.trainers.data.streams.shards import Shards
     from shoal.trainers.engine.evaluation.scores import Gather, Mean, Sum
     from shoal.trainers.loop import Loop, job_params
     from shoal.trainers.optim import LAMB, LARS

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.trainers.data import hugging_face
-from shoal.trainers.data.shards import Shards
 from shoal.trainers.data.source import samples_at
+from shoal.trainers.data.streams import hugging_face
+from shoal.trainers.data.streams.shards import Shards
 
 
 @dataclass(frozen=True)

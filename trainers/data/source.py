@@ -16,9 +16,9 @@ from shoal.protocol.progress import BatchOrder, ShardOrder, Span
 from shoal.protocol.spans import PASS, SEGMENT, segment_of
 from shoal.trainers.data.fingerprint import DatasetFingerprint
 from shoal.trainers.data.samplers import SamplerPasses
-from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
-from shoal.trainers.data.shards import Shards, as_shards
 from shoal.trainers.data.shuffle import Shuffle
+from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
+from shoal.trainers.data.streams.shards import Shards, as_shards
 
 _shuffle = lru_cache(2)(Shuffle)
 

@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from shoal.trainers.data.open_shard import OpenShard
-from shoal.trainers.data.shard_files import ShardFiles
-from shoal.trainers.data.shard_fingerprint import ShardsFingerprint
-from shoal.trainers.data.shard_order import Visit
-from shoal.trainers.data.shard_paths import is_on_s3
-from shoal.trainers.data.shard_processes import ReadingProcess
-from shoal.trainers.data.shard_stream import LocalStream, Reading, Stream
-from shoal.trainers.data.shards import Shards
+from shoal.trainers.data.streams.files import ShardFiles
+from shoal.trainers.data.streams.fingerprint import ShardsFingerprint
+from shoal.trainers.data.streams.open_shard import OpenShard
+from shoal.trainers.data.streams.order import Visit
+from shoal.trainers.data.streams.paths import is_on_s3
+from shoal.trainers.data.streams.processes import ReadingProcess
+from shoal.trainers.data.streams.shards import Shards
+from shoal.trainers.data.streams.stream import LocalStream, Reading, Stream
 
 _OBJECTS_PER_COLLECTION = 20_000
 

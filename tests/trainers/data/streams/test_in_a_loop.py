@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from shoal.trainers import Loop, Shards
+from tests.support.batches import alone, batches_by_epoch, joined
 from tests.support.threaded_job import run_in_threads
-from tests.trainers.data.test_orders import alone, batches_by_epoch, joined
 
 LENGTHS = [13, 0, 40, 7, 1, 22, 16, 9, 31, 5]
 SAMPLES = sorted(100 * shard + offset for shard, length in enumerate(LENGTHS) for offset in range(length))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from shoal.trainers import Shards
-from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
+from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
 from tests.support.processes import is_gone, wait_until
 
 LENGTHS = [50, 0, 7, 120, 1, 16]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from shoal.trainers.data.shard_stream import Piece, Stream
+from shoal.trainers.data.streams.stream import Piece, Stream
 
 
 class OpenShard:

@@ -4,8 +4,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
-from shoal.trainers.data.shards import as_shards
+from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
+from shoal.trainers.data.streams.shards import as_shards
 
 pytestmark = pytest.mark.slow
 

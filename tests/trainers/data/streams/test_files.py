@@ -9,8 +9,8 @@ import torch
 from shoal.home import cache_folder
 from shoal.storage.stores import Storage
 from shoal.trainers import Loop, Shards
-from shoal.trainers.data import shard_files
-from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
+from shoal.trainers.data.streams import files as shard_files
+from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
 from tests.support.processes import wait_until
 from tests.support.s3 import KEY, s3  # noqa: F401
 

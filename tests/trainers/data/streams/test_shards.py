@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from shoal.trainers import Shards
-from shoal.trainers.data.shard_paths import shard_name
-from shoal.trainers.data.shard_reader import ShardReader, ShardSpan
-from shoal.trainers.data.shards import as_shards
+from shoal.trainers.data.streams.paths import shard_name
+from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
+from shoal.trainers.data.streams.shards import as_shards
 
 
 def lines(path):
@@ -159,5 +159,6 @@ def test_a_worker_with_other_shards_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_hugging_face_is_not_imported():
-    code = "import sys, shoal.trainers.data.shards as s; s.as_shards([]); sys.exit('datasets' in sys.modules)"
+    code = "import sys, shoal.trainers.data.streams.shards as s; s.as_shards([]); "
+    code += "sys.exit('datasets' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -20,9 +20,9 @@ from typing import NoReturn
 
 import torch
 
-from shoal.trainers.data.sample_packing import packed, pickled
-from shoal.trainers.data.shard_stream import LocalStream, Piece, Reading
-from shoal.trainers.data.shards import Shards
+from shoal.trainers.data.streams.sample_packing import packed, pickled
+from shoal.trainers.data.streams.shards import Shards
+from shoal.trainers.data.streams.stream import LocalStream, Piece, Reading
 
 _Request = Reading | tuple[int, int] | None
 """Opens a stream, asks it for a range of samples, or closes it."""

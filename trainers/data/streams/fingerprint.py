@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from shoal.trainers.data.fingerprint import Summary, differs, summarise
-from shoal.trainers.data.shard_paths import is_on_s3, is_path, locate_on_s3, shard_name
-from shoal.trainers.data.shards import DatasetShards, Shards
+from shoal.trainers.data.streams.paths import is_on_s3, is_path, locate_on_s3, shard_name
+from shoal.trainers.data.streams.shards import DatasetShards, Shards
 from shoal.trainers.seeds import preserving_random_state, seed_all
 
 _SAMPLES, _SIZES_ON_S3 = 8, 8

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.trainers.data.sample_packing import packed, pickled
+from shoal.trainers.data.streams.sample_packing import packed, pickled
 
 TABLE = torch.arange(12).reshape(3, 4)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from shoal.trainers.data.cache import cached_file
-from shoal.trainers.data.shard_paths import is_on_s3, locate_on_s3, shard_name
+from shoal.trainers.data.streams.paths import is_on_s3, locate_on_s3, shard_name
 
 _RETRY_AFTER_S = (0, 1, 2, 4, 8, 16)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shoal.trainers.data import hugging_face
-from shoal.trainers.data.shard_files import ShardFiles
-from shoal.trainers.data.shard_paths import list_shards, shard_name
+from shoal.trainers.data.streams import hugging_face
+from shoal.trainers.data.streams.files import ShardFiles
+from shoal.trainers.data.streams.paths import list_shards, shard_name
 
 
 class Shards(IterableDataset[Any]):

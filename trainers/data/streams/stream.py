@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from shoal.trainers.data.shard_order import Visit, shuffled
-from shoal.trainers.data.shards import Shards
+from shoal.trainers.data.streams.order import Visit, shuffled
+from shoal.trainers.data.streams.shards import Shards
 from shoal.trainers.seeds import RandomState, preserving_random_state, seed_all
 
 _SHORTEST_READING_S = 0.01
