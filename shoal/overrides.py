@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal.errors import Invalid
 from shoal.search_spec import Dimension
-from shoal.spec import JobSpec
+from shoal.spec import JobSpec, default_sync
 
 FieldPath = tuple[str, ...]
 
@@ -49,9 +49,10 @@ def without_implied_max(spec: JobSpec) -> dict[str, Any]:
 def original_of(stored: JobSpec, settings: Mapping[str, Any]) -> JobSpec:
     """A job's stored spec, without the defaults that a clone's `settings` replace."""
     data = without_implied_max(stored)
-    default_sync = JobSpec.model_fields["sync"].get_default(call_default_factory=True)
-    # `balance` is kept as it is, since earlier versions stored another default for it.
-    if settings.keys() & _PERIODS and stored.sync.model_copy(update={"balance": None}) == default_sync:
+    # Earlier versions stored other defaults for these fields. `balance` is kept as it is.
+    changed = {"balance", "correct_adam", "adam_block_rounds"}
+    is_default = stored.sync.model_dump(exclude=changed) == default_sync().model_dump(exclude=changed)
+    if settings.keys() & _PERIODS and is_default:
         data["sync"] = {"balance": stored.sync.balance}
     return JobSpec.model_validate(data)
 

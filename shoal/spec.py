@@ -95,6 +95,17 @@ class Sync(Section):
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
     rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
+    # Replicas of release 0.1.0 refuse these two fields, so they are left out unless they are in use.
+    correct_adam: bool = Field(
+        False,
+        description="Keep the moments of each worker's Adam or AdamW near those of the global batch.",
+        exclude_if=lambda correct: not correct,
+    )
+    adam_block_rounds: Count | None = Field(
+        None,
+        description="Lowers `block_rounds` to this for a script that uses Adam or AdamW.",
+        exclude_if=lambda rounds: rounds is None,
+    )
 
     @model_validator(mode="after")
     def _has_deltas_to_compress(self) -> Self:
@@ -107,6 +118,11 @@ class Sync(Section):
                 "exact training is never compressed: raise local_steps or block_rounds, or set auto"
             )
         return self
+
+
+def default_sync() -> Sync:
+    """What a spec without a `sync` section gets."""
+    return Sync(local_steps=2, block_rounds=4, warmup=0.05, correct_adam=True, adam_block_rounds=2)
 
 
 AUTO_SYNC = {"auto": True, "overlap": True, "compression": "bf16"}
@@ -210,7 +226,7 @@ class JobSpec(Section):
     )
     workers: Workers = Field(default_factory=Workers)
     elastic: bool = Field(True, description="If false, the command runs at `workers.min`, as under torchrun.")
-    sync: Sync = Field(default_factory=lambda: Sync(local_steps=2, block_rounds=4, warmup=0.05))
+    sync: Sync = Field(default_factory=default_sync)
     adaptive_batch: AdaptiveBatch | None = None
     stop: StopRule | None = None
     checkpoints: Checkpoints = Field(default_factory=Checkpoints)

@@ -42,6 +42,7 @@ from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper, Update
 from shoal.trainers.stopwatch import Stopwatch
+from shoal.trainers.sync.adam import AdamCorrection
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
@@ -107,7 +108,8 @@ class Session:
         guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
         together = Optimizers(model, optimizers)
         stepper = Stepper(together, Schedules(schedules, together), budget.batch_size, update, guard, scale)
-        averager = Averager(model, together, block, OuterOptimizer(coordinator.welcome.sync.outer))
+        sync = coordinator.welcome.sync
+        averager = Averager(model, together, block, OuterOptimizer(sync.outer), AdamCorrection(stepper, sync))
         exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
         # Checkpoints hold each part under its name here.
         parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}

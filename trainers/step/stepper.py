@@ -109,7 +109,7 @@ class Stepper:
     def rate(self) -> float:
         """The highest of the groups' learning rates."""
         return max(
-            float(group.get("lr") or 0) * self._gain(optimizer)
+            float(group.get("lr") or 0) * self.gain(optimizer)
             for optimizer in self.optimizers.each
             for group in optimizer.param_groups
         )
@@ -133,7 +133,8 @@ class Stepper:
     def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
         self._batch = None if batch_size == self.batch_size else (batch_size, noise_scale)
 
-    def _gain(self, optimizer: Optimizer) -> float:
+    def gain(self, optimizer: Optimizer) -> float:
+        """The factor on the optimiser's rates at the batch in force."""
         return rate_gain(optimizer, self.batch_size, *self._batch) if self._batch else 1
 
     # Accumulating.
@@ -229,7 +230,7 @@ class Stepper:
             (group, group["lr"], one) for one in optimizers for group in one.param_groups if self._batch
         ]
         for group, rate, optimizer in scaled:
-            group["lr"] = rate * self._gain(optimizer)
+            group["lr"] = rate * self.gain(optimizer)
         self.update(optimizers, self.optimizers.trained_by(indices))
         for group, rate, _ in scaled:
             group["lr"] = rate

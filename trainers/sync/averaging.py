@@ -1,6 +1,7 @@
 """The arithmetic of hierarchical local SGD, on flat vectors. Means are weighted by samples or tokens."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.stepper import GradientStatus, Tally, norm_of
+from shoal.trainers.sync.adam import AdamCorrection
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
 from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
@@ -30,13 +32,19 @@ class Averager:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, block: BlockGroup, outer: OuterOptimizer
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        block: BlockGroup,
+        outer: OuterOptimizer,
+        adam: AdamCorrection,
     ) -> None:
         self._model = model
         self._optimizers = optimizers
         self._block = block
         self.outer = outer
-        self.layout = VectorLayout(model, optimizers.trained(), block.device, len(optimizers.each))
+        self.adam = adam
+        self.layout = self._lay_out(optimizers.trained())
         self._anchor: Tensor | None = None
         self._start: Tensor | None = None
         self._buffer_anchor: Tensor | None = None
@@ -49,12 +57,16 @@ class Averager:
         assert origin is not None
         return origin
 
+    def _lay_out(self, trained: list[Tensor]) -> VectorLayout:
+        optimizers, probe = len(self._optimizers.each), self.adam.probe_size(trained)
+        return VectorLayout(self._model, trained, self._block.device, optimizers, probe)
+
     def update_layout(self) -> bool:
         """Prepares for a round. Returns whether the script has frozen or thawed parameters since the last."""
         trained = self._optimizers.trained()
         changed = list(map(id, trained)) != list(map(id, self.layout.parameters))
         if changed:
-            self.layout = VectorLayout(self._model, trained, self._block.device, len(self._optimizers.each))
+            self.layout = self._lay_out(trained)
             self._anchor = None
             self._vectors.clear()
         if self._buffer_anchor is None:
@@ -83,6 +95,7 @@ class Averager:
         """Completes the block's sum, and returns it."""
         parts = self.layout.split(summing.vector)
         self.layout.gather_used(parts)
+        parts.probe.zero_()
         given = [index in tally.optimizers for index in range(len(self._optimizers.each))]
         parts.losses.copy_(torch.tensor([tally.weight, tally.weighted, *given], dtype=parts.losses.dtype))
         self._gather_buffers(parts, tally.samples)
@@ -95,10 +108,12 @@ class Averager:
         gather(parts.parameters, self.layout.parameters).sub_(self._origin).mul_(weight)
         parts.used.zero_()
         parts.losses.zero_()
+        self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
         self._block.wait(self._block.start_sum(vector))
         if self._block.size > 1:
             total, parameters = parts.samples.item(), self.layout.parameters
+            self.adam.note_block_average(self._means(parts.parameters, 1 / total))
             origins, deltas = views(self._origin, parameters), views(parts.parameters, parameters)
             with torch.no_grad():
                 for parameter, origin, delta in zip(parameters, origins, deltas, strict=True):
@@ -123,6 +138,13 @@ class Averager:
             return GradientStatus.NONE, optimizers
         self.layout.scatter_gradients(parts, users, 1 / divisor)
         return GradientStatus.FINITE, optimizers
+
+    def _means(self, deltas: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter with its mean. They are made one at a time, and only if they are asked for."""
+        parameters = self.layout.parameters
+        origins = views(self._origin, parameters)
+        for parameter, origin, delta in zip(parameters, origins, views(deltas, parameters), strict=True):
+            yield parameter, torch.add(origin, delta, alpha=scale)
 
     def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
         assert self._buffer_anchor is not None
@@ -155,6 +177,9 @@ class Averager:
         assert self._anchor is not None
         parts = self.layout.split(summed)
         total = parts.samples.item()
+        if blocks > 1:
+            self.adam.note_global_average(self._means(parts.parameters, 1 / total))
+        self.adam.take_probes(parts.probe, total)
         self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
         scatter(self._anchor, self.layout.parameters)
         self._set_buffers(parts, total)
@@ -170,6 +195,7 @@ class Averager:
         assert self._anchor is not None
         parameters, parts, own = self.layout.parameters, self.layout.split(summed), self.layout.split(sent)
         total = parts.samples.item()
+        self.adam.take_probes(parts.probe, total)
         mean = parts.parameters.div_(total)
         weights_sent = own.parameters.div_(own.samples.item()).add_(self._origin)
         start = torch.sub(weights_sent, self._anchor, out=self._start).sub_(mean).mul_(_DRIFT_KEPT)

@@ -106,6 +106,7 @@ class LocalSgdSync(SyncStrategy):
         if self._needs_anchor(order.membership):
             self._exchanger.update_layout()
             self._averager.hold_anchor()
+        self._averager.adam.begin_round(order.membership.workers, self._averager.layout.parameters)
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
         if not self._averages_gradients(order):
@@ -119,11 +120,13 @@ class LocalSgdSync(SyncStrategy):
             self._samples += tally.samples
             self._samples_since_block_average += tally.samples
         if not self._averages_gradients(order):
-            stepper.step_alone(may_wait=False)
+            with self._averager.adam.stepping():
+                stepper.step_alone(may_wait=False)
             return tally.optimizers
         with exchanger.timing("block_averaging"):
             status, optimizers = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
-        stepper.step(status, optimizers)
+        with self._averager.adam.stepping():
+            stepper.step(status, optimizers)
         return optimizers
 
     def end_step(self, order: m.Train, step: int) -> bool:
@@ -169,6 +172,8 @@ class OverlappedSync(LocalSgdSync):
     def begin(self, order: m.Train) -> None:
         if self is self._open_rounds[0]:  # Otherwise the earlier round still needs its layout and anchor.
             super().begin(order)
+        else:
+            self._averager.adam.begin_round(order.membership.workers, self._averager.layout.parameters)
 
     def commit(self, order: m.Commit) -> None:
         if self is self._open_rounds[-1] or self._contribution is None:

@@ -22,6 +22,8 @@ class VectorParts(NamedTuple):
     samples: Tensor
     losses: Tensor
     """With gradients: their losses' weight, whether the script gave it, and which optimisers they are for."""
+    probe: Tensor
+    """With deltas: what `AdamCorrection` compares between workers. It is empty where that is not in use."""
     parameters: Tensor
     """Deltas times the samples behind them, or gradients times their weight."""
 
@@ -55,7 +57,12 @@ class VectorLayout:
     """Covers the parameters that are being trained and the buffers that a state dict holds, each once."""
 
     def __init__(
-        self, model: nn.Module, parameters: list[Tensor], device: torch.device, optimizers: int = 1
+        self,
+        model: nn.Module,
+        parameters: list[Tensor],
+        device: torch.device,
+        optimizers: int = 1,
+        probe: int = 0,
     ) -> None:
         self.parameters = parameters
         stored = model.state_dict().keys()
@@ -75,6 +82,7 @@ class VectorLayout:
             len(parameters),
             1,
             2 + optimizers,
+            probe,
             sum(parameter.numel() for parameter in parameters),
         ]
         self.head = slice(0, sum(self._sizes[:-1]))

@@ -1,0 +1,176 @@
+"""Keeps the moments of each worker's Adam near those that the global batch would give it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from shoal.spec import Sync
+from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.stepper import Stepper
+
+_PROBED = 2048
+"""About how many of a gradient's values the workers compare."""
+
+
+def adams_in(optimizers: Optimizers) -> list[Optimizer]:
+    """A subclass may keep its moments differently, and is left alone."""
+    return [optimizer for optimizer in optimizers.each if type(optimizer) in (Adam, AdamW)]
+
+
+@dataclass
+class Stretch:
+    """The local steps since an average."""
+
+    rates: defaultdict[Tensor, float] = field(default_factory=lambda: defaultdict(float))
+    """For each parameter, the sum of the steps' learning rates."""
+    stepped: set[Tensor] = field(default_factory=set)
+    """The parameters for which this worker had a gradient."""
+
+
+class AdamCorrection:
+    """Local steps mislead Adam in two ways, and this makes up for both.
+
+    The second moment is the mean square of the gradient. A worker's gradient is noisier than the global
+    batch's, so on K workers the moment is up to K times too large, and the steps up to √K times too short.
+    Each round therefore measures `share`, and the second moment takes in only that much of each square.
+
+    The first moment holds the worker's own noise, which carries it away from the others again right after
+    an average. Over steps whose rates sum to r, Adam moves a weight by -r m / √v. So a weight that has ended
+    at a distance d from the mean had a first moment that was off by -d √v / r, and the average removes that.
+
+    Neither moment is sent anywhere.
+    """
+
+    def __init__(self, stepper: Stepper, sync: Sync) -> None:
+        self.share = 1.0
+        """The mean gradient's square over the mean of the workers' squares: 1/K for noise, 1 for none."""
+        self._stepper = stepper
+        self._adams = adams_in(stepper.optimizers) if sync.correct_adam else []
+        self._between_blocks = not sync.overlap and sync.compression == "none"
+        """Whether a commit tells the distance from the mean. With overlap or compression it does not."""
+        self._workers = 1
+        self._in_block, self._in_round = Stretch(), Stretch()
+        self._stride = 1
+        self._probes: dict[Tensor, Tensor] = {}
+
+    def begin_round(self, workers: int, parameters: list[Tensor]) -> None:
+        self._workers, self.share = workers, max(self.share, 1 / workers)
+        self._in_block, self._in_round = Stretch(), Stretch()
+        self._stride, self._probes = _stride_for(parameters), {}
+
+    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
+        """Without momentum, the trick in `_before_step` has nowhere to put the rest of the gradient."""
+        for optimizer in self._adams if self._workers > 1 else ():
+            yield from ((optimizer, group) for group in optimizer.param_groups if group["betas"][0])
+
+    # The second moment.
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Wraps a local step. Gradients shrink first, so that clipping too sees the global norm."""
+        for optimizer, group in self._groups():
+            rate = float(group["lr"]) * self._stepper.gain(optimizer)
+            for parameter in group["params"]:
+                self._in_block.rates[parameter] += rate
+                self._in_round.rates[parameter] += rate
+            if gradients := [parameter.grad for parameter in _about_to_step(optimizer, group)]:
+                torch._foreach_mul_(gradients, self.share**0.5)
+        with ExitStack() as hooks:
+            for optimizer in self._adams:
+                hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            yield
+
+    def _before_step(self, stepping: Optimizer, *_: object) -> None:
+        """Gives the first moment what shrinking took from the gradient, so only the second is affected."""
+        for optimizer, group in self._groups():
+            if optimizer is not stepping or not (parameters := _about_to_step(optimizer, group)):
+                continue
+            beta = float(group["betas"][0])
+            rest = (self.share**-0.5 - 1) * (1 - beta) / beta  # The step is about to decay it by beta.
+            torch._foreach_add_(
+                [optimizer.state[parameter]["exp_avg"] for parameter in parameters],
+                [parameter.grad for parameter in parameters],
+                alpha=-rest if group["maximize"] else rest,
+            )
+            for parameter in parameters:
+                if parameter not in self._in_round.stepped:
+                    self._probes[parameter] = self._probe(parameter.grad, optimizer.state[parameter])
+            self._in_block.stepped.update(parameters)
+            self._in_round.stepped.update(parameters)
+
+    def _probe(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Some values of a round's first gradient, scaled to within ±1 so that all count alike."""
+        values = gradient.flatten()[:: self._stride].float()
+        squares = state["exp_avg_sq"].flatten()[:: self._stride] + values.square()
+        return (values / squares.sqrt()).nan_to_num_(0, 0, 0)
+
+    def probe_size(self, parameters: list[Tensor]) -> int:
+        return 1 + sum(_probe_sizes(parameters)) if self._adams else 0
+
+    def gather_probe(self, part: Tensor, parameters: list[Tensor], weight: float) -> None:
+        """Fills the part with the probe's squared norm and then its values, both times the weight."""
+        if self._adams:
+            values = part.zero_()[1:]
+            slots = values.split_with_sizes(_probe_sizes(parameters))
+            for parameter, slot in zip(parameters, slots, strict=True):
+                if parameter in self._probes:
+                    slot.copy_(self._probes[parameter])
+            part[0] = values @ values
+            part.mul_(weight)
+
+    def take_probes(self, part: Tensor, total: float) -> None:
+        """Measures `share`, from the sum of all workers' parts and of their weights."""
+        if self._adams:
+            squares, square_of_sum = torch.stack([part[0], part[1:] @ part[1:]]).tolist()
+            if squares:
+                self.share = min(1.0, max(square_of_sum / (squares * total), 1 / self._workers))
+
+    # The first moment.
+
+    def note_block_average(self, means: Iterator[tuple[Tensor, Tensor]]) -> None:
+        """Takes each parameter with the mean that is about to replace it."""
+        self._pull(means, self._in_block)
+        self._in_block = Stretch()
+
+    def note_global_average(self, means: Iterator[tuple[Tensor, Tensor]]) -> None:
+        if self._between_blocks:
+            self._pull(means, self._in_round)
+
+    @torch.no_grad()
+    def _pull(self, means: Iterator[tuple[Tensor, Tensor]], stretch: Stretch) -> None:
+        owners = {
+            parameter: (group, optimizer.state[parameter])
+            for optimizer, group in self._groups()
+            for parameter in group["params"]
+            if parameter in stretch.stepped and stretch.rates[parameter] and optimizer.state.get(parameter)
+        }
+        # No moment is off by more than this many √v. More is rounding, divided by a rate of nearly 0.
+        most = self.share**-0.5
+        for parameter, mean in means if owners else ():
+            if parameter not in owners:
+                continue
+            (group, state), rate = owners[parameter], stretch.rates[parameter]
+            squares = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+            root = (squares / (1 - group["betas"][1] ** state["step"])).sqrt_()
+            state["exp_avg"].addcmul_((parameter - mean).div_(rate).nan_to_num_().clamp_(-most, most), root)
+
+
+def _about_to_step(optimizer: Optimizer, group: dict[str, Any]) -> list[Any]:
+    """A parameter has no moments until its first step, which is left as it is."""
+    return [p for p in group["params"] if p.grad is not None and optimizer.state.get(p)]
+
+
+def _stride_for(parameters: list[Tensor]) -> int:
+    """It is odd, so that it does not keep to a few of a matrix's columns."""
+    return sum(parameter.numel() for parameter in parameters) // _PROBED | 1
+
+
+def _probe_sizes(parameters: list[Tensor]) -> list[int]:
+    stride = _stride_for(parameters)
+    return [-(-parameter.numel() // stride) for parameter in parameters]
