@@ -9,7 +9,9 @@ from shoal.specfile import read_spec_file
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("folder", ["fashion-mnist", "gan", "own-script", "tracking", "shards"])
+@pytest.mark.parametrize(
+    "folder", ["fashion-mnist", "gan", "language-model", "own-script", "tracking", "shards"]
+)
 def test_an_examples_spec_is_valid(folder):
     assert read_spec_file(EXAMPLES / folder / "job.yaml").name == folder
 
