@@ -73,6 +73,7 @@ HABITS = {
     "frozen base": 0.15,
     "drop_last": 0.25,
     "torchmetrics": 0.12,
+    "critic last": 0.15,
 }
 
 
@@ -93,7 +94,7 @@ class Script:
         habits = {habit for habit, chance in HABITS.items() if rng.random() < chance}
         habits |= {"average"} if "average each step" in habits else set()
         habits |= {"average in a hook"} if "average as the model" in habits else set()
-        habits |= {"critic"} if "critic now and then" in habits else set()
+        habits |= {"critic"} if habits & {"critic now and then", "critic last"} else set()
         batch_size = rng.randint(8, 12)
         size = batch_size * rng.randint(2, 4) + rng.choice([0, 2, 3, 5] + [1] * ("batch norm" not in habits))
         schedule, micro_batch = SCHEDULES[number % len(SCHEDULES)], rng.choice([None, None, 3, 5])
@@ -242,11 +243,14 @@ def train(script, gate, results):
         if not has("critic"):
             step(losses + has("two optimisers") * model.critic(outputs).square(), batch)
             return
+        if has("critic last"):
+            step(losses + model.critic(outputs).square(), batch, optimizer=optimizer)
         if not has("critic now and then") or loop.global_step % 3 == 1:
             step(
                 (model.critic(outputs.detach()) - model.critic(targets) - 1).square(), batch, optimizer=second
             )
-        step(losses + model.critic(outputs).square(), batch, optimizer=optimizer)
+        if not has("critic last"):
+            step(losses + model.critic(outputs).square(), batch, optimizer=optimizer)
 
     def score(batch):
         outputs = outputs_of(batch)

@@ -141,6 +141,8 @@ class ModelBlock:
             case m.Commit(samples, global_step):
                 assert self.first_stage in (None, self.received), "a step's stages had different samples"
                 self.first_stage, job.global_step = None, global_step
+                unfinished = samples < job.size * job.budget.epochs
+                assert not unfinished or global_step < job.steps_per_epoch * job.budget.epochs
                 round = min(self.open)
                 del self.open[round]
                 assert self.received is not None, "a commit came before the sum"

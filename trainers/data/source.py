@@ -183,7 +183,7 @@ def source_for(
     if batch_sampler is not None:
         if sampler is not None or shuffle or drop_last:
             raise ValueError("batch_sampler decides the batches, so leave out sampler, shuffle and drop_last")
-        return SampledBatches(dataset, SamplerPasses(batch_sampler, "batch_sampler", len(dataset)))
+        return SampledBatches(dataset, SamplerPasses(batch_sampler, "batch_sampler", dataset))
     if batch_size is None:
         raise TypeError("Give batch_size, or else a batch_sampler")
     if sampler is not None and shuffle:
@@ -191,7 +191,7 @@ def source_for(
     shuffle = shuffle is None or shuffle
     if shards is not None:
         return ShardStream(shards, batch_size, processes, shuffle=shuffle, drop_last=drop_last)
-    passes = None if sampler is None else SamplerPasses(sampler, "sampler", len(dataset))
+    passes = None if sampler is None else SamplerPasses(sampler, "sampler", dataset)
     return OrderedDataset(dataset, batch_size, passes, shuffle=shuffle, drop_last=drop_last)
 
 

@@ -115,7 +115,11 @@ class Accumulator:
         What the script does each time, such as counting or stepping a schedule, must take effect only once.
         """
         undo = self.state.undo_point()
-        for event in (LoopEvent.ROUND_BOUNDARY, batch):
-            yield event
-            if not self.skipping:
-                undo()
+        yield LoopEvent.ROUND_BOUNDARY
+        if not self.skipping:
+            undo()
+        self.stepper.earlier.rewind()
+        yield batch
+        self.stepper.earlier.redo(None)  # The script may have made fewer calls this time.
+        if not self.skipping:
+            undo()

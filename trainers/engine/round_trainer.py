@@ -27,15 +27,14 @@ class RoundTrainer:
     exchanger: Exchanger
     accumulator: Accumulator
     clock: StepClock
-    has_trained_apart: bool = False
-    """Whether this worker's weights have ever gone their own way, as under local SGD."""
+    has_taken_local_steps: bool = False
     _open_rounds: list[SyncStrategy] = field(default_factory=list)
     _round: int = 0
     _step: Step = field(default_factory=Step)
 
     def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
-        stepper, clock, resumed = self.stepper, self.clock, order.round == self._round
+        stepper, resumed = self.stepper, order.round == self._round
         if not resumed:
             self._begin(order)
         self.accumulator.noise = None
@@ -44,17 +43,15 @@ class RoundTrainer:
         for index in range(len(order.steps)):
             if not (resumed or order.stage):
                 self._step = Step()
-                stepper.schedules.begin_step(order.epoch, order.global_steps[index])
+                stepper.begin_step(order.epoch, order.global_steps[index])
             taken = yield from self._train_step(order, index, resumed=resumed)
             batches += taken
-            # The last step counts at the commit, so that the script's hooks see the averaged weights.
-            counts_now = index + 1 < len(order.steps) and (bool(taken) or self._is_wanted(order))
-            if taken or counts_now or (order.stage and order.steps[index]):
+            if trained := bool(taken or (order.stage and order.steps[index])):
                 reached = order.global_steps[index + 1]
             if self._open_rounds[-1].end_step(order, index):
-                self._step.over = self.has_trained_apart = True
-                clock.move_to(order.positions[index + 1], reached if counts_now else 0)
-        self._answer(order, batches, max(reached, clock.cursor.global_step))
+                self._step.over = self.has_taken_local_steps = True
+                self._pass_step(order, index, trained=trained)
+        self._answer(order, batches, max(reached, self.clock.cursor.global_step))
 
     def backward(
         self, batch: MicroBatch, optimizers: Collection[int], backward: Callable[[Tensor], object]
@@ -80,7 +77,12 @@ class RoundTrainer:
         self._open_rounds.append(strategy)
         strategy.begin(order)
         self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
-        self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else 0)
+        self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else None)
+
+    def _pass_step(self, order: m.Train, index: int, *, trained: bool) -> None:
+        """A skipped step does not count. The last counts at the commit, where hooks see averaged weights."""
+        counts = index + 1 < len(order.steps) and (trained or self._is_wanted(order))
+        self.clock.move_to(order.positions[index + 1], order.global_steps[index + 1] if counts else None)
 
     def _is_wanted(self, order: m.Train) -> bool:
         return not self.accumulator.skipping and order.round > self.coordinator.cut_short
@@ -89,7 +91,7 @@ class RoundTrainer:
         self, order: m.Train, index: int, *, resumed: bool
     ) -> Generator[MicroBatch | LoopEvent, None, list[MicroBatch]]:
         """Goes through the step's stages, as far as they are not rounds. Returns the batches of the first."""
-        positions, stepped = positions_in(order.steps[index]), set[int]()
+        positions = positions_in(order.steps[index])
         if not (order.stage or self._is_wanted(order)):
             positions = []
         for stage in itertools.count(order.stage):
@@ -99,8 +101,8 @@ class RoundTrainer:
             batches = yield from self.accumulator.gather(order, self._step, stage, positions, measure=measure)
             if stage == order.stage:
                 first, positions = batches, positions[: sum(len(batch.positions) for batch in batches)]
-            stepped |= (given := self._open_rounds[-1].end_stage(order, index, stage))
-            if not given or len(stepped) == len(self.stepper.optimizers.each):
+            had_turn = self._open_rounds[-1].end_stage(order, index, stage)
+            if not had_turn or len(self.stepper.stepped) == len(self.stepper.optimizers.each):
                 break
         return first
 

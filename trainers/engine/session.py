@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import Budget
+from shoal.protocol.progress import BatchOrder, Budget
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
@@ -41,6 +41,7 @@ from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper, Update
+from shoal.trainers.step.tally import SAME_ORDER, BatchWeightEstimate
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.adam import AdamCorrection
 from shoal.trainers.sync.averaging import Averager
@@ -48,6 +49,10 @@ from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
+_ONCE_EACH = (
+    ", at most for each optimiser. Add up an optimiser's losses, or for several critic steps, "
+    "step the generator only when loop.global_step % n_critic == 0"
+)
 _CALL_STRIDE = 1_000_000_007
 """Keeps the seeds that follow a pass's calls of `step` apart from those of nearby passes."""
 
@@ -108,6 +113,8 @@ class Session:
         guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
         together = Optimizers(model, optimizers)
         stepper = Stepper(together, Schedules(schedules, together), budget.batch_size, update, guard, scale)
+        if not isinstance(budget.order, BatchOrder):  # There a batch's parts are more alike than batches are.
+            stepper.batch_weight = BatchWeightEstimate()
         sync = coordinator.welcome.sync
         averager = Averager(model, together, block, OuterOptimizer(sync.outer), AdamCorrection(stepper, sync))
         exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
@@ -213,7 +220,7 @@ class Session:
         """Weights the batch's mean loss, calls `backward` on it, and does all that is due."""
         current = self._pass
         if current is None or not current.optimizers.isdisjoint(optimizers):
-            advice = ", and for each optimiser. Add up its losses" * (self._worker.budget.optimizers > 1)
+            advice = _ONCE_EACH if self._worker.budget.optimizers > 1 else ""
             raise RuntimeError(f"Call loop.step() once for each batch from loop.batches(){advice}")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("loop.step() takes the batch's mean loss, as a tensor with one element")
@@ -226,10 +233,9 @@ class Session:
             else:
                 self._upcoming = event
         elif current.batch.step.over and not self._accumulator.skipping:
-            raise RuntimeError(
-                "Every part of a batch must step the optimisers in the same order. "
-                "Decide which of them step by loop.global_step, and not by the samples or their loss"
-            )
+            raise RuntimeError(SAME_ORDER)
+        else:
+            self._trainer.stepper.earlier.redo()
         self._seed_for(Purpose.AFTER_STEP, current.batch, current.calls)
         current.calls += 1
         current.optimizers.update(optimizers)

@@ -60,9 +60,9 @@ class StandaloneCoordinator(CoordinatorClient):
             return m.Scout(_MEMBERSHIP, ledger.epoch, ledger.position, parts[0], ledger.open_segments)
         if ledger.failure:
             raise ValueError(ledger.failure)
-        before = ledger.step
+        before = ledger.dealt_step
         self._batch = ledger.lease(ledger.budget.batch_size)
-        self._global_steps, self._stage = [before, ledger.step], 0
+        self._global_steps, self._stage = [before, ledger.dealt_step], 0
         self._stepped.clear()
         self._deal()
         return self._orders.popleft()
@@ -94,12 +94,12 @@ class StandaloneCoordinator(CoordinatorClient):
                 ledger.give_back(skipped)
         self._stepped.update(work.optimizers)
         if work.optimizers and len(self._stepped) < ledger.budget.optimizers:
-            self._orders.append(m.Commit(ledger.samples, ledger.steps, ends_step=False))
+            self._orders.append(m.Commit(ledger.samples, ledger.committed_step, ends_step=False))
             self._stage += 1
             self._deal()
             return
         ledger.commit(count(self._batch), work.global_step)
-        self._orders.append(m.Commit(ledger.samples, ledger.steps))
+        self._orders.append(m.Commit(ledger.samples, ledger.committed_step))
         if self._skipping or not ledger.has_more:
             self._orders.append(m.CloseEpoch(_MEMBERSHIP))
 

@@ -21,10 +21,10 @@ class StepClock:
     was_read: bool = False
     """Whether the script has asked for `global_step`."""
 
-    def move_to(self, position: int, global_step: int) -> None:
+    def move_to(self, position: int, global_step: int | None) -> None:
         cursor = self.cursor
         cursor.position = position
-        while cursor.global_step < global_step:
+        while global_step is not None and cursor.global_step < global_step:
             cursor.global_step += 1
             for hook in self.hooks:
                 with self.stopwatch.during("compute"):

@@ -154,11 +154,11 @@ class Worker:
         if self.checkpointer:
             self.state.check()
         digests = self.state.digests(compare) if membership.workers > 1 else {}
-        apart = self.state.trained_apart() if digests else []
+        apart = self.state.unaveraged_optimizers() if digests else []
         for name in apart:
             self.coordinator.send(m.Warned(_NOT_AVERAGED.format(name=name)))
         # Under local SGD, an average that a hook keeps has followed this worker's own steps.
-        follows = digests and self.trainer.has_trained_apart and self.trainer.clock.hooks and not apart
+        follows = digests and self.trainer.has_taken_local_steps and self.trainer.clock.hooks and not apart
         self.coordinator.send(
             m.Settled(digests, self.stopwatch.take(), self.state.networks() if follows else [])
         )

@@ -63,7 +63,7 @@ def newest_intact(
                 f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
             )
         if "place" in tree:  # Shoal 0.1.0 did not count steps.
-            tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).steps)
+            tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).committed_step)
         found = replace(restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts)
         return found, tree
     if missing:

@@ -128,7 +128,7 @@ class WorkerState:
             if self._is_network(target) and not isinstance(target, LRScheduler)
         ]
 
-    def trained_apart(self) -> list[str]:
+    def unaveraged_optimizers(self) -> list[str]:
         """The names of registered optimisers that have parameters which workers do not average."""
         averaged = set(map(id, self._stepper.trained()))
         return [

@@ -58,5 +58,8 @@ class Schedules:
 
 def _checked(rate: Any, step: int) -> float:
     if not hasattr(rate, "__float__") or not 0 <= float(rate) < math.inf:
-        raise ValueError(f"lr_scheduler({step}) must return a learning rate of 0 or more, not {rate!r}")
+        raise ValueError(
+            f"lr_scheduler({step}) must return a learning rate of 0 or more, not {rate!r}. "
+            "Without drop_last, epochs' short last batches can take a job past its number of steps"
+        )
     return float(rate)

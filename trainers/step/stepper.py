@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal.trainers.step.earlier_weights import EarlierWeights
 from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.schedules import Schedules
+from shoal.trainers.step.tally import BatchWeightEstimate, Tally
 
 Update = Callable[[list[Optimizer], list[Tensor]], None]
 """Called with optimisers and their parameters, which hold mean gradients. It clips, steps and clears."""
@@ -66,23 +69,6 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
 
 
 @dataclass
-class Tally:
-    """What lies behind the gradients that have been gathered, on one worker or summed over several."""
-
-    samples: int = 0
-    weight: float = 0
-    """The sum of the losses' weights. A loss that was given none weighs as much as its samples."""
-    weighted: bool = False
-    optimizers: set[int] = field(default_factory=set)
-    """The optimisers that the losses were for."""
-
-    @property
-    def divisor(self) -> float:
-        """Unless the script gives weights, a batch that it gave no loss for counts as a gradient of zero."""
-        return self.weight if self.weighted else self.samples
-
-
-@dataclass
 class Stepper:
     """Until a step, each gradient is the sum of each loss's gradient times its weight, divided by `unit`."""
 
@@ -92,6 +78,10 @@ class Stepper:
     update: Update
     guard: NonFiniteGuard
     loss_scale: LossScale | None = None
+    batch_weight: BatchWeightEstimate | None = None
+    earlier: EarlierWeights = field(default_factory=EarlierWeights)
+    stepped: set[int] = field(default_factory=set)
+    """The optimisers that have had their turn in this step."""
     tally: Tally = field(default_factory=Tally)
     unit: float = 1
     _expected: int = 1
@@ -139,6 +129,11 @@ class Stepper:
 
     # Accumulating.
 
+    def begin_step(self, epoch: int, global_step: int) -> None:
+        self.schedules.begin_step(epoch, global_step)
+        self.stepped.clear()
+        self.earlier.clear()
+
     def expect(self, samples: int) -> None:
         """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
         self._norm_read = None
@@ -169,12 +164,12 @@ class Stepper:
             self.unit = weight * self._expected / samples / self._loss_factor
         tally.weighted |= weight is not None
         tally.weight += (weight := samples if weight is None else weight)
-        tally.optimizers.update(optimizers)
+        tally.optimizers.update(dict.fromkeys(optimizers, samples))
         return weight / self.unit
 
     def squared_norm(self) -> float:
         """The squared norm of the mean gradient so far."""
-        divisor = self.tally.divisor
+        divisor = self.tally.divisor()
         return (
             (float(norm_of(gradients_of(self.trained()))) * self.unit / divisor) ** 2 if divisor else math.nan
         )
@@ -190,36 +185,48 @@ class Stepper:
 
     # Stepping.
 
-    def step_alone(self, *, may_wait: bool) -> None:
+    def divisor_within(self, batch_size: int) -> Callable[[Tally], float]:
+        """For the gradients of only a part of a global batch."""
+        return partial(self.batch_weight.divisor, batch_size) if self.batch_weight else Tally.divisor
+
+    def step_alone(self, *, may_wait: bool, divisor_of: Callable[[Tally], float] = Tally.divisor) -> None:
         """Steps on this worker's own gradients. Within a round, only a loss scale may wait for a GPU."""
         tally = self.tally
-        if not tally.divisor:
-            self.step(GradientStatus.NONE, tally.optimizers)
+        if not (divisor := divisor_of(tally)):
+            self.step(GradientStatus.NONE, tally)
             return
         gradients = gradients_of(self.trained())
-        if tally.divisor != self.unit and gradients:
-            torch._foreach_mul_(gradients, self.unit / tally.divisor)
+        if divisor != self.unit and gradients:
+            torch._foreach_mul_(gradients, self.unit / divisor)
         norm = norm_of(gradients) if self._norm_read is None else self._norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu or self.loss_scale):
             self.guard.mask(norm.isfinite(), gradients, tally.samples)
+            self._begin_turn(tally)
             self._take_step(tally.optimizers)
         else:
             status = GradientStatus.FINITE if math.isfinite(norm) else GradientStatus.NOT_FINITE
-            self.step(status, tally.optimizers)
+            self.step(status, tally)
 
-    def step(self, gradient: GradientStatus, optimizers: Collection[int]) -> None:
-        """Steps these optimisers, on gradients that are already a mean."""
+    def step(self, gradient: GradientStatus, tally: Tally) -> None:
+        """Steps the tally's optimisers, on gradients that are already a mean."""
+        self._begin_turn(tally)
         if gradient is GradientStatus.FINITE:
             self.guard.note_finite()
             if self.loss_scale:
                 self.loss_scale.note_finite()
-            self._take_step(optimizers)
+            self._take_step(tally.optimizers)
             return
         if gradient is GradientStatus.NOT_FINITE:
             self.guard.note_skipped(
                 self.tally.samples, excused=bool(self.loss_scale and self.loss_scale.back_off())
             )
         self._clear(gradients=True)
+
+    def _begin_turn(self, tally: Tally) -> None:
+        tally.check_turn(len(self.optimizers.each))
+        self.stepped.update(tally.optimizers)
+        if tally.optimizers and len(self.stepped) < len(self.optimizers.each):
+            self.earlier.keep(self.optimizers.trained_by(tally.optimizers))
 
     def _take_step(self, indices: Collection[int]) -> None:
         each = self.optimizers.each

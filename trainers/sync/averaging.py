@@ -1,14 +1,16 @@
-"""The arithmetic of hierarchical local SGD, on flat vectors. Means are weighted by samples or tokens."""
+"""The arithmetic of hierarchical local SGD, on flat vectors. Gradients are weighted as their losses are."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shoal.trainers.step.optimizers import Optimizers
-from shoal.trainers.step.stepper import GradientStatus, Tally, norm_of
+from shoal.trainers.step.stepper import GradientStatus, norm_of
+from shoal.trainers.step.tally import Tally
 from shoal.trainers.sync.adam import AdamCorrection
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
@@ -96,7 +98,7 @@ class Averager:
         parts = self.layout.split(summing.vector)
         self.layout.gather_used(parts)
         parts.probe.zero_()
-        given = [index in tally.optimizers for index in range(len(self._optimizers.each))]
+        given = [tally.optimizers[index] for index in range(len(self._optimizers.each))]
         parts.losses.copy_(torch.tensor([tally.weight, tally.weighted, *given], dtype=parts.losses.dtype))
         self._gather_buffers(parts, tally.samples)
         summing.finish()
@@ -120,24 +122,27 @@ class Averager:
                     torch.add(origin, delta, alpha=1 / total, out=parameter)
             self._set_buffers(parts, total)
 
-    def take_gradients(self, vector: Tensor, *, commit: bool = False) -> tuple[GradientStatus, set[int]]:
-        """Sets this worker's gradients to the mean. Returns their status, and their optimisers."""
+    def take_gradients(
+        self, vector: Tensor, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
+    ) -> tuple[GradientStatus, Tally]:
+        """Sets this worker's gradients to the mean. Returns their status, and what lies behind them."""
         parts = self.layout.split(vector)
         # These are read together, so that a GPU is waited for once.
         scalars = torch.cat([norm_of([parts.parameters]).view(1), parts.samples, parts.losses, parts.used])
         norm, samples, weight, weighted, *flags = scalars.tolist()
         given, users = flags[: len(self._optimizers.each)], flags[len(self._optimizers.each) :]
-        optimizers = {index for index, flag in enumerate(given) if flag}
+        optimizers = Counter({index: round(own) for index, own in enumerate(given) if own})
+        tally = Tally(round(samples), weight, bool(weighted), optimizers)
         if not math.isfinite(norm):
-            return GradientStatus.NOT_FINITE, optimizers
+            return GradientStatus.NOT_FINITE, tally
         if samples:
             self._set_buffers(parts, samples)
             if commit:
                 self._buffer_anchor = _finite(self._mean_buffers(parts, samples))
-        if not (divisor := Tally(samples, weight, bool(weighted)).divisor):
-            return GradientStatus.NONE, optimizers
+        if not (divisor := divisor_of(tally)):
+            return GradientStatus.NONE, tally
         self.layout.scatter_gradients(parts, users, 1 / divisor)
-        return GradientStatus.FINITE, optimizers
+        return GradientStatus.FINITE, tally
 
     def _means(self, deltas: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter with its mean. They are made one at a time, and only if they are asked for."""

@@ -34,9 +34,9 @@ class SyncStrategy(ABC):
     @abstractmethod
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]: ...
 
-    def end_stage(self, order: m.Train, step: int, stage: int) -> set[int]:
-        """Called when each batch has given its loss. Returns the optimisers that have now had their turn."""
-        return set()
+    def end_stage(self, order: m.Train, step: int, stage: int) -> bool:
+        """Called when each batch has given its loss. Returns whether some optimiser has now had its turn."""
+        return False
 
     def end_step(self, order: m.Train, step: int) -> bool:
         """Returns whether the step is done with, and not left for the commit."""
@@ -91,9 +91,9 @@ class ExactSync(SyncStrategy):
                 self._stepper.step_alone(may_wait=True)
         else:
             summed = self._exchanger.take_sum(self._contribution)
-            status, optimizers = self._averager.take_gradients(summed, commit=True)
+            status, tally = self._averager.take_gradients(summed, commit=True)
             with self._exchanger.stopwatch.during("compute"):
-                self._stepper.step(status, optimizers)
+                self._stepper.step(status, tally)
 
 
 class LocalSgdSync(SyncStrategy):
@@ -113,21 +113,23 @@ class LocalSgdSync(SyncStrategy):
             return nullcontext()
         return self._exchanger.sending_gradients(self._scratch(), None)
 
-    def end_stage(self, order: m.Train, step: int, stage: int) -> set[int]:
+    def end_stage(self, order: m.Train, step: int, stage: int) -> bool:
         exchanger, stepper, tally = self._exchanger, self._stepper, self._stepper.tally
         exchanger.seeds.use(Purpose.OPTIMIZER, order.positions[step])
         if stage == 0:
             self._samples += tally.samples
             self._samples_since_block_average += tally.samples
+        divisor_of = stepper.divisor_within(order.positions[step + 1] - order.positions[step])
         if not self._averages_gradients(order):
             with self._averager.adam.stepping():
-                stepper.step_alone(may_wait=False)
-            return tally.optimizers
+                stepper.step_alone(may_wait=False, divisor_of=divisor_of)
+            return bool(tally.optimizers)
         with exchanger.timing("block_averaging"):
-            status, optimizers = self._averager.take_gradients(exchanger.sum_gradients(self._scratch(), None))
+            summed = exchanger.sum_gradients(self._scratch(), None)
+            status, tally = self._averager.take_gradients(summed, divisor_of=divisor_of)
         with self._averager.adam.stepping():
-            stepper.step(status, optimizers)
-        return optimizers
+            stepper.step(status, tally)
+        return bool(tally.optimizers)
 
     def end_step(self, order: m.Train, step: int) -> bool:
         due = (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps)

@@ -21,7 +21,7 @@ class VectorParts(NamedTuple):
     """For each parameter, whether it has a gradient."""
     samples: Tensor
     losses: Tensor
-    """With gradients: their losses' weight, whether the script gave it, and which optimisers they are for."""
+    """With gradients: their losses' weight, whether the script gave it, and each optimiser's samples."""
     probe: Tensor
     """With deltas: what `AdamCorrection` compares between workers. It is empty where that is not in use."""
     parameters: Tensor

@@ -15,7 +15,7 @@ IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get n
 def orders_differ(pass_number: int) -> str:
     return (
         f"The sampler gave different orders for pass {pass_number} on two workers, or before and after a "
-        "restart. Seed any generator of its own, and change its weights only between epochs, alike everywhere"
+        "restart. Seed any generator of its own, and change its weights only between passes, alike everywhere"
     )
 
 

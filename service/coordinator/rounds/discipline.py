@@ -87,6 +87,15 @@ class Round:
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained
 
+    def step_reached(self, dealt_step: int) -> int:
+        """The `global_step` to commit.
+
+        If samples have gone back to the ledger, the last step waits for them: it may be the job's last.
+        """
+        reached = max(work.global_step for work in self.works)
+        short = dealt_step < self.global_steps[-1] and not self.redeals_lost_samples
+        return min(reached, self.global_steps[-2]) if short else reached
+
     def next_stage(self, number: int, optimizers: int) -> "Round | None":
         """The round that must follow on the same samples, if the script may step another optimiser."""
         given = {optimizer for work in self.works for optimizer in work.optimizers}

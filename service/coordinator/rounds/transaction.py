@@ -42,13 +42,13 @@ class Rounds:
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
-        position, global_steps = ledger.position, [ledger.step]
+        position, global_steps = ledger.position, [ledger.dealt_step]
         batches: list[_Batch] = []
         while ledger.pending and len(batches) < plan.steps:
             blocks = participants(plan, len(batches), self.members)
             size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
             batches.append((ledger.lease(size), blocks))
-            global_steps.append(ledger.step)
+            global_steps.append(ledger.dealt_step)
         if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
             largest = max(count(spans) for spans, _ in batches)
             plan = replace(plan, largest_pass=-(-largest * plan.largest_pass // plan.batch_size))
@@ -112,11 +112,11 @@ class Rounds:
         """Returns the round, unless it was only a stage of its step. The ledger waits for the last stage."""
         round = self.open.pop(0)
         if following := round.next_stage(self.dealt + 1, ledger.budget.optimizers):
-            self.broadcast(m.Commit(ledger.samples, ledger.steps, round.rates, ends_step=False))
+            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates, ends_step=False))
             self._deal_again(ledger, round, following)
         else:
-            ledger.commit(round.samples, max(work.global_step for work in round.works))
-            self.broadcast(m.Commit(ledger.samples, ledger.steps, round.rates))
+            ledger.commit(round.samples, round.step_reached(ledger.dealt_step))
+            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates))
         if self.open:
             self.exchange()
         return None if following else round

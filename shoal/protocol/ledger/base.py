@@ -17,7 +17,7 @@ class Ledger(ABC):
         self.budget = budget
         self.epoch = progress.epoch
         self.samples = progress.samples
-        self.steps = progress.steps or 0
+        self.committed_step = progress.steps or 0
         """The job's `global_step`, as of the last commit."""
         self.pending = list(progress.pending)
         """In the order in which they will be dealt."""
@@ -46,10 +46,10 @@ class Ledger(ABC):
         return self.samples + self.leased
 
     @property
-    def step(self) -> int:
+    def dealt_step(self) -> int:
         """The `global_step` at that position: a step for each batch's worth, and one for a short last batch.
 
-        It falls when samples are given back. `steps` does not.
+        It falls when samples are given back. `committed_step` does not.
         """
         full, rest = divmod(self._dealt, self.budget.batch_size)
         return self._steps_before + full + bool(rest and not self.has_more)
@@ -112,15 +112,15 @@ class Ledger(ABC):
     def commit(self, samples: int, global_step: int) -> None:
         self.leased -= samples
         self.samples += samples
-        self.steps = max(self.steps, global_step)
+        self.committed_step = max(self.committed_step, global_step)
 
     def next_epoch(self) -> None:
         self.epoch += 1
-        self._samples_before, self._steps_before = self.samples, self.steps
+        self._samples_before, self._steps_before = self.samples, self.committed_step
 
     def progress(self) -> Progress:
         """The ledger to store with a checkpoint, which is taken while nothing is leased."""
         start = (self._samples_before, self._steps_before)
         return Progress(
-            self.epoch, self.samples, self.budget.dataset_size, list(self.pending), self.steps, start
+            self.epoch, self.samples, self.budget.dataset_size, list(self.pending), self.committed_step, start
         )

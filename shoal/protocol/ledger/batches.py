@@ -17,7 +17,7 @@ class BatchLedger(StreamLedger):
         """The end of each scouted batch, by its first position. An empty one is past the end of its pass."""
 
     @property
-    def step(self) -> int:
+    def dealt_step(self) -> int:
         return self._steps_before + self._stream.queued - len(self._pending_batches)
 
     def note_scouted(self, asked: list[Span], reached: list[int]) -> None:
@@ -45,6 +45,7 @@ class BatchLedger(StreamLedger):
         return super()._room() if self.budget.unit == "samples" else math.inf
 
     def _room_for_batches(self) -> float:
+        """How many more batches this epoch may queue."""
         budget = self.budget
         left = budget.length - self._steps_before if budget.unit == "steps" else math.inf
         return min(left, budget.steps_per_epoch or math.inf) - self._stream.queued

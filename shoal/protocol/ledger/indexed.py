@@ -36,4 +36,4 @@ class IndexedLedger(Ledger):
         epochs, rest = divmod(self._samples_before, self.epoch_size)
         batch_size = self.budget.batch_size
         self._steps_before = epochs * -(-self.epoch_size // batch_size) + -(-rest // batch_size)
-        self.steps = self.step
+        self.committed_step = self.dealt_step

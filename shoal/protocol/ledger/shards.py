@@ -20,6 +20,7 @@ def _next_batch(stream: StreamProgress, ends: Mapping[int, int], order: ShardOrd
 
     When a shard ends, the next takes its place in the batch, so a worker's part comes from the same places
     step after step. A shard whose end is not in `ends` is taken to go on. Checkpoints depend on this order.
+    Shards and their ends are given as positions, which `spans.py` explains.
     """
     unopened, shards, samples = stream.unopened, stream.measured_shards, stream.measured_samples
 

@@ -27,7 +27,7 @@ class Stream:
                 self.scouted |= {segment_of(start) for start, _ in spans}
                 ledger.note_scouted(spans, [min(end, self._end_of(start)) for start, end in spans])
         spans = ledger.lease(self.budget.batch_size)
-        ledger.commit(count(spans), ledger.step)
+        ledger.commit(count(spans), ledger.dealt_step)
         if not ledger.has_more:
             ledger.next_epoch()
         return spans
@@ -68,7 +68,7 @@ def test_the_stored_ledger_does_not_grow_with_the_stream():
     stream, sizes = Stream([1000] * 400, 500, 4), []
     while not stream.ledger.done:
         stream.step()
-        sizes += [stream.restart()] if stream.ledger.steps % 7 == 0 else []
+        sizes += [stream.restart()] if stream.ledger.committed_step % 7 == 0 else []
     assert max(sizes) < 800
 
 
@@ -93,4 +93,4 @@ def test_the_total_is_unknown_until_a_shard_has_ended_and_then_estimated():
 
 def test_steps_are_counted_for_a_checkpoint_that_has_only_samples():
     progress = Progress(epoch=2, samples=66, dataset_size=25, pending=[(16, 25)])
-    assert ledger_for(Budget(25, 8, 3, "epochs"), progress).steps == 4 + 4 + 2
+    assert ledger_for(Budget(25, 8, 3, "epochs"), progress).committed_step == 4 + 4 + 2

@@ -114,9 +114,21 @@ def test_the_order_carries_on_across_epochs_of_so_many_steps():
     ],
 )
 def test_a_newcomer_draws_the_order_that_the_others_have(make):
-    veteran = SamplerPasses(make(), "sampler", 10)
+    veteran = SamplerPasses(make(), "sampler", DATA)
     orders = [veteran.order(5, number) for number in range(4)]
-    assert SamplerPasses(make(), "sampler", 10).order(5, 3) == orders[3] != orders[2]
+    newcomer = SamplerPasses(make(), "sampler", DATA)
+    assert [newcomer.order(5, number) for number in (2, 1, 3)] == [orders[2], orders[1], orders[3]]
+    assert orders[3] != orders[2]
+
+
+def test_a_sampler_with_a_seeded_generator_gives_what_it_gives_a_data_loader():
+    def make():
+        return BatchSampler(
+            WeightedRandomSampler([1] * 10, 7, generator=torch.Generator().manual_seed(1)), 3, False
+        )
+
+    plain = make()
+    assert alone(batch_sampler=make(), epochs=3) == [list(plain) for _ in range(3)]
 
 
 def test_workers_share_each_of_a_batch_samplers_batches(tmp_path):
@@ -137,6 +149,9 @@ def test_a_job_fails_if_its_workers_samplers_disagree(tmp_path):
 
 
 class Endless:
+    def __len__(self):
+        return 10
+
     def __iter__(self):
         while True:
             yield 0
@@ -155,6 +170,7 @@ class Shrinking(ByLength):
         ({"batch_size": 2, "sampler": []}, "gives no samples"),
         ({"batch_size": 2, "sampler": iter(DATA)}, "once in each epoch"),
         ({"batch_size": 2, "sampler": Endless()}, "does not seem to end"),
+        ({"batch_size": 2, "sampler": RandomSampler(DATA, True, 10**10)}, "at most 100,000,000 items"),
         ({"batch_size": 2, "sampler": Shrinking()}, "9 samples in pass 1, and 10 at first"),
         ({"batch_size": 2, "sampler": DATA, "shuffle": True}, "leave out shuffle"),
         ({"batch_size": 2, "sampler": DistributedSampler(DATA, 2, 0)}, "one replica"),

@@ -14,19 +14,21 @@ SIZE, BATCH, EPOCHS = 25, 8, 2
 
 
 class Gan:
-    def __init__(self, *, every=1, toggles=False):
+    def __init__(self, *, every=1, toggles=False, maker_first=False):
         self.networks = toy.seeded(
             lambda: nn.ModuleDict({"maker": nn.Linear(5, 2), "critic": nn.Linear(2, 1)}).double()
         )
         self.optimizers = [torch.optim.Adam(one.parameters(), 0.05) for one in self.networks.values()]
-        self._every, self._toggles = every, toggles
+        self._every, self._toggles, self._maker_first = every, toggles, maker_first
 
     def train_on(self, batch, number, step):
         (noise, real), (maker, critic) = batch, self.networks.values()
         fake = maker(noise.mul_(2))
+        if self._maker_first:  # The critic then learns from fakes that the maker has since moved on from.
+            step(softplus(-critic(fake)).mean(), optimizer=self.optimizers[0])
         critic.requires_grad_(True)
         step((softplus(-critic(real)) + softplus(critic(fake.detach()))).mean(), optimizer=self.optimizers[1])
-        if number % self._every == 0:
+        if number % self._every == 0 and not self._maker_first:
             critic.requires_grad_(not self._toggles)
             step(softplus(-critic(fake)).mean(), optimizer=self.optimizers[0])
 
@@ -59,7 +61,7 @@ def script(micro_batch=None, **habits):
     return train
 
 
-HABITS = [{}, {"every": 3}, {"toggles": True}]
+HABITS = [{}, {"every": 3}, {"toggles": True}, {"maker_first": True}]
 
 
 @pytest.mark.parametrize("habits", HABITS)
@@ -124,7 +126,7 @@ def test_an_optimiser_steps_once_for_each_batch_and_must_be_the_loops():
     with pytest.raises(ValueError, match="only the optimisers that the Loop was given"):
         loop.step(gan.networks.maker(noise).mean(), optimizer=Gan().optimizers[0])
     loop.step(gan.networks.maker(noise).mean(), optimizer=gan.optimizers[0])
-    with pytest.raises(RuntimeError, match=r"once for each batch .* for each optimiser"):
+    with pytest.raises(RuntimeError, match=r"once for each batch .* at most for each optimiser"):
         loop.step(gan.networks.maker(noise).mean(), optimizer=gan.optimizers[0])
     batches.close(), epochs.close()
 
@@ -140,6 +142,19 @@ def test_workers_that_step_in_different_orders_fail(tmp_path):
 
     with pytest.raises(RuntimeError, match="in the same order"):
         run_in_threads(tmp_path, train, [2], sync={})
+
+
+def test_an_optimiser_that_only_some_parts_of_a_batch_step_is_refused():
+    gan = Gan(every=2)
+    loop = Loop(gan.networks, gan.optimizers, toy.dataset(SIZE), batch_size=BATCH, epochs=1, micro_batch=3)
+
+    def train():
+        for _ in loop.epochs():
+            for number, batch in enumerate(loop.batches()):
+                gan.train_on(batch, number, loop.step)
+
+    with pytest.raises(RuntimeError, match=r"by loop\.global_step, and not by a count of batches"):
+        train()
 
 
 def test_a_network_with_a_registered_optimiser_is_told_how_to_be_averaged(tmp_path):

@@ -80,6 +80,23 @@ def test_a_parameter_that_only_weightless_samples_use_gets_a_gradient_of_zero(sp
     torch.testing.assert_close(train(micro_batch=1), train(micro_batch=None))
 
 
+@pytest.mark.parametrize("blocks", [[1, 1, 1, 1], [2, 2]])
+def test_under_local_sgd_a_part_with_more_tokens_still_counts_for_more(tmp_path, blocks):
+    """The mean is 0.25 over samples, 0.9 over all tokens, and 0.63 over the tokens of a batch of four."""
+    data = [(1.0, 27.0), (0.0, 1.0), (0.0, 1.0), (0.0, 1.0)] * 1000
+
+    def train(*_):
+        model = nn.ParameterList([torch.zeros(())])
+        loop = Loop(model, torch.optim.SGD(model.parameters(), 0.01), data, batch_size=4, steps=400)
+        for _ in loop.epochs():
+            for values, tokens in loop.batches():
+                loop.step((model[0] - values).square() @ tokens / tokens.sum(), weight=tokens.sum())
+        return model[0].item()
+
+    job = run_in_threads(tmp_path, train, blocks, sync={"block_rounds": 8})
+    assert 0.63 < job.values[0] < 0.9
+
+
 def test_the_loss_curve_is_weighted_too(tmp_path):
     def train(*_):
         model, optimizer = language_model()

@@ -49,10 +49,10 @@ class Shards(IterableDataset[Any]):
         with ShardFiles(self.paths).local(index) as path:
             yield from self.samples_of(index, path)
 
-    def samples_of(self, index: int, local_path: Any) -> Iterator[Any]:
+    def samples_of(self, index: int, local_path: Any, pass_number: int | None = None) -> Iterator[Any]:
         """The same, for a caller that has fetched the shard."""
         try:
-            samples = self.read(local_path)
+            samples = self._read_in_pass(local_path, pass_number)
             # Iterating over any of these would yield keys, letters or columns.
             if samples is None or isinstance(samples, Mapping | str | bytes) or hasattr(samples, "columns"):
                 raise TypeError(f"`read` must yield samples, and it returned a {type(samples).__name__}")
@@ -65,12 +65,32 @@ class Shards(IterableDataset[Any]):
     def describe(self, index: int) -> str:
         return f"the shard {shard_name(self.paths[index])}"
 
+    def _read_in_pass(self, path: Any, pass_number: int | None) -> Iterable[Any]:
+        return self.read(path)
+
 
 class DatasetShards(Shards):
     """The shards of an iterable data set, which have only numbers."""
 
     def describe(self, index: int) -> str:
         return f"shard {index} of the data set" if len(self.paths) > 1 else "the data set"
+
+
+class _OneShard(DatasetShards):
+    """Each reading has a copy of the data set, since some keep their place in an attribute.
+
+    The copy's `set_epoch` follows the pass. The script's own calls would change a pass that is under way.
+    """
+
+    def __init__(self, dataset: IterableDataset[Any]) -> None:
+        self._dataset = copy(dataset)
+        super().__init__([0], lambda path: self._read_in_pass(path, None))
+
+    def _read_in_pass(self, path: Any, pass_number: int | None) -> Iterable[Any]:
+        dataset = copy(self._dataset)
+        if pass_number is not None and (set_epoch := getattr(dataset, "set_epoch", None)):
+            set_epoch(pass_number)
+        return iter(dataset)
 
 
 def as_shards(dataset: Any) -> Shards | None:
@@ -81,6 +101,5 @@ def as_shards(dataset: Any) -> Shards | None:
         count, read = hugging_face.split(dataset)
         return DatasetShards(range(count), read)
     if isinstance(dataset, IterableDataset):
-        # Some keep their place in an attribute, and two passes may be open at once.
-        return DatasetShards([0], lambda _: iter(copy(dataset)))
+        return _OneShard(dataset)
     return None

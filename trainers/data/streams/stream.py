@@ -90,7 +90,9 @@ class LocalStream:
     def _read_file(self, shards: Shards, reading: Reading) -> Iterator[Any]:
         index = reading.shard_index
         try:
-            yield from shards.samples_of(index, reading.local_path or shards.paths[index])
+            yield from shards.samples_of(
+                index, reading.local_path or shards.paths[index], reading.visit.pass_number
+            )
         except Exception as error:
             self._failure = error
             raise

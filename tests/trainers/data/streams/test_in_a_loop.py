@@ -88,3 +88,20 @@ def test_a_script_that_breaks_out_of_every_epoch_at_once_still_ends():
                 break
             loop.step(model.weight.sum())
     assert (epochs, loop.global_step) == ([0, 1], 3)
+
+
+def test_an_iterable_data_sets_epoch_is_the_pass_whatever_the_script_sets():
+    class Rotating(torch.utils.data.IterableDataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return ((number + self.epoch) % 4 for number in range(4))
+
+    model, dataset, seen = torch.nn.Linear(1, 1), Rotating(), []
+    options = {"batch_size": 1, "steps": 8, "steps_per_epoch": 1, "shuffle": False}
+    loop = Loop(model, torch.optim.SGD(model.parameters(), 0.1), dataset, **options)
+    for epoch in loop.epochs():
+        dataset.set_epoch(epoch + 2)
+        seen += map(int, loop.batches())
+    assert seen == [0, 1, 2, 3, 1, 2, 3, 0]
