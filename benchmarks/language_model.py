@@ -65,6 +65,8 @@ class Job:
         """The blocks that have not been retired or killed, oldest first."""
         self._folder, self._spec, self._server = folder, spec, server
         self._desired, self._acknowledged = DesiredState(blocks), 0
+        params: dict[str, Any] = spec.params
+        self._budget = params["steps"] * params["batch_size"]
         self._deadline = time.monotonic() + _LONGEST_S
         self._losses: dict[int, float] = {}
         self._events: list[str] = []
@@ -87,13 +89,15 @@ class Job:
         self.resize(len(self.members) + 1)
 
     def train_until(self, share: float) -> None:
-        samples = share * self._spec.params["steps"] * self._spec.params["batch_size"]  # type: ignore[operator]
+        samples = share * self._budget
         self._wait(lambda status: status.training is not None and status.training.samples >= samples)
 
     def finish(self) -> Result:
         status = self._wait(lambda status: status.outcome == "succeeded" and not status.records.more)
         assert status.training
         samples, sent_mb = status.training.samples, status.training.sent_bytes / 1e6
+        if samples != self._budget:
+            raise RuntimeError(f"the job committed {samples} samples, and not {self._budget}")
         return Result(
             self._losses[samples], samples, self._round_steps, sent_mb, self._events, mean(self._loads)
         )
