@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal.errors import Invalid
 from shoal.search_spec import Dimension
-from shoal.spec import JobSpec, default_sync
+from shoal.spec import JobSpec
 
 FieldPath = tuple[str, ...]
 
@@ -49,10 +49,7 @@ def without_implied_max(spec: JobSpec) -> dict[str, Any]:
 def original_of(stored: JobSpec, settings: Mapping[str, Any]) -> JobSpec:
     """A job's stored spec, without the defaults that a clone's `settings` replace."""
     data = without_implied_max(stored)
-    # Earlier versions stored other defaults for these fields. `balance` is kept as it is.
-    changed = {"balance", "correct_adam", "adam_block_rounds"}
-    is_default = stored.sync.model_dump(exclude=changed) == default_sync().model_dump(exclude=changed)
-    if settings.keys() & _PERIODS and is_default:
+    if settings.keys() & _PERIODS and stored.sync.is_default:
         data["sync"] = {"balance": stored.sync.balance}
     return JobSpec.model_validate(data)
 

@@ -95,17 +95,21 @@ class Sync(Section):
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
     rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
-    # Replicas of release 0.1.0 refuse these two fields, so they are left out unless they are in use.
-    correct_adam: bool = Field(
-        False,
-        description="Keep the moments of each worker's Adam or AdamW near those of the global batch.",
-        exclude_if=lambda correct: not correct,
-    )
-    adam_block_rounds: Count | None = Field(
+    correct_adam: bool | None = Field(
         None,
-        description="Lowers `block_rounds` to this for a script that uses Adam or AdamW.",
-        exclude_if=lambda rounds: rounds is None,
+        description="Keep the moments of each worker's Adam or AdamW near those of the global batch. "
+        "It is on for a job without a `sync` section.",
+        exclude_if=lambda correct: correct is None,
     )
+
+    @property
+    def is_default(self) -> bool:
+        """Stored specs have their defaults filled in, and earlier versions stored another for `balance`."""
+        return self.model_dump(exclude={"balance"}) == default_sync().model_dump()
+
+    def for_adam(self) -> "Sync":
+        """What a script with Adam gets. In the default's 8 steps its workers would drift too far apart."""
+        return self.model_copy(update={"block_rounds": 2, "correct_adam": True}) if self.is_default else self
 
     @model_validator(mode="after")
     def _has_deltas_to_compress(self) -> Self:
@@ -122,7 +126,7 @@ class Sync(Section):
 
 def default_sync() -> Sync:
     """What a spec without a `sync` section gets."""
-    return Sync(local_steps=2, block_rounds=4, warmup=0.05, correct_adam=True, adam_block_rounds=2)
+    return Sync(local_steps=2, block_rounds=4, warmup=0.05)
 
 
 AUTO_SYNC = {"auto": True, "overlap": True, "compression": "bf16"}

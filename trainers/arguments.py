@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.protocol.progress import Budget
 from shoal.trainers.data.source import SampleSource
+from shoal.trainers.sync.adam import adams_in
 
 
 def _not_resizable(reason: str) -> TypeError:
@@ -25,7 +26,7 @@ def check_count(name: str, count: object, least: int = 1) -> None:
 def budget(
     model: nn.Module,
     source: SampleSource,
-    optimizers: int,
+    optimizers: Sequence[Optimizer],
     steps_per_epoch: int | None,
     **lengths: int | None,
 ) -> Budget:
@@ -36,9 +37,17 @@ def budget(
         raise ValueError("Give exactly one of epochs, steps and samples")
     ((unit, count),) = given
     check_count(unit, count)
-    norms = [any(_is_a(module, kind) for module in model.modules()) for kind in ("_BatchNorm", "BatchNorm1d")]
     return Budget(
-        source.size, source.batch_size, count, unit, steps_per_epoch, source.order, optimizers, *norms
+        source.size,
+        source.batch_size,
+        count,
+        unit,
+        steps_per_epoch,
+        source.order,
+        optimizers=len(optimizers),
+        batch_norm=any(_is_a(module, "_BatchNorm") for module in model.modules()),
+        batch_norm_1d=any(_is_a(module, "BatchNorm1d") for module in model.modules()),
+        adam=bool(adams_in(optimizers)),
     )
 
 

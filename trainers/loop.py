@@ -109,7 +109,7 @@ class Loop:
             processes=loader_workers,
         )
         lengths = {"epochs": epochs, "steps": steps, "samples": samples}
-        budget = arguments.budget(model, source, len(self._optimizers), steps_per_epoch, **lengths)
+        budget = arguments.budget(model, source, self._optimizers, steps_per_epoch, **lengths)
         self.params = job_params()
         self.device = _device()
         model.to(self.device)

@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 from sqlalchemy import BigInteger, Dialect, Double, Integer, LargeBinary, Text, TypeDecorator
 
 from shoal.errors import Unavailable
-from shoal.spec import default_sync
 
 Serial = BigInteger().with_variant(Integer(), "sqlite")
 """SQLite numbers rows by itself only in a column that is declared as INTEGER."""
@@ -84,17 +83,19 @@ class Json(TypeDecorator[Any]):
 class VersionedJson(Json):
     """A JSON object with a `version`, which rises when an earlier reader would misread the object.
 
-    Release 0.1.0 wrote version 1, without the field.
+    Release 0.1.0 wrote version 1, without the field. Unless `marked`, it is still left out: that release
+    refuses it in a spec, and its replicas go on reading the database during an upgrade.
     """
 
     cache_ok = True
 
-    def __init__(self, kind: Any, version: int) -> None:
+    def __init__(self, kind: Any, version: int, marked: bool = True) -> None:
         super().__init__(kind)
         self.version = version
+        self.marked = marked
 
     def _to_json(self, value: Any) -> Any:
-        return {"version": self.version} | super()._to_json(value)
+        return ({"version": self.version} if self.marked else {}) | super()._to_json(value)
 
     def _from_json(self, data: Any) -> Any:
         if (version := data.get("version", 1)) > self.version:
@@ -103,19 +104,3 @@ class VersionedJson(Json):
                 "Upgrade this replica."
             )
         return super()._from_json(data)
-
-
-class SpecJson(VersionedJson):
-    """A spec that replicas of release 0.1.0 can read during an upgrade. They refuse any unknown field.
-
-    So `version` is left out. So is a default `sync`, in whose place each release puts its own.
-    """
-
-    cache_ok = True
-
-    def _to_json(self, value: Any) -> Any:
-        data = super()._to_json(value)
-        del data["version"]
-        if value.sync == default_sync():
-            del data["sync"]
-        return data

@@ -12,7 +12,7 @@ from shoal import wire
 from shoal.access_wire import Role
 from shoal.search_spec import SearchSpec, Settings
 from shoal.service.db import stored
-from shoal.service.db.columns import ExactText, FloatOrNan, Json, SafeText, Serial, SpecJson, VersionedJson
+from shoal.service.db.columns import ExactText, FloatOrNan, Json, SafeText, Serial, VersionedJson
 from shoal.spec import JobSpec
 
 Wanted = Literal["run", "pause", "cancel"]
@@ -181,7 +181,7 @@ class Job(Submitted):
     """This is equal for runs of the same program, which will have the same speeds."""
 
     # What the user wants.
-    spec: Mapped[JobSpec] = mapped_column(SpecJson(JobSpec, version=1))
+    spec: Mapped[JobSpec] = mapped_column(VersionedJson(JobSpec, version=1, marked=False))
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""
@@ -467,7 +467,7 @@ class Search(Submitted):
     __table_args__ = (UniqueConstraint("tenant", "idempotency_key"), Index(None, "state", "number"), _NEW_IDS)
 
     # What the user wants.
-    spec: Mapped[SearchSpec] = mapped_column(SpecJson(SearchSpec, version=1))
+    spec: Mapped[SearchSpec] = mapped_column(VersionedJson(SearchSpec, version=1, marked=False))
     wanted_passed_on: Mapped[bool] = mapped_column("wish_passed_on", default=True)
     """Whether the open trials have been asked for what `wanted` says."""
 

@@ -8,7 +8,7 @@ from shoal.recipes import RECIPE_METRICS
 from shoal.spec import JobSpec, Sync
 
 _NEED_A_LOOP = ("sync", "stop", "checkpoints", "adaptive_batch", "hang_after_s")
-_NEED_LOCAL_STEPS = ("outer", "overlap", "compression", "balance", "correct_adam", "adam_block_rounds")
+_NEED_LOCAL_STEPS = ("outer", "overlap", "compression", "balance", "correct_adam")
 _NEED_TWO_BLOCKS = ("overlap", "compression", "balance")
 
 

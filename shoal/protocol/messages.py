@@ -129,7 +129,6 @@ class Trained:
     """The highest that the worker has reached, or will reach at the commit."""
     optimizers: list[int] = field(default_factory=list)
     """In an exact round, the optimisers that the script has given a loss."""
-    uses_adam: bool = False
 
     @property
     def compute_s(self) -> float:

@@ -41,6 +41,8 @@ class Budget:
     """Whether the model has BatchNorm, which may be unable to train on a lone sample."""
     batch_norm_1d: bool = False
     """Whether the model has BatchNorm1d, which nearly always fails on a lone sample."""
+    adam: bool = False
+    """Whether an optimiser is Adam or AdamW, for which the default `sync` differs."""
 
     @property
     def epoch_size(self) -> int:

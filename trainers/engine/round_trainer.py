@@ -15,7 +15,6 @@ from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.step.micro_batches import positions_in
 from shoal.trainers.step.stepper import Stepper
-from shoal.trainers.sync.adam import adams_in
 from shoal.trainers.sync.discipline import STRATEGIES, SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
@@ -120,7 +119,6 @@ class RoundTrainer:
             weight,
             global_step,
             sorted(stepper.tally.optimizers),
-            bool(adams_in(stepper.optimizers)),
         )
         self.coordinator.send(work)
 

@@ -1,7 +1,7 @@
 """Keeps the moments of each worker's Adam near those that the global batch would give it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,16 +11,15 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from shoal.spec import Sync
-from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.stepper import Stepper
 
 _PROBED = 2048
 """About how many of a gradient's values the workers compare."""
 
 
-def adams_in(optimizers: Optimizers) -> list[Optimizer]:
+def adams_in(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """A subclass may keep its moments differently, and is left alone."""
-    return [optimizer for optimizer in optimizers.each if type(optimizer) in (Adam, AdamW)]
+    return [optimizer for optimizer in optimizers if type(optimizer) in (Adam, AdamW)]
 
 
 @dataclass
@@ -51,7 +50,7 @@ class AdamCorrection:
         self.share = 1.0
         """The mean gradient's square over the mean of the workers' squares: 1/K for noise, 1 for none."""
         self._stepper = stepper
-        self._adams = adams_in(stepper.optimizers) if sync.correct_adam else []
+        self._adams = adams_in(stepper.optimizers.each) if sync.correct_adam else []
         self._between_blocks = not sync.overlap and sync.compression == "none"
         """Whether a commit tells the distance from the mean. With overlap or compression it does not."""
         self._workers = 1

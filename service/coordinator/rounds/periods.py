@@ -33,7 +33,6 @@ class _Costs(NamedTuple):
 class Periods:
     def __init__(self, sync: Sync) -> None:
         self._sync = sync
-        self._block_rounds = sync.block_rounds
         self._local_steps, self._round_steps = 1, 1
         self._rate = self._peak_rate = 0.0
         self.gone_local = False
@@ -48,15 +47,13 @@ class Periods:
         if sync.qsr_alpha and self._rate < self._peak_rate:  # The rule ignores a rate that is warming up.
             ratio = sync.qsr_alpha / self._rate if self._rate > 0 else math.inf
             wanted = max(wanted, ratio * ratio)
-        local_steps = max(sync.local_steps, min(self._local_steps, sync.max_period // self._block_rounds))
+        local_steps = max(sync.local_steps, min(self._local_steps, sync.max_period // sync.block_rounds))
         block_rounds = math.ceil(int(min(wanted, sync.max_period)) / local_steps)
-        return local_steps, max(self._block_rounds, min(block_rounds, sync.max_period // local_steps))
+        return local_steps, max(sync.block_rounds, min(block_rounds, sync.max_period // local_steps))
 
     def note_commit(self, round: Round, membership: Membership) -> None:
         works = [work for work in round.works if work.samples]
         self.gone_local |= round.splits_optimizer_states
-        if (most := self._sync.adam_block_rounds) and any(work.uses_adam for work in works):
-            self._block_rounds = min(most, self._sync.block_rounds)
         if works and works[0].lr is not None:
             self._rate, self._peak_rate = works[0].lr, max(self._peak_rate, works[0].lr)
         if membership.number != self._membership:

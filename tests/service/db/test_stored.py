@@ -14,7 +14,6 @@ from shoal.service.db.columns import Json
 from shoal.service.history import history
 from shoal.service.jobs import jobs
 from shoal.service.searches import searches
-from shoal.spec import default_sync
 from shoal.wire import ClusterPatch
 from tests.support.cluster import ADMIN, events, settle
 from tests.support.searches import report, start_search
@@ -117,13 +116,4 @@ def test_what_is_stored_does_not_follow_a_field_that_messages_gain(service):
 def test_a_stored_spec_has_only_the_specs_own_fields(service):
     """A replica of release 0.1.0 refuses any other, and may be running beside this one during an upgrade."""
     job_id, _ = start_job(service)
-    spec = jobs.get(service, ADMIN, job_id).spec
-    assert spec.sync == default_sync()
-    assert stored_json(service, tables.Job.spec) == [spec.model_dump(exclude={"sync"})]
-
-
-def test_a_sync_that_was_written_out_is_stored_without_the_fields_for_adam(service):
-    start_job(service, sync={"local_steps": 2, "block_rounds": 4, "warmup": 0.05})
-    [stored] = stored_json(service, tables.Job.spec)
-    assert stored["sync"]["block_rounds"] == 4
-    assert not stored["sync"].keys() & {"correct_adam", "adam_block_rounds"}
+    assert stored_json(service, tables.Job.spec) == [jobs.get(service, ADMIN, job_id).spec.model_dump()]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from shoal.spec import JobSpec, default_sync
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
@@ -131,9 +132,29 @@ def test_a_rate_of_almost_nothing_does_not_turn_rounding_into_momentum(tmp_path)
         assert found["exp_avg"].abs().max() < 4
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "written", "same_as"),
+    [
+        ("adamw", {}, {"block_rounds": 2, "correct_adam": True}),
+        ("sgd", {}, {"correct_adam": False}),
+        ("adamw", {"sync": {"local_steps": 2, "block_rounds": 4, "warmup": 0.06}}, {"correct_adam": False}),
+    ],
+)
+def test_only_the_default_sync_changes_for_adam(tmp_path, optimizer, written, same_as):
+    results = []
+    for name, spec in [("one", written), ("other", {"sync": default_sync().model_dump() | same_as})]:
+        (tmp_path / name).mkdir()
+        results += run_in_threads(tmp_path / name, toy.script(96, 8, 1, optimizer), (1, 1), **spec).values
+    toy.assert_same(results, results[0])
+
+
+def test_the_default_sync_has_no_field_that_clients_of_the_first_release_would_refuse():
+    assert "correct_adam" not in JobSpec(command="train").model_dump()["sync"]
+
+
 def test_sgd_trains_as_it_does_without_the_settings_for_adam(tmp_path):
     results = []
-    for name, sync in [("with", CORRECTED | {"adam_block_rounds": 1}), ("without", UNCORRECTED)]:
+    for name, sync in [("with", CORRECTED), ("without", UNCORRECTED)]:
         (tmp_path / name).mkdir()
         results += run_in_threads(tmp_path / name, toy.script(96, 8, 1), (1, 2), sync=sync).values
     for result in results:

@@ -25,7 +25,7 @@ class Job:
             self.rounds.members.append(BlockHandle(f"b{index}", size, workers))
         self.rounds.renumber()
 
-    def train(self, rounds, step_s=(0.01,) * 3, link_s=0, block_s=0, sibling_s=0, lr=0.1, uses_adam=False):
+    def train(self, rounds, step_s=(0.01,) * 3, link_s=0, block_s=0, sibling_s=0, lr=0.1):
         """Returns the periods that follow."""
         for _ in range(rounds):
             self.orders.clear()
@@ -41,7 +41,7 @@ class Job:
                         "block_averaging": block_s * steps / order.plan.local_steps
                         + rank * sibling_s * steps,
                     }
-                    work = m.Trained(sum(map(count, order.steps)), seconds, lr=lr, uses_adam=uses_adam)
+                    work = m.Trained(sum(map(count, order.steps)), seconds, lr=lr)
                     self.rounds.note_work(self.ledger, block, rank, work)
                 done = m.Exchanged(self.rounds.membership.number, order.round, link_s, 100)
                 self.rounds.note_exchange(block, done)
@@ -113,11 +113,3 @@ def test_time_and_bytes_are_summed_over_workers():
     job.train(5, block_s=0.001)
     assert job.pacing.time_s == pytest.approx({"compute": 0.3, "block_averaging": 0.015})
     assert job.pacing.sent_bytes == 1000
-
-
-@pytest.mark.parametrize(
-    ("most", "uses_adam", "block_rounds"), [(2, True, 2), (2, False, 4), (None, True, 4), (8, True, 4)]
-)
-def test_adam_block_rounds_shortens_only_the_rounds_of_a_script_with_adam(most, uses_adam, block_rounds):
-    job = Job({"local_steps": 2, "block_rounds": 4, "adam_block_rounds": most})
-    assert job.train(1, uses_adam=uses_adam) == (2, block_rounds)
