@@ -29,7 +29,7 @@ _SECRET = "secret"
 _LONGEST_S = 1800
 
 EXACT = {"local_steps": 1}
-UNCORRECTED = {"local_steps": 2, "block_rounds": 4, "warmup": 0.05}
+UNCORRECTED = {"local_steps": 2, "block_rounds": 4, "warmup": 0.05, "correct_adam": False}
 CONTENDERS: dict[str, Any] = {
     "the default": default_sync(),
     "rounds of 8, without `correct_adam`": UNCORRECTED,
