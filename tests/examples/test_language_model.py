@@ -8,7 +8,7 @@ import pytest
 from shoal.specfile import read_spec_file
 from tests.support.forked_job import run_forked
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "language-model"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "language-model"
 
 
 def run_the_script():
