@@ -87,13 +87,13 @@ class Round:
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained
 
-    def step_reached(self, dealt_step: int) -> int:
-        """The `global_step` to commit.
+    def step_reached(self, resumes_at: int) -> int:
+        """The `global_step` to commit, given the one from which later rounds go on.
 
         If samples have gone back to the ledger, the last step waits for them: it may be the job's last.
         """
         reached = max(work.global_step for work in self.works)
-        short = dealt_step < self.global_steps[-1] and not self.redeals_lost_samples
+        short = resumes_at < self.global_steps[-1] and not self.redeals_lost_samples
         return min(reached, self.global_steps[-2]) if short else reached
 
     def next_stage(self, number: int, optimizers: int) -> "Round | None":

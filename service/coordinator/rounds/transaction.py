@@ -115,7 +115,8 @@ class Rounds:
             self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates, ends_step=False))
             self._deal_again(ledger, round, following)
         else:
-            ledger.commit(round.samples, round.step_reached(ledger.dealt_step))
+            resumes_at = min([ledger.dealt_step, *(later.global_steps[0] for later in self.open)])
+            ledger.commit(round.samples, round.step_reached(resumes_at))
             self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates))
         if self.open:
             self.exchange()
