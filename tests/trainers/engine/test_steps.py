@@ -73,7 +73,9 @@ def test_a_stop_from_a_hook_counts_no_step_after_it(tmp_path, sync):
         return loop.global_step
 
     job = run_in_threads(tmp_path, train, [2], sync=sync)
-    assert (job.values, job.last.training.samples) == ([11, 11], 44)
+    assert job.values == [11, 11]
+    # Under local SGD the first worker to stop cuts the other's round short, which began after step 8.
+    assert (32 + 6 if sync else 44) <= job.last.training.samples <= 44
 
 
 def rates_under(make_schedule, **options):
