@@ -60,7 +60,7 @@ class Attempt:
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
-        worker.send(m.Welcome(self._training.sync, leads, refusal, spec.checkpoints.best, spec.check))
+        worker.send(m.Welcome(self._training.rounds.sync, leads, refusal, spec.checkpoints.best, spec.check))
         block.workers.setdefault(hello.rank, worker)
 
     def _refusal(self, hello: m.Hello, block: BlockHandle, training: TrainingController) -> str | None:

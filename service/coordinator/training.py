@@ -66,8 +66,8 @@ class TrainingController:
         seal: Seal,
     ) -> None:
         self._settings = settings
-        self.sync = settings.spec.sync.for_adam() if budget.adam else settings.spec.sync
-        self._spec = spec = settings.spec.model_copy(update={"sync": self.sync})
+        sync = settings.spec.sync.for_adam() if budget.adam else settings.spec.sync
+        self._spec = spec = settings.spec.model_copy(update={"sync": sync})
         self.blocks = blocks
         self._outbox, self._clock = outbox, outbox.clock
         self.phase = Phase.BOUNDARY
@@ -75,7 +75,7 @@ class TrainingController:
         self.position_known = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
-        self.rounds = Rounds(self.sync)
+        self.rounds = Rounds(sync)
         self._scouting = Scouting()
         self._scouted = False
         """Whether the next round has had to wait for scouting, which counts towards its time."""
