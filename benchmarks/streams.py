@@ -6,14 +6,11 @@ The loop's body does nothing, so only the cost of delivering samples is measured
 import argparse
 import gc
 import io
-import multiprocessing
-import os
 import re
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, product
@@ -28,11 +25,9 @@ import torch._dynamo  # Or each run's first optimiser would spend seconds import
 from pyarrow import parquet
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from benchmarks import one_worker
 from benchmarks.harness import note, print_table
-from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
-from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
-from shoal.service.coordinator.server import CoordinatorServer
-from shoal.spec import JobSpec
+from benchmarks.one_worker import in_process
 from shoal.trainers import Loop, Shards
 
 TOKENS = 256
@@ -152,47 +147,7 @@ def alone(run: Run) -> Result:
 
 
 def as_worker(run: Run) -> Result:
-    """This process is the coordinator of a job with the default spec, and its child is the one worker."""
-    with tempfile.TemporaryDirectory() as folder, forked() as worker:
-        worker.submit(int).result()  # It forks now, before the coordinator has threads.
-        spec = JobSpec(command="python train.py")
-        attempt = AttemptSettings(job_id="job", attempt=1, secret="secret", spec=spec, storage=folder)
-        server = CoordinatorServer(attempt, "127.0.0.1")
-        settings = WorkerSettings(
-            job_id="job",
-            coordinator=server.address,
-            secret="secret",
-            block="block",
-            rank=0,
-            size=1,
-            params={},
-            storage=folder,
-            output_dir=Path(folder, "output"),
-            block_dir=Path(folder),
-            hang_after_s=spec.hang_after_s,
-        )
-        Path(folder, "settings").write_text(settings.model_dump_json())
-        worker.submit(set_variable, VARIABLE, f"{folder}/settings").result()
-        result, through = worker.submit(alone, run), 0
-        while not result.done():
-            through = poll(server.address, Poll("secret", DesiredState(1), through), 30).records.through
-            time.sleep(0.25)
-        worker.shutdown()
-        server.close()
-    return result.result()._replace(coordinator_peak_mb=peak_mb())
-
-
-def set_variable(name: str, value: str) -> None:
-    os.environ[name] = value
-
-
-def forked() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-
-
-def in_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with forked() as process:
-        return process.submit(function, *arguments).result()
+    return one_worker.as_worker(alone, run)._replace(coordinator_peak_mb=peak_mb())
 
 
 def peak_mb() -> float:

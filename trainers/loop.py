@@ -1,7 +1,6 @@
 """The training loop that scripts use. It checks their arguments, and drives a `Session`."""
 
 import inspect
-import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -16,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.worker_settings import read_worker_settings
-from shoal.trainers import arguments
+from shoal.trainers import arguments, frameworks
 from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
@@ -111,7 +110,7 @@ class Loop:
         lengths = {"epochs": epochs, "steps": steps, "samples": samples}
         budget = arguments.budget(model, source, self._optimizers, steps_per_epoch, **lengths)
         self.params = job_params()
-        self.device = _device()
+        self.device = frameworks.device()
         model.to(self.device)
         for one in self._optimizers:
             move_optimizer(one, self.device)
@@ -246,14 +245,6 @@ def _clip_and_step(
         optimizer.step()
     for optimizer in optimizers:
         optimizer.zero_grad()
-
-
-def _device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    return device
 
 
 def _has_bf16(device: torch.device) -> bool:

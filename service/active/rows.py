@@ -168,6 +168,7 @@ class ActiveRows:
     # Changing assignments.
 
     def add_assignment(self, job: tables.Job, nodes: list[str]) -> None:
+        job.first_workers = job.first_workers or job.spec.workers.min
         assignment = tables.Assignment(job_id=job.id, attempt=job.attempts, nodes=nodes, phase_at=self.now)
         self.session.add(assignment)
         self.session.flush()

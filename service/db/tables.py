@@ -189,6 +189,8 @@ class Job(Submitted):
     # Its status.
     error: Mapped[str | None]
     started_at: Mapped[float | None]
+    first_workers: Mapped[int | None]
+    """Its `workers.min` when it was first given workers."""
     workers: Mapped[list[stored.Worker]] = mapped_column(Json(list[stored.Worker]), default=list)
     allocated: Mapped[int] = mapped_column(default=0)
     training: Mapped[stored.TrainingStatus | None] = mapped_column(

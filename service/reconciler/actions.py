@@ -66,6 +66,7 @@ def _calls_for_job(
                 starting_weights.source(rows.session, job.spec),
                 job_name=job.name,
                 search_id=rows.session.scalar(select(tables.Trial.search_id).filter_by(job_id=job.id)),
+                first_workers=job.first_workers,
             )
             calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)
     return calls

@@ -69,6 +69,8 @@ class Assignment:
     """The name that the job is listed under, which it has even if its spec gives none."""
     search_id: str | None = None
     """The search of which the job is a trial."""
+    first_workers: int | None = None
+    """The job's `workers.min` at its first start. By default, the spec's."""
 
 
 @dataclass(frozen=True)

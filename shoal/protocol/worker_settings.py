@@ -33,6 +33,8 @@ class WorkerSettings(BaseModel):
     start_from: tuple[str, str] | None = None
     """A job and its checkpoint, whose weights the model begins with."""
     tenant: str = "default"
+    first_workers: int = 1
+    """The job's `workers.min` at its first start, by which a framework's own batch is multiplied."""
     elastic: bool = True
     output_scratch: Path | None = None
     """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""

@@ -123,6 +123,7 @@ class ForkedJob(Poller):
             storage=str(storage or self.settings.storage),
             output_dir=own / "output",
             block_dir=self.folder / block,
+            first_workers=self.spec.workers.min,
             hang_after_s=self.spec.hang_after_s,
         )
         OutputFolder.of_worker(settings).lay_out(self.settings.attempt, may_lead=rank == 0)

@@ -26,7 +26,7 @@ class ThreadedJob(Poller):
                     f"shoal.trainers.{module}.read_worker_settings",
                     lambda: getattr(self._local, "settings", None),
                 )
-                for module in ("loop", "engine.session")
+                for module in ("loop", "frameworks", "engine.session")
             ),
             # These two act on the whole process.
             patch("shoal.trainers.coordinator_client._cut_off"),
@@ -65,6 +65,7 @@ class ThreadedJob(Poller):
                 hang_after_s=self.spec.hang_after_s,
                 start_from=self._weights_from,
                 tenant=self.spec.tenant,
+                first_workers=self.spec.workers.min,
             )
             self._results[block, rank] = Future()
             threading.Thread(target=self._work, args=[settings], daemon=True).start()

@@ -135,6 +135,7 @@ class Workspace:
             hang_after_s=assignment.spec.hang_after_s,
             start_from=assignment.start_from,
             tenant=assignment.spec.tenant,
+            first_workers=assignment.first_workers or assignment.spec.workers.min,
             elastic=assignment.spec.elastic,
             output_scratch=self.cwd.parent,
         )

@@ -1,5 +1,6 @@
 """What the reconciler tells a block about the job that it is to serve."""
 
+from shoal import wire
 from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.searches import start_search, trial
@@ -23,3 +24,14 @@ def test_a_job_keeps_its_id_and_counts_an_attempt_when_it_is_resumed(service):
         told += [(work.job_id, work.attempt) for work in service.runtime.work.values()]
         change(service, ADMIN, job_id)
     assert (told[0], told[-1]) == ((job_id, 1), (job_id, 2))
+
+
+def test_a_block_is_told_the_least_size_of_the_jobs_first_start_however_it_is_scaled_later(service):
+    job_id = submit(service, workers={"min": 2, "max": 2})
+    jobs.pause(service, ADMIN, job_id)
+    settle(service)
+    jobs.patch(service, ADMIN, job_id, wire.JobPatch(workers={"min": 3}))
+    jobs.resume(service, ADMIN, job_id)
+    settle(service)
+    resumed = [work for work in service.runtime.work.values() if work.attempt == 2]
+    assert {(work.spec.workers.min, work.first_workers) for work in resumed} == {(3, 2)}
