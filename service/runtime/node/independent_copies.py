@@ -1,7 +1,8 @@
 """Warns, or refuses to start, when a job's workers would run as independent copies of its script.
 
-To `torch.distributed` each worker of an elastic job is alone, and only a `Loop` joins them. A script may set
-up DDP first and make its `Loop` later, so what it has done so far does not tell. Its source is read instead.
+To `torch.distributed` each worker of an elastic job is alone, and only a training loop of Shoal's joins them:
+`Loop`, `elastic(Trainer)` or `ElasticStrategy`. A script may set up DDP first and make its loop later, so
+what it has done so far does not tell. Its source is read instead.
 """
 
 import importlib.util
@@ -44,16 +45,38 @@ _JOINS_NODES = re.compile(r"nnodes|num.nodes|num.machines|rdzv|hostfile")
 _RUNS_UNSEEN_CODE = re.compile(
     r"\b(importlib|__import__|runpy|subprocess|os\.system|hydra|jsonargparse|LightningCLI|(?<!\.)exec\(|make\s)"
 )
-_USES_SHOAL = re.compile(r"\b(from|import)\s+shoal\b|\bshoal\.trainers\b")
-_WITHOUT_A_LOOP = re.compile(
-    r"from shoal\.trainers import (?:(?:job_params|cached|LAMB|LARS),? *)+$", re.MULTILINE
+_KNOW_NOTHING_OF_SHOAL = (
+    "torch",
+    "transformers",
+    "lightning",
+    "pytorch_lightning",
+    "keras",
+    "jax",
+    "tensorflow",
+)
+"""Packages that are slow to read through."""
+_CONFIG_SUFFIXES = (".yaml", ".yml")
+"""Hydra and LightningCLI make objects from the class paths in such files."""
+_NAMES_TRAINERS = re.compile(r"\bshoal\.trainers\b|\bfrom\s+shoal\s+import\s+(\([^)]*|.*)\btrainers\b")
+_HELPER = r"(job_params|cached|LAMB|LARS)( +as +\w+)?"
+_SAYS_NOTHING_OF_A_LOOP = re.compile(
+    rf"^[ \t]*#.*|from shoal\.trainers import (({_HELPER},? *)+(?=[#;\r]|$)|\((\s*{_HELPER},?)+\s*\))",
+    re.MULTILINE,
 )
 
+_FIXED_SIZE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
+_TO_RESIZE = {
+    "transformers|trl": "add `from shoal.trainers.huggingface import elastic`, and write "
+    "`elastic(Trainer)(...)` for `Trainer(...)`",
+    "(pytorch_)?lightning": "add `from shoal.trainers.lightning import ElasticStrategy`, and give "
+    "the Trainer `strategy=ElasticStrategy()`",
+}
+"""The two lines that make a framework's script elastic, by the start of the framework's name."""
 _COPIES = (
     "each worker runs an independent copy of it, nothing is averaged, and their output files overwrite each "
-    "other. For a torchrun script, set `elastic: false`. For a single process, set `workers.max: 1`."
+    f"other. For a torchrun script, {_FIXED_SIZE}. For a single process, ask for one worker."
 )
-NO_LOOP = f"The script makes no Loop, so {_COPIES}"
+NO_LOOP = f"The script makes no Loop, and uses neither elastic(Trainer) nor ElasticStrategy, so {_COPIES}"
 
 
 class NeedsProcessGroup(Exception):
@@ -76,7 +99,7 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
         return _launcher_warning(list(upload.scripts(spec.command, through_python=False)))
     scripts = []
     for script in upload.scripts(spec.command, through_python=True):
-        if _uses_shoal(script.text):
+        if _names_a_loop(script.text):
             return None
         scripts.append(script)
     if not any(script.is_python for script in scripts) or _may_reach_a_loop(scripts, upload, module_path):
@@ -84,22 +107,39 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
     scripts = list(upload.scripts(spec.command, through_python=True, likeliest=True))
     if launcher := _launcher(scripts):
         raise NeedsProcessGroup(
-            f"{launcher} would start a separate training run on each worker. Set `elastic: false`, and start "
-            "the script with plain `python`: Shoal gives it what torchrun would."
+            f"{launcher} would start a separate training run on each worker. Start the script with plain "
+            f"`python`, since Shoal gives it what torchrun would. {_ways_to_run(spec, scripts)}"
         )
     for script in scripts:
-        if script.path and (sign := _sign_of_a_process_group(script)):
+        if script.path and (sign := next(_signs_of_a_process_group(script), None)):
             raise NeedsProcessGroup(
-                f"set `elastic: false` in the spec. {script.path.name} uses {sign} and makes no Loop, so in "
-                "an elastic job each worker would train alone, as rank 0 of 1."
+                f"{script.path.name} uses {sign}, so in an elastic job each worker would train alone, as "
+                f"rank 0 of 1. {_ways_to_run(spec, scripts)}"
             )
     return NO_LOOP
+
+
+def _ways_to_run(spec: JobSpec, scripts: list[Script]) -> str:
+    """Advice for a script that expects a process group: at a fixed size, or with a loop that resizes."""
+    fixed = f"To run it unchanged at a fixed size, {_FIXED_SIZE}"
+    if spec.workers.min < spec.workers.max:
+        fixed += f", with `workers: {spec.workers.max}` or another number"
+    if spec.start_from:
+        fixed += ", and remove `start_from`"
+    signs = [sign for script in scripts for sign in _signs_of_a_process_group(script)]
+    if any(call.rpartition(".")[2] == "Fabric" for script in scripts for call in script.calls):
+        signs = []  # Fabric's scripts write their own loop, and have no Trainer.
+    changes = (change for name, change in _TO_RESIZE.items() if any(re.match(name, sign) for sign in signs))
+    return f"{fixed}. To let it resize, {next(changes, 'train through `shoal.trainers.Loop`')}."
 
 
 @contextmanager
 def warning_if_late(has_loop: Callable[[], bool], warn: Callable[[str], None]) -> Iterator[None]:
     """Warns if no `Loop` has been made after a while. The source may not show whether one will be."""
-    message = f"The script has made no Loop in {LOOP_EXPECTED_S / 60:g} minutes. If it makes none, {_COPIES}"
+    message = (
+        f"The script has started no Loop, elastic(Trainer) or ElasticStrategy in {LOOP_EXPECTED_S / 60:g} "
+        f"minutes. If it starts none, {_COPIES}"
+    )
 
     def look() -> None:
         if not has_loop():
@@ -132,11 +172,11 @@ def _shell_lines(scripts: list[Script]) -> list[str]:
     return [line for script in scripts if not script.is_python for line in script.code.splitlines()]
 
 
-def _sign_of_a_process_group(script: Script) -> str | None:
-    if call := next(filter(None, map(_PROCESS_GROUP_CALL.search, script.calls)), None):
-        return call[1]
-    imported = (name for name in _FRAMEWORKS for one in script.imports if f"{one}.".startswith(f"{name}."))
-    return next(imported, None)
+def _signs_of_a_process_group(script: Script) -> Iterator[str]:
+    yield from (call[1] for call in map(_PROCESS_GROUP_CALL.search, script.calls) if call)
+    for name in _FRAMEWORKS:
+        if any(f"{one}.".startswith(f"{name}.") for one in script.imports):
+            yield name
 
 
 def _may_reach_a_loop(scripts: list[Script], upload: UploadedCode, module_path: list[str]) -> bool:
@@ -150,16 +190,17 @@ def _may_reach_a_loop(scripts: list[Script], upload: UploadedCode, module_path: 
     if not all(map(upload.has_file, re.findall(r"[\w.-]+\.(?:py|sh)\b", shell))):
         return True
     source = "\n".join(script.text for script in scripts)
-    if (_RUNS_UNSEEN_CODE.search(source) or "$" in shell) and _any_uses_shoal(upload.python_files()):
+    if (_RUNS_UNSEEN_CODE.search(source) or "$" in shell) and _any_names_a_loop(
+        upload.files_ending_in(".py", *_CONFIG_SUFFIXES)
+    ):
         return True
     packages = {name.partition(".")[0] for script in scripts for name in script.imports}
-    # torch and transformers are slow to read through, and know nothing of Shoal.
-    for name in packages - {"", "shoal", "torch", "transformers", *sys.stdlib_module_names}:
+    for name in packages - {"", "shoal", *_KNOW_NOTHING_OF_SHOAL, *sys.stdlib_module_names}:
         files = _installed_files(name, module_path)
         on_its_own_path = not (files or upload.has_module(name)) and re.search(
             r"sys\.path|PYTHONPATH", source
         )
-        if on_its_own_path or _any_uses_shoal(files):
+        if on_its_own_path or _any_names_a_loop(files):
             return True
     return False
 
@@ -194,13 +235,14 @@ def _installed_files(package: str, module_path: list[str]) -> list[Path]:
     return []
 
 
-def _any_uses_shoal(files: Iterable[Path]) -> bool:
+def _any_names_a_loop(files: Iterable[Path]) -> bool:
     for file in files:
         with suppress(OSError):
-            if _uses_shoal(file.read_text(encoding="utf-8", errors="replace")):
+            if _names_a_loop(file.read_text(encoding="utf-8", errors="replace")):
                 return True
     return False
 
 
-def _uses_shoal(source: str) -> bool:
-    return "shoal" in source and bool(_USES_SHOAL.search(_WITHOUT_A_LOOP.sub("", source)))
+def _names_a_loop(source: str) -> bool:
+    """Every loop is under `shoal.trainers`. `shoal.report` and the client are not."""
+    return "shoal" in source and bool(_NAMES_TRAINERS.search(_SAYS_NOTHING_OF_A_LOOP.sub("", source)))

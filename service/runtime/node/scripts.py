@@ -95,8 +95,8 @@ class UploadedCode:
             for name in names:
                 self._by_name[name].append(Path(parent, name))
 
-    def python_files(self) -> list[Path]:
-        return [path for name, paths in self._by_name.items() if name.endswith(".py") for path in paths]
+    def files_ending_in(self, *suffixes: str) -> list[Path]:
+        return [path for name, paths in self._by_name.items() if name.endswith(suffixes) for path in paths]
 
     def has_file(self, name: str) -> bool:
         """A word may be only the end of a name that has spaces in it."""

@@ -8,6 +8,8 @@ from shoal.spec import JobSpec
 
 DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
 LOOP = "from shoal.trainers import Loop\n"
+TRAINER = "from transformers import Trainer\n"
+LIGHTNING = "import lightning as L\n"
 EXAMPLE = Path(__file__).parents[4] / "examples/ddp"
 
 
@@ -28,6 +30,11 @@ def examine(tmp_path):
     [
         ("python t.py", {"t.py": DDP, "other.py": LOOP}, "t.py uses init_process_group"),
         ("python t.py", {"t.py": f"from shoal.trainers import job_params\n{DDP}"}, "t.py"),
+        ("python t.py", {"t.py": f"from shoal.trainers import (\n cached as c,\n LAMB,\n)\n{DDP}"}, "t.py"),
+        ("python t.py", {"t.py": f"from shoal.trainers import job_params  # Loop\r\n{DDP}"}, "t.py"),
+        ("python t.py", {"t.py": f"import shoal\n{DDP}shoal.report(loss=1)"}, "t.py"),
+        ("python t.py", {"t.py": f"from shoal import report\n{DDP}"}, "t.py"),
+        ("python t.py", {"t.py": f"{TRAINER}# from shoal.trainers.huggingface import elastic"}, "Trainer"),
         ("python t.py", {"t.py": "from lib.setup import x", "lib/setup.py": DDP}, "setup.py"),
         ("python -m pack", {"pack/__main__.py": "from . import world", "pack/world.py": DDP}, "world.py"),
         ("bash 'my run.sh'", {"my run.sh": "cd src\r\npython t.py $LR\r\n", "src/t.py": DDP}, "t.py"),
@@ -54,6 +61,18 @@ def test_a_script_that_expects_a_world_is_refused_with_the_line_to_change(examin
     ("command", "files"),
     [
         ("python t.py", {"t.py": DDP + LOOP}),
+        ("python t.py", {"t.py": f"{TRAINER}from shoal.trainers.huggingface import elastic"}),
+        ("python t.py", {"t.py": f"{TRAINER}from shoal.trainers import huggingface"}),
+        ("python t.py", {"t.py": f"{TRAINER}from shoal import (\n report,\n trainers)"}),
+        ("python t.py", {"t.py": f"{LIGHTNING}from shoal.trainers.lightning import ElasticStrategy"}),
+        ("python t.py fit --trainer.strategy shoal.trainers.lightning.ElasticStrategy", {"t.py": LIGHTNING}),
+        (
+            "python t.py fit -c fit.yaml",
+            {
+                "t.py": "from lightning.pytorch.cli import LightningCLI",
+                "fit.yaml": "trainer: {strategy: shoal.trainers.lightning.ElasticStrategy}",
+            },
+        ),
         ("python t.py", {"t.py": f"{DDP}from shoal.trainers import job_params, Loop"}),
         ("python t.py", {"t.py": f"{DDP}def main():\n import engine.fit", "src/engine/fit.py": LOOP}),
         ("python t.py", {"t.py": f"{DDP}import hydra", "engine.py": LOOP}),
@@ -80,6 +99,7 @@ def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
         ("python t.py", "import torch  # no init_process_group() here"),
         ("python t.py", "from transformers import AutoModel"),
         ("python t.py", "def ("),
+        ("python t.py", "import shoal\nshoal.report(loss=1)"),
         ("python t.py", '"""Unlike DistributedDataParallel(model) in unused.py, this is plain."""'),
         ("python t.py --strategy deepspeed --x 1", ""),
         ("pip install deepspeed six\npython t.py  # was torchrun t.py", ""),
@@ -87,6 +107,29 @@ def test_a_script_that_may_make_a_loop_is_left_alone(examine, command, files):
 )
 def test_any_other_script_gets_a_warning(examine, command, script):
     assert examine(command, {"t.py": script, "unused.py": DDP}) == independent_copies.NO_LOOP
+
+
+@pytest.mark.parametrize(
+    ("command", "script", "change"),
+    [
+        ("python t.py", TRAINER + DDP, "from shoal.trainers.huggingface import elastic"),
+        ("python t.py", "from trl import SFTTrainer", "elastic(Trainer)"),
+        ("accelerate launch t.py", TRAINER, "elastic(Trainer)"),
+        ("python t.py", f"{LIGHTNING}from transformers import AutoModel", "strategy=ElasticStrategy()"),
+        ("python t.py", "import pytorch_lightning", "from shoal.trainers.lightning import ElasticStrategy"),
+        ("python t.py", f"{LIGHTNING}L.Fabric()", "shoal.trainers.Loop"),
+        ("python t.py", DDP, "shoal.trainers.Loop"),
+    ],
+)
+def test_a_refusal_names_the_change_that_makes_this_script_elastic(examine, command, script, change):
+    with pytest.raises(independent_copies.NeedsProcessGroup, match="`elastic: false`") as refusal:
+        examine(command, {"t.py": script})
+    assert change in str(refusal.value)
+
+
+def test_a_refusal_names_what_else_a_fixed_size_needs(examine):
+    with pytest.raises(independent_copies.NeedsProcessGroup, match=r"`workers: 2`.*remove `start_from`"):
+        examine("python t.py", {"t.py": DDP}, start_from={"model": "base"})
 
 
 def test_a_namesake_in_another_folder_is_no_cause_for_refusal(examine):
