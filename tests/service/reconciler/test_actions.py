@@ -28,6 +28,7 @@ def test_a_job_keeps_its_id_and_counts_an_attempt_when_it_is_resumed(service):
 
 def test_a_block_is_told_the_least_size_of_the_jobs_first_start_however_it_is_scaled_later(service):
     job_id = submit(service, workers={"min": 2, "max": 2})
+    settle(service)
     jobs.pause(service, ADMIN, job_id)
     settle(service)
     jobs.patch(service, ADMIN, job_id, wire.JobPatch(workers={"min": 3}))
