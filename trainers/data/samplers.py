@@ -41,7 +41,7 @@ class SamplerPasses:
             raise TypeError(
                 f"{name} must be a sampler or a list, that can be gone through once in each epoch"
             )
-        if any(getattr(one, "num_replicas", 1) > 1 for one in _nested(sampler)):
+        if any(getattr(one, "num_replicas", 1) > 1 for one in nested_samplers(sampler)):
             raise TypeError(f"The loop shares each batch among the workers, so {name} must have one replica")
         if (length := len(sampler) if isinstance(sampler, Sized) else 0) > _LONGEST_PASS:
             raise ValueError(f"{name} may give at most {_LONGEST_PASS:,} items in a pass. {_SHORTEN}")
@@ -67,20 +67,26 @@ class SamplerPasses:
         return self._passes[seed, number]
 
     def _draw(self, sampler: Iterable[Any], seed: int, number: int) -> list[Any]:
-        for one in _nested(sampler):
-            if set_epoch := getattr(one, "set_epoch", None):
-                set_epoch(number)
+        self._set_epoch(sampler, number)
         with preserving_random_state():
             seed_all(random.Random(f"{seed} {number}").getrandbits(32))
-            items = [_plain(item) for item in islice(sampler, self._endless)]
-        if len(items) == self._endless:
-            raise ValueError(f"{self._name} does not seem to end. {_SHORTEN}")
+            items = [plain_indices(item) for item in islice(sampler, self._endless)]
+        self._check_end(items)
         return [item for item in items if item != []]
 
+    def _set_epoch(self, sampler: Iterable[Any], number: int) -> None:
+        for one in nested_samplers(sampler):
+            if set_epoch := getattr(one, "set_epoch", None):
+                set_epoch(number)
 
-def _nested(sampler: Any) -> list[Any]:
+    def _check_end(self, items: list[Any]) -> None:
+        if len(items) == self._endless:
+            raise ValueError(f"{self._name} does not seem to end. {_SHORTEN}")
+
+
+def nested_samplers(sampler: Any) -> list[Any]:
     """The sampler, and any that it wraps, as a batch sampler does."""
-    return [] if sampler is None else [sampler, *_nested(getattr(sampler, "sampler", None))]
+    return [] if sampler is None else [sampler, *nested_samplers(getattr(sampler, "sampler", None))]
 
 
 def _with_own_state(sampler: Any, dataset: Sized) -> Any:
@@ -95,10 +101,10 @@ def _with_own_state(sampler: Any, dataset: Sized) -> Any:
     return trial
 
 
-def _plain(item: Any) -> Any:
+def plain_indices(item: Any) -> Any:
     """An index or a batch of them, without NumPy's or torch's types. A sampler may reuse its list."""
     if isinstance(item, int):
         return item
     if isinstance(item, list | range):
-        return [_plain(one) for one in item]
+        return [plain_indices(one) for one in item]
     return item.tolist() if hasattr(item, "tolist") else item

@@ -5,7 +5,7 @@ a form of the ledger.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -31,6 +31,8 @@ class SampleSource(ABC):
     batch_size: int
     order: ShardOrder | BatchOrder | None = None
     sampler: SamplerPasses | None = None
+    loader_batch: Callable[[int], int] | None = None
+    """Tells by position which batch of a script's own loader a sample is in. A forward pass keeps to one."""
 
     @abstractmethod
     def locate(self, seed: int, positions: Sequence[int]) -> list[Any]:
@@ -60,7 +62,7 @@ class _Indexed(SampleSource):
     def read(self, places: list[Any]) -> Any:
         return samples_at(self._dataset, places)
 
-    def fingerprint(self) -> DatasetFingerprint:
+    def fingerprint(self) -> Any:
         return DatasetFingerprint(self._dataset)
 
 
