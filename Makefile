@@ -8,6 +8,9 @@ OVERSUBSCRIBED := --numprocesses $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: demo test quick gpu floors lint setup constraints
 
+# These tests compare tensors on the CPU, and a `Loop` would take any GPU that it saw.
+test quick floors: export CUDA_VISIBLE_DEVICES :=
+
 demo: setup
 	$(BIN)/shoal demo
 
@@ -20,7 +23,7 @@ quick: setup
 	$(BIN)/pytest -m "not slow and not ray" $(PARALLEL) --dist worksteal $(ARGS)
 
 gpu: setup
-	$(BIN)/pytest -m gpu tests/trainers $(ARGS)
+	$(BIN)/pytest -m gpu tests/trainers --numprocesses logical --maxprocesses 8 $(ARGS)
 
 # The tests that need no Ray, with each direct dependency at its lower bound.
 floors: setup

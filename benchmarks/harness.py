@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
@@ -95,8 +96,10 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     heading, *body = ["| " + " | ".join(row) + " |" for row in rows]
     print(heading, "|---" * len(rows[0]) + "|", *body, sep="\n")
     memory_gib = psutil.virtual_memory().total / 2**30
+    # The benchmarks of the trainers also run where there is no Ray.
+    ray = f", Ray {version('ray')}" if find_spec("ray") else ""
     print(
         f"\n{psutil.cpu_count()} cores ({platform.machine()}), {memory_gib:.0f} GiB, "
-        f"Python {platform.python_version()}, torch {version('torch')}, Ray {version('ray')}\n",
+        f"Python {platform.python_version()}, torch {version('torch')}{ray}\n",
         flush=True,
     )

@@ -13,7 +13,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from shoal.trainers import LAMB, Gather, Loop, Mean, Sum
+from shoal.trainers import LAMB, Gather, Loop, Mean, Sum, frameworks
 from tests.support.generated_data import ORDERS, Data, ordered
 
 OPTIMIZERS = {
@@ -166,7 +166,8 @@ def train(script, gate, results):
     has = script.habits.__contains__
     torch.manual_seed(0)
     data, held_out = Data(script.size, has("augmentation")), Data(7, augmented=False)
-    model = Network(script.habits).double()
+    device = frameworks.device()
+    model = Network(script.habits).double().to(device)
     if has("channels last"):
         model.to(memory_format=torch.channels_last)
     scale = nn.Parameter(torch.ones((), dtype=torch.float64))
@@ -218,14 +219,14 @@ def train(script, gate, results):
     if has("torchmetrics"):
         from torchmetrics.classification import BinaryF1Score  # It takes seconds.
 
-        metric = BinaryF1Score()
+        metric = BinaryF1Score().to(device)
 
     def outputs_of(batch):
         return model(*batch[:2]) * (scale if has("loose parameter") else 1)
 
     def weights_of(batch):
         """As with tokens, many samples have none."""
-        return (batch[3] % 4 // 2 * batch[3] if has("weighted loss") else torch.ones(len(batch[3]))).double()
+        return (batch[3] % 4 // 2 * batch[3] if has("weighted loss") else torch.ones_like(batch[3])).double()
 
     def mean_of(losses, batch):
         weights = weights_of(batch)

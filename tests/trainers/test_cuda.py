@@ -5,8 +5,9 @@ import os
 import pytest
 import torch
 
-from shoal.trainers import Loop
+from shoal.trainers import Loop, frameworks
 from tests.support import toy
+from tests.support.forked_job import keep, run_forked
 from tests.support.process_job import ProcessJob
 from tests.support.scenes import epochs_of, linear_loop
 from tests.support.threaded_job import ThreadedJob, run_in_threads
@@ -43,6 +44,42 @@ def test_a_checkpoint_is_restored_onto_the_device(tmp_path):
     with ThreadedJob(tmp_path, script, attempt=2) as job:
         job.add()
         toy.assert_same(job.results(), first.values[0])
+
+
+def train_on(device):
+    frameworks.device = lambda: torch.device(device)  # This is a process of its own.
+    model = toy.network(batch_norm=True)
+    optimizer = toy.OPTIMIZERS["adamw"](model.parameters())
+    loop = Loop(model, optimizer, toy.dataset(256), batch_size=16, epochs=2, loader_workers=1)
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            loop.step(toy.loss(model, batch))
+        scores = loop.evaluate(toy.dataset(50), lambda batch: {"loss": toy.loss(model, batch)})
+    assert {parameter.device for parameter in model.parameters()} == {torch.device(device)}
+    keep(loop, [model.cpu().state_dict(), scores])
+
+
+@pytest.mark.parametrize(
+    "sync",
+    [
+        {},
+        {"block_rounds": 4},
+        {"local_steps": 2, "block_rounds": 2, "correct_adam": True},
+        {"local_steps": 2, "outer": "diloco"},
+        {"local_steps": 2, "overlap": True},
+        {"local_steps": 2, "compression": "bf16"},
+        {"local_steps": 2, "compression": "topk", "density": 0.5},
+        {"local_steps": 2, "compression": "powersgd", "rank": 1},
+    ],
+    ids=str,
+)
+def test_two_blocks_of_two_over_nccl_end_as_they_do_on_cpus(tmp_path, sync):
+    jobs = [
+        run_forked(tmp_path / device, train_on, device, blocks=(2, 2), sync=sync)
+        for device in ("cuda:0", "cpu")
+    ]
+    assert [job.last.error for job in jobs] == [None, None]
+    torch.testing.assert_close(*(job.result() for job in jobs), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")

@@ -1,6 +1,6 @@
 """Generated scripts end alike alone, and in exact mode through joins, kills, pauses and notices.
 
-SHOAL_TEST_SCRIPTS says how many to try.
+SHOAL_TEST_SCRIPTS says how many to try. `make gpu` runs them on a GPU.
 """
 
 import os
@@ -131,6 +131,7 @@ def test_the_scripts_that_are_always_run_have_every_habit():
     assert any("steps_per_epoch" in script.budget for script in compared_with_alone)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHOAL_TEST_SCRIPTS", SCRIPTS))))
 def test_the_result_is_the_scripts_own(tmp_path, seed):
     rng = random.Random(seed)
@@ -155,7 +156,7 @@ def test_the_result_is_the_scripts_own(tmp_path, seed):
     store = CheckpointStore(Storage(run.job.settings.storage), JOB_ID)
     saved = safetensors.torch.load(store.get(store.manifest(store.names()[0]), WEIGHTS))
     downloaded = result["smooth"][1] if "average as the model" in script.habits else result["weights"]
-    torch.testing.assert_close(saved, downloaded, rtol=0, atol=0)
+    torch.testing.assert_close(saved, downloaded, rtol=0, atol=0, check_device=False)
     killed = any(kind in (Disturbed.kill, Disturbed.lose_all) for _, kind in disturbances)
 
     if by_size and not fixed_size:
