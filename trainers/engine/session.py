@@ -121,7 +121,8 @@ class Session:
         # Checkpoints hold each part under its name here.
         parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}
         state = WorkerState(model, stepper, device, parts | data)
-        self._accumulator = Accumulator(state, stepper, MicroBatcher(budget, micro_batch), rates)
+        batcher = MicroBatcher(budget, micro_batch, source.loader_batch)
+        self._accumulator = Accumulator(state, stepper, batcher, rates)
         self._clock = StepClock(cursor, budget, stepper.schedules, stopwatch)
         self._trainer = RoundTrainer(coordinator, stepper, exchanger, self._accumulator, self._clock)
         role = LeaderRole(coordinator, block, settings)

@@ -17,12 +17,29 @@ def positions_in(spans: list[Span]) -> list[int]:
 
 
 class MicroBatcher:
-    def __init__(self, budget: Budget, micro_batch: int | None) -> None:
+    def __init__(
+        self, budget: Budget, micro_batch: int | None, loader_batch: Callable[[int], int] | None = None
+    ) -> None:
         self._budget = budget
         self._micro_batch = micro_batch
+        self._loader_batch = loader_batch
 
     def cut(self, positions: list[int], order: m.Train, *, halves: bool = False) -> list[list[int]]:
         """`halves` asks for at least two micro-batches, which measuring the gradient's noise needs."""
+        if self._loader_batch is None:
+            return self._cut_evenly(positions, order, halves=halves)
+        runs: list[list[int]] = []
+        for _, within in itertools.groupby(positions, self._loader_batch):
+            run = list(within)
+            lone = runs and 1 in (len(run), len(runs[-1])) and self._micro_batch != 1
+            # One worker has whole batches, as a stock trainer does. A part of one may be a lone sample.
+            if lone and self._budget.batch_norm and order.membership.workers > 1:
+                runs[-1] += run
+            else:
+                runs.append(run)
+        return [part for run in runs for part in self._cut_evenly(run, order, halves=halves and not runs[1:])]
+
+    def _cut_evenly(self, positions: list[int], order: m.Train, *, halves: bool) -> list[list[int]]:
         half = -(-len(positions) // 2) if halves else None
         limits = [len(positions), self._micro_batch, order.plan.largest_pass, half]
         size = min(filter(None, limits), default=1)
