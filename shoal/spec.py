@@ -31,6 +31,17 @@ def _names_a_label(name: str) -> str:
     return name
 
 
+def _names_an_output(path: str) -> str:
+    if path.startswith(("/", "~")) or "://" in path or ".." in path.split("/"):
+        raise ValueError(f"{path!r} must be a path inside the job's working folder, such as out/, without ..")
+    if {"*", "?", "$"} & set(path):
+        raise ValueError(f"{path!r} is taken as it is: name a folder or a file, with no pattern or variable")
+    if "\\" in path or not path.isprintable() or path != path.strip():
+        raise ValueError(f"{path!r} has a backslash, a control character, or a space at one end")
+    return path
+
+
+OutputPath = Annotated[Label, AfterValidator(_names_an_output)]
 Variable = Annotated[Label, AfterValidator(_names_a_variable)]
 LabelName = Annotated[Label, AfterValidator(_names_a_label)]
 
@@ -221,6 +232,12 @@ class JobSpec(Section):
     requirements: list[Annotated[str, Field(min_length=1, max_length=2000)]] = Field(
         [], max_length=1000, description="Lines for pip, or the name of a file of them in the folder."
     )
+    outputs: list[OutputPath] = Field(
+        [],
+        max_length=100,
+        description="Folders and files of the working folder that are kept besides `./output`.",
+        exclude_if=lambda outputs: not outputs,
+    )
     labels: dict[LabelName, Annotated[str, Field(max_length=200)]] = Field(
         {}, max_length=50, description="Tags by which the job can be found again."
     )
@@ -273,6 +290,11 @@ class JobSpec(Section):
     @classmethod
     def _spell_out_file(cls, requirements: Any) -> Any:
         return [f"-r {shlex.quote(requirements)}"] if isinstance(requirements, str) else requirements
+
+    @field_validator("outputs", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _list_one_output(cls, outputs: Any) -> Any:
+        return [outputs] if isinstance(outputs, str) else outputs
 
     @model_validator(mode="after")
     def _runs_one_thing(self) -> Self:

@@ -38,6 +38,8 @@ class WorkerSettings(BaseModel):
     elastic: bool = True
     output_scratch: Path | None = None
     """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""
+    work_dir: Path | None = None
+    """Where the command starts; by default, the parent of `output_dir`."""
 
 
 def read_worker_settings() -> WorkerSettings | None:
