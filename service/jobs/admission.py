@@ -8,7 +8,7 @@ from typing import TypeVar
 from sqlalchemy import Select, bindparam, func, insert, literal, select
 from sqlalchemy.orm import Session
 
-from shoal import schedulers
+from shoal import placeholders, schedulers
 from shoal.access_wire import Role
 from shoal.errors import Invalid, NotFound, TooMany
 from shoal.service.db import scheduler_inputs, tables
@@ -70,6 +70,7 @@ class Checker:
                 f"Tenant {tenant.name} has no upload {spec.code!r}. Upload the folder for it first."
             )
         tenant_secrets.require(self._session, spec)
+        placeholders.check(spec)
 
         spec = scheduler_inputs.with_default_gpus(spec, cluster, self._nodes)
         job = scheduler_inputs.request("", spec.model_copy(update={"check": False}) if spec.check else spec)

@@ -5,6 +5,7 @@ from functools import partial
 
 from sqlalchemy import select
 
+from shoal import placeholders
 from shoal.service.active.rows import ActiveRows
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
@@ -58,7 +59,7 @@ def _calls_for_job(
                 assignment.name,
                 job.id,
                 attempt.number,
-                job.spec,
+                placeholders.filled(job.spec),
                 attempt.address,
                 attempt.secret,
                 context.storage.url,
