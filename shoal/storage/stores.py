@@ -162,6 +162,9 @@ def _put_on_disk(path: Path, source: BinaryIO) -> None:
             shutil.copyfileobj(source, file, _CHUNK_BYTES)
             file.flush()
             os.fsync(file.fileno())
+        if path.is_dir():  # Deleted files leave their folders behind, which a bucket would not have.
+            for folder, _, _ in os.walk(path, topdown=False):
+                os.rmdir(folder)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -91,7 +91,10 @@ class Workspace:
         """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
         if not (self._writer and self._writer.leave()):
             return []
-        return _with_retries(lambda: self.output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
+        output = self.output
+        warnings = _with_retries(lambda: output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
+        discarded = output.discard_warning(self.assignment.spec.outputs)
+        return [*warnings, discarded] if discarded else warnings
 
     def remove(self) -> None:
         """Removes this worker's folder. The shared one may be in use, and stays until the next assignment."""
@@ -109,7 +112,9 @@ class Workspace:
             with Storage(self.assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
             mend_line_ends(self.assignment.spec.command or "", unpacking)
-        self._output_folder(unpacking).lay_out(self.assignment.attempt, may_lead=self._placement.rank == 0)
+        self._output_folder(unpacking).lay_out(
+            self.assignment.attempt, may_lead=self._placement.rank == 0, kept=self.assignment.spec.outputs
+        )
         unpacking.rename(self.cwd)
 
     def _output_folder(self, code: Path) -> OutputFolder:
@@ -117,7 +122,7 @@ class Workspace:
         path, job = code / "output", self.assignment
         if os.path.lexists(path) and not path.is_dir():
             path = code.with_name("output")
-        return OutputFolder(path, code.parent, job.storage, job.job_id, job.spec.elastic)
+        return OutputFolder(path, code.parent, job.storage, job.job_id, job.spec.elastic, code)
 
     def _settings(self) -> worker_settings.WorkerSettings:
         assignment = self.assignment
@@ -138,6 +143,7 @@ class Workspace:
             first_workers=assignment.first_workers or assignment.spec.workers.min,
             elastic=assignment.spec.elastic,
             output_scratch=self.cwd.parent,
+            work_dir=self.cwd,
         )
 
 

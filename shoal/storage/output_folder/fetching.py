@@ -2,7 +2,6 @@
 
 import filecmp
 import os
-import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -10,21 +9,26 @@ from pathlib import Path
 from typing import Literal
 
 from shoal.storage.output_folder import open_files
-from shoal.storage.output_folder.index import FolderIndex, local_files, version_of
+from shoal.storage.output_folder.growing_logs import NOT_IN_TEXT
+from shoal.storage.output_folder.index import FolderIndex
+from shoal.storage.output_folder.layout import Layout, version_of
 from shoal.storage.output_folder.stored_files import StoredFiles
 from shoal.storage.stores import FileVersion
 
-_NOT_IN_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
 _Choice = Literal["stored", "local", "both"]
 
 
 def fetch_files(
-    files: StoredFiles, folder: Path, scratch: Path, index: FolderIndex, first_led_ns: int = 0
+    files: StoredFiles,
+    listing: dict[str, FileVersion],
+    layout: Layout,
+    scratch: Path,
+    index: FolderIndex,
+    first_led_ns: int,
 ) -> None:
     """Each stored file replaces the local one, unless `_choose` finds a reason to keep that."""
-    listing = files.listing()
-    open_files.flush(folder)
-    local = local_files(folder)
+    open_files.flush(*layout.roots)
+    local = layout.files()
     untouched = {name for name, (_, version) in local.items() if version == index.synced.get(name)}
     for name in (index.fetched.keys() & untouched) - listing.keys():
         local[name][0].unlink()  # The leader has deleted it since the last fetch.
@@ -34,7 +38,7 @@ def fetch_files(
             continue
         if name in untouched and stored == index.fetched.get(name):
             continue
-        path = local[name][0] if name in local else folder / name
+        path = local[name][0] if name in local else layout.path_of(name)
         # The file has been deleted since the listing, or the script has put a folder in its place.
         vanished = suppress(FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
         # A download that fails must not leave half a file, which would later be stored as a change.
@@ -70,7 +74,7 @@ def _choose(
         return "both"
     if open_files.is_written_by_this_process(path):
         # Only text can go on at the end of another version. An archive, for one, would be damaged.
-        return "both" if _NOT_IN_TEXT.search(_beginning(download)) else "stored"
+        return "both" if NOT_IN_TEXT.search(_beginning(download)) else "stored"
     version = version_of(path)
     # What a script wrote on its way to the `Loop` is newer too, but knows nothing of the training so far.
     if not index.joined_ns or version.modified_ns <= max(index.joined_ns, stored.modified_ns):
@@ -96,7 +100,7 @@ def _beginning(path: Path) -> bytes:
 
 def _has_lines(path: Path) -> bool:
     beginning = _beginning(path)
-    return b"\n" in beginning and not _NOT_IN_TEXT.search(beginning)
+    return b"\n" in beginning and not NOT_IN_TEXT.search(beginning)
 
 
 def _continues(path: Path, beginning: Path) -> bool:

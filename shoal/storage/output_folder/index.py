@@ -4,19 +4,22 @@ The supervisor and the job's process share it, under a lock.
 """
 
 import fcntl
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from shoal.storage.stores import FileVersion
 
+_VERSIONS = TypeAdapter(dict[str, FileVersion])
+
 
 class FolderIndex(BaseModel):
-    """Its keys are the files' paths in the folder, which are also their names in storage."""
+    """Its keys are the files' names in storage."""
 
+    kept: list[str] = []
+    """The paths in the working folder that are kept besides `output`."""
     synced: dict[str, FileVersion] = {}
     """Each local file as it was when it was unpacked, fetched or stored."""
     put: dict[str, FileVersion] = {}
@@ -25,6 +28,8 @@ class FolderIndex(BaseModel):
     """The versions that this folder took from storage, and has not replaced there since."""
     displacing: list[str] = []
     """Local files that do not continue their stored versions, which are therefore to be kept beside them."""
+    logs: dict[str, tuple[int, int]] = {}
+    """The size of each log that was being written at the last look, and a checksum of how it ended."""
     attempt: int = 0
     has_loop: bool = False
     joined_ns: int | None = None
@@ -66,18 +71,13 @@ def locked_index(scratch: Path) -> Iterator[FolderIndex]:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def local_files(folder: Path) -> dict[str, tuple[Path, FileVersion]]:
-    """Each file's path and version, by its name in storage, which is always valid text."""
-    files = {}
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
-            with suppress(FileNotFoundError):
-                if path.is_file():
-                    name = os.fsencode(path.relative_to(folder)).decode(errors="replace")
-                    files[name] = path, version_of(path)
-    return files
+def read_uploaded(scratch: Path) -> dict[str, FileVersion]:
+    """The files that came with the job, by their paths in its working folder."""
+    try:
+        return _VERSIONS.validate_json((scratch / "uploaded.json").read_bytes())
+    except FileNotFoundError:
+        return {}
 
 
-def version_of(path: Path) -> FileVersion:
-    status = path.stat()
-    return FileVersion(status.st_size, status.st_mtime_ns)
+def write_uploaded(scratch: Path, versions: dict[str, FileVersion]) -> None:
+    (scratch / "uploaded.json").write_bytes(_VERSIONS.dump_json(versions))

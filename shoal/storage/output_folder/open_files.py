@@ -12,9 +12,9 @@ import psutil
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
-def flush(folder: Path) -> None:
-    """Writes out what this process has buffered for any file in the folder."""
-    if descriptors := _writing_descriptors(folder):
+def flush(*places: Path) -> None:
+    """Writes out what this process has buffered for these files, and for any file in these folders."""
+    if descriptors := _writing_descriptors(*places):
         # Python keeps no list of its open files. `isinstance` would wake other libraries' lazy objects.
         for file in [one for one in gc.get_objects() if type(one) in _BUFFERED]:
             if _descriptor_of(file) in descriptors:
@@ -54,12 +54,12 @@ def _descriptor_of(file: io.IOBase) -> int | None:
         return None
 
 
-def _writing_descriptors(place: Path) -> list[int]:
-    """The descriptors through which this process writes to a file, or to any file in a folder."""
-    target, descriptors = os.path.realpath(place), []
+def _writing_descriptors(*places: Path) -> list[int]:
+    """The descriptors through which this process writes to these files, or to any in these folders."""
+    targets, descriptors = [os.path.realpath(place) for place in places], []
     for file in psutil.Process().open_files():
         with suppress(OSError):  # Another thread has closed it since.
             writes = fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if writes and Path(file.path).is_relative_to(target):
+            if writes and any(map(Path(file.path).is_relative_to, targets)):
                 descriptors.append(file.fd)
     return descriptors

@@ -1,16 +1,19 @@
 """Brings storage up to date with what a script has changed in its folder."""
 
 import itertools
+import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 
-from shoal.storage.output_folder.index import FolderIndex, local_files, version_of
+from shoal.storage.output_folder import growing_logs
+from shoal.storage.output_folder.index import FolderIndex
+from shoal.storage.output_folder.layout import Layout, version_of
 from shoal.storage.output_folder.stored_files import StoredFiles
 from shoal.storage.stores import FileVersion
 
@@ -26,14 +29,14 @@ class StoringPass:
     """One upload of a folder's changes. Unchanged files are skipped, lest they undo another node's work."""
 
     files: StoredFiles
-    folder: Path
+    layout: Layout
     scratch: Path
     index: FolderIndex
     script: ScriptState
     still_wanted: Callable[[], bool]
 
     def run(self) -> None:
-        index, local = self.index, local_files(self.folder)
+        index, local = self.index, self.layout.files()
         changed = [name for name, (_, version) in local.items() if version != index.synced.get(name)]
         deleted = index.synced.keys() - local.keys()
         if not changed and not deleted:
@@ -41,6 +44,12 @@ class StoringPass:
         listing = self.files.listing()
         protected = self._protected(listing)
         complete = True
+        for path in self.layout.kept:  # Whoever fetches the files must know where they belong.
+            if any(PurePosixPath(name).is_relative_to(path) for name in changed):
+                self.files.record_kept_path(path)
+        for name in _in_the_way(deleted - protected, changed):
+            self._delete(name)
+            deleted.remove(name)
         # Oldest first, so that a script which is started again can still find its newest file by date.
         for name in sorted(set(changed) - protected, key=lambda name: local[name][1].modified_ns):
             if not (self.still_wanted() and self._store(name, *local[name], listing)):
@@ -48,12 +57,15 @@ class StoringPass:
         # A script deletes an old checkpoint once it has a new one, so storage must have the new one first.
         for name in deleted - protected:
             if complete and self.still_wanted():
-                self.files.delete(name)
-                del index.synced[name]
-                index.put.pop(name, None)
-                index.fetched.pop(name, None)
+                self._delete(name)
         if any(not stored.modified_ns for stored in index.put.values()):
             index.put |= {name: new for name, new in self.files.listing().items() if index.has_put(name, new)}
+
+    def _delete(self, name: str) -> None:
+        self.files.delete(name)
+        del self.index.synced[name]
+        self.index.put.pop(name, None)
+        self.index.fetched.pop(name, None)
 
     def _protected(self, listing: dict[str, FileVersion]) -> set[str]:
         """The stored files to leave alone. Once a job has a leader, others may change only their own."""
@@ -74,9 +86,17 @@ class StoringPass:
                 "The file may be half written, so the stored version is kept."
             )
             return False
-        with self._open_if_whole(path, version) as source:
+        growing = self.script == "running" and not _is_settled(version)
+        if growing:
+            opened = growing_logs.open_so_far(name, path, self.scratch, self.index)
+        else:
+            opened = self._open_if_whole(path, version)
+        with opened as source:
             if source is None:
                 return False
+            if growing:  # With no time, it still counts as changed.
+                version = FileVersion(os.fstat(source.fileno()).st_size)
+                shorter = name in listing and version.size < listing[name].size
             displaces = name in listing and name in self.index.displacing
             if (shorter or displaces) and name in self.index.fetched:
                 self._keep_beside(name, listing)
@@ -89,10 +109,10 @@ class StoringPass:
     def _open_if_whole(self, path: Path, version: FileVersion) -> Iterator[BinaryIO | None]:
         with ExitStack() as stack:
             whole: BinaryIO | None = None
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 if self.script != "running":
                     whole = stack.enter_context(path.open("rb"))
-                elif _is_settled(version):
+                else:
                     # The copy is what is stored, since the script may start on the file again at any moment.
                     copy = stack.enter_context(tempfile.TemporaryFile(dir=self.scratch))
                     shutil.copyfileobj(stack.enter_context(path.open("rb")), copy)
@@ -112,6 +132,16 @@ class StoringPass:
             f"version is kept as {kept}. To continue a file, append to it, or restore the values that it is "
             "written from."
         )
+
+
+def _in_the_way(deleted: set[str], changed: list[str]) -> set[str]:
+    """The deleted files that have become folders, or whose folders have become files."""
+    if not deleted:
+        return set()
+    files = set(map(PurePosixPath, changed))
+    folders = {parent for path in files for parent in path.parents}
+    paths = {name: PurePosixPath(name) for name in deleted}
+    return {name for name, path in paths.items() if path in folders or not files.isdisjoint(path.parents)}
 
 
 def _is_settled(version: FileVersion) -> bool:

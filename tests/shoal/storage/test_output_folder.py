@@ -17,9 +17,8 @@ def start(tmp_path):
     """Lays out a folder as a supervisor does, before it starts the command."""
 
     def start(name, *, attempt=1, elastic=True, may_lead=True, uploaded=None):
-        folder = OutputFolder(
-            tmp_path / name / "output", tmp_path / name, str(tmp_path / "s"), "job", elastic
-        )
+        work = tmp_path / name / "work"
+        folder = OutputFolder(work / "output", work.parent, str(tmp_path / "s"), "job", elastic, work)
         folder.path.mkdir(parents=True)
         write(folder, **uploaded or {})
         folder.lay_out(attempt, may_lead=may_lead)
