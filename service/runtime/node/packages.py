@@ -6,7 +6,6 @@ import importlib.util
 import shlex
 import shutil
 import site
-import subprocess
 import sys
 import sysconfig
 import time
@@ -18,6 +17,7 @@ import shoal
 from shoal.home import cache_folder
 from shoal.protocol.version import PROTOCOL
 from shoal.service.runtime import processes
+from shoal.service.runtime.node.pip_output import run_quietly
 from shoal.service.runtime.node.requirements import Requirements
 from shoal.spec import JobSpec
 
@@ -61,7 +61,7 @@ def _install(folder: Path, listing: str) -> int:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (folder / _DONE).exists():
             return 0
-        print("[shoal] Installing the requirements, once for this node.")
+        print("[shoal] Installing the requirements, once for this node.", flush=True)
         _remove_unused(folder.parent)
         venv.create(folder, clear=True, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
         # The node's packages come after the environment's own, so a requirement can replace one.
@@ -70,7 +70,7 @@ def _install(folder: Path, listing: str) -> int:
             "".join(f"import site; site.addsitedir({path!r})\n" for path in beneath)
         )
         pip = [str(folder / "bin" / "python"), "-P", "-m", "pip", "--disable-pip-version-check", "--no-input"]
-        if status := subprocess.run([*pip, "install", "--progress-bar", "off", "-r", listing]).returncode:
+        if status := run_quietly([*pip, "install", "--progress-bar", "off", "-r", listing]):
             shutil.rmtree(folder, ignore_errors=True)
             return status
         if (_site_packages(folder) / "shoal" / "spec.py").exists():
