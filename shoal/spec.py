@@ -4,18 +4,22 @@ A new field is declared here with a default, and gets a row in `docs/reference/s
 bodies, `--set` and the JSON Schema follow. A job's process sees only what `WorkerSettings` passes on.
 """
 
+import json
 import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 MAX_WORKERS = 100_000
+MAX_PRIORITY = 10**6
+FIXED_SIZE_ADVICE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
+"""For messages. A job does not record whether it came from a file or from `shoal run`."""
 
 Mode = Literal["min", "max"]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
-Priority = Annotated[int, Field(ge=-(10**6), le=10**6)]
+Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 Seconds = Annotated[float, Field(gt=0, le=10**8)]
 
 
@@ -76,6 +80,12 @@ class Workers(Section):
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
         return self
+
+
+def exactly(workers: Any) -> dict[str, int] | None:
+    """The bounds that `workers: 2` stands for. None if the value is no such number."""
+    is_count = type(workers) in (int, float) and 1 <= workers <= MAX_WORKERS and workers == int(workers)
+    return {"min": int(workers), "max": int(workers)} if is_count else None
 
 
 class Sync(Section):
@@ -247,6 +257,11 @@ class JobSpec(Section):
     )
     workers: Workers = Field(default_factory=Workers)
     elastic: bool = Field(True, description="If false, the command runs at `workers.min`, as under torchrun.")
+    torchrun_env: bool = Field(
+        True,
+        description="If false, the command gets none of torchrun's variables, such as RANK and WORLD_SIZE.",
+        exclude_if=lambda given: given,  # Release 0.1.0 refuses the field.
+    )
     sync: Sync = Field(default_factory=default_sync)
     adaptive_batch: AdaptiveBatch | None = None
     stop: StopRule | None = None
@@ -271,6 +286,16 @@ class JobSpec(Section):
         if command is not None and not command.strip():
             raise ValueError("must not be blank")
         return command
+
+    @field_validator("workers", mode="before", json_schema_input_type=Workers | WorkerCount)
+    @classmethod
+    def _spell_out_count(cls, workers: Any) -> Any:
+        if isinstance(workers, str | int | float) and not exactly(workers):
+            raise ValueError(
+                f"must be a whole number from 1 to {MAX_WORKERS:,}, or a section such as {{min: 1, max: 4}}, "
+                f"not {json.dumps(workers):.40}"
+            )
+        return exactly(workers) or workers
 
     @field_validator("sync", mode="before", json_schema_input_type=Sync | Literal["auto"])
     @classmethod
@@ -307,9 +332,22 @@ class JobSpec(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.start_from and not self.elastic:
-            raise ValueError("start_from needs a script with a Loop, and so an elastic job")
+            raise ValueError(
+                "start_from needs an elastic job, whose script has a Loop, elastic(Trainer) or "
+                "ElasticStrategy. For such a script, set `elastic: true` in the spec, or use "
+                "`shoal run --elastic`. Any other script has to load its weights itself"
+            )
         if self.command and self.command.split()[0] == "torchrun" and self.workers.max > 1:
-            raise ValueError("every worker runs the command, so write `python train.py`, without torchrun")
+            advice = f". Unless the script makes a Loop, also {FIXED_SIZE_ADVICE}" if self.elastic else ""
+            raise ValueError(
+                f"every worker runs the command, so write `python train.py`, without torchrun{advice}"
+            )
+        if not (self.torchrun_env or self.elastic or self.workers.min == 1):
+            raise ValueError(
+                f"without torchrun's variables, the {self.workers.min} workers of a fixed-size job could not "
+                "find each other. Keep the variables, or ask for one worker, with `workers.gpus` and "
+                "`workers.cpus` for all that the command starts"
+            )
         if both := sorted(self.env.keys() & set(self.secrets)):
             raise ValueError(f"{both[0]} is in both env and secrets")
         return self

@@ -15,7 +15,7 @@ from shoal.document import Document, Location, Syntax, dotted, parse, parse_file
 from shoal.errors import Invalid
 from shoal.recipes import RECIPES
 from shoal.search_spec import SearchSpec
-from shoal.spec import JobSpec
+from shoal.spec import JobSpec, exactly
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -93,6 +93,10 @@ def revised(spec: JobSpec, settings: Mapping[str, JsonValue | Document]) -> JobS
     spellings: dict[Location, str] = {}
     for name, value in given.items():
         path = overrides.path_of(name, data)
+        if path == ("workers",) and (bounds := exactly(value.data)):
+            for bound, count in bounds.items():  # What each worker needs stays as it is.
+                overrides.put(data, (*path, bound), count)
+            continue
         overrides.put(data, path, value.data)
         spellings |= _moved(value.spellings, (), path)
     return spec_in(Document(parse(json.dumps(data).encode(), "json").data, spellings))

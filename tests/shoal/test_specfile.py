@@ -87,7 +87,15 @@ def test_aliases_and_merges_work():
         ("command: x\nworkers: {min: true}", "workers.min: should be a whole number, not true"),
         ("command: x\nworkers: {min: '2'}", 'workers.min: should be a whole number, not "2"'),
         ("command: x\nworkers: {min: 1.5}", "not 1.5"),
-        ("command: x\nworkers: 4", "workers: should be a mapping, not 4; its fields are min, max"),
+        ("command: x\nstop: 4", "stop: should be a mapping, not 4; its fields are metric, mode"),
+        *[
+            (
+                f"command: x\nworkers: {count}",
+                "workers: must be a whole number from 1 to 100,000, or a section",
+            )
+            for count in ("0", "-1", "1.5", "true", "'2'", "1-4", "100001", "1e300")
+        ],
+        ("command: x\nworkers: 2\nelastic: no\ntorchrun_env: no", "2 workers of a fixed-size job could not"),
         ("command: x\nworkers: {min: 3, max: 2}", "workers: min (3) is above max (2)"),
         ("command: x\npriority: 99999999999999999999", "priority: should be less than or equal to"),
         ("command: x\nenv: {A=B: c}", "'A=B' cannot name a variable"),

@@ -58,7 +58,12 @@ def run(
     workers: Annotated[
         int, typer.Option(min=1, max=MAX_WORKERS, help="How many; with --elastic, the most.")
     ] = 1,
-    elastic: Annotated[bool, typer.Option("--elastic", help="For a script with a Loop.")] = False,
+    elastic: Annotated[
+        bool, typer.Option("--elastic", help="For a script with a Loop, elastic(Trainer) or ElasticStrategy.")
+    ] = False,
+    torchrun_env: Annotated[
+        bool, typer.Option(help="Whether to set RANK, WORLD_SIZE and torchrun's other variables.")
+    ] = True,
     settings: Settings = None,
     tenant: Tenant = None,
     wait: Wait = True,
@@ -70,6 +75,7 @@ def run(
     line = shlex.join(command)
     size = {"min": 1 if elastic else workers, "max": workers}
     fields = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
+    fields["torchrun_env"] = torchrun_env
     spec = _revised(read_spec(json.dumps(fields).encode()), settings, tenant)
     _launch(spec, Path(), wait, dry_run, check, as_json)
 

@@ -77,7 +77,13 @@ def command_environment(placement: WorkerPlacement, assignment: Assignment) -> d
         placement = replace(
             placement, rank=0, nodes=[""], gpus=[placement.gpus[placement.rank]], master="127.0.0.1:0"
         )
-    return defaults | assignment.spec.env | assignment.secrets | _as_torchrun(placement, assignment)
+    ranks = _as_torchrun(placement, assignment)
+    if not assignment.spec.torchrun_env:
+        # The node's own environment may have some of them, as under another launcher.
+        defaults, ranks = {name: value for name, value in defaults.items() if name not in ranks}, {}
+    # A torchrun script takes the device `cuda:LOCAL_RANK`, so it sees the GPUs of all its node's workers.
+    gpus = ",".join(gpu for rank in placement.local_ranks for gpu in placement.gpus[rank])
+    return defaults | assignment.spec.env | assignment.secrets | ranks | {"CUDA_VISIBLE_DEVICES": gpus}
 
 
 def _about_the_job(assignment: Assignment) -> dict[str, str]:
@@ -110,10 +116,6 @@ def _as_torchrun(placement: WorkerPlacement, assignment: Assignment) -> dict[str
         "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_RESTART_COUNT": max(assignment.attempt - 1, 0),
         "TORCHELASTIC_MAX_RESTARTS": assignment.spec.retries,
-        # Such scripts take the device `cuda:LOCAL_RANK`.
-        "CUDA_VISIBLE_DEVICES": ",".join(
-            gpu for rank in placement.local_ranks for gpu in placement.gpus[rank]
-        ),
     }
     return {name: str(value) for name, value in values.items()}
 

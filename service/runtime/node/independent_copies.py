@@ -16,7 +16,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from shoal.service.runtime.node.scripts import Script, UploadedCode
-from shoal.spec import JobSpec
+from shoal.spec import FIXED_SIZE_ADVICE, JobSpec
 
 LOOP_EXPECTED_S = 600.0
 
@@ -64,7 +64,6 @@ _SAYS_NOTHING_OF_A_LOOP = re.compile(
     re.MULTILINE,
 )
 
-_FIXED_SIZE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
 _TO_RESIZE = {
     "transformers|trl": "add `from shoal.trainers.huggingface import elastic`, and write "
     "`elastic(Trainer)(...)` for `Trainer(...)`",
@@ -74,7 +73,7 @@ _TO_RESIZE = {
 """The two lines that make a framework's script elastic, by the start of the framework's name."""
 _COPIES = (
     "each worker runs an independent copy of it, nothing is averaged, and their output files overwrite each "
-    f"other. For a torchrun script, {_FIXED_SIZE}. For a single process, ask for one worker."
+    f"other. For a torchrun script, {FIXED_SIZE_ADVICE}. For a single process, ask for one worker."
 )
 NO_LOOP = f"The script makes no Loop, and uses neither elastic(Trainer) nor ElasticStrategy, so {_COPIES}"
 
@@ -92,8 +91,10 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
 
     `module_path` is where the command finds modules, apart from the node's own and those of its folder.
     """
-    if not spec.command or (spec.workers.max if spec.elastic else spec.workers.min) == 1:
+    if not spec.command:
         return None
+    if (spec.workers.max if spec.elastic else spec.workers.min) == 1:
+        return _idle_gpus_warning(spec, spec.command, folder)
     upload = UploadedCode(folder)
     if not spec.elastic:
         return _launcher_warning(list(upload.scripts(spec.command, through_python=False)))
@@ -119,9 +120,26 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
     return NO_LOOP
 
 
+def _idle_gpus_warning(spec: JobSpec, command: str, folder: Path) -> str | None:
+    """Left alone, Trainer and Lightning use every GPU. Under torchrun's variables they take one each."""
+    if not spec.torchrun_env or (spec.workers.gpus or 0) < 2:
+        return None
+    scripts = list(UploadedCode(folder).scripts(command, through_python=True, likeliest=True))
+    if _launcher(scripts) or any(_names_a_loop(script.text) for script in scripts):
+        return None
+    signs = (sign for script in scripts for sign in _signs_of_a_process_group(script))
+    if sign := next((sign for sign in signs if re.match("|".join(_TO_RESIZE), sign)), None):
+        return (
+            f"The script uses {sign}, which takes torchrun's variables to mean that it has one of the "
+            f"worker's {spec.workers.gpus} GPUs. To let it use them all, set `torchrun_env: false` in the "
+            "spec, or use `shoal run --no-torchrun-env`."
+        )
+    return None
+
+
 def _ways_to_run(spec: JobSpec, scripts: list[Script]) -> str:
     """Advice for a script that expects a process group: at a fixed size, or with a loop that resizes."""
-    fixed = f"To run it unchanged at a fixed size, {_FIXED_SIZE}"
+    fixed = f"To run it unchanged at a fixed size, {FIXED_SIZE_ADVICE}"
     if spec.workers.min < spec.workers.max:
         fixed += f", with `workers: {spec.workers.max}` or another number"
     if spec.start_from:

@@ -33,6 +33,8 @@ def test_run_needs_no_spec_and_keeps_each_argument_whole(shoal, spec, monkeypatc
     assert shlex.split(job["command"]) == command
     assert (job["elastic"], job["workers"]["min"], bool(job["code"])) == (False, 2, True)
     assert "without torchrun" in shoal("run", "--workers", 2, "torchrun", "train.py").err
+    plain = shoal("run", "--no-torchrun-env", "--no-wait", "--json", "python", "train.py").json["spec"]
+    assert (plain["torchrun_env"], "torchrun_env" in job) == (False, False)
 
 
 def test_a_dry_run_says_when_the_job_would_start_and_makes_nothing(shoal, service, spec):

@@ -132,6 +132,16 @@ def test_a_refusal_names_what_else_a_fixed_size_needs(examine):
         examine("python t.py", {"t.py": DDP}, start_from={"model": "base"})
 
 
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING])
+def test_a_framework_that_would_use_one_of_a_workers_gpus_gets_a_warning(examine, script):
+    files, workers = {"t.py": script, "plain.py": "import torch"}, {"gpus": 4}
+    assert "`torchrun_env: false`" in examine("python t.py", files, workers=workers)
+    assert examine("python t.py", files, workers=workers, torchrun_env=False) is None
+    assert examine("torchrun --nproc-per-node 4 t.py", files, workers=workers) is None
+    assert examine("python plain.py", files, workers=workers) is None
+    assert examine("python t.py", files, workers={"gpus": 1}) is None
+
+
 def test_a_namesake_in_another_folder_is_no_cause_for_refusal(examine):
     files = {"t.py": "import utils", "utils.py": "", "vendor/utils.py": DDP, "vendor/t.py": DDP}
     assert examine("python t.py", files) == independent_copies.NO_LOOP
