@@ -44,7 +44,7 @@ class Explainer:
         for job in snapshot.jobs:
             if size := sizes[job.id]:
                 self._used[job.tenant] = self._used[job.tenant].plus(job.worker, size)
-                self._by_priority[job.tenant][job.priority] += size
+                self._by_priority[job.tenant][_given_priority(job)] += size
                 self._guaranteed[job.tenant] += min(size, self._grants[job.id].guaranteed)
         self._workers = sum(sizes.values())
 
@@ -76,8 +76,15 @@ class Explainer:
 
         own = self._by_priority[job.tenant]
         siblings, others = own.total() - size, self._workers - own.total()
-        if higher := sum(count for priority, count in own.items() if priority > job.priority):
-            return Cause.PRIORITY, f"jobs of a priority above {job.priority} hold {counted(higher, 'worker')}"
+        given = _given_priority(job)
+        if higher := sum(count for priority, count in own.items() if priority > given):
+            held = counted(higher, "worker")
+            return Cause.PRIORITY, f"its tenant's jobs of a priority above {given} hold {held}"
+        if job.gives_way and siblings:
+            return (
+                Cause.PRIORITY,
+                "its search counts as one job, and lets its tenant's other jobs have their turn",
+            )
         if others > siblings and self._fairness is not Fairness.ONE_QUEUE:
             if owed := self._guaranteed.total() - self._guaranteed[job.tenant]:
                 return Cause.GUARANTEE, f"other tenants hold {counted(others, 'worker')}, {owed} by guarantee"
@@ -91,6 +98,11 @@ class Explainer:
             return Cause.PROGRESS, f"its tenant's other jobs gain more from the {held} they hold"
         held = counted(siblings + others, "worker")
         return Cause.CAPACITY, f"other jobs hold {held}, on nodes with room for {total}"
+
+
+def _given_priority(job: Job) -> int:
+    """The priority in the job's spec, which is the only one that its owner knows of."""
+    return job.priority + job.gives_way
 
 
 def estimate_starts(

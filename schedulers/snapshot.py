@@ -106,6 +106,7 @@ class Job:
     id: str
     tenant: str = "default"
     priority: int = 0  # Higher goes first, within its tenant.
+    gives_way: bool = False  # A trial whose search has lowered its priority by 1, for a job that waits.
     submitted_at_s: float = 0.0
 
     # What it asks for.

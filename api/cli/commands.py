@@ -63,6 +63,7 @@ for command in (
     jobs.pause,
     jobs.resume,
     jobs.scale,
+    jobs.priority,
     jobs.download,
     jobs.pin,
     admin.usage,
@@ -70,8 +71,13 @@ for command in (
     access.audit,
     simulate.simulate,
 ):
-    # What follows `shoal run python` is the script's own, options too.
-    app.command(context_settings={"allow_interspersed_args": command is not submitting.run})(command)
+    parsing = {
+        # What follows `shoal run python` is the script's own, options too.
+        "allow_interspersed_args": command is not submitting.run,
+        # In `shoal priority JOB -5`, the number is no option.
+        "ignore_unknown_options": command is jobs.priority,
+    }
+    app.command(context_settings=parsing)(command)
 app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")

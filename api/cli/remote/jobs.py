@@ -13,7 +13,8 @@ from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, p
 from shoal.api.formats import format_log
 from shoal.client import Client
 from shoal.errors import Invalid, NotFound
-from shoal.spec import MAX_WORKERS
+from shoal.search_wire import SearchPatch
+from shoal.spec import MAX_PRIORITY, MAX_WORKERS
 from shoal.wire import MAX_PAGE, Job, JobPatch, JobState, WorkerRange
 
 
@@ -148,6 +149,25 @@ def scale(
     bounds = WorkerRange(min=workers or least, max=workers or most)
     job = Client().update_job(job_id, JobPatch(workers=bounds))
     print_result(job, f"{job.id} may now have {views.format_range(job)} workers", as_json)
+
+
+def priority(
+    job_or_search: Annotated[str, typer.Argument(metavar="JOB", help="The id of a job, or of a search.")],
+    value: Annotated[
+        int,
+        typer.Argument(
+            metavar="N", min=-MAX_PRIORITY, max=MAX_PRIORITY, help="0 is the default; higher first."
+        ),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Move a job or a search ahead of its tenant's other jobs, or behind them."""
+    changed = (
+        Client().extend_search(job_or_search, SearchPatch(priority=value))
+        if job_or_search.startswith("s")  # A job's id starts with j.
+        else Client().update_job(job_or_search, JobPatch(priority=value))
+    )
+    print_result(changed, f"{changed.id} now has priority {changed.spec.priority}", as_json)
 
 
 def download(
