@@ -29,9 +29,7 @@ def test_named_and_added_folders_come_back_at_the_next_start_and_lost_files_are_
     spec = {"outputs": "out/", "elastic": False}
     try:
         for _ in range(2):
-            block.assign(
-                coordinator.assignment("python t.py", {"t.py": SCRIPT}, outputs="out/", elastic=False)
-            )
+            block.assign(coordinator.assignment("python t.py", {"t.py": SCRIPT}, **spec))
             calls.append(coordinator.answer().finish())
     finally:
         block.kill()
