@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from shoal.search_spec import SearchSpec, Settings, TrialCount, WorkerHours
-from shoal.spec import Seconds, Section
+from shoal.spec import Priority, Seconds, Section
 from shoal.wire import Job, JobState, Reply
 
 
@@ -53,9 +53,10 @@ class Search(SearchSummary):
 
 
 class SearchPatch(Section):
-    """New budgets, each a total. Only what is given changes; null lifts any but `trials`."""
+    """A priority, or new totals. Only what is given changes; null lifts any budget but `trials`."""
 
     trials: TrialCount | None = None
     worker_hours: WorkerHours | None = None
     time_s: Seconds | None = None
     target: float | None = None
+    priority: Priority | None = Field(None, description="For the open trials, and those still to come.")

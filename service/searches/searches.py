@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pydantic import ValidationError
 from sqlalchemy import select
@@ -23,7 +24,7 @@ from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_submitted, sha256
 from shoal.service.jobs import admission, jobs, starting_weights, submission
 from shoal.service.searches import space, status, trials
-from shoal.wire import JobState, Page
+from shoal.wire import JobPatch, JobState, Page
 
 
 def submit(
@@ -94,7 +95,9 @@ def resume(context: Context, caller: Caller, search_id: str) -> wire.Search:
 
 def extend(context: Context, caller: Caller, search_id: str, change: wire.SearchPatch) -> wire.Search:
     """Changes a search's budgets. One that has succeeded goes on, if they now allow it."""
-    budgets = change.model_dump(exclude_unset=True, exclude=set() if change.trials else {"trials"})
+    budgets = change.model_dump(
+        exclude_unset=True, exclude={"priority", *([] if change.trials else ["trials"])}
+    )
     with jobs.changing(context, caller, tables.Search, search_id) as (session, search):
         if search.state != JobState.SUCCEEDED:
             jobs.require_open(search, "extended")
@@ -110,7 +113,26 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
             if search.state.final:
                 _reopen(search)
             audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
+        reprioritised = (
+            set() if change.priority is None else _set_priority(session, caller, search, change.priority)
+        )
+    # The reconciler locks jobs before searches, so each trial is changed in a transaction of its own.
+    for job_id in reprioritised:
+        with suppress(Conflict):  # It has ended meanwhile.
+            jobs.patch(context, caller, job_id, JobPatch(priority=change.priority))
     return get(context, caller, search_id)
+
+
+def _set_priority(session: Session, caller: Caller, search: tables.Search, priority: int) -> set[str]:
+    """Sets the priority of the trials still to come, and returns the job ids of the open ones."""
+    jobs.require_open(search, "changed")
+    if "priority" in search.spec.search.space:
+        raise Conflict(f"Search {search.id} varies its trials' priority, so change that of each trial.")
+    search.spec = search.spec.model_copy(update={"priority": priority})
+    audit.record(
+        session, caller, "search.update", search.tenant, search.id, json.dumps({"priority": priority})
+    )
+    return trials.open_job_ids(session, [search])
 
 
 def _reopen(search: tables.Search) -> None:

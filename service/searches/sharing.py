@@ -55,7 +55,9 @@ def weigh(situation: Snapshot, searches: Collection[Predictions]) -> Snapshot:
         senior = next((one for one in trials if one.blocks and _is_oldest(one, _peers(one, rivals))), None)
         for trial in trials:
             yields = trial is not senior and bool(_peers(trial, rivals))
-            jobs[trial.id] = replace(trial, weight=weights[trial.id], priority=trial.priority - yields)
+            jobs[trial.id] = replace(
+                trial, weight=weights[trial.id], priority=trial.priority - yields, gives_way=yields
+            )
     return replace(situation, jobs=tuple(jobs.values()))
 
 

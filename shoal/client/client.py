@@ -315,7 +315,7 @@ class Client:
         return self._api.send(Search, "POST", route("searches", search_id, "resume"))
 
     def extend_search(self, search_id: str, patch: SearchPatch) -> Search:
-        """Changes a search's budgets. A search that has already succeeded runs on."""
+        """Changes a search's budgets or priority. A search that has already succeeded runs on."""
         return self._api.send(Search, "PATCH", route("searches", search_id), patch)
 
     def export_search(self, search_id: str) -> bytes:

@@ -43,7 +43,7 @@ def get_search(service: TheService, caller: Caller, search_id: str) -> Search:
 
 @router.patch("/{search_id}")
 def extend_search(service: TheService, caller: Caller, search_id: str, body: Body[SearchPatch]) -> Search:
-    """Changes the budgets. A search that has already succeeded runs on."""
+    """Changes the budgets or the priority. A search that has already succeeded runs on."""
     return searches.extend(service, caller, search_id, body)
 
 
