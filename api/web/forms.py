@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.document import Document, Location, parse
 from shoal.errors import Invalid, ShoalError
+from shoal.spec import exactly
 
 REST = "rest"
 """The field that holds, as YAML, whatever has no field of its own."""
@@ -33,6 +34,8 @@ def document(
             else:
                 read = parse(typed.encode(), what="this")
             data = _merged(data, path, read.data)
+            if bounds := exactly(data.get("workers")):  # So that fields such as `workers.gpus` can join it.
+                data["workers"] = bounds
             spellings |= {(*path, *location): spelling for location, spelling in read.spellings.items()}
         except Invalid as error:
             faults.append(f"{field}: {error}.")

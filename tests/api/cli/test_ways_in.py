@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from shoal.client import Client
@@ -26,6 +27,12 @@ CASES = [
     (f"sync: {{{SYNC}}}", "sync.block_rounds", "1", "sync: {local_steps: 2, block_rounds: 1, warmup: 0.05}"),
     ("workers: {min: 2}", "workers.min", "1", "workers: {min: 1}"),
     ("workers: {min: 2, max: 2}", "workers.min", "1", "workers: {min: 1, max: 2}"),
+    ("", "workers", "2", "workers: 2"),
+    ("workers: {min: 1, max: 4, spot: no}", "workers", "2.0", "workers: {min: 2, max: 2, spot: no}"),
+    ("workers: 2", "workers.max", "4", "workers: {min: 2, max: 4}"),
+    ("workers: 2", "workers.min", "1", "workers: {min: 1, max: 2}"),
+    ("workers: 2", "workers.min", "3", "workers: 3"),
+    ("", "torchrun_env", "no", "torchrun_env: no"),
     ("", "workers.min", "2.0", "workers: {min: 2}"),
     ("", "checkpoints.best.metric", "1.10", "checkpoints: {best: {metric: 1.10}}"),
     ("", "elastic", "off", "elastic: off"),
@@ -71,6 +78,21 @@ def test_every_way_in_gives_the_same_spec(shoal, service, api, tmp_path):
         for way, job_id in ids.items():
             assert as_text(jobs.cancel(service, ADMIN, job_id).spec) == expected, (way, whole)
         settle(service)
+
+
+def test_a_number_of_workers_goes_with_the_sections_other_fields(shoal, service, api, spec):
+    api.post("/ui/sign-in", data={"token": service.admin_token}, headers=SAME_ORIGIN)
+    typed = submit_form(api, {"command": "true", "rest": "workers: 2", "workers.cpus": "2"})
+    settings = shoal("submit", spec, "--json", "--set", "workers=2", "--set", "workers.cpus=2").json["id"]
+    for job_id in (typed, settings):
+        workers = Client().job(job_id).spec.workers
+        assert (workers.min, workers.max, workers.cpus) == (2, 2, 2)
+    schema = jsonschema.Draft202012Validator(shoal("schema").json)
+    assert [schema.is_valid({"command": "x", "workers": count}) for count in (2, 0, "2")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_clone_with_one_local_step_is_exact(shoal, api):
