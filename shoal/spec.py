@@ -172,7 +172,7 @@ class StopRule(Goal):
     patience: Count | None = Field(
         None,
         description="Epochs in a row without an improvement; reported values, "
-        "if the budget is in steps or samples, or is one epoch.",
+        "if the script has no Loop, or its budget is in steps or samples, or is one epoch.",
     )
     min_delta: float = Field(0, ge=0, description="The smallest change that counts as an improvement.")
 
@@ -268,7 +268,7 @@ class JobSpec(Section):
     checkpoints: Checkpoints = Field(default_factory=Checkpoints)
     priority: Priority = Field(0, description="Among the tenant's own jobs, higher goes first.")
     retries: int = Field(0, ge=0, le=1000, description="New attempts after the script itself fails.")
-    hang_after_s: Seconds = Field(300, description="A worker stuck on one line this long is flagged.")
+    hang_after_s: Seconds = Field(300, description="A worker that is stuck for this long is flagged.")
 
     @property
     def size(self) -> Workers:

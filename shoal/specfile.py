@@ -156,7 +156,7 @@ def _coerce(fault: ErrorDetails, document: Document, at: Location) -> bool:
 def _explain(fault: ErrorDetails, model: type[BaseModel], at: Location) -> str:
     location, kind, given = fault["loc"], fault["type"], fault["input"]
     if kind == "extra_forbidden":
-        cause = f"unknown field; {_suggest_field(location, model, at)}"
+        cause = f"unknown field; {_suggest_field(location, model, at, given)}"
     elif kind == "value_error":
         cause = str(fault["ctx"]["error"])
     elif kind == "missing":
@@ -181,13 +181,23 @@ def _suggest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(choices)}"
 
 
-def _suggest_field(location: Location, model: type[BaseModel], at: Location) -> str:
+def _suggest_field(location: Location, model: type[BaseModel], at: Location, given: Any) -> str:
     """Suggests a field of exactly this name in another section, or else the most alike in this one."""
     word, siblings = str(location[-1]), _fields_at(location[:-1], model)
+    section, *inner = word.split(".")
+    if inner and section in siblings and len(word) <= 100:  # As `--set` and messages name a field.
+        return f"write it within its section, as in {_nested((section, *inner), given)}"
     elsewhere = [(*at, *path) for path in _all_fields(model) if path[-1] == word]
     if elsewhere and not difflib.get_close_matches(word, siblings, cutoff=0.8):
-        return f"did you mean {dotted(elsewhere[0])!r}?"
+        in_a_file = f" In a file, that is {_nested(elsewhere[0], given)}" if len(elsewhere[0]) > 1 else ""
+        return f"did you mean {dotted(elsewhere[0])!r}?{in_a_file}"
     return _suggest(word, siblings)
+
+
+def _nested(path: Location, value: Any) -> str:
+    """A field as a file gives it, such as `workers: {gpus: 1}`."""
+    opening, closing = ": {".join(map(str, path)), "}" * (len(path) - 1)
+    return f"`{opening}: {_show(value)}{closing}`"
 
 
 def _fields_at(location: Location, model: type[BaseModel]) -> list[str]:

@@ -67,7 +67,8 @@ class Checker:
         tenant, cluster = self._tenant(caller, spec.tenant), self._cluster
         if spec.code and not self._session.get(tables.Upload, {"digest": spec.code, "tenant": tenant.name}):
             raise NotFound(
-                f"Tenant {tenant.name} has no upload {spec.code!r}. Upload the folder for it first."
+                f"Tenant {tenant.name} has no upload {spec.code!r}. An upload belongs to one tenant: "
+                "send the folder again with `shoal submit SPEC --upload`."
             )
         tenant_secrets.require(self._session, spec)
         placeholders.check(spec)

@@ -107,7 +107,7 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
         require_open(job, "changed")
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
-            size = f"between {workers.min} and {workers.max}" if job.spec.elastic else workers.min
+            size = f"between {workers.min} and {workers.max}" if workers.min < workers.max else workers.min
             _record_update(session, caller, job, f"Workers set to {size} by {caller.name}.")
         if change.priority not in (None, job.spec.priority):
             job.spec = _revised(job.spec, priority=change.priority)
@@ -160,7 +160,7 @@ def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
     if not spec.elastic and least == workers.min and (bounds.max or least) > least:
         raise Invalid(
             f"workers: a job with `elastic: false` runs at its min ({least}), so a max of {most} would do "
-            "nothing. Set min, which starts the job again at that size."
+            f"nothing. Set min, as `shoal scale JOB {most}` does, which starts the job again at that size."
         )
     return workers.model_copy(update={"min": least, "max": most if spec.elastic else least})
 
@@ -170,7 +170,8 @@ def _revised(spec: JobSpec, **fields: object) -> JobSpec:
         return JobSpec.model_validate(spec.model_copy(update=fields).model_dump())
     except ValidationError as error:
         problem = error.errors()[0]
-        raise Invalid(f"{'.'.join(map(str, problem['loc'])) or 'spec'}: {problem['msg']}.") from None
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise Invalid(f"{'.'.join(map(str, problem['loc'])) or 'spec'}: {cause}.") from None
 
 
 def describe(job: tables.Job) -> wire.Job:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from shoal.recipes import RECIPE_METRICS
 from shoal.spec import JobSpec, Sync
 
-_NEED_A_LOOP = ("sync", "stop", "checkpoints", "adaptive_batch", "hang_after_s")
+_NEED_A_LOOP = ("sync", "checkpoints", "adaptive_batch")
 _NEED_LOCAL_STEPS = ("outer", "overlap", "compression", "balance", "correct_adam")
 _NEED_TWO_BLOCKS = ("overlap", "compression", "balance")
 
@@ -51,12 +51,12 @@ def _unused_sync_fields(sync: Sync, *, one_block: bool) -> dict[str, str]:
         unused |= dict.fromkeys(
             (*_NEED_LOCAL_STEPS, "local_steps", "block_rounds", "auto", "qsr_alpha"), cause
         )
-    else:
-        if one_block and not sync.auto:  # `sync: auto` sets them for whatever size the job has.
-            unused |= dict.fromkeys(_NEED_TWO_BLOCKS, "in a job of one block, since it acts between blocks")
-        if round_steps >= sync.max_period:
-            cause = "while the periods already make a round of `sync.max_period` steps"
-            unused |= dict.fromkeys(("auto", "qsr_alpha"), cause)
+    elif round_steps >= sync.max_period:
+        cause = "while the periods already make a round of `sync.max_period` steps"
+        unused |= dict.fromkeys(("auto", "qsr_alpha"), cause)
+    # `sync: auto` sets them for whatever size the job has. Otherwise no other periods would help.
+    if one_block and not sync.auto:
+        unused |= dict.fromkeys(_NEED_TWO_BLOCKS, "in a job of one block, since it acts between blocks")
     if not lengthens:
         unused["max_period"] = "without `sync.auto` or `sync.qsr_alpha`"
     for name, compression in (("density", "topk"), ("rank", "powersgd")):

@@ -82,7 +82,8 @@ def test_aliases_and_merges_work():
     [
         ("comand: x", "comand: unknown field; did you mean 'command'?"),
         ("command: x\nworkers: {maxx: 2}", "workers.maxx: unknown field; did you mean 'max'?"),
-        ("command: x\ngpus: 1", "did you mean 'workers.gpus'?"),
+        ("command: x\ngpus: 1", "did you mean 'workers.gpus'? In a file, that is `workers: {gpus: 1}`"),
+        ("command: x\ncheckpoints.best.mode: max", '`checkpoints: {best: {mode: "max"}}`'),
         ("command: x\nstop: {metric: loss, patients: 2}", "did you mean 'patience'?"),
         ("command: x\nworkers: {min: true}", "workers.min: should be a whole number, not true"),
         ("command: x\nworkers: {min: '2'}", 'workers.min: should be a whole number, not "2"'),

@@ -182,7 +182,9 @@ def download(
     client = Client()
     paths = client.download(job_id, folder or job_id, checkpoint=checkpoint)
     if not paths:
-        raise NotFound(f"job {job_id} ({client.job(job_id).state}) has no outputs; try --checkpoint latest")
+        has_checkpoints = next(client.checkpoints(job_id), None) is not None
+        advice = "try --checkpoint latest" if has_checkpoints else "they are what a script leaves in ./output"
+        raise NotFound(f"job {job_id} ({client.job(job_id).state}) has no outputs; {advice}")
     print_result(paths, "\n".join(map(str, paths)), as_json)
 
 

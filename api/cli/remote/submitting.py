@@ -21,6 +21,8 @@ from shoal.spec import MAX_WORKERS, JobSpec
 from shoal.specfile import json_schema, read_spec, read_spec_file, revised
 from shoal.wire import Job, JobState
 
+_INTERPRETERS = {".py": "python", ".sh": "bash"}
+
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Such as params.lr=0.1; may be repeated."),
@@ -45,6 +47,9 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job or a search, with the folder that its spec is in."""
+    if path.suffix in _INTERPRETERS:
+        line = shlex.join([_INTERPRETERS[path.suffix], str(path)])
+        raise Invalid(f"{path} is a script, and not a spec. To run it, use `shoal run -- {line}`")
     spec = _revised(read_spec_file(path), settings, tenant)
     if upload is None:  # A pipe has no folder.
         upload = (
@@ -72,7 +77,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a command in a copy of this folder, as torchrun would."""
-    line = shlex.join(command)
+    line = _command_line(command)
     size = {"min": 1 if elastic else workers, "max": workers}
     fields = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
     fields["torchrun_env"] = torchrun_env
@@ -96,6 +101,21 @@ def clone(
 def schema() -> None:
     """Print the JSON Schema of a spec, for an editor."""
     print_json(json_schema())
+
+
+def _command_line(words: list[str]) -> str:
+    """Each word stays one argument, except that a whole command in quotes goes to the shell as it is."""
+    program = words[0]
+    is_here = os.path.isfile(program)
+    if len(words) == 1 and len(program.split()) > 1 and not is_here:
+        return program
+    if is_here and Path(program).suffix in (".yaml", ".yml", ".json"):
+        raise Invalid(f"{program} is no program. To submit a spec, use `shoal submit {shlex.quote(program)}`")
+    # A shell looks for a name without a slash on the PATH alone.
+    would_start = "/" in program and os.access(program, os.X_OK)
+    if is_here and not would_start and (interpreter := _INTERPRETERS.get(Path(program).suffix)):
+        return shlex.join([interpreter, *words])
+    return shlex.join(words)
 
 
 def _revised(spec: JobSpec, settings: list[str] | None, tenant: str | None = None) -> JobSpec:

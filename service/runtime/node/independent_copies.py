@@ -71,6 +71,10 @@ _TO_RESIZE = {
     "the Trainer `strategy=ElasticStrategy()`",
 }
 """The two lines that make a framework's script elastic, by the start of the framework's name."""
+_LIGHTNING_DEVICES = (
+    'give Lightning `devices=int(os.environ["LOCAL_WORLD_SIZE"])` and '
+    '`num_nodes=int(os.environ["GROUP_WORLD_SIZE"])`'
+)
 _COPIES = (
     "each worker runs an independent copy of it, nothing is averaged, and their output files overwrite each "
     f"other. For a torchrun script, {FIXED_SIZE_ADVICE}. For a single process, ask for one worker."
@@ -137,14 +141,22 @@ def _idle_gpus_warning(spec: JobSpec, command: str, folder: Path) -> str | None:
     return None
 
 
+def _needs_lightning_devices(scripts: list[Script]) -> bool:
+    """Lightning does not take its number of processes from torchrun's variables."""
+    signs = (sign for script in scripts for sign in _signs_of_a_process_group(script))
+    return any("lightning" in sign for sign in signs) and not any("WORLD_SIZE" in one.text for one in scripts)
+
+
 def _ways_to_run(spec: JobSpec, scripts: list[Script]) -> str:
     """Advice for a script that expects a process group: at a fixed size, or with a loop that resizes."""
-    fixed = f"To run it unchanged at a fixed size, {FIXED_SIZE_ADVICE}"
+    fixed = f"To run it at a fixed size, {FIXED_SIZE_ADVICE}"
     if spec.workers.min < spec.workers.max:
-        fixed += f", with `workers: {spec.workers.max}` or another number"
+        fixed += " (a spec's `workers.min` is then the size)"
     if spec.start_from:
         fixed += ", and remove `start_from`"
     signs = [sign for script in scripts for sign in _signs_of_a_process_group(script)]
+    if _needs_lightning_devices(scripts):
+        fixed += f". Then {_LIGHTNING_DEVICES}"
     if any(call.rpartition(".")[2] == "Fabric" for script in scripts for call in script.calls):
         signs = []  # Fabric's scripts write their own loop, and have no Trainer.
     changes = (change for name, change in _TO_RESIZE.items() if any(re.match(name, sign) for sign in signs))

@@ -26,8 +26,8 @@ def spec(**fields):
     [
         ({}, []),
         (RIGID, []),
-        (RIGID | {"stop": STOP, "sync": "auto", "checkpoints": {"keep": 5}}, ["sync", "stop", "checkpoints"]),
-        (RIGID | {"adaptive_batch": {"max": 64}, "hang_after_s": 5}, ["adaptive_batch", "hang_after_s"]),
+        (RIGID | {"stop": STOP, "sync": "auto", "checkpoints": {"keep": 5}}, ["sync", "checkpoints"]),
+        (RIGID | {"adaptive_batch": {"max": 64}, "hang_after_s": 5}, ["adaptive_batch"]),
         (RIGID | {"workers": {"min": 2, "max": 4, "per_block": 1}}, ["workers.max", "workers.per_block"]),
         (RIGID | RECIPE | {"stop": STOP}, []),
         ({"sync": {"outer": "diloco", "overlap": True}}, ["sync.outer", "sync.overlap"]),
@@ -58,7 +58,7 @@ def test_the_examples_draw_no_warning(path):
 
 
 def test_the_dry_run_the_submit_and_the_events_give_the_same_warning(service):
-    rigid = spec(**RIGID, stop=STOP)
+    rigid = spec(**RIGID, checkpoints={"keep": 5})
     (warning,) = dry_run.forecast(service, ADMIN, rigid).warnings
     job = jobs.submit(service, ADMIN, rigid)
     assert (job.state, job.warnings) == ("queued", [warning])

@@ -117,6 +117,7 @@ def test_any_other_script_gets_a_warning(examine, command, script):
         ("accelerate launch t.py", TRAINER, "elastic(Trainer)"),
         ("python t.py", f"{LIGHTNING}from transformers import AutoModel", "strategy=ElasticStrategy()"),
         ("python t.py", "import pytorch_lightning", "from shoal.trainers.lightning import ElasticStrategy"),
+        ("python t.py", LIGHTNING, 'devices=int(os.environ["LOCAL_WORLD_SIZE"])'),
         ("python t.py", f"{LIGHTNING}L.Fabric()", "shoal.trainers.Loop"),
         ("python t.py", DDP, "shoal.trainers.Loop"),
     ],
@@ -128,7 +129,7 @@ def test_a_refusal_names_the_change_that_makes_this_script_elastic(examine, comm
 
 
 def test_a_refusal_names_what_else_a_fixed_size_needs(examine):
-    with pytest.raises(independent_copies.NeedsProcessGroup, match=r"`workers: 2`.*remove `start_from`"):
+    with pytest.raises(independent_copies.NeedsProcessGroup, match=r"`workers.min`.*remove `start_from`"):
         examine("python t.py", {"t.py": DDP}, start_from={"model": "base"})
 
 
