@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.protocol.progress import Budget
+from shoal.spec import FIXED_SIZE_ADVICE
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.sync.adam import adams_in
 
 
 def _not_resizable(reason: str) -> TypeError:
-    return TypeError(f"{reason}. Run the script without a Loop, with `elastic: false`")
+    return TypeError(f"{reason}. To run at a fixed size, train without a Loop, and {FIXED_SIZE_ADVICE}")
 
 
 def check_count(name: str, count: object, least: int = 1) -> None:
@@ -61,7 +62,7 @@ def plain_model(model: nn.Module) -> nn.Module:
         if torch.distributed.get_world_size(model.process_group) > 1:
             raise TypeError(
                 "The loop does the averaging, and this DistributedDataParallel has peers of its own: "
-                "run the job as an elastic one, or pass the model itself"
+                "pass the model itself, or run the job with `elastic: true` or `shoal run --elastic`"
             )
         model.require_backward_grad_sync = False
         model = model.module

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -125,10 +126,19 @@ def find_submitted(
     query = select(table).where(table.id == row_id, caller.sees(table.tenant))
     row = session.scalar(query.with_for_update() if to_change else query)
     if row is None:
-        raise NotFound(f"There is no {table.kind()} {row_id!r}.")
+        raise NotFound(f"There is no {table.kind()} {row_id!r}.{_hint_at_kind(table, row_id)}")
     if to_change:
         caller.require(Role.MEMBER, row.tenant)
     return row
+
+
+def _hint_at_kind(table: type[Submitted], row_id: str) -> str:
+    """`shoal submit` prints either kind of id. This goes by its form, so it tells nothing of others' work."""
+    if table is tables.Job and re.fullmatch("s[0-9a-f]{10}", row_id):
+        return f" That is the id of a search, and `shoal searches show {row_id}` lists its trials' jobs."
+    if table is tables.Search and re.fullmatch("j[0-9a-f]{10}", row_id):
+        return f" That is the id of a job: see `shoal show {row_id}`."
+    return ""
 
 
 def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:

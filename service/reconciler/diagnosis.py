@@ -20,7 +20,9 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
     if error.startswith(DIVERGED):  # The same seeds would lead to the same place.
         return error, 0
     if cause := next((line for line in (ending, *lines[:-7:-1]) if _OUT_OF_MEMORY.search(line)), None):
-        advice = "Lower the batch or `micro_batch`, or ask for more in `workers`."
+        advice = (
+            "Lower the batch (with a Loop, `micro_batch`), or raise `workers.memory_gb` if it is not a GPU's."
+        )
         # A neighbour may have taken the memory, so there is one more try. A second would go the same way.
         return f"Out of memory. {advice} {cause[:300]}", min(retries, 1)
     return f"The script failed: {lines[-1][:300]}", retries

@@ -65,7 +65,8 @@ def require(session: Session, spec: JobSpec) -> None:
     for name in spec.secrets:
         if session.get(tables.Secret, (spec.tenant, name)) is None:
             raise NotFound(
-                f"secrets: tenant {spec.tenant} has no secret {name!r}. Set it with `shoal secrets set`."
+                f"secrets: tenant {spec.tenant} has no secret {name!r}. "
+                f"Set it with `shoal secrets set {name} --tenant {spec.tenant}`."
             )
 
 

@@ -32,11 +32,13 @@ def find(url: str | None, token: str | None) -> Credentials:
     saved = _saved_tokens(folder)
     url = (url or os.environ.get("SHOAL_URL") or next(iter(saved), "")).strip()
     if not url:
-        raise Unavailable(f"no server runs in {folder}: use `shoal serve` or `shoal login`, or set SHOAL_URL")
+        raise Unavailable(
+            f"no server runs in {folder}: use `shoal serve` or `shoal login URL`, or set SHOAL_URL"
+        )
     url = (url if "://" in url else f"http://{url}").removesuffix("/")
     token = (token or os.environ.get("SHOAL_TOKEN") or saved.get(url, "")).strip()
     if not token:
-        raise Unauthorized(f"no token for {url}: use `shoal login`, or set SHOAL_TOKEN")
+        raise Unauthorized(f"no token for {url}: use `shoal login {url}`, or set SHOAL_TOKEN")
     if not (token.isascii() and token.isprintable()):
         raise Unauthorized("the token holds a character that no token has")
     return Credentials(url, token)

@@ -43,7 +43,9 @@ def load_dataset(params: ImageClassification) -> ImageData:
         return _describe(_read_digits(), shift=0, flip=False)
     path = _locate(params.path) if params.path else download(params.dataset)
     if not path.exists():
-        raise RecipeError(f"{path.absolute()} does not exist on this node; `path` must be on every node")
+        raise RecipeError(
+            f"{path.absolute()} does not exist on this node; `params.path` must be on every node"
+        )
     if params.dataset == "folder":
         side = params.image_size or (64 if params.model in OWN_MODELS else 224)
         return read_image_folder(path, side, augment=params.augment)
@@ -72,7 +74,9 @@ def download(dataset: str) -> Path:
         return cache.entry(dataset, fill)
     except (OSError, RuntimeError) as error:
         cause = " ".join(str(error).split())
-        raise RecipeError(f"cannot download {dataset} ({cause}); set `path` to a copy of it") from error
+        raise RecipeError(
+            f"cannot download {dataset} ({cause}); set `params.path` to a copy of it"
+        ) from error
 
 
 def _read_digits() -> Parts:

@@ -109,6 +109,7 @@ def _from_torchvision(name: str, side: int, classes: int) -> nn.Module:
             model.eval()(torch.zeros(1, 3, side, side))
     except (AssertionError, RuntimeError) as error:
         raise RecipeError(
-            f"{name} cannot take images of {side}×{side} pixels; set `image_size`, usually to 224 ({error})"
+            f"{name} cannot take images of {side}×{side} pixels; "
+            f"set `params.image_size`, usually to 224 ({error})"
         ) from error
     return model.train()

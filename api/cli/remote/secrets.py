@@ -32,7 +32,7 @@ def set_secret(name: Name, tenant: Tenant = None) -> None:
     client = Client()
     tenant = tenant or client.whoami().tenant
     client.set_secret(tenant, name, read_hidden("Value"))
-    say(f"Jobs of {tenant} get it with `secrets: [{name}]`")
+    say(f"Jobs of {tenant} get it with `secrets: [{name}]` in the spec, or `--set 'secrets=[{name}]'`")
 
 
 @app.command()

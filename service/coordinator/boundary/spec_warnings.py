@@ -9,7 +9,7 @@ from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.coordinator.state import TrainingState
 from shoal.spec import JobSpec
 
-IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Lower workers.max."
+IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Ask for fewer workers."
 
 
 def orders_differ(pass_number: int) -> str:

@@ -50,7 +50,7 @@ def test_workers_that_start_together_download_once(tmp_path, mirror):
 def test_a_failed_download_says_what_to_do_and_spoils_nothing(tmp_path, mirror):
     write_idx(tmp_path / "mirror")
     (tmp_path / "mirror" / "t10k-labels-idx1-ubyte.gz").unlink()
-    with pytest.raises(RecipeError, match=r"cannot download mnist \(.*404.*\); set `path`"):
+    with pytest.raises(RecipeError, match=r"cannot download mnist \(.*404.*\); set `params.path`"):
         load_dataset(MNIST)
 
     write_idx(tmp_path / "mirror")

@@ -22,7 +22,7 @@ def test_a_model_in_training_gives_one_score_for_each_class(name, side):
     [
         ("ResNet-18", "did you mean resnet18"),
         ("fcn_resnet50", "not cnn, mlp, resnet20 or a classifier"),
-        ("squeezenet1_0", "cannot take images of 8×8 pixels; set `image_size`"),
+        ("squeezenet1_0", "cannot take images of 8×8 pixels; set `params.image_size`"),
     ],
 )
 def test_a_model_that_cannot_be_used_is_refused_with_the_reason(name, complaint):
