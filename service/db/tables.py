@@ -411,7 +411,12 @@ class Model(Base):
     created_by: Mapped[str]
     job_id: Mapped[str] = mapped_column(ForeignKey(Job.id))
     checkpoint: Mapped[str]
+    """It is empty if the model is a copy of output files, which the last four columns describe."""
     removed: Mapped[bool] = mapped_column(default=False)
+    output: Mapped[str | None]
+    copy_id: Mapped[str | None]
+    file_count: Mapped[int | None]
+    size_bytes: Mapped[int | None]
 
     @property
     def reference(self) -> str:
@@ -419,7 +424,7 @@ class Model(Base):
 
 
 class ModelMetric(Base):
-    """One of its checkpoint's finite metrics, for lists to sort by."""
+    """One of a model's finite metrics, for lists to sort by."""
 
     __tablename__ = "model_metrics"
     model_id: Mapped[int] = mapped_column(ForeignKey(Model.id), primary_key=True)
