@@ -24,6 +24,9 @@ Number = Annotated[
 
 SpecWarnings = Annotated[list[str], Field(description="Settings of the spec that will not do what they say.")]
 
+Unit = Literal["samples", "steps"]
+"""A job with a `Loop` is measured in samples. Any other script counts steps of its own."""
+
 WARNING_KINDS = ("warning", "skipped", "differed")
 """The kinds of event that cast doubt on a job's result, even if it succeeds."""
 
@@ -86,7 +89,7 @@ class Periods(Reply):
 
 
 class Job(Reply):
-    """A job as it stands. Fields that come from its `Loop` are null until the `Loop` has reported."""
+    """A job as it stands. Fields that come from its script are null until the script has reported."""
 
     id: str
     name: str
@@ -95,7 +98,8 @@ class Job(Reply):
     reason: str = Field(description="Why it is in this state, or has this size.")
     error: str | None = Field(None, description="The script's last failure, its own traceback first.")
     metrics: dict[str, Number] = Field({}, description="The latest value of each metric.")
-    samples: int = Field(0, description="Samples committed, over all epochs.")
+    unit: Unit = Field("samples", description="What `samples` counts, here and in its metrics and events.")
+    samples: int = Field(0, description="Samples committed, over all epochs; or the script's own step.")
     total_samples: int | None = Field(None, description="For a stream it is an estimate, or missing.")
     epoch: int | None = Field(None, description="How many epochs are complete.")
     epochs: int | None = None
@@ -161,10 +165,10 @@ class MetricPoint(Reply):
     id: int = Field(description="Pass it as `cursor` to get the later items.")
     at: datetime
     name: str
-    samples: int
+    samples: int = Field(description="Its position, in the job's `unit`.")
     value: Number
     attempt: int
-    rolled_back: bool = Field(False, description="The job went back to a checkpoint from before it.")
+    rolled_back: bool = Field(False, description="The job went back to a position before it.")
 
 
 class LogLine(Reply):

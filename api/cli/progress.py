@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from rich.table import Column
 
 from shoal.api.cli.output import format_metrics, note, printable
+from shoal.api.cli.views import format_speed
 from shoal.text import format_duration
 from shoal.wire import Job, JobState
 
@@ -56,9 +57,11 @@ def describe(job: Job) -> str:
     if job.state != JobState.RUNNING or not job.samples:
         return f"{job.state}: {job.reason}"
     blocks = Counter(worker.block for worker in job.workers)
+    names = [name for name in ("loss", "accuracy") if name in job.metrics] or list(job.metrics)[:2]
     parts = [
-        format_metrics({name: job.metrics[name] for name in ("loss", "accuracy") if name in job.metrics}),
-        f"{job.samples_per_s:,.0f} samples/s" if job.samples_per_s else "",
+        f"step {job.samples:,}" if job.unit == "steps" else "",
+        format_metrics({name: job.metrics[name] for name in names}),
+        format_speed(job),
         f"workers {'+'.join(map(str, blocks.values())) or 0}",
         "" if job.time_left_s is None else f"{format_duration(job.time_left_s)} left",
     ]

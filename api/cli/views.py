@@ -33,6 +33,15 @@ def format_range(job: Job) -> str:
     return str(workers.min) if fixed else f"{workers.min} to {workers.max}"
 
 
+def format_speed(job: Job) -> str:
+    """It is empty if the job is not training. A script's steps may be whole epochs, and take hours."""
+    if not (speed := job.samples_per_s):
+        return ""
+    if job.unit == "samples" or speed >= 100:
+        return f"{speed:,.0f} {job.unit}/s"
+    return f"{speed:.3g} steps/s" if speed >= 1 else f"{format_duration(1 / speed)} a step"
+
+
 def format_event(event: Event) -> str:
     cost = f" ({format_cost([event])})" if event.cost_s >= 0.0005 or event.cost_samples else ""
     message = format_warning(event.message) if event.kind in WARNING_KINDS else event.message
@@ -95,11 +104,11 @@ def _fields(job: Job) -> dict[str, object]:
         "labels": ", ".join(f"{name}={value}" for name, value in job.spec.labels.items()),
         "state": f"{job.state}: {job.reason}",
         "workers": f"{len(job.workers)} (asks for {format_range(job)})",
-        "samples": f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,
+        job.unit: f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,
         "epochs": f"{job.epoch} of {job.epochs}" if job.epochs else None,
         "batch": job.batch_size,
         "sync": job.sync and f"local_steps {job.sync.local_steps}, block_rounds {job.sync.block_rounds}",
-        "speed": f"{job.samples_per_s:,.0f} samples/s" if job.samples_per_s else None,
+        "speed": format_speed(job),
         "time left": format_duration(job.time_left_s) if job.time_left_s else None,
         "time spent": ", ".join(f"{name} {share:.0%}" for name, share in time_shares(job.time_s)),
         "sent": format_bytes(job.sent_bytes) if job.sent_bytes else None,

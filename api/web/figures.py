@@ -17,7 +17,7 @@ from typing import Any
 from shoal.api.formats import short_id
 from shoal.service.history.downsampling import Curve
 from shoal.service.history.timelines import WorkPeriod
-from shoal.wire import Event
+from shoal.wire import Event, Unit
 
 Figure = dict[str, Any]
 
@@ -46,6 +46,7 @@ class Series:
     curve: Curve
     colour: str
     stopped: bool = False
+    unit: Unit = "samples"
 
 
 def series_colour(index: int) -> str:
@@ -62,14 +63,15 @@ def escaped(text: str) -> str:
 
 
 def curves(series: Sequence[Series], events: Sequence[Event] = ()) -> Figure:
-    """Metrics by samples. The events, and values that are not finite, are marked along the top."""
+    """Metrics by position. The events, and values that are not finite, are marked along the top."""
     data = [trace for one in series for trace in _series_traces(one)]
     if events:
         symbols, colours = zip(*(EVENT_MARKERS[event.kind] for event in events), strict=True)
         messages = ["<br>".join(map(escaped, wrap(event.message, 48))) for event in events]
         data.append(_along_top([event.samples for event in events], messages, symbols, colours))
+    units = " or ".join(sorted({one.unit for one in series}))
     layout = {
-        "xaxis": {"title": {"text": "samples"}, "rangemode": "nonnegative"},
+        "xaxis": {"title": {"text": units or "samples"}, "rangemode": "nonnegative"},
         "yaxis": {"domain": [0, 0.92]},
         "yaxis2": {"domain": [0.92, 1], "visible": False, "range": [-1, 1], "fixedrange": True},
         "shapes": [_vertical_line(event.samples, EVENT_MARKERS[event.kind][1]) for event in events],
@@ -134,7 +136,8 @@ def tenant_use(use: Sequence[tuple[float, float]], limits: Mapping[str, float | 
 def _series_traces(series: Series) -> list[Figure]:
     samples, name = series.curve.samples, escaped(series.name)
     values = [value if math.isfinite(value) else None for value in series.curve.values]
-    shared = {"name": name, "hovertemplate": "<b>%{y:.5~g}</b> at %{x:,} samples"}
+    position = "step %{x:,}" if series.unit == "steps" else "%{x:,} samples"
+    shared = {"name": name, "hovertemplate": "<b>%{y:.5~g}</b> at " + position}
     traces: list[Figure] = [
         shared
         | {"x": samples, "y": values, "mode": "lines+markers" if len(samples) <= _FEW_POINTS else "lines"}

@@ -10,8 +10,17 @@ from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import KILL_GRACE_S, BlockHandle, SupervisorHandle, WorkerHandle
 from shoal.service.coordinator.block_failures import BlockFailures
 from shoal.service.coordinator.boundary.saving import Seal
-from shoal.service.coordinator.control import AttemptSettings, DesiredState, Event, Poll, Status
+from shoal.service.coordinator.control import (
+    AttemptSettings,
+    DesiredState,
+    Event,
+    MetricPoint,
+    Poll,
+    Status,
+    TrainingStatus,
+)
 from shoal.service.coordinator.outbox import Clock, Outbox
+from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
 from shoal.service.coordinator.status import block_status, training_status
 from shoal.service.coordinator.training import TrainingController
 from shoal.storage.checkpoints import Manifest
@@ -44,6 +53,8 @@ class Attempt:
         self._ticked_at = clock()
         self._early_exits = 0
         self._failures = BlockFailures(clock, settings.silence_s)
+        self._script = None if settings.newest_checkpoint else ScriptMonitor(settings.spec, self._outbox)
+        """None once the job is known to have a session."""
 
     # Workers.
 
@@ -53,6 +64,9 @@ class Attempt:
             worker.hang_up()
             return
         if self._training is None:
+            if self._script:
+                self._script.record_everything()
+            self._script = None
             self._training = self._failures.training = TrainingController(
                 self._settings, hello.budget, self._blocks, self._outbox, self._seal
             )
@@ -128,9 +142,13 @@ class Attempt:
                 return
             case s.Printed(lines):
                 self._outbox.log(name, rank, lines)
+                if self._script:
+                    self._script.note_activity()
                 return
             case _ if supervisor.over:
                 return
+            case s.Reported(reports):
+                self._note_reports(block, rank, reports)
             case s.Started(pid):
                 supervisor.pid, supervisor.started_at = pid, self._clock()
             case s.Noticed(reason, seconds_left):
@@ -142,8 +160,8 @@ class Attempt:
                 self._failures.command_exited(block, rank, message)
                 if block.out is None and len(block.exits) == block.size:
                     self._finished_without_loop(block)
-            case s.Closing(error):
-                supervisor.over, supervisor.error = True, error
+            case s.Closing(error, outputs_stored):
+                supervisor.over, supervisor.error, supervisor.outputs_stored = True, error, outputs_stored
                 if supervisor.exit is None:
                     self._failures.lose(block, error or f"worker {rank} was not started")
         self._advance()
@@ -154,6 +172,19 @@ class Attempt:
             block.supervisors[rank].over = True
             self._failures.lose(block, f"the supervisor of worker {rank} is gone")
             self._advance()
+
+    def _note_reports(self, block: BlockHandle, rank: int, reports: list[s.ScriptReport]) -> None:
+        if self._script:
+            self._script.note_reports(block, rank, reports)
+        elif training := self._training:
+            # These are from before the session, or from the script's other threads and processes.
+            # TensorBoard is left out: its steps are not samples, and the session has the same values.
+            for report in [report for report in reports if report.origin != "tensorboard"]:
+                if block.entered_loop and training.position_known and training.rounds.dealt:
+                    training.note_report(block, m.Report(training.state.ledger.samples, report.values))
+                elif not (training.rounds.dealt or self._settings.newest_checkpoint):
+                    for name, value in report.values.items():
+                        self._outbox.add(MetricPoint(self._clock(), name, 0, value))
 
     def _finished_without_loop(self, block: BlockHandle) -> None:
         """Exiting with status 0 before the loop is a success only for a job that does not train."""
@@ -188,13 +219,20 @@ class Attempt:
             outcome=None if self._live else self._outcome,
             error=self._error,
             blocks=[block_status(block, training) for block in self._blocks.values()],
-            training=training_status(training) if training and training.position_known else None,
+            training=self._training_status(),
             storage_error=training.saver.error if training else None,
             records=self._outbox.after(poll.acknowledged),
             conclusion=self._conclusion(),
         )
 
+    def _training_status(self) -> TrainingStatus | None:
+        if self._script:
+            return self._script.status()
+        return training_status(self._training) if self._training and self._training.position_known else None
+
     def _conclusion(self) -> str | None:
+        if self._script:
+            return self._script.conclusion()
         if self._training and self._training.finishing:
             return self._training.finishing.conclusion
         return "The script finished without entering its loop." if self._training else None
@@ -209,6 +247,12 @@ class Attempt:
         now = self._clock()
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
         self._ticked_at = now
+        if self._script:
+            self._script.tick(deaf_s)
+            if error := self._script.check_for_hang():
+                self._fail(error)
+                for block in self._live:
+                    self._retire(block, "its script seems to hang", STOP_GRACE_S)
         for block in self._live:
             self._failures.check_heartbeats(block, deaf_s)
             if block.terminate_at is not None and now >= block.terminate_at:
@@ -266,9 +310,13 @@ class Attempt:
             decisions.advance(training)
             if training.failure:
                 self._fail(training.failure)
+        if self._script and self._outcome != "failed":
+            self._script.stop_if_due(self._live, self._desired.stop)
         if self._outcome == "failed":
             for block in self._live:
-                if not block.external_fault and block.out != "broken":
+                # A script that hangs has been dismissed, and is owed its grace period.
+                dismissed = self._script and block.out == "dismissed"
+                if not (block.external_fault or block.out == "broken" or dismissed):
                     self._failures.lose(block, "the job failed")
         elif training and (self._outcome or training.finishing):
             for block in self._live:
@@ -299,7 +347,11 @@ class Attempt:
             self._outcome = "succeeded"
         if training:
             training.note_ended(block)
+        elif self._script:
+            self._script.note_ended(block)
 
     def _event(self, kind: str, message: str, cost_s: float = 0, cost_samples: int = 0) -> None:
         samples = self._training.state.ledger.samples if self._training else 0
+        if self._script and (status := self._script.status()):
+            samples = status.samples
         self._outbox.add(Event(self._clock(), kind, message, samples, cost_s, cost_samples))

@@ -1,5 +1,6 @@
 """A block as its coordinator knows it: its processes, how to reach them, and how each has ended."""
 
+import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
 _SELF_EXIT_S = 5.0
 """How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
 KILL_GRACE_S = 3.0
+_TRACEBACK = "Traceback (most recent call last)"
+_CAUSED_BY_SIGTERM = re.compile(
+    r"sigterm|terminat|signal|interrupt|exited unexpectedly|BrokenProcessPool|Connection (reset|closed)",
+    re.IGNORECASE,
+)
+"""Errors that a script raises on SIGTERM, or on finding that the signal has ended its other processes."""
 
 WorkerId = tuple[str, int]
 """A worker, by its block's name and its rank."""
@@ -39,6 +46,7 @@ class SupervisorHandle:
     """None while it installs the job's requirements."""
     exit: Exited | None = None
     error: str | None = None
+    outputs_stored: bool = True
     over: bool = False
     """Whether it has closed, or is presumed dead."""
 
@@ -46,6 +54,14 @@ class SupervisorHandle:
     def clean(self) -> bool:
         """Whether nothing has gone wrong so far."""
         return not (self.exit.code or self.error) if self.exit else not self.over
+
+    @property
+    def raised_own_error(self) -> bool:
+        """Whether the command ended with a Python exception that SIGTERM does not explain."""
+        error = self.error or ""
+        raised = self.exit is not None and self.exit.code == 1 and _TRACEBACK in error
+        said = [line for line in error.splitlines() if not line.startswith(" ")]
+        return raised and not any(map(_CAUSED_BY_SIGTERM.search, said))
 
 
 @dataclass(eq=False)
@@ -65,6 +81,8 @@ class BlockHandle:
     reason: str = ""
     external_fault: bool = False
     """Whether something outside broke it. Errors that its workers then raise are not the script's fault."""
+    stopping: bool = False
+    """Its script has no session, and has been told to stop by SIGTERM. Dying of that is finishing."""
     terminate_at: float | None = None
     cost_s: float | None = 0
     """How long the others waited in the round that it left. None until that round is over."""
@@ -85,6 +103,15 @@ class BlockHandle:
     @property
     def ended(self) -> bool:
         return self.out is not None and all(supervisor.over for supervisor in self.supervisors.values())
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the signal came before its script had ended by itself."""
+        return self.stopping and any(one.exit and one.exit.terminated for one in self.supervisors.values())
+
+    def stop(self, grace_s: float) -> None:
+        self.out, self.stopping = "finishing", True
+        self.terminate(grace_s, spare_outputs=True)
 
     def finish(self) -> None:
         """Notes that its scripts have only the code after the loop left to run."""
@@ -119,11 +146,11 @@ class BlockHandle:
         for worker in self.workers.values():
             worker.hang_up()
 
-    def terminate(self, grace_s: float) -> None:
+    def terminate(self, grace_s: float, *, spare_outputs: bool = False) -> None:
         self.terminate_at = None
         for supervisor in self.supervisors.values():
             if supervisor.exit is None:
-                supervisor.send(Terminate(grace_s))
+                supervisor.send(Terminate(grace_s, spare_outputs))
 
     def note_exit(self, rank: int, exit: Exited) -> None:
         self.supervisors[rank].exit = exit
@@ -139,7 +166,10 @@ class BlockHandle:
         for rank in self.exits:
             supervisor = self.supervisors[rank]
             exit = supervisor.exit
-            if exit and not exit.terminated and exit.code not in (0, EXIT_CUT_OFF):
+            stopped = self.stopping and exit is not None and exit.terminated
+            if stopped and not supervisor.raised_own_error:
+                return None  # The other ranks may fail for want of this one.
+            if exit and (stopped or not exit.terminated) and exit.code not in (0, EXIT_CUT_OFF):
                 return "\n\n".join(
                     filter(None, [supervisor.error, f"Block {self.name}: {describe_exit(rank, exit)}"])
                 )
@@ -157,6 +187,9 @@ class BlockHandle:
         if self.out == "dismissed":
             return "retired"
         if self.out == "finishing" and all(s.clean for s in self.supervisors.values()):
+            return "finished"
+        stored = all(supervisor.outputs_stored for supervisor in self.supervisors.values())
+        if self.was_stopped and stored and not self.external_fault:
             return "finished"
         return "lost" if self.external_fault or self.ended else None
 

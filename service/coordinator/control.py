@@ -100,6 +100,8 @@ class MetricPoint:
     name: str
     samples: int
     value: float
+    rewinds: bool = False
+    """The script has started again, or gone back: the name's points from this position on are rolled back."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class Records:
 
 @dataclass(frozen=True)
 class TrainingStatus:
-    """Where a job with a `Loop` stands. A stream's sizes are estimates, and are 0 while there is none."""
+    """Where a job stands. A stream's sizes are estimates, and are 0 while there is none."""
 
     samples: int
     total_samples: int
@@ -178,6 +180,8 @@ class TrainingStatus:
     """What the workers of this attempt have spent their time on, summed over them."""
     sent_bytes: int = 0
     """Between blocks, in this attempt's committed rounds."""
+    unit: Literal["samples", "steps"] = "samples"
+    """What positions count. A script without a session counts steps of its own, as batches of one."""
 
 
 @dataclass(frozen=True)

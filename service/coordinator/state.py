@@ -80,6 +80,7 @@ class TrainingState:
 
     def _judge(self, point: MetricPoint, within_epoch: bool) -> None:
         if self._rule:
+            by_epochs = stop_rule.counts_epochs(self.ledger.budget)
             self.verdicts = stop_rule.after_value(
-                self._rule, self.ledger.budget, self.verdicts, point, target_only=within_epoch
+                self._rule, self.verdicts, point, by_epochs=by_epochs, target_only=within_epoch
             )

@@ -5,6 +5,7 @@ ends, the attempt is over for it: it kills the command.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 HEARTBEAT_S = 0.5
 INSTALL_FAILED = "The requirements could not be installed"
@@ -35,6 +36,26 @@ class Heartbeat:
 @dataclass(frozen=True)
 class Printed:
     lines: list[str]
+
+
+@dataclass(frozen=True)
+class ScriptReport:
+    """Values from a call of `shoal.report` or from a TensorBoard event, within the supervisor's limits."""
+
+    writer: str
+    """Tells apart the command's threads and event files."""
+    origin: Literal["step", "count", "tensorboard"]
+    """With `count`, the script gave no step, and `step` numbers the name's values."""
+    step: int
+    values: dict[str, float]
+    total_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Reported:
+    """The last of these may follow `Exited`."""
+
+    reports: list[ScriptReport]
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,7 @@ class Closing:
 
     error: str | None = None
     """A failed command's last traceback or lines; or why it could not be started, or its files stored."""
+    outputs_stored: bool = True
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,8 @@ class Terminate:
     """Send the command's processes SIGTERM, and SIGKILL after the grace period."""
 
     grace_s: float
+    spare_outputs: bool = False
+    """First let the command finish any output file that it is in the middle of, for another such period."""
 
 
-FromSupervisor = Supervising | Started | Heartbeat | Printed | Noticed | Warned | Exited | Closing
+FromSupervisor = Supervising | Started | Heartbeat | Printed | Reported | Noticed | Warned | Exited | Closing

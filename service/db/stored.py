@@ -53,7 +53,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class TrainingStatus:
-    """The progress that a job with a `Loop` last reported."""
+    """The progress that a job last reported."""
 
     samples: int
     total_samples: int
@@ -79,6 +79,8 @@ class TrainingStatus:
     """The parts of those two totals that are from before the latest attempt."""
     inherited: bool = False
     """The latest attempt has not reported yet, so this is where the one before it ended."""
+    unit: Literal["samples", "steps"] = "samples"
+    """What positions count. A script without a session counts steps of its own, as batches of one."""
 
     def for_next_attempt(self) -> Self:
         """What a new attempt starts with: the position and totals of this one, but not its activity."""

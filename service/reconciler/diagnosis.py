@@ -3,6 +3,7 @@
 import re
 
 from shoal.protocol.divergence import DIVERGED
+from shoal.service.coordinator.plain_script.monitor import HUNG
 from shoal.service.coordinator.supervision import INSTALL_FAILED
 
 _OUT_OF_MEMORY = re.compile(
@@ -19,6 +20,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
         return lines[-1][:300], retries
     if error.startswith(DIVERGED):  # The same seeds would lead to the same place.
         return error, 0
+    if error.startswith(HUNG):
+        return error, retries
     if cause := next((line for line in (ending, *lines[:-7:-1]) if _OUT_OF_MEMORY.search(line)), None):
         advice = (
             "Lower the batch (with a Loop, `micro_batch`), or raise `workers.memory_gb` if it is not a GPU's."

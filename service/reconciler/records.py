@@ -114,6 +114,26 @@ def _admit_points(
 
 
 def _store_points(rows: ActiveRows, job: tables.Job, points: Sequence[control.MetricPoint]) -> None:
+    since, names = 0, set(job.metrics)
+    for index, point in enumerate(points):
+        if point.rewinds and point.name in names:
+            _store_in_order(rows, job, points[since:index])
+            _rewind(rows.session, job, point)
+            since = index
+        names.add(point.name)
+    _store_in_order(rows, job, points[since:])
+
+
+def _rewind(session: Session, job: tables.Job, first: control.MetricPoint) -> None:
+    """Each name goes back by itself, since a script may count batches under one and epochs under another."""
+    table = tables.MetricPoint
+    undone = update(table).filter_by(job_id=job.id, name=first.name, rolled_back=False)
+    undone = undone.where(table.samples >= first.samples).values(rolled_back=True)
+    job.rollbacks += session.connection().execute(undone).rowcount > 0
+
+
+def _store_in_order(rows: ActiveRows, job: tables.Job, points: Sequence[control.MetricPoint]) -> None:
+    """Stores points between which nothing was rolled back."""
     if not points:
         return
     distinct = list({(point.name, point.samples): point for point in points}.values())

@@ -79,7 +79,7 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> s
     training, adaptive, rule = row.training, row.spec.adaptive_batch, row.spec.stop
     if training is None:
         return job
-    if adaptive:
+    if adaptive and training.unit == "samples":
         least = adaptive.min or min(training.base_batch_size, adaptive.max)
         job = replace(job, batch_bounds=(least, adaptive.max), batch=training.batch_size)
     if rule:

@@ -43,5 +43,5 @@ def curves(service: TheService, viewer: Viewer, chosen: Chosen, metric: str, zoo
     series = []
     for index, job in enumerate(chosen):
         curve = downsampling.curve(service, viewer, job.id, metric, **zoom)
-        series.append(figures.Series(job.name, curve, figures.series_colour(index)))
+        series.append(figures.Series(job.name, curve, figures.series_colour(index), unit=job.unit))
     return JSONResponse(figures.curves(series))

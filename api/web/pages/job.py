@@ -61,7 +61,8 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
 
 @router.get("/charts/curve")
 def curve(service: TheService, viewer: Viewer, job_id: str, metric: str, zoom: Zoom) -> Response:
-    series = figures.Series(metric, downsampling.curve(service, viewer, job_id, metric, **zoom), "--accent")
+    points = downsampling.curve(service, viewer, job_id, metric, **zoom)
+    series = figures.Series(metric, points, "--accent", unit=jobs.get(service, viewer, job_id).unit)
     events = timelines.latest_events(service, viewer, job_id, kinds=figures.EVENT_MARKERS)
     return JSONResponse(figures.curves([series], events))
 

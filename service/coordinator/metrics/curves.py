@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import fmean
 
 from shoal.protocol.messages import Report
@@ -12,6 +12,13 @@ from shoal.service.coordinator.rounds.discipline import Round
 
 LOSS = "loss"
 _LOSS_EVERY_S = 0.5
+
+
+def mean(values: Collection[float]) -> float:
+    """It is NaN or infinite if a value is. Dividing first keeps a sum of huge values from overflowing."""
+    if all(abs(value) < 1e300 for value in values):
+        return fmean(values)
+    return sum(value / len(values) for value in values)
 
 
 class CurveRecorder:
@@ -56,7 +63,7 @@ class CurveRecorder:
         """Records the mean of each name and position."""
         for samples, name in sorted(key for key in self._reports if key[0] < before):
             if values := [value for _, value in self._reports.pop((samples, name))]:
-                self._record(name, samples, fmean(values) if all(map(math.isfinite, values)) else sum(values))
+                self._record(name, samples, mean(values))
 
     def reported_at(self, name: str) -> int:
         """The position of a metric's latest value."""

@@ -14,7 +14,7 @@ def counts_epochs(budget: Budget) -> bool:
 
 
 def after_value(
-    rule: StopRule, budget: Budget, verdicts: Verdicts, point: MetricPoint, *, target_only: bool
+    rule: StopRule, verdicts: Verdicts, point: MetricPoint, *, by_epochs: bool, target_only: bool
 ) -> Verdicts:
     # A value at position 0 is from before training. A second at one position is the same value again.
     if point.name != rule.metric or verdicts.stop_reason or point.samples in (0, verdicts.judged_at):
@@ -29,7 +29,7 @@ def after_value(
     verdicts = replace(
         verdicts, judged_at=point.samples, best_score=score if improved else verdicts.best_score
     )
-    if counts_epochs(budget):
+    if by_epochs:
         return replace(verdicts, epoch_improved=improved or bool(verdicts.epoch_improved))
     return _count(rule, verdicts, improved, "values")
 

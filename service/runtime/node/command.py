@@ -96,6 +96,15 @@ class Command:
     def is_gone(self) -> bool:
         return all(_status(process) == psutil.STATUS_ZOMBIE for process in self._family)
 
+    def files_open_for_writing(self) -> set[Path]:
+        """Only Linux tells a file's mode. Elsewhere every open file counts."""
+        self._scan()
+        files = []
+        for process in self._family:
+            with suppress(OSError, psutil.Error):
+                files += process.open_files()
+        return {Path(file.path) for file in files if getattr(file, "mode", "w") != "r"}
+
     def signal(self, number: int) -> None:
         """Signals the group, and the descendants that have left it."""
         self._scan()

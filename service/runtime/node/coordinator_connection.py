@@ -6,8 +6,9 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from shoal.protocol.channel import Channel, Decoder
 from shoal.service.coordinator.supervision import (
@@ -25,6 +26,7 @@ from shoal.service.coordinator.supervision import (
 from shoal.service.runtime.node.command import Command
 from shoal.service.runtime.node.log_lines import LineSplitter
 from shoal.service.runtime.node.memory import MemoryKills
+from shoal.service.runtime.node.unfinished_outputs import unfinished
 
 MAX_BATCH_LINES = 500
 
@@ -36,6 +38,7 @@ class CoordinatorConnection:
 
     def __init__(self, address: str, hello: Supervising, command: Command | None) -> None:
         self.kill_at_s: float | None = None
+        self.output_roots: Callable[[], list[Path]] = list
         self._command = command
         self._memory_kills = MemoryKills()
         self._over = threading.Event()
@@ -75,10 +78,10 @@ class CoordinatorConnection:
         if command:
             command.signal(signal.SIGKILL)
 
-    def finish(self, error: str | None) -> None:
+    def finish(self, error: str | None, *, outputs_stored: bool = True) -> None:
         self._over.set()
         self._beating.join()
-        self.send(Closing(error))
+        self.send(Closing(error, outputs_stored))
 
     def close(self) -> None:
         self._over.set()
@@ -94,9 +97,28 @@ class CoordinatorConnection:
     def _listen(self) -> None:
         with suppress(OSError, ValueError):
             while True:
-                self._terminate(self._channel.receive().grace_s)
+                if (order := self._channel.receive()).spare_outputs:
+                    threading.Thread(
+                        target=self._terminate_between_writes, args=[order.grace_s], daemon=True
+                    ).start()
+                else:
+                    self._terminate(order.grace_s)
         self._hung_up.set()
         self.kill_command()
+
+    def _terminate_between_writes(self, grace_s: float) -> None:
+        """A script often saves its model just after the report that stops it."""
+        deadline_s, quiet_looks = time.monotonic() + grace_s, 0
+        # A second look catches a script that is between two files.
+        while quiet_looks < 2 and (command := self._command):
+            files = unfinished(command.files_open_for_writing(), self.output_roots())
+            if files and time.monotonic() > deadline_s:
+                self.warn(f"The script was stopped while writing {files[0].name!r}, which may be incomplete.")
+                break
+            quiet_looks = 0 if files else quiet_looks + 1
+            if quiet_looks < 2:
+                time.sleep(0.05)
+        self._terminate(grace_s)
 
     def _terminate(self, grace_s: float) -> None:
         first = self.kill_at_s is None

@@ -5,8 +5,9 @@ import os
 import shlex
 import signal
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
+from shoal import reporting
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator.supervision import INSTALL_FAILED, Exited, Noticed, Supervising
 from shoal.service.runtime.guard import Guard
@@ -18,6 +19,9 @@ from shoal.service.runtime.node.independent_copies import NO_LOOP, examine, may_
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.output_keeper import stored_periodically
+from shoal.service.runtime.node.report_file import ReportFile
+from shoal.service.runtime.node.report_relay import ReportRelay
+from shoal.service.runtime.node.tensorboard_runs import TensorBoardRuns
 from shoal.service.runtime.node.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
 from shoal.storage.output_folder.storing import ScriptState
@@ -50,7 +54,8 @@ class Supervisor:
         """Returns when the command is gone and the coordinator has been told, or is itself gone."""
         workspace = Workspace(self._placement, assignment)
         try:
-            self._run(workspace)
+            with ExitStack() as cleanup:
+                self._run(workspace, cleanup)
         except OSError as error:
             _log.warning("cannot reach the coordinator of job %s: %s", assignment.job_id, error)
         finally:
@@ -64,10 +69,12 @@ class Supervisor:
         if connection := self._connection:
             connection.close()
 
-    def _run(self, workspace: Workspace) -> None:
+    def _run(self, workspace: Workspace, cleanup: ExitStack) -> None:
         """Installs the job's requirements unless the node has them, and then runs its command."""
         try:
             workspace.prepare()
+            reports = cleanup.enter_context(closing(ReportFile(worker_folder(self._placement))))
+            workspace.env[reporting.VARIABLE] = str(reports.path)
             installer = workspace.packages.installer() if workspace.packages else None
             command = self._start(workspace, installer)
         except Exception as error:
@@ -90,7 +97,7 @@ class Supervisor:
                 _report_no_start(connection, error)
                 return
             connection.follow(command)
-        self._supervise(workspace, command, connection)
+        self._supervise(workspace, command, connection, reports)
 
     def _start(self, workspace: Workspace, installer: str | None = None) -> Command:
         spec = workspace.assignment.spec
@@ -116,14 +123,18 @@ class Supervisor:
         if (connection := self._connection) and (notice := self._notice):
             connection.send(Noticed(notice.reason, max(notice.deadline - time.time(), 0)))
 
-    def _supervise(self, workspace: Workspace, command: Command, connection: CoordinatorConnection) -> None:
+    def _supervise(
+        self, workspace: Workspace, command: Command, connection: CoordinatorConnection, reports: ReportFile
+    ) -> None:
         """Waits for the job's command to end, stores its output folder, and reports how it went."""
         assignment, output = workspace.assignment, workspace.output
         relay = OutputRelay(command.output, connection, assignment.secrets.values())
+        connection.output_roots = output.roots
         if self._warning:
             connection.warn(self._warning)
         needs_loop = may_run_copies(assignment.spec) and not self._warning
         with (
+            closing(ReportRelay(reports, self._tensorboard_runs(workspace), connection)),
             stored_periodically(output, connection.is_up, connection.warn),
             warning_if_late(output.has_loop, connection.warn) if needs_loop else nullcontext(),
         ):
@@ -141,8 +152,18 @@ class Supervisor:
             for warning in workspace.store_output(script, connection.is_up):
                 connection.warn(warning)
         except OSError as failure:
-            error = error or f"The output folder could not be stored: {failure}"
-        connection.finish(error or None)
+            connection.finish(
+                error or f"The output folder could not be stored: {failure}", outputs_stored=False
+            )
+        else:
+            connection.finish(error or None)
+
+    def _tensorboard_runs(self, workspace: Workspace) -> TensorBoardRuns | None:
+        """A job that is not elastic has one folder on each node, which the node's first worker reads."""
+        output, placement = workspace.output, self._placement
+        if not (workspace.assignment.spec.elastic or placement.rank == placement.local_ranks[0]):
+            return None
+        return TensorBoardRuns(lambda: {} if output.has_loop() else output.own_files())
 
     def _install(self, assignment: Assignment, installer: Command, connection: CoordinatorConnection) -> bool:
         """Waits for the installer of the requirements, and returns whether it succeeded."""

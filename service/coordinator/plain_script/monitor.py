@@ -1,0 +1,106 @@
+"""Follows a script that has no session, and ends it by SIGTERM when it should stop or has hung."""
+
+from shoal.service.coordinator.block import BlockHandle
+from shoal.service.coordinator.control import Event, TrainingStatus
+from shoal.service.coordinator.outbox import Outbox
+from shoal.service.coordinator.plain_script.run import ScriptRun
+from shoal.service.coordinator.supervision import ScriptReport
+from shoal.spec import JobSpec
+
+STOP_GRACE_S = 20.0
+HUNG = "The script hangs"
+"""How the error of a job that is ended for its silence begins."""
+_DEFAULT_HANG_S = JobSpec.model_fields["hang_after_s"].default
+
+
+class ScriptMonitor:
+    """It does nothing until the script has reported, since only that shows that the script trains."""
+
+    def __init__(self, spec: JobSpec, outbox: Outbox) -> None:
+        self._spec = spec
+        self._outbox, self._clock = outbox, outbox.clock
+        self._run: ScriptRun | None = None
+        self._stop_reason = ""
+        self._active_at = self._clock()
+        self._longest_silence_s = 0.0
+        self._flagged = False
+
+    def status(self) -> TrainingStatus | None:
+        return self._run.status() if self._run else None
+
+    def conclusion(self) -> str | None:
+        if (run := self._run) is None:
+            return None
+        if not any(block.was_stopped for block in run.blocks):
+            return "The script finished."
+        total = f" of {run.progress.total:,}" if run.progress.total else ""
+        return f"Stopped early: {self._stop_reason}. It reached step {run.progress.done:,}{total}."
+
+    def note_reports(self, block: BlockHandle, rank: int, reports: list[ScriptReport]) -> None:
+        run = self._run
+        if run is None or (block not in run.blocks and all(other.out for other in run.blocks)):
+            self.record_everything()
+            run = self._run = ScriptRun(self._spec.stop, self._outbox)
+            self._active_at = self._clock()
+        self.note_activity()
+        run.note(block, rank, reports)
+
+    def note_activity(self) -> None:
+        """The script has reported or printed."""
+        now = self._clock()
+        self._longest_silence_s = max(self._longest_silence_s, now - self._active_at)
+        self._active_at, self._flagged = now, False
+
+    def record_everything(self) -> None:
+        """Records the values that still wait for some rank."""
+        if self._run:
+            self._run.record(everything=True)
+
+    def note_ended(self, block: BlockHandle) -> None:
+        if self._run and all(other.ended for other in self._run.blocks):
+            self.record_everything()
+        rule, names = self._spec.stop, self._run.names if self._run else []
+        if rule and rule.metric not in names and block.ending() == "finished":
+            reported = ", ".join(names[:20]) or "nothing"
+            self._event(
+                "warning", f"`stop` did nothing: the script reported {reported}, not {rule.metric!r}."
+            )
+
+    def tick(self, deaf_s: float) -> None:
+        """`deaf_s` is how long this process was held up and heard nobody, which is not silence."""
+        self._active_at = min(self._active_at + deaf_s, self._clock())
+        if self._run:
+            self._run.record()
+
+    def stop_if_due(self, blocks: list[BlockHandle], asked: str | None) -> None:
+        """A script that has done all its steps is left to write its results."""
+        if (run := self._run) is None:
+            return
+        if not any(block.stopping and block.ending() != "lost" for block in run.blocks):
+            reason = run.verdicts.stop_reason or asked
+            if not reason or run.progress.complete or all(block.out for block in run.blocks):
+                return
+            self._stop_reason = reason
+            self._event("stopping", f"Training ends early, by SIGTERM: {reason}")
+        for block in blocks:
+            if block.out is None:
+                block.stop(STOP_GRACE_S)
+
+    def check_for_hang(self) -> str | None:
+        """Flags a long silence. Returns the job's error if its spec has set a limit, and so ends it."""
+        if self._run is None or self._flagged or all(block.out for block in self._run.blocks):
+            return None
+        chosen = self._spec.hang_after_s != _DEFAULT_HANG_S
+        # Nobody has said that the default suits this script, whose epochs may be long and quiet.
+        limit_s = self._spec.hang_after_s if chosen else max(_DEFAULT_HANG_S, 2 * self._longest_silence_s)
+        if self._clock() - self._active_at < limit_s:
+            return None
+        self._flagged = True
+        silence = f"neither reported nor printed for {limit_s:.4g} s after step {self._run.progress.done:,}"
+        self._event(
+            "hang", f"The script has {silence}. It is {'sent SIGTERM' if chosen else 'left running'}."
+        )
+        return f"{HUNG}: it has {silence}, which is its `hang_after_s`." if chosen else None
+
+    def _event(self, kind: str, message: str) -> None:
+        self._outbox.add(Event(self._clock(), kind, message, self._run.progress.done if self._run else 0))
