@@ -92,6 +92,7 @@ def _may_overlap(training: TrainingController) -> bool:
         and rounds.open[0].overlaps
         and len(rounds.members) > 1
         and state.ledger.has_more
+        and not state.ledger.budget.averages_within(rounds.open[0].global_steps)
         and discipline_for(rounds.sync, training.next_plan()).overlaps
         and not (training.stop_reason or state.skipping_epoch or training.newcomers)
         and not (training.saver.due or training.saver.held_due)

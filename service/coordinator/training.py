@@ -226,6 +226,8 @@ class TrainingController:
         ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.workers
         if ledger.budget.batch_norm_1d and workers > 1 and plan.batch_size < 2 * workers:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
+        if ledger.budget.grain > 1 and (runs := -(-plan.batch_size // ledger.budget.grain)) < workers:
+            self.events.once("warning", spec_warnings.too_few_batches(runs))
         if self._scouting.waiting:
             return
         if self.phase is Phase.BOUNDARY and not self._scouted:
@@ -242,7 +244,8 @@ class TrainingController:
         state = self.state
         if (round := self.rounds.commit(state.ledger)) is None:
             return
-        state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
+        if not state.ledger.budget.keeps_up_when_idle:
+            state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:

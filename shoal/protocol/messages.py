@@ -375,6 +375,8 @@ class Commit:
     """The learning rates of the oldest worker that trained, with which an exact step is taken everywhere."""
     ends_step: bool = True
     """If not, the next round is the same step's next stage."""
+    loss: float | None = None
+    """The mean of the round's losses over all workers."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,12 @@ class Budget:
     """Whether the model has BatchNorm1d, which nearly always fails on a lone sample."""
     adam: bool = False
     """Whether an optimiser is Adam or AdamW, for which the default `sync` differs."""
+    grain: int = 1
+    """Workers share a batch in runs of this many samples, for a loss that cannot be cut finer."""
+    average_every: tuple[int, ...] = ()
+    """A round ends at each multiple of these steps, where the script evaluates or saves its weights."""
+    keeps_up_when_idle: bool = False
+    """Whether all of the script's state moves in hooks, so that a worker without samples misses nothing."""
 
     @property
     def epoch_size(self) -> int:
@@ -58,6 +64,10 @@ class Budget:
         if self.unit == "epochs":
             return self.length
         return self.epoch_size and -(-self.samples // self.epoch_size)
+
+    def averages_within(self, global_steps: list[int]) -> bool:
+        """Whether a round that goes through these steps has come to one of `average_every`."""
+        return any(global_steps[0] // period < global_steps[-1] // period for period in self.average_every)
 
     def offset(self, epoch: int) -> int:
         """What makes an epoch's positions count from the job's start. A stream's positions already do."""

@@ -29,12 +29,12 @@ def cut(spans: list[Span], samples: int) -> tuple[list[Span], list[Span]]:
     return head, []
 
 
-def share(spans: list[Span], parts: int) -> list[list[Span]]:
-    """Consecutive parts whose sizes differ by one at most, the larger ones first."""
-    size, extra = divmod(count(spans), parts)
+def share(spans: list[Span], parts: int, grain: int = 1) -> list[list[Span]]:
+    """Consecutive parts whose sizes differ by one run of `grain` samples at most, the larger ones first."""
+    size, extra = divmod(-(-count(spans) // grain), parts)
     shares = []
     for index in range(parts):
-        part, spans = cut(spans, size + (index < extra))
+        part, spans = cut(spans, (size + (index < extra)) * grain)
         shares.append(part)
     return shares
 
@@ -45,7 +45,7 @@ def share_batch(spans: list[Span], workers: int, budget: Budget, *, roomy: bool)
     A script that would never get a lone sample from a full batch may fail on one, so fewer workers take part.
     """
     busy = min(workers, max(1, count(spans) // 2)) if roomy or budget.batch_norm_1d else workers
-    return share(spans, busy) + [[] for _ in range(workers - busy)]
+    return share(spans, busy, budget.grain) + [[] for _ in range(workers - busy)]
 
 
 def merged(spans: list[Span]) -> list[Span]:

@@ -98,6 +98,19 @@ class Accumulator:
                 gradient.zero_()
         batch.loss = loss.detach()
 
+    def add_gradients(
+        self, strategy: SyncStrategy, batch: MicroBatch, backward: Callable[[], Tensor], divisor: float
+    ) -> None:
+        """`backward` applies no factor of ours, so the gradients' unit is the divisor that it does apply."""
+        stepper, samples = self.stepper, len(batch.positions)
+        if not stepper.tally.samples:
+            strategy.before_first_backward(batch.order)
+            stepper.unit = divisor / stepper.loss_factor
+        stepper.weigh(samples, None, (0,))
+        with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
+            stepper.show_gradients()
+            batch.loss = backward().detach() * (divisor / samples)
+
     def _cut(self, order: m.Train, step: Step, positions: list[int], *, halves: bool) -> list[list[int]]:
         if (first := self._unfinished(step)) and first[0] in positions:
             begun = set(first)

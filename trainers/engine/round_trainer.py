@@ -15,7 +15,7 @@ from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.step.micro_batches import positions_in
 from shoal.trainers.step.stepper import Stepper
-from shoal.trainers.sync.discipline import STRATEGIES, SyncStrategy
+from shoal.trainers.sync.discipline import STRATEGIES, ExactSync, SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
 
@@ -27,6 +27,10 @@ class RoundTrainer:
     accumulator: Accumulator
     clock: StepClock
     has_taken_local_steps: bool = False
+    in_lockstep: bool = True
+    """Whether all workers take the present round's steps as one: it is exact, or there is one worker."""
+    step_loss: float | None = None
+    """The whole batch's loss, once an exact step is committed."""
     _open_rounds: list[SyncStrategy] = field(default_factory=list)
     _round: int = 0
     _step: Step = field(default_factory=Step)
@@ -57,6 +61,13 @@ class RoundTrainer:
     ) -> None:
         self.accumulator.backward(self._open_rounds[-1], batch, optimizers, backward)
 
+    def add_gradients(self, batch: MicroBatch, backward: Callable[[], Tensor], divisor: float) -> None:
+        self.accumulator.add_gradients(self._open_rounds[-1], batch, backward, divisor)
+
+    @property
+    def weights_agree(self) -> bool:
+        return self.in_lockstep or not self._open_rounds
+
     def exchange(self, order: m.Exchange) -> None:
         self._open_rounds[0].exchange(order)
 
@@ -66,7 +77,7 @@ class RoundTrainer:
             self.accumulator.hand_set_rates.restarted = None
         self.exchanger.seeds.use(Purpose.OPTIMIZER, cursor.position)
         self._open_rounds[0].commit(order)
-        del self._open_rounds[0]
+        self.step_loss = order.loss if isinstance(self._open_rounds.pop(0), ExactSync) else None
         self._step.over = order.ends_step
         self.clock.move_to(cursor.position if self._open_rounds else order.samples, order.global_step)
 
@@ -74,6 +85,8 @@ class RoundTrainer:
         self._round = order.round
         strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
         self._open_rounds.append(strategy)
+        self.in_lockstep = isinstance(strategy, ExactSync) or order.membership.workers == 1
+        self.step_loss = None
         strategy.begin(order)
         self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
         self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else None)

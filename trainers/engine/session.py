@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import BatchOrder, Budget
+from shoal.protocol.progress import BatchOrder, Budget, Progress
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
@@ -150,6 +150,26 @@ class Session:
         return self._cursor.global_step
 
     @property
+    def in_lockstep(self) -> bool:
+        """In a hook: whether all workers took the step as one, and not each on its own gradients."""
+        return self._trainer.in_lockstep
+
+    @property
+    def weights_agree(self) -> bool:
+        """In a hook: whether all workers hold the same weights. They do at the budget's `average_every`."""
+        return self._trainer.weights_agree
+
+    @property
+    def step_loss(self) -> float | None:
+        """In a hook after an exact step: the mean loss of the whole batch."""
+        return self._trainer.step_loss
+
+    @property
+    def loss_factor(self) -> float:
+        """The loss scale, which is 1 without `scale_losses`."""
+        return self._trainer.stepper.loss_factor
+
+    @property
     def output_dir(self) -> Path:
         self._worker.role.await_files()
         folder = self._settings.output_dir if self._settings else Path("output")
@@ -160,6 +180,15 @@ class Session:
         if self._events:
             raise RuntimeError("Register state before loop.epochs(), where a newcomer receives the job's")
         self._worker.state.register(name, target, as_model=as_model)
+
+    def register_leaders(self, name: str, target: Stateful) -> None:
+        """Registers state in which workers may rightly differ. They take the leader's, without an event."""
+        self.register(name, target)
+        self._worker.state.let_differ(name)
+
+    def start_at(self, progress: Progress) -> None:
+        """Has a job that has no checkpoint begin here, with the state that the script has loaded itself."""
+        self._worker.start = progress
 
     def after_step(self, hook: Callable[[], object]) -> None:
         if self._events:
@@ -241,6 +270,22 @@ class Session:
         current.calls += 1
         current.optimizers.update(optimizers)
 
+    def add_gradients(self, backward: Callable[[], Tensor], divisor: float) -> None:
+        """Takes the place of `step`, for a framework that runs forward and backward passes as one call.
+
+        `backward` adds the gradient of the samples' summed loss, divided by `divisor` and multiplied by
+        `loss_factor`, and returns that loss without the factor. Earlier passes may have added some of it.
+        """
+        assert self._pass is not None
+        batch, self._pass.awaited = self._pass.batch, None
+        self._trainer.add_gradients(batch, backward, divisor)
+        self._upcoming = self._next_event()
+
+    def skip_epoch(self) -> None:
+        """Ends the epoch on every worker, as soon as what has been trained on is committed."""
+        self._accumulator.skipping = True
+        self._coordinator.send(m.SkipEpoch())
+
     def evaluate(self, key: str, dataset: Any, score: Scorer, batch_size: int) -> dict[str, Any]:
         """After an epoch's batches, workers that give the same `key` share the samples."""
         shared = self._settings and self._worker.closing_epoch and not self._in_epoch
@@ -290,7 +335,7 @@ class Session:
         if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
             self._accumulator.skipping = True
             if not self._stopping:
-                self._coordinator.send(m.SkipEpoch())
+                self.skip_epoch()
         while self._in_epoch:
             self._in_epoch = self._next_event() not in (None, LoopEvent.EPOCH_END)
 

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import Budget
+from shoal.protocol.progress import Budget, Progress
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.leader_role import LeaderRole
@@ -52,6 +52,8 @@ class Worker:
     stopwatch: Stopwatch
     checkpointer: Checkpointer | None = None
     watchdog: Watchdog | None = None
+    start: Progress | None = None
+    """Where a job without a checkpoint begins, if the script has resumed from a file of its own."""
     closing_epoch: bool = False
     """Whether the coordinator is waiting for the code that follows an epoch's batches."""
     _restart_may_be_meant: bool = True
@@ -159,9 +161,8 @@ class Worker:
             self.coordinator.send(m.Warned(_NOT_AVERAGED.format(name=name)))
         # Under local SGD, an average that a hook keeps has followed this worker's own steps.
         follows = digests and self.trainer.has_taken_local_steps and self.trainer.clock.hooks and not apart
-        self.coordinator.send(
-            m.Settled(digests, self.stopwatch.take(), self.state.networks() if follows else [])
-        )
+        following = self.state.following + (self.state.networks() if follows else [])
+        self.coordinator.send(m.Settled(digests, self.stopwatch.take(), following))
 
     # Taking the job's state.
 
@@ -175,6 +176,9 @@ class Worker:
         except CheckpointsUnreachable as error:
             self.coordinator.send(m.NodeUnfit(str(error)))
             return
+        if self.start and tree is None:
+            restored = replace(restored, progress=self.start)
+            self.cursor.position, self.cursor.global_step = self.start.samples, self.start.steps or 0
         if self.block.size > 1:
             self.block.broadcast_bytes(to_bytes(tree or self.state.capture()))
         if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.

@@ -44,6 +44,8 @@ class WorkerState:
         self._parts |= {"stepper": stepper, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}
         self._optional: set[str] = set()
+        self.following: list[str] = []
+        """The registered parts in which workers may rightly differ, as `digests` names them."""
         self.average: WeightAverage | None = None
         """What is downloaded in the model's place."""
 
@@ -58,6 +60,9 @@ class WorkerState:
                 raise ValueError(f"{self.average.name!r} is already registered as the model")
             self._parts["average"] = self.average = WeightAverage(name, target, self.weights)
         self.registered[name] = target
+
+    def let_differ(self, name: str) -> None:
+        self.following.append(_label(name))
 
     def frozen(self) -> dict[str, Tensor]:
         """The model's parameters that are not trained, and the average's copies of them."""

@@ -139,10 +139,10 @@ class Stepper:
         self._norm_read = None
         if not self.tally.samples:
             self._expected = max(samples, 1)
-            self.unit = self._expected / self._loss_factor
+            self.unit = self._expected / self.loss_factor
 
     @property
-    def _loss_factor(self) -> float:
+    def loss_factor(self) -> float:
         return self.loss_scale.factor if self.loss_scale else 1
 
     def hide_gradients(self) -> None:
@@ -161,7 +161,7 @@ class Stepper:
         """Counts a pass's loss, and returns the factor by which to multiply it."""
         tally = self.tally
         if weight and not tally.weight:  # The step's other passes will weigh about as much for each sample.
-            self.unit = weight * self._expected / samples / self._loss_factor
+            self.unit = weight * self._expected / samples / self.loss_factor
         tally.weighted |= weight is not None
         tally.weight += (weight := samples if weight is None else weight)
         tally.optimizers.update(dict.fromkeys(optimizers, samples))

@@ -8,8 +8,16 @@ from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.coordinator.state import TrainingState
 from shoal.spec import JobSpec
+from shoal.text import counted
 
 IDLE_WORKERS = "BatchNorm1d needs two samples on a worker, so some workers get none. Ask for fewer workers."
+
+
+def too_few_batches(batches: int) -> str:
+    return (
+        f"A step has work for only {counted(batches, 'worker')}, because this script's loss needs each "
+        "per-device batch whole. Lower workers.max, or use a smaller batch with more accumulation."
+    )
 
 
 def orders_differ(pass_number: int) -> str:

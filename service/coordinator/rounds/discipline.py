@@ -84,6 +84,14 @@ class Round:
         """The learning rates of the oldest worker that trained."""
         return next((work.rates for work in self.works if work.samples), None)
 
+    @property
+    def loss(self) -> float | None:
+        given = [
+            (w.loss, w.samples if w.weight is None else w.weight) for w in self.works if w.loss is not None
+        ]
+        weight = sum(own for _, own in given)
+        return sum(loss * own for loss, own in given) / weight if weight else None
+
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained
 

@@ -44,7 +44,9 @@ class Rounds:
         self.dealt += 1
         position, global_steps = ledger.position, [ledger.dealt_step]
         batches: list[_Batch] = []
-        while ledger.pending and len(batches) < plan.steps:
+        while (
+            ledger.pending and len(batches) < plan.steps and not ledger.budget.averages_within(global_steps)
+        ):
             blocks = participants(plan, len(batches), self.members)
             size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
             batches.append((ledger.lease(size), blocks))
@@ -117,7 +119,7 @@ class Rounds:
         else:
             resumes_at = min([ledger.dealt_step, *(later.global_steps[0] for later in self.open)])
             ledger.commit(round.samples, round.step_reached(resumes_at))
-            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates))
+            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates, loss=round.loss))
         if self.open:
             self.exchange()
         return None if following else round
