@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.worker_settings import read_worker_settings
+from shoal.reporting import checked_values
 from shoal.trainers import arguments, frameworks
 from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
@@ -27,8 +28,6 @@ Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
 Hook = TypeVar("Hook", bound=Callable[[], object])
 Schedule = LRScheduler | Callable[[int], float] | Any
 """The last is for timm's schedulers, which share no class with torch's."""
-
-_LONGEST_METRIC_NAME = 200
 
 
 def job_params() -> dict[str, Any]:
@@ -210,17 +209,7 @@ class Loop:
 
     def report(self, **metrics: SupportsFloat) -> None:
         """Records numbers at the job's present position. What several workers report there is averaged."""
-        values = {}
-        for name, value in metrics.items():
-            if not name.isprintable() or not 0 < len(name) <= _LONGEST_METRIC_NAME:
-                raise ValueError(
-                    f"A metric's name has 1 to {_LONGEST_METRIC_NAME} printable characters: {name!r}"
-                )
-            try:
-                values[name] = float(value.detach() if isinstance(value, Tensor) else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise TypeError(f"The metric {name!r} must be one number, not {value!r:.80}") from None
-        self._session.report(values)
+        self._session.report(checked_values(metrics))
 
     def stop(self) -> None:
         """Ends training on every worker, as soon as what has been trained on is committed."""

@@ -235,6 +235,10 @@ class Job(Submitted):
         return self.training.samples if self.training else 0
 
     @property
+    def unit(self) -> wire.Unit:
+        return self.training.unit if self.training else "samples"
+
+    @property
     def spent_budget(self) -> bool:
         return self.training is not None and 0 < self.training.total_samples <= self.samples
 

@@ -46,9 +46,11 @@ def metrics(
 def metrics_csv(context: Context, caller: Caller, job_id: str, *, name: str | None = None) -> Iterator[str]:
     """The same points, a page at a time. A refusal is raised at once."""
     first = metrics(context, caller, job_id, name=name, limit=wire.MAX_PAGE)
+    with context.database.read() as session:
+        position = "step" if find_job(session, caller, job_id).unit == "steps" else "samples"
 
     def pieces(page: wire.Page[wire.MetricPoint]) -> Iterator[str]:
-        yield spreadsheet.to_csv(["name", "samples", "value", "attempt", "at"], [])
+        yield spreadsheet.to_csv(["name", position, "value", "attempt", "at"], [])
         while True:
             yield spreadsheet.lines(
                 (p.name, p.samples, p.value, p.attempt, p.at.isoformat()) for p in page.items

@@ -180,10 +180,13 @@ def describe(job: tables.Job) -> wire.Job:
         wire.Job, job, worker_hours=job.worker_s / 3600, warnings=spec_warnings.find(job.spec)
     )
     if training := job.training:
-        described.total_samples, described.batch_size = training.total_samples or None, training.batch_size
-        described.epochs = training.epochs or None
-        described.epoch = training.epochs if job.spent_budget else training.epoch
-        described.sync = wire.Periods(local_steps=training.local_steps, block_rounds=training.block_rounds)
+        described.total_samples = training.total_samples or None
+        if training.unit == "samples":
+            described.batch_size, described.epochs = training.batch_size, training.epochs or None
+            described.epoch = training.epochs if job.spent_budget else training.epoch
+            described.sync = wire.Periods(
+                local_steps=training.local_steps, block_rounds=training.block_rounds
+            )
         described.time_s, described.sent_bytes = training.time_s, training.sent_bytes
         if job.state == JobState.RUNNING and training.samples_per_s:
             described.samples_per_s = training.samples_per_s

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal import reporting
 from shoal.protocol import messages as m
 from shoal.protocol.progress import BatchOrder, Budget, Progress
 from shoal.protocol.worker_settings import read_worker_settings
@@ -132,6 +133,7 @@ class Session:
         if settings:
             self._worker.checkpointer = Checkpointer(state, settings, coordinator)
             self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, cursor)
+            reporting.send_to_session(self.report)
 
         self._coordinator = coordinator
         self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None

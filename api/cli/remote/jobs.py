@@ -102,7 +102,8 @@ def metrics(
         print_json(list(client.metrics(job_id, name)))
     else:
         rows = [(point.name, point.samples, f"{point.value:.6g}") for point in client.metrics(job_id, name)]
-        say(format_table(["METRIC", "SAMPLES", "VALUE"], rows))
+        position = "STEP" if client.job(job_id).unit == "steps" else "SAMPLES"
+        say(format_table(["METRIC", position, "VALUE"], rows))
 
 
 def wait(job_id: JobId, as_json: AsJson = False) -> None:
