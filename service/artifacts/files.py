@@ -50,7 +50,7 @@ def store_upload(
         digest.update(chunk)
     upload = wire.Upload(digest=digest.hexdigest(), size_bytes=archive.tell())
     archive.seek(0)
-    with _outage_reported():
+    with outage_reported():
         context.storage.put(upload_key(upload.digest), archive)
     with suppress(IntegrityError), context.database.write() as session:  # It has been uploaded before.
         session.add(tables.Upload(**upload.model_dump(), tenant=tenant, created_at=time.time()))
@@ -96,7 +96,7 @@ def of_checkpoint(context: Context, job_id: str, name: str, file: str) -> Downlo
     """A checkpoint's file, for a caller whose right to it has been checked already."""
     store = CheckpointStore(context.storage, job_id)
     folder = store.key(name, "").rstrip("/")
-    with _outage_reported():
+    with outage_reported():
         if file == WEIGHTS and WEIGHTS_PART in context.storage.sizes(folder):
             return _whole_weights(store, name)
     return _download(context, folder, file, f"Checkpoint {name}")
@@ -108,8 +108,12 @@ def outputs(
     """The files that a job has left, by path."""
     with context.database.read() as session:
         find_job(session, caller, job_id)
-    with _outage_reported():
+    with outage_reported():
         sizes = context.storage.sizes(output_prefix(job_id))
+    return page_of(sizes, cursor, limit)
+
+
+def page_of(sizes: dict[str, int], cursor: str | None, limit: int) -> wire.Page[wire.Output]:
     page = paginate_names(sizes, cursor, limit)
     items = [wire.Output(path=path, size_bytes=sizes[path]) for path in page.items]
     return wire.Page[wire.Output](items=items, next=page.next)
@@ -139,21 +143,21 @@ def _whole_weights(store: CheckpointStore, name: str) -> Download:
 
 def _download(context: Context, folder: str, path: str, owner: str) -> Download:
     # Only a path that the folder's listing holds is opened, so none can lead out of it.
-    with _outage_reported():
+    with outage_reported():
         sizes = context.storage.sizes(folder)
     if path not in sizes:
         raise NotFound(f"{owner} has no file {path!r}.")
+    return Download(sizes[path], chunks_of(context, f"{folder}/{path}"))
 
-    def chunks() -> Iterator[bytes]:
-        with context.storage.read(f"{folder}/{path}") as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                yield chunk
 
-    return Download(sizes[path], chunks())
+def chunks_of(context: Context, key: str) -> Iterator[bytes]:
+    with context.storage.read(key) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
 
 
 @contextmanager
-def _outage_reported() -> Iterator[None]:
+def outage_reported() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,57 +1,44 @@
-"""The registry of models. A version refers to a job's checkpoint, and keeps it from being cleaned up."""
+"""The registry of models. A version keeps a job's checkpoint from being cleaned up, or copies its outputs."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
-from shoal.errors import Invalid, NotFound
+from shoal.errors import Conflict, Invalid, NotFound
 from shoal.model_wire import Model, NewModel
 from shoal.service.artifacts import files, retention
+from shoal.service.artifacts.output_copies import ABANDONED_S, ALL, OutputCopies
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
 from shoal.spec import Mode
-from shoal.storage.checkpoints import WEIGHTS
-from shoal.wire import Page
+from shoal.storage.stores import output_prefix
+from shoal.wire import JobState, Page
 
 _model, _share, _metric = tables.Model, tables.ModelShare, tables.ModelMetric
 
 
 def register(context: Context, caller: Caller, new: NewModel) -> Model:
-    """Registers a checkpoint as a model's next version. Repeating that gives the same version."""
+    """Registers a job's checkpoint or outputs as a model's next version. A repeat gives the same one."""
     with context.database.write() as session:
         job = find_job(session, caller, new.job, to_change=True)
         find_tenant(session, caller, job.tenant, lock=True)  # So that two get different versions.
-        checkpoint = retention.find(job, retention.list_kept(session, job.id, lock=True), new.checkpoint)
-        same_name = select(_model).filter_by(tenant=job.tenant, name=new.name)
-        row = session.scalar(same_name.filter_by(job_id=job.id, checkpoint=checkpoint.name, removed=False))
-        if row is None:
-            row = _model(
-                tenant=job.tenant,
-                name=new.name,
-                version=1 + (session.scalar(same_name.with_only_columns(func.max(_model.version))) or 0),
-                description=new.description,
-                created_at=time.time(),
-                created_by=caller.name,
-                job_id=job.id,
-                checkpoint=checkpoint.name,
-            )
-            session.add(row)
-            session.flush()
-            checkpoint.holds += 1
-            finite = {name: value for name, value in checkpoint.metrics.items() if math.isfinite(value)}
-            session.add_all(
-                _metric(model_id=row.id, name=name, value=value) for name, value in finite.items()
-            )
-            audit.record(session, caller, "model.register", job.tenant, row.reference, job.id)
-        return _describe(session, caller, [row])[0]
+        kept = retention.list_kept(session, job.id, lock=True)
+        if new.output is None and (kept or new.names_its_source):
+            checkpoint = retention.find(job, kept, new.checkpoint)
+            if not (row := _registered(session, job, new, checkpoint=checkpoint.name)):
+                row = _add(session, caller, job, new, checkpoint.metrics, checkpoint=checkpoint.name)
+                checkpoint.holds += 1
+            return _describe(session, caller, [row])[0]
+    with files.outage_reported():
+        return _register_outputs(context, caller, job, new)
 
 
 def get(context: Context, caller: Caller, tenant: str | None, model: str) -> Model:
@@ -87,13 +74,6 @@ def list_models(
         return Page[Model](items=_describe(session, caller, page.items), next=page.next)
 
 
-def weights(context: Context, caller: Caller, tenant: str | None, model: str) -> files.Download:
-    """A model's safetensors file."""
-    with context.database.read() as session:
-        row = find(session, caller, tenant, model)
-    return files.of_checkpoint(context, row.job_id, row.checkpoint, WEIGHTS)
-
-
 def share(
     context: Context, caller: Caller, tenant: str | None, model: str, other: str, *, shared: bool
 ) -> Model:
@@ -114,13 +94,14 @@ def share(
 
 
 def remove(context: Context, caller: Caller, tenant: str | None, model: str) -> None:
-    """Removes a version. Its number is never used again, and its checkpoint may be cleaned up."""
+    """Removes a version. Its number is never used again, and its files may be cleaned up."""
     with context.database.write() as session:
         row = _to_change(session, caller, tenant, model)
         if ":" not in model:
             raise Invalid(f"Say which version to remove, such as {row.name}:{row.version}.")
         row.removed = True
-        session.get_one(tables.Checkpoint, (row.job_id, row.checkpoint), with_for_update=True).holds -= 1
+        if row.checkpoint:
+            session.get_one(tables.Checkpoint, (row.job_id, row.checkpoint), with_for_update=True).holds -= 1
         find_job(session, caller, row.job_id).clean_up_at = time.time()
         audit.record(session, caller, "model.remove", row.tenant, row.reference)
 
@@ -133,6 +114,70 @@ def find(session: Session, caller: Caller, tenant: str | None, model: str) -> ta
         query = query.filter_by(version=int(version) if version.isdecimal() and len(version) < 10 else 0)
     if (row := session.scalar(query.order_by(_model.version.desc()).limit(1))) is None:
         raise NotFound(f"There is no model {f'{tenant}/{model}'!r}.")
+    return row
+
+
+def _register_outputs(context: Context, caller: Caller, job: tables.Job, new: NewModel) -> Model:
+    """The copy can take long, so it is made outside any transaction, and has no row until it is whole."""
+    copies = OutputCopies(context.storage, job.tenant, job.id)
+    if not (new.output or context.storage.listing(output_prefix(job.id))):
+        raise NotFound(f"Job {job.id} ({job.state}) has no checkpoint and no outputs. {job.reason}")
+    if not job.state.final:
+        raise Conflict(f"Job {job.id} is {job.state}. Its outputs can be registered once it has ended.")
+    if job.state != JobState.SUCCEEDED and new.output is None:
+        raise Conflict(
+            f"Job {job.id} ({job.state}) has no checkpoint, and its outputs may be unfinished. "
+            "To register them even so, name the output: `--output .` takes them all."
+        )
+    output, names = copies.select(new.output or ALL)
+    with context.database.write() as session:
+        job = find_job(session, caller, job.id, to_change=True)
+        if row := _registered(session, job, new, output=output):
+            return _describe(session, caller, [row])[0]
+        job.clean_up_at = job.clean_up_at or time.time() + ABANDONED_S  # In case this server stops midway.
+    copy_id, size_bytes = copies.make(names)
+    with context.database.write() as session:
+        job = find_job(session, caller, job.id, to_change=True)
+        find_tenant(session, caller, job.tenant, lock=True)
+        if not (row := _registered(session, job, new, output=output)):
+            copy = {"copy_id": copy_id, "file_count": len(names), "size_bytes": size_bytes}
+            row = _add(session, caller, job, new, job.metrics, checkpoint="", output=output, **copy)
+        model = _describe(session, caller, [row])[0]
+    if row.copy_id != copy_id:  # The same request, sent twice, has overtaken this one.
+        copies.delete(copy_id)
+    return model
+
+
+def _registered(session: Session, job: tables.Job, new: NewModel, **source: str) -> tables.Model | None:
+    same = select(_model).filter_by(tenant=job.tenant, name=new.name, job_id=job.id, removed=False)
+    return session.scalar(same.filter_by(**source))
+
+
+def _add(
+    session: Session,
+    caller: Caller,
+    job: tables.Job,
+    new: NewModel,
+    metrics: Mapping[str, float],
+    **source: object,
+) -> tables.Model:
+    """Adds the next version. The tenant must be locked."""
+    newest = session.scalar(select(func.max(_model.version)).filter_by(tenant=job.tenant, name=new.name))
+    row = _model(
+        tenant=job.tenant,
+        name=new.name,
+        version=1 + (newest or 0),
+        description=new.description,
+        created_at=time.time(),
+        created_by=caller.name,
+        job_id=job.id,
+        **source,
+    )
+    session.add(row)
+    session.flush()
+    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    session.add_all(_metric(model_id=row.id, name=name, value=value) for name, value in finite.items())
+    audit.record(session, caller, "model.register", job.tenant, row.reference, job.id)
     return row
 
 
@@ -153,12 +198,16 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
     ids = [row.id for row in rows]
     shares = session.scalars(select(_share).where(_share.model_id.in_(ids)).order_by(_share.tenant)).all()
     saved = (tables.Checkpoint.job_id == _model.job_id) & (tables.Checkpoint.name == _model.checkpoint)
-    origins = select(_model.id, tables.Job.spec, tables.Checkpoint).join_from(_model, tables.Job)
-    found = session.execute(origins.join(tables.Checkpoint, saved).where(_model.id.in_(ids)))
-    lineage = {model_id: (spec, checkpoint) for model_id, spec, checkpoint in found}
+    origins = (
+        select(_model.id, tables.Job, tables.Checkpoint, tables.Trial.search_id)
+        .join_from(_model, tables.Job)
+        .outerjoin(tables.Checkpoint, saved)
+        .outerjoin(tables.Trial, tables.Trial.job_id == _model.job_id)
+    )
+    lineage = {model_id: origin for model_id, *origin in session.execute(origins.where(_model.id.in_(ids)))}
     described = []
     for row in rows:
-        (spec, checkpoint), own = lineage[row.id], caller.has(Role.VIEWER, row.tenant)
+        (job, checkpoint, search_id), own = lineage[row.id], caller.has(Role.VIEWER, row.tenant)
         others = [one.tenant for one in shares if one.model_id == row.id]
         described.append(
             Model(
@@ -169,11 +218,15 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
                 created_at=datetime.fromtimestamp(row.created_at, UTC),
                 created_by=row.created_by if own else None,
                 job=row.job_id if own else None,
-                checkpoint=row.checkpoint if own else None,
-                spec=spec if own else None,
-                code=spec.code,
-                samples=checkpoint.samples,
-                metrics=checkpoint.metrics,
+                search=search_id if own else None,
+                checkpoint=row.checkpoint if own and checkpoint else None,
+                output=row.output,
+                file_count=row.file_count,
+                size_bytes=row.size_bytes,
+                spec=job.spec if own else None,
+                code=job.spec.code,
+                samples=(checkpoint or job).samples,
+                metrics=(checkpoint or job).metrics,
                 shared_with=[other for other in others if own or caller.has(Role.VIEWER, other)],
             )
         )

@@ -1,4 +1,4 @@
-"""Which of a job's checkpoints are listed and kept, and the deletion of the rest."""
+"""Which of a job's checkpoints are listed and kept, and the deletion of the rest and of unused copies."""
 
 import logging
 import math
@@ -10,6 +10,7 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from shoal.errors import NotFound, Unavailable
+from shoal.service.artifacts.output_copies import OutputCopies
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.spec import Goal
@@ -77,13 +78,13 @@ def clean_up(context: Context) -> None:
     with context.database.read() as session:
         due = session.scalars(select(tables.Job).where(tables.Job.clean_up_at <= time.time())).all()
     for job in due:
-        again_at = None
         try:
             _clean_up_job(context, job.id, job.tenant)
+            again_at = _clean_up_copies(context, job) if job.state.final else None
         except Unavailable:
             raise
         except Exception as error:  # One job's trouble must not hold up the others'.
-            _log.warning("The checkpoints of job %s cannot be cleaned up yet: %s", job.id, error)
+            _log.warning("The files of job %s cannot be cleaned up yet: %s", job.id, error)
             again_at = time.time() + _RETRY_S
         with context.lease.write() as session:
             # If it has come due again meanwhile, it stays due.
@@ -120,6 +121,12 @@ def _clean_up_job(context: Context, job_id: str, tenant: str) -> None:
         session.execute(
             delete(tables.Checkpoint).filter_by(job_id=job_id).where(tables.Checkpoint.name.in_(discarded))
         )
+
+
+def _clean_up_copies(context: Context, job: tables.Job) -> float | None:
+    with context.database.read() as session:
+        models = session.scalars(select(tables.Model).filter_by(tenant=job.tenant, job_id=job.id)).all()
+    return OutputCopies(context.storage, job.tenant, job.id).clean_up(models)
 
 
 def _discard_surplus(session: Session, job: tables.Job) -> Sequence[str]:

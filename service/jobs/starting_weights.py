@@ -6,6 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
+from shoal.errors import Invalid
 from shoal.service.artifacts import registry, retention
 from shoal.service.db import tables
 from shoal.service.identity.auth import Caller, find_job
@@ -23,6 +24,11 @@ def resolve(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
     if start.model:
         owner, _, name = start.model.rpartition("/")
         model = registry.find(session, tenant, owner, name)
+        if not model.checkpoint:
+            raise Invalid(
+                f"start_from: model {model.reference} holds output files, and only a checkpoint's weights "
+                "can start a job. Download the model, and have the script load it."
+            )
         job_id, wanted = model.job_id, model.checkpoint
     else:
         job_id, wanted = find_job(session, tenant, start.job or "").id, start.checkpoint or "latest"

@@ -30,6 +30,7 @@ from shoal.spec import JobSpec, Mode
 from shoal.specfile import revised
 
 _POLL_S = 0.5
+_COPY_S = 3600.0
 _log = logging.getLogger(__name__)
 
 
@@ -209,7 +210,7 @@ class Client:
         return self._api.send(wire.Checkpoint, "PATCH", route("jobs", job_id, "checkpoints", name), patch)
 
     def outputs(self, job_id: str) -> Iterator[wire.Output]:
-        """The files that a job left in its output folder."""
+        """The files that a job left in `./output`, and in its spec's `outputs`."""
         return self._api.items(wire.Output, route("jobs", job_id, "outputs"))
 
     def download(self, job_id: str, folder: str | Path, *, checkpoint: str | None = None) -> list[Path]:
@@ -222,8 +223,9 @@ class Client:
         return [self._api.download(route("jobs", job_id, *parts, name), Path(folder), name) for name in names]
 
     def register_model(self, model: NewModel) -> Model:
-        """Keeps a job's checkpoint as the next version of a name."""
-        return self._api.send(Model, "POST", route("models"), model)
+        """Keeps a job's checkpoint or outputs, or a search's best trial's, as the next version of a name."""
+        # The server answers once it has copied the outputs.
+        return self._api.with_timeout(_COPY_S).send(Model, "POST", route("models"), model)
 
     def model(self, reference: str) -> Model:
         """A model, by `NAME` or `TENANT/NAME`. Add `:VERSION` for any version but the newest."""
@@ -254,10 +256,19 @@ class Client:
             rows[name] = [next(known) if one.spec else None for one in models]
         return rows
 
+    def model_files(self, reference: str) -> Iterator[wire.Output]:
+        """A model's files, by path."""
+        return self._api.items(wire.Output, _model_route(reference, "files"))
+
     def download_model(self, reference: str, folder: str | Path) -> Path:
-        """Saves a model's weights in a folder, as `model.safetensors`."""
-        name = "model.safetensors"
-        return self._api.download(_model_route(reference, name), Path(folder), name)
+        """Saves a model in a folder. Returns its `model.safetensors`, or for outputs the folder."""
+        model, folder = self.model(reference), Path(folder)  # A newer version may appear meanwhile.
+        if model.output is None:
+            name = "model.safetensors"
+            return self._api.download(_model_route(model.reference, name), folder, name)
+        for file in list(self.model_files(model.reference)):
+            self._api.download(_model_route(model.reference, "files", file.path), folder, file.path)
+        return folder
 
     def share_model(self, reference: str, tenant: str, shared: bool = True) -> Model:
         """Lets another tenant see a version, download it and start jobs from it; or stops sharing it."""

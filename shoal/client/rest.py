@@ -1,5 +1,6 @@
 """Sends requests to the REST API, and turns its replies into models, files and errors."""
 
+import copy
 import io
 import re
 import ssl
@@ -7,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 import httpx
@@ -52,6 +53,13 @@ class RestApi:
             raise Invalid("the proxy's URL is malformed: give one such as http://127.0.0.1:3128")
         self._url, self._token, self._proxy = credentials.url, credentials.token, proxy or None
         self._timeout_s, self._patience_s = timeout_s, patience_s
+        self._answer_s = timeout_s
+
+    def with_timeout(self, least_s: float) -> Self:
+        """The same API, for a request whose answer may take at least this long."""
+        patient = copy.copy(self)
+        patient._answer_s = max(self._answer_s, least_s)
+        return patient
 
     def get(self, kind: type[Reply], url: httpx.URL) -> Reply:
         return self.send(kind, "GET", url)
@@ -115,7 +123,7 @@ class RestApi:
         elif body:
             body.seek(0)
             content, headers["Content-Type"] = body, "application/gzip"
-        options = {"timeout": httpx.Timeout(self._timeout_s).as_dict()}
+        options = {"timeout": httpx.Timeout(self._timeout_s, read=self._answer_s).as_dict()}
         request = httpx.Request(
             method, f"{self._url}{url}", headers=headers, content=content, extensions=options
         )

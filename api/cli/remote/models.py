@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant, validated
+from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant, validated
 from shoal.api.cli.output import format_fields, format_metrics, format_table, print_result, say
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
+from shoal.text import format_bytes
 
 app = typer.Typer(help="List, register, compare, share and download models.")
 
@@ -42,13 +43,18 @@ def _list(
 @app.command()
 def register(
     name: Annotated[str, typer.Argument(help="It becomes this name's next version.")],
-    job_id: JobId,
-    checkpoint: Annotated[str, typer.Option(help="latest, best or a name.")] = "latest",
+    job_id: Annotated[str, typer.Argument(metavar="JOB", help="A job, or a search for its best trial.")],
+    checkpoint: Annotated[str | None, typer.Option(help="latest, best or a name.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A folder or a file among its outputs, or . for all.")
+    ] = None,
     description: Annotated[str, typer.Option(help="A note for its users.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Keep a job's checkpoint as a model."""
-    new = validated(NewModel, name=name, job=job_id, checkpoint=checkpoint, description=description)
+    """Keep a job's latest checkpoint as a model, or its outputs if it has none."""
+    source = {"checkpoint": checkpoint, "output": output}
+    given = {field: value for field, value in source.items() if value is not None}
+    new = validated(NewModel, name=name, job=job_id, description=description, **given)
     _print(Client().register_model(new), as_json)
 
 
@@ -73,7 +79,7 @@ def download(
     reference: Reference,
     folder: Annotated[Path | None, typer.Argument(help="By default NAME-VERSION.")] = None,
 ) -> None:
-    """Save a model's weights as safetensors."""
+    """Save a model's files: its weights as safetensors, or the outputs that it holds."""
     client = Client()
     model = client.model(reference)
     say(str(client.download_model(model.reference, folder or f"{model.name}-{model.version}")))
@@ -103,7 +109,10 @@ def _print(model: Model, as_json: bool) -> None:
         "metrics": format_metrics(model.metrics),
         "samples": f"{model.samples:,}",
         "job": model.job,
+        "search": model.search,
         "checkpoint": model.checkpoint,
+        "output": "all" if model.output == "." else model.output,
+        "files": model.output and f"{model.file_count:,}, {format_bytes(model.size_bytes or 0)}",
         "code": model.code,
         "registered": f"{model.created_at.astimezone():%Y-%m-%d %H:%M}",
         "by": model.created_by,

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from shoal.api.rest.bodies import ArchiveBody, Body
 from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
@@ -17,6 +18,15 @@ router = APIRouter(tags=["files"])
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _TAKES_ARCHIVE = {"requestBody": {"required": True, "content": {"application/gzip": _BINARY}}}
 GIVES_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": _BINARY}}}
+
+
+class _FilePath(PathConvertor):
+    """Unlike Starlette's `path`, it takes a name with a line break as it is."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("file_path", _FilePath())
 
 
 class CsvResponse(Response):
@@ -65,11 +75,11 @@ def get_checkpoint_file(
 
 @router.get("/jobs/{job_id}/outputs")
 def list_outputs(service: TheService, caller: Caller, job_id: str, page: LongPaging) -> Page[Output]:
-    """The files that the job left in its output folder."""
+    """The files that the job left in `./output`, and in its spec's `outputs`."""
     return files.outputs(service, caller, job_id, **page)
 
 
-@router.get("/jobs/{job_id}/outputs/{path:path}", response_class=StreamingResponse, responses=GIVES_FILE)
+@router.get("/jobs/{job_id}/outputs/{path:file_path}", response_class=StreamingResponse, responses=GIVES_FILE)
 def get_output(service: TheService, caller: Caller, job_id: str, path: str) -> StreamingResponse:
     """One of the job's outputs."""
     return attachment(files.output_file(service, caller, job_id, path), path.rpartition("/")[2])

@@ -6,13 +6,14 @@ from fastapi import APIRouter, Path, Query
 from fastapi.responses import StreamingResponse
 
 from shoal.api.rest.bodies import Body
-from shoal.api.rest.inputs import Caller, Paging, TheService
+from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
 from shoal.api.rest.routes.files import GIVES_FILE, attachment
 from shoal.model_wire import Model, NewModel
-from shoal.service.artifacts import registry
+from shoal.service.artifacts import model_files, registry
+from shoal.service.searches import best_model
 from shoal.spec import Mode
 from shoal.storage.checkpoints import WEIGHTS
-from shoal.wire import Page
+from shoal.wire import Output, Page
 
 router = APIRouter(prefix="/models", tags=["models"])
 
@@ -23,8 +24,8 @@ Bound = Annotated[float | None, Query(allow_inf_nan=False, description="A bound 
 
 @router.post("", status_code=201)
 def register_model(service: TheService, caller: Caller, body: Body[NewModel]) -> Model:
-    """Registers a checkpoint as the next version of a name. Safe to repeat."""
-    return registry.register(service, caller, body)
+    """Registers a job's checkpoint or outputs as the next version of a name. Safe to repeat."""
+    return best_model.register(service, caller, body)
 
 
 @router.get("")
@@ -62,7 +63,31 @@ def get_weights(
     service: TheService, caller: Caller, model: Reference, tenant: Owner = None
 ) -> StreamingResponse:
     """The model's state dict."""
-    return attachment(registry.weights(service, caller, tenant, model), WEIGHTS)
+    return attachment(model_files.file(service, caller, tenant, model, WEIGHTS), WEIGHTS)
+
+
+@router.get("/{model}/files")
+def list_model_files(
+    service: TheService, caller: Caller, model: Reference, page: LongPaging, tenant: Owner = None
+) -> Page[Output]:
+    """The model's files."""
+    return model_files.list_files(service, caller, tenant, model, **page)
+
+
+@router.get("/{model}/files/{path:file_path}", response_class=StreamingResponse, responses=GIVES_FILE)
+def get_model_file(
+    service: TheService, caller: Caller, model: Reference, path: str, tenant: Owner = None
+) -> StreamingResponse:
+    """One of the model's files."""
+    return attachment(model_files.file(service, caller, tenant, model, path), path.rpartition("/")[2])
+
+
+@router.get("/{model}/files.tar", response_class=StreamingResponse, responses=GIVES_FILE)
+def get_model_archive(
+    service: TheService, caller: Caller, model: Reference, tenant: Owner = None
+) -> StreamingResponse:
+    """All the model's files, as a tar archive of the folder `NAME-VERSION`."""
+    return attachment(*model_files.archive(service, caller, tenant, model))
 
 
 @router.put("/{model}/shares/{other}")

@@ -74,6 +74,9 @@ RULES = {
     "GET /v1/jobs/{job_id}/metrics.csv": Rule(VIEWER),
     "GET /v1/models/{model}": Rule(VIEWER, query=OWNER),
     "GET /v1/models/{model}/model.safetensors": Rule(VIEWER, query=OWNER),
+    "GET /v1/models/{model}/files": Rule(VIEWER, query=OWNER),
+    "GET /v1/models/{model}/files/{path}": Rule(VIEWER, query=OWNER),
+    "GET /v1/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
     "GET /v1/audit": Rule(ADMIN_HERE, query=f"tenant={TENANT}"),
     "GET /v1/users": Rule(CLUSTER_ADMIN),
     "GET /ui/": Rule(NOBODY),
@@ -84,6 +87,7 @@ RULES = {
     "GET /ui/searches": Rule(OUTSIDER),
     "GET /ui/models": Rule(OUTSIDER),
     "GET /ui/models/{model}/weights": Rule(VIEWER, query=OWNER),
+    "GET /ui/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
     "GET /ui/cluster": Rule(OUTSIDER),
     "GET /ui/cluster/charts/use": Rule(VIEWER, query=f"tenant={TENANT}&resource=cpus&period=hour"),
     "GET /ui/compare": Rule(VIEWER, query="job={job_id}"),
@@ -102,6 +106,7 @@ RULES = {
     "GET /ui/submit": Rule(MEMBER, query="like={job_id}"),
     "POST /ui/submit": Rule(MEMBER, SPEC),
     "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
+    "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
     "POST /ui/jobs/{job_id}/scale": Rule(MEMBER, {"workers.max": "2"}),
     "POST /ui/jobs/{job_id}/{action}": Rule(MEMBER),
     "POST /ui/searches/{search_id}/{action}": Rule(MEMBER),
@@ -213,14 +218,16 @@ def signed_in(app, service, who):
 def send(client, route, things, folder):
     method, path = route.split()
     rule, name = RULES[route], TENANT if "/tenants/" in path else CHECKPOINT
+    if "/files/" in path:
+        things = things | {"path": things["file"]}
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()
         (folder / "train.py").write_text("pass")
         archive.pack(folder, packed := io.BytesIO())
         return client.post(address, content=packed.getvalue())
-    if route == "POST /v1/models":
-        return client.post(address, json=rule.body | {"job": things["job_id"]})
+    if route in ("POST /v1/models", "POST /ui/models"):
+        rule = rule._replace(body=rule.body | {"job": things["job_id"]})
     if route == "POST /ui/sign-in":
         return client.post(address, data={"token": client.headers["Authorization"].split()[1]})
     return client.request(method, address, **{"data" if path.startswith("/ui") else "json": rule.body})

@@ -9,7 +9,7 @@ import safetensors.torch
 from shoal.client import Client
 from shoal.errors import NotFound, ShoalError
 from shoal.model_wire import NewModel
-from shoal.service.artifacts import files, registry, retention
+from shoal.service.artifacts import files, model_files, registry, retention
 from shoal.service.coordinator.control import Damaged
 from shoal.storage.checkpoints import WEIGHTS
 from shoal.storage.frozen import FrozenStore
@@ -79,7 +79,7 @@ def test_the_base_stays_until_no_checkpoint_or_model_needs_it(service, tmp_path)
     assert len(stored_after_clean_up(service)) == 2
     discard_all(service, second)
     assert len(stored_after_clean_up(service)) == 2
-    content = b"".join(registry.weights(service, ADMIN, None, "tuned").chunks)
+    content = b"".join(model_files.file(service, ADMIN, None, "tuned", "model.safetensors").chunks)
     assert_same(safetensors.torch.load(content), run.seen[0])
 
     registry.remove(service, ADMIN, None, "tuned:1")

@@ -2,7 +2,7 @@ import pytest
 
 from shoal.errors import Forbidden, Invalid, NotFound
 from shoal.model_wire import NewModel
-from shoal.service.artifacts import files, registry, retention
+from shoal.service.artifacts import files, model_files, registry, retention
 from shoal.service.identity.auth import authenticate
 from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN, settle, submit
@@ -25,7 +25,7 @@ def kept(service, job):
 
 
 def weights(service, caller, model):
-    return b"".join(registry.weights(service, caller, "default", model).chunks)
+    return b"".join(model_files.file(service, caller, "default", model, "model.safetensors").chunks)
 
 
 def test_a_start_and_a_model_survive_the_clean_up_of_a_job_that_keeps_one(service):
