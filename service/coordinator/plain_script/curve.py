@@ -63,6 +63,11 @@ class ScriptCurve:
         """The highest step that has been recorded since the last rewind."""
         self._highest_forgotten = -1
 
+    @property
+    def went_back(self) -> bool:
+        """Whether a writer has returned to a step that it had passed."""
+        return self._rewinds > 0
+
     def add(self, writer: Writer, step: int, value: float, now: float) -> None:
         """A writer's second value at its present step replaces its first."""
         place = self._move(writer, step)

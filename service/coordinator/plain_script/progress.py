@@ -19,7 +19,8 @@ class ScriptProgress:
         self._total = 0
         self._from_zero = False
         self._precedence = -1
-        self._steps_with_total = 0
+        self._first_with_total: int | None = None
+        """The first step that came with a total."""
         self._marks: deque[tuple[float, int]] = deque()
         """The times at which it reached some recent steps."""
 
@@ -46,14 +47,17 @@ class ScriptProgress:
 
     def note(self, report: ScriptReport, now: float) -> None:
         self._total = report.total_steps or self._total
-        self._steps_with_total += bool(report.total_steps and report.step)
+        if not report.values and report.origin != "step":
+            return
+        if report.total_steps and self._first_with_total is None:
+            self._first_with_total = report.step
         # A total that is given only once, at the start, is for the steps of the calls that follow.
-        with_total = bool(report.total_steps) and self._steps_with_total > 1
+        with_total = bool(report.total_steps) and report.step != self._first_with_total
         precedence = 3 if with_total else ("count", "tensorboard", "step").index(report.origin)
-        if precedence > self._precedence and (report.values or report.origin == "step"):
-            if not (with_total and report.step >= self._step):
-                self._from_zero = report.step == 0 or (with_total and self._from_zero)
+        if precedence > self._precedence:
+            if not (with_total and self._step == self._first_with_total):  # It now follows another count.
                 self._marks.clear()
+            self._from_zero = (self._first_with_total if with_total else report.step) == 0
             self._precedence, self._step = precedence, report.step
         elif precedence == self._precedence and report.step > self._step:
             self._step = report.step

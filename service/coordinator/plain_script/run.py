@@ -6,7 +6,7 @@ from dataclasses import replace
 from shoal.protocol.progress import Verdicts
 from shoal.reporting import MOST_NAMES
 from shoal.service.coordinator.block import BlockHandle
-from shoal.service.coordinator.control import MetricPoint, StepTiming, TrainingStatus
+from shoal.service.coordinator.control import Event, MetricPoint, StepTiming, TrainingStatus
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.plain_script.curve import Point, ScriptCurve, Writer
@@ -32,6 +32,7 @@ class ScriptRun:
         self._values_judged = 0
         self._curves: dict[str, ScriptCurve] = {}
         self._reported_directly: set[str] = set()
+        self._warned_of_going_back = False
         self._timed = -math.inf, 0
         """When the last timing was recorded, and at which step."""
 
@@ -49,6 +50,8 @@ class ScriptRun:
             for name, value in report.values.items():
                 if curve := self._curve_for(name, block, direct=report.origin != "tensorboard"):
                     curve.add(writer, report.step, value, now)
+                    if curve.went_back and not self._warned_of_going_back:
+                        self._warn_of_going_back(name, report.step)
         self.record()
 
     def record(self, *, everything: bool = False) -> None:
@@ -91,6 +94,14 @@ class ScriptRun:
         if name not in self._curves:
             self._curves[name] = ScriptCurve(block.size)
         return self._curves[name] if direct or name not in self._reported_directly else None
+
+    def _warn_of_going_back(self, name: str, step: int) -> None:
+        self._warned_of_going_back = True
+        message = (
+            f"The script went back to step {step:,} for {name!r}, so the later values of that curve are "
+            "replaced. To keep them all, count steps from the start of the script, and not of each epoch."
+        )
+        self._outbox.add(Event(self._clock(), "warning", message, self.progress.done))
 
     def _judge(self, rule: StopRule, recorded: MetricPoint, point: Point) -> None:
         if point.rewinds and not self.verdicts.stop_reason:
