@@ -99,6 +99,7 @@ def test_a_stop_rule_ends_a_script_once_it_has_written_its_model(client, submit,
     assert job.state == "succeeded"
     assert job.reason == "Stopped early: loss has not improved for 2 values. It reached step 4."
     assert [(output.path, output.size_bytes) for output in client.outputs(job.id)] == [("model.bin", 200)]
+    assert said(client, job.id, "warning") == []
 
 
 def test_a_script_that_crashes_as_it_is_stopped_has_failed(client, submit):
@@ -140,6 +141,7 @@ def test_tensorboard_files_become_curves_while_it_runs_and_only_once(client, sub
     assert job.reason == "Stopped early: Loss/val reached 1, and its target was 1. It reached step 3."
     points = [(point.samples, point.value, point.attempt) for point in client.metrics(job.id)]
     assert points == [(0, 4, 1), (1, 3, 1), (2, 2, 2), (3, 1, 2)]
+    assert said(client, job.id, "warning")[0].startswith("The script was stopped before it had saved")
 
 
 def test_with_a_loop_reports_are_at_the_jobs_position_and_tensorboard_adds_nothing(client, submit):

@@ -38,6 +38,8 @@ class CoordinatorConnection:
 
     def __init__(self, address: str, hello: Supervising, command: Command | None) -> None:
         self.kill_at_s: float | None = None
+        self.stopped_early = False
+        """Whether the command was told to end because its training should, and not to make way."""
         self.output_roots: Callable[[], list[Path]] = list
         self._command = command
         self._memory_kills = MemoryKills()
@@ -98,6 +100,7 @@ class CoordinatorConnection:
         with suppress(OSError, ValueError):
             while True:
                 if (order := self._channel.receive()).spare_outputs:
+                    self.stopped_early = True
                     threading.Thread(
                         target=self._terminate_between_writes, args=[order.grace_s], daemon=True
                     ).start()

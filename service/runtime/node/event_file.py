@@ -22,7 +22,7 @@ _LONGEST_RECORD = 256 << 10
 """A longer record holds pictures or a graph, and is passed over unread."""
 
 # Field numbers, by message.
-_EVENT_STEP, _EVENT_SUMMARY = 2, 5
+_EVENT_TIME, _EVENT_STEP, _EVENT_SUMMARY = 1, 2, 5
 _SUMMARY_VALUE = 1
 _VALUE_TAG, _VALUE_SIMPLE, _VALUE_TENSOR = 1, 2, 8
 _TENSOR_DTYPE, _TENSOR_SHAPE, _TENSOR_CONTENT = 1, 2, 4
@@ -36,12 +36,18 @@ class Damaged(Exception):
 
 
 class EventFile:
-    def __init__(self, path: Path) -> None:
+    """A file that was begun before the time `since` has no scalars: it is a copy of some other run's."""
+
+    def __init__(self, path: Path, since: float) -> None:
         self._path = path
+        self._since = since
         self._offset = 0
+        self._is_old = False
 
     def read(self) -> Iterator[tuple[int, dict[str, float]]]:
         """The step and scalars of each whole record that is new. Raises `OSError` or `Damaged`."""
+        if self._is_old:
+            return
         # Without O_NONBLOCK, a pipe of this name would hold the supervisor for ever.
         with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -64,19 +70,27 @@ class EventFile:
             step = 0
             scalars: dict[str, float] = {}
             if length <= _LONGEST_RECORD:
-                step, scalars = _scalars_in(record := file.read(length))
+                event = dict(_fields(record := file.read(length)))
+                if self._offset == 0 and 0 < _time_of(event) < self._since:
+                    self._is_old = True
+                    return
+                step, scalars = int(event.get(_EVENT_STEP, 0)), _scalars_in(event)
                 if scalars:
                     _verify(record, *_CHECKSUM.unpack(file.read(_CHECKSUM.size)))
             self._offset = end
             yield step, scalars
 
 
-def _scalars_in(record: bytes) -> tuple[int, dict[str, float]]:
-    event, scalars = dict(_fields(record)), {}
+def _time_of(event: dict[int, Any]) -> float:
+    return float(struct.unpack("<d", struct.pack("<Q", event.get(_EVENT_TIME, 0)))[0])
+
+
+def _scalars_in(event: dict[int, Any]) -> dict[str, float]:
+    scalars = {}
     for number, encoded in _fields(event.get(_EVENT_SUMMARY, b"")):
         if number == _SUMMARY_VALUE and (scalar := _scalar_in(value := dict(_fields(encoded)))) is not None:
             scalars[str(value.get(_VALUE_TAG, b""), errors="replace")] = scalar
-    return int(event.get(_EVENT_STEP, 0)), scalars
+    return scalars
 
 
 def _scalar_in(value: dict[int, Any]) -> float | None:

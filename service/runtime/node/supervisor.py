@@ -22,6 +22,7 @@ from shoal.service.runtime.node.output_keeper import stored_periodically
 from shoal.service.runtime.node.report_file import ReportFile
 from shoal.service.runtime.node.report_relay import ReportRelay
 from shoal.service.runtime.node.tensorboard_runs import TensorBoardRuns
+from shoal.service.runtime.node.unfinished_outputs import warn_if_nothing_saved
 from shoal.service.runtime.node.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
 from shoal.storage.output_folder.storing import ScriptState
@@ -147,6 +148,9 @@ class Supervisor:
                 time.sleep(0.02)
             script = _state_after(exit, command, connection.kill_at_s)
             last_lines = self._kill_leftovers(connection, relay)
+        # A search's poor trials are stopped too, but nobody misses their models.
+        if connection.stopped_early and assignment.spec.stop and self._placement.rank == 0:
+            warn_if_nothing_saved(output.own_files, connection.warn)
         error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
             for warning in workspace.store_output(script, connection.is_up):

@@ -13,6 +13,10 @@ from shoal.service.runtime.node.event_file import Damaged, EventFile
 MOST_FILES = 1000
 _SPLIT = re.compile(r"train(ing)?|val(id|idation)?|eval(uation)?|test(ing)?|dev", re.IGNORECASE)
 _MOST_CURVES = 10 * reporting.MOST_NAMES
+_PLACEHOLDER = {"hp_metric": -1}
+"""Lightning writes this before it trains, only so that TensorBoard shows the hyperparameters."""
+_HEAD_START_S = 60.0
+"""More than the command can have run before its files are first looked for."""
 
 
 class TensorBoardRuns:
@@ -20,6 +24,7 @@ class TensorBoardRuns:
 
     def __init__(self, outputs: Callable[[], Mapping[str, Path]]) -> None:
         self._outputs = outputs
+        self._since = time.time() - _HEAD_START_S
         self._files: dict[PurePosixPath, EventFile] = {}
         self._runs: set[PurePosixPath] = set()
         """The folders that hold event files."""
@@ -35,7 +40,8 @@ class TensorBoardRuns:
         for path, file in sorted(self._files.items()):
             try:
                 for step, scalars in file.read():
-                    if scalars and step <= reporting.LAST_STEP:  # A negative step is read as a huge one.
+                    # A negative step is read as a huge one.
+                    if scalars and scalars != _PLACEHOLDER and step <= reporting.LAST_STEP:
                         values = {self._name(path.parent, tag): value for tag, value in scalars.items()}
                         yield ScriptReport(str(path)[-100:], "tensorboard", step, values)
                     if time.monotonic() > deadline_s:
@@ -52,7 +58,7 @@ class TensorBoardRuns:
                 if len(self._files) == MOST_FILES:
                     warn(f"Only the first {MOST_FILES:,} TensorBoard files become curves.")
                     return
-                self._files[path] = EventFile(local)
+                self._files[path] = EventFile(local, self._since)
                 self._runs.add(path.parent)
 
     def _name(self, run: PurePosixPath, tag: str) -> str:

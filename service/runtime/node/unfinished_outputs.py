@@ -1,7 +1,8 @@
-"""Finds the output files that SIGTERM would leave half written, such as a model that is being saved."""
+"""What SIGTERM can cost a script: a model that is half written, or one that it never came to save."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 _RECENT_S = 2.0
@@ -15,8 +16,21 @@ def unfinished(open_for_writing: Iterable[Path], roots: list[Path]) -> list[Path
     return [path for path in open_for_writing if any(map(path.is_relative_to, kept)) and _is_unfinished(path)]
 
 
+def warn_if_nothing_saved(outputs: Callable[[], Iterable[str]], warn: Callable[[str], None]) -> None:
+    with suppress(OSError):
+        if all(map(_is_appended, outputs())):
+            warn(
+                "The script was stopped before it had saved anything. To keep its model, have it write "
+                "to ./output whenever it reports, or when it gets SIGTERM."
+            )
+
+
+def _is_appended(name: str) -> bool:
+    return any(mark in name for mark in _APPENDED_RECORDS)
+
+
 def _is_unfinished(path: Path) -> bool:
-    if any(mark in path.name for mark in _APPENDED_RECORDS):
+    if _is_appended(path.name):
         return False
     try:
         if time.time() - path.stat().st_mtime > _RECENT_S:
