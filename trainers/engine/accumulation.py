@@ -106,10 +106,10 @@ class Accumulator:
         if not stepper.tally.samples:
             strategy.before_first_backward(batch.order)
             stepper.unit = divisor / stepper.loss_factor
-        stepper.weigh(samples, None, (0,))
+        stepper.weigh(samples, batch.weight, (0,))
         with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
             stepper.show_gradients()
-            batch.loss = backward().detach() * (divisor / samples)
+            batch.loss = backward().detach() * (divisor / (batch.weight or samples))
 
     def _cut(self, order: m.Train, step: Step, positions: list[int], *, halves: bool) -> list[list[int]]:
         if (first := self._unfinished(step)) and first[0] in positions:

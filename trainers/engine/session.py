@@ -152,6 +152,13 @@ class Session:
         return self._cursor.global_step
 
     @property
+    def positions(self) -> list[int]:
+        """Those of the present batch's samples, counted from the job's start."""
+        assert self._pass is not None
+        offset = self._worker.budget.offset(self._pass.batch.order.epoch)
+        return [offset + position for position in self._pass.batch.positions]
+
+    @property
     def in_lockstep(self) -> bool:
         """In a hook: whether all workers took the step as one, and not each on its own gradients."""
         return self._trainer.in_lockstep
@@ -191,6 +198,9 @@ class Session:
     def start_at(self, progress: Progress) -> None:
         """Has a job that has no checkpoint begin here, with the state that the script has loaded itself."""
         self._worker.start = progress
+        if isinstance(self._coordinator, StandaloneCoordinator):
+            self._coordinator.start_at(progress)
+            self._cursor.position, self._cursor.global_step = progress.samples, progress.steps or 0
 
     def after_step(self, hook: Callable[[], object]) -> None:
         if self._events:
@@ -272,14 +282,18 @@ class Session:
         current.calls += 1
         current.optimizers.update(optimizers)
 
-    def add_gradients(self, backward: Callable[[], Tensor], divisor: float) -> None:
+    def add_gradients(
+        self, backward: Callable[[], Tensor], divisor: float, *, weight: float | None = None
+    ) -> None:
         """Takes the place of `step`, for a framework that runs forward and backward passes as one call.
 
         `backward` adds the gradient of the samples' summed loss, divided by `divisor` and multiplied by
         `loss_factor`, and returns that loss without the factor. Earlier passes may have added some of it.
+        The divisor is the same throughout a step. `weight` is what the sum is over, if not the samples.
         """
         assert self._pass is not None
         batch, self._pass.awaited = self._pass.batch, None
+        batch.weight = weight
         self._trainer.add_gradients(batch, backward, divisor)
         self._upcoming = self._next_event()
 
@@ -302,6 +316,10 @@ class Session:
         if within_epoch and worker.checkpointer and worker.role.leads:
             report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
         self._coordinator.send(report)
+
+    def warn(self, text: str) -> None:
+        """Adds a warning to the job's events, once however many workers give it."""
+        self._coordinator.send(m.Warned(text))
 
     def stop(self, *, exiting: bool = False) -> None:
         self._stopping = self._accumulator.skipping = True

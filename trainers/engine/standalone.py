@@ -5,7 +5,7 @@ from collections import deque
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
-from shoal.protocol.progress import Budget, Span
+from shoal.protocol.progress import Budget, Progress, Span
 from shoal.protocol.spans import count, cut
 from shoal.spec import Sync
 from shoal.trainers.coordinator_client import CoordinatorClient
@@ -26,6 +26,9 @@ class StandaloneCoordinator(CoordinatorClient):
         self._global_steps: list[int] = []
         self._stepped: set[int] = set()
         self._skipping = self._stopped = False
+
+    def start_at(self, progress: Progress) -> None:
+        self._ledger = ledger_for(self._ledger.budget, progress)
 
     def send(self, message: object) -> None:
         ledger = self._ledger

@@ -42,7 +42,7 @@ class MicroBatcher:
     def _cut_evenly(self, positions: list[int], order: m.Train, *, halves: bool) -> list[list[int]]:
         half = -(-len(positions) // 2) if halves else None
         limits = [len(positions), self._micro_batch, order.plan.largest_pass, half]
-        size = min(filter(None, limits), default=1)
+        size = max(min(filter(None, limits), default=1), self._budget.grain)
         if self._budget.batch_norm_1d and self._micro_batch != 1:
             size = max(size, 2)
         parts = [positions[start : start + size] for start in range(0, len(positions), size)]

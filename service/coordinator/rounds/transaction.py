@@ -49,7 +49,7 @@ class Rounds:
         ):
             blocks = participants(plan, len(batches), self.members)
             size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
-            batches.append((ledger.lease(size), blocks))
+            batches.append((ledger.lease(size + -size % ledger.budget.grain), blocks))
             global_steps.append(ledger.dealt_step)
         if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
             largest = max(count(spans) for spans, _ in batches)
