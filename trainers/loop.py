@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.protocol.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import PARAMS_READ, read_worker_settings
 from shoal.reporting import checked_values
 from shoal.trainers import arguments, frameworks
 from shoal.trainers.data.source import source_for
@@ -33,6 +33,8 @@ Schedule = LRScheduler | Callable[[int], float] | Any
 def job_params() -> dict[str, Any]:
     """The job's `params`, for use before there is a `Loop`. Outside Shoal there are none."""
     settings = read_worker_settings()
+    if settings and settings.output_scratch:
+        (settings.output_scratch / PARAMS_READ).touch()
     return dict(settings.params) if settings else {}
 
 

@@ -55,6 +55,7 @@ def _calls_for_job(
         block = rows.block_of(assignment)
         seen = view.blocks.get(block.name) if block else None
         if block and seen and seen.assignment != assignment.name:
+            search_id = rows.session.scalar(select(tables.Trial.search_id).filter_by(job_id=job.id))
             work = Assignment(
                 assignment.name,
                 job.id,
@@ -66,7 +67,8 @@ def _calls_for_job(
                 tenant_secrets.values(rows.session, context.vault, job.spec),
                 starting_weights.source(rows.session, job.spec),
                 job_name=job.name,
-                search_id=rows.session.scalar(select(tables.Trial.search_id).filter_by(job_id=job.id)),
+                search_id=search_id,
+                unpassed_params=placeholders.unpassed(job.spec) if search_id else [],
                 first_workers=job.first_workers,
             )
             calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)

@@ -69,6 +69,8 @@ class Assignment:
     """The name that the job is listed under, which it has even if its spec gives none."""
     search_id: str | None = None
     """The search of which the job is a trial."""
+    unpassed_params: list[str] = field(default_factory=list, kw_only=True)
+    """A trial's parameters that no placeholder passes to its script."""
     first_workers: int | None = None
     """The job's `workers.min` at its first start. By default, the spec's."""
 

@@ -6,7 +6,7 @@ A spec is stored with its placeholders, and they are filled in each time that it
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from pydantic import JsonValue
@@ -19,14 +19,27 @@ from shoal.spec import JobSpec
 MAX_FILLED_BYTES = 100_000
 """Linux starts no program with an argument or a variable of over 128 KiB."""
 
+UNREAD = "The script never got"
+"""Begins the warning by which a trial's worker tells its search that parameters went unread."""
+
+_WITH_DEFAULT = "If it may be missing, write ${params.NAME:-DEFAULT}"
 _NAME_AND_DEFAULT = re.compile(r"""\$\{(params\.[^\s{}:$'"`\\]+)(?::-([^{}$'"`\\]*))?\}""")
 
 
-def check(spec: JobSpec) -> set[str]:
-    """Returns the names that the spec uses. Raises `Invalid` if a placeholder cannot be filled in."""
+def check(spec: JobSpec) -> None:
+    """Raises `Invalid` if a placeholder cannot be filled in."""
+    _Filler(spec).fill()
+
+
+def unpassed(spec: JobSpec, names: Iterable[str] | None = None) -> list[str]:
+    """The names, by default of all the parameters, of which no placeholder passes any part."""
     filler = _Filler(spec)
-    filler.fill()
-    return filler.used
+    with suppress(Invalid):
+        filler.fill()
+    if names is None:
+        by_name = _by_name(spec.params, ("params",)) if spec.params else ()
+        names = [name for name, value in by_name if not (value and isinstance(value, dict | list))]
+    return [name for name in names if not any(_overlap(name, used) for used in filler.used)]
 
 
 def filled(spec: JobSpec) -> JobSpec:
@@ -71,7 +84,7 @@ class _Filler:
             raise Invalid(f"{placeholder[:60]} should be ${{params.NAME}} or ${{params.NAME:-DEFAULT}}")
         name, default = parts.groups()
         if name not in self._values and default is None:
-            raise Invalid(f"{placeholder[:100]} has no value; {self._advice(name)}")
+            raise Invalid(f"{placeholder[:100]} has no value; {self._advice(name)} {_WITH_DEFAULT}")
         self.used.add(name)
         value = self._values.get(name)
         if value is None and default is not None:
@@ -88,7 +101,7 @@ class _Filler:
         if near:
             return f"did you mean {' or '.join(short[one] for one in near)}?"
         known = [one for one in short.values() if "[" not in one]
-        return "set it under `params`" + (f", which has {', '.join(known[:10])}" if known else "")
+        return "set it under `params`" + (f", which has {', '.join(known[:10])}" if known else "") + "."
 
 
 def _by_name(value: JsonValue, at: tuple[str | int, ...]) -> Iterator[tuple[str, JsonValue]]:
@@ -96,6 +109,11 @@ def _by_name(value: JsonValue, at: tuple[str | int, ...]) -> Iterator[tuple[str,
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _by_name(item, (*at, key))
+
+
+def _overlap(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    return f"{longer}.".startswith((f"{shorter}.", f"{shorter}["))
 
 
 def _limit(size: int) -> None:

@@ -11,6 +11,9 @@ from shoal.protocol.version import PROTOCOL, ProtocolMismatch, describe_mismatch
 VARIABLE = "SHOAL_WORKER"
 """Names a JSON file of `WorkerSettings`, readable by its owner alone."""
 
+PARAMS_READ = "params-read"
+"""A file in `output_scratch`, which shows that the script has read its `params`."""
+
 EXIT_CUT_OFF = 75
 """How a worker exits when it has lost its block or its coordinator, which is not the script's fault."""
 

@@ -23,6 +23,7 @@ from shoal.service.runtime.node.report_file import ReportFile
 from shoal.service.runtime.node.report_relay import ReportRelay
 from shoal.service.runtime.node.tensorboard_runs import TensorBoardRuns
 from shoal.service.runtime.node.unfinished_outputs import warn_if_nothing_saved
+from shoal.service.runtime.node.unread_params import unread_params_warning
 from shoal.service.runtime.node.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
 from shoal.storage.output_folder.storing import ScriptState
@@ -140,8 +141,12 @@ class Supervisor:
             warning_if_late(output.has_loop, connection.warn) if needs_loop else nullcontext(),
         ):
             exit = connection.describe_exit(command.wait())
-            if needs_loop and exit == Exited(0, terminated=False) and not output.has_loop():
+            ran_to_its_end = exit == Exited(0, terminated=False)
+            if needs_loop and ran_to_its_end and not output.has_loop():
                 connection.warn(NO_LOOP)
+            # Other ranks may be given their parameters by the first.
+            if ran_to_its_end and self._placement.rank == 0 and (unread := unread_params_warning(workspace)):
+                connection.warn(unread)
             connection.send(exit)
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while connection.kill_at_s and time.monotonic() < connection.kill_at_s and not command.is_gone():
