@@ -13,12 +13,14 @@ class Trial(Job):
     """A job that a search has made."""
 
     number: int = Field(description="From 1, in the order in which they were made.")
-    settings: Settings = Field(description="Its value for each field of the space.")
+    settings: Settings = Field(description="Its value for each key of the space whose `when` it meets.")
     value: float | None = Field(
-        description="Its latest value of the metric, or the best that `checkpoints.best` kept. "
+        description="Its last or best value of the metric, as the search's `rank_by` says. "
         "Null if it is not finite, or the trial failed or was cancelled."
     )
-    rank: int | None = Field(description="By `value`; 1 is the best.")
+    rank: int | None = Field(description="By `value`, or with repeats by `mean`; 1 is the best.")
+    mean: float | None = Field(None, description="With repeats, the mean `value` of its setting's trials.")
+    spread: float | None = Field(None, description="With repeats, the standard deviation of those values.")
     predicted: float | None = Field(description="The value that its curve points to, while it trains.")
     stopped_early: str | None = Field(description="Why the search ended it before its last epoch.")
 
@@ -49,7 +51,10 @@ class Search(SearchSummary):
     @property
     def leaderboard(self) -> list[Trial]:
         """The trials, the best first and those without a value last."""
-        return sorted(self.trials, key=lambda trial: (trial.rank is None, trial.rank, trial.number))
+        score = self.spec.search.score
+        return sorted(
+            self.trials, key=lambda one: (not one.rank, one.rank, -score(one.value or 0), one.number)
+        )
 
 
 class SearchPatch(Section):

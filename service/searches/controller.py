@@ -9,12 +9,14 @@ from functools import partial
 from sqlalchemy import select
 
 from shoal.schedulers import Job, Snapshot
+from shoal.search_space import Space
+from shoal.search_spec import MAX_TRIALS, Search, Settings
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
 from shoal.service.runtime.interface import Runtime
-from shoal.service.searches import rollbacks, sharing, status, trials
+from shoal.service.searches import outcome, repeats, rollbacks, sharing, status, trials
 from shoal.service.searches.trials import Trial
 from shoal.service.tuning.protocol import Decisions, SearchDriver, SearchUpdate
 
@@ -34,6 +36,8 @@ class _SearchState:
     retry_at: float = 0
     rungs: dict[str, Rung] = field(default_factory=dict)
     predictions: sharing.Predictions = field(default_factory=dict)
+    unsaved: set[str] = field(default_factory=set)
+    """The job ids of the trials that have no Loop, and so no checkpoints."""
 
     def fetch_decisions(self, search_id: str, now: float) -> None:
         if self.driver and (decisions := self.driver.decisions()):
@@ -42,6 +46,14 @@ class _SearchState:
         elif self.driver:
             _log.warning("The driver of search %s has died, and is being replaced.", search_id)
             self.count_driver_death(now)
+
+    def next_settings(self, rows: ActiveRows, search: tables.Search) -> Settings | None:
+        """The settings of the search's next trial, unless its driver has yet to propose them."""
+        goal = search.spec.search
+        if search.made % goal.repeats:
+            return rows.session.get_one(tables.Trial, (search.id, search.made)).settings
+        number = goal.setting_of(search.made + 1)
+        return self.decisions.proposals.get(number) if goal.metric else _grid_settings(goal, number)
 
     def count_driver_death(self, now: float) -> None:
         self.retry_at = now + min(2**self.driver_deaths - 1, _LONGEST_BACKOFF_S)
@@ -63,7 +75,8 @@ class SearchController:
         self._wake = wake
         self._states: dict[str, _SearchState] = {}
         self._updates: dict[str, SearchUpdate] = {}
-        self._failed: set[str] = set()
+        self._kept: set[str] = set()
+        """The searches that keep their state without an update: job arrays, and those whose step failed."""
 
     @property
     def rungs(self) -> dict[str, Rung]:
@@ -92,7 +105,8 @@ class SearchController:
 
         results = rows.for_each(searches, "advance the search", step)
         self._updates = {search_id: update for search_id, update in results.items() if update}
-        self._failed = {search.id for search in searches} - results.keys()
+        self._kept = {search.id for search in searches} - results.keys()
+        self._kept |= {one.id for one in searches if one.spec.search.metric is None and not one.state.final}
         if self.rungs != earlier_rungs:
             self._wake()
         return bool(searches)
@@ -100,11 +114,12 @@ class SearchController:
     def weigh_trials(self, situation: Snapshot) -> Snapshot:
         """The snapshot, with the weights and priorities that the searches give their trials."""
         predictions = [state.predictions for state in self._states.values()]
-        return sharing.weigh(situation, predictions) if predictions else situation
+        unsaved = {job_id for state in self._states.values() for job_id in state.unsaved}
+        return sharing.weigh(situation, predictions, unsaved) if predictions else situation
 
     def update_drivers(self, now: float) -> None:
         """Starts, updates and ends drivers. A search whose step has failed keeps its driver as it is."""
-        for search_id in self._states.keys() - self._updates.keys() - self._failed:
+        for search_id in self._states.keys() - self._updates.keys() - self._kept:
             self._states.pop(search_id).close_driver()
         for search_id, update in self._updates.items():
             state = self._states[search_id]
@@ -127,7 +142,7 @@ class SearchController:
     def _waiting_for_driver(self, searches: list[tables.Search]) -> set[str]:
         """The ids of the searches that must wait. Tenants take turns, and no search that has begun waits."""
         begun = {search.id for search in searches if search.made or search.id in self._states}
-        running = [search for search in searches if search.wanted == "run"]
+        running = [search for search in searches if search.wanted == "run" and search.spec.search.metric]
         held = Counter(search.tenant for search in running if search.id in begun)
         queue = []
         for search in running:
@@ -146,6 +161,8 @@ class SearchController:
         open_trials = [trial for trial in current if not trial.row.ended]
         status.update_totals(rows, search, current)
         search.ending = search.ending or status.spent_budget(search, rows.now)
+        if goal.metric and outcome.find_unread_setting(rows.session, search, current):
+            search.ending = "a parameter that the search varies does not reach the script"
         fault = _handle_faulty_spec(rows, search, open_trials)
         if search.ending and search.wanted == "run":
             for trial in open_trials:
@@ -155,7 +172,7 @@ class SearchController:
         proceeds = search.wanted == "run" and not search.ending
         # While trials are still open, one of them may yet show that the spec is not at fault.
         while proceeds and not fault and len(open_trials) < max_open and search.made < goal.trial_count:
-            if (settings := state.decisions.proposals.get(search.made + 1)) is None:
+            if (settings := state.next_settings(rows, search)) is None:
                 break
             open_trials.append(trials.make(rows, search, settings))
             current.append(open_trials[-1])
@@ -164,14 +181,23 @@ class SearchController:
         state.predictions = {
             job.id: None if row.predicted is None else goal.score(row.predicted) for row, job in current
         }
+        state.unsaved = {trial.job.id for trial in open_trials if trial.lacks_a_loop(goal)}
         state.rungs = {}
-        if not proceeds or search.state.final:
+        if not proceeds or search.state.final or goal.metric is None:  # A job array needs no driver.
             return None
         for row, job in open_trials:
-            if rung := trials.next_rung(goal, state.decisions.passed.get(row.number, 0)):
+            if rung := trials.next_rung(goal, state.decisions.passed.get(goal.setting_of(row.number), 0)):
                 state.rungs[job.id] = rung
-        reported = current if state.driver else trials.load(rows.session, search)
-        return SearchUpdate(goal, max_open, [trial.record(goal) for trial in reported])
+        if state.driver:
+            return repeats.driver_update(
+                goal, trials.with_their_repeats(rows.session, search, current), max_open
+            )
+        return repeats.driver_update(goal, trials.load(rows.session, search), max_open)
+
+
+def _grid_settings(goal: Search, number: int) -> Settings:
+    space = Space(goal)
+    return space.settings(space.grid(MAX_TRIALS)[number - 1])
 
 
 def _max_open_trials(
@@ -192,21 +218,22 @@ def _update_trials(
             state.close_driver()  # Tune cannot forget a result, so a new driver judges those that remain.
         if rollbacks.withdraw_peak(rows.session, search, trial):
             search.ending = None  # Its target may no longer be reached.
+    goal = search.spec.search
     for trial in current:
         trials.update(rows, search, trial)
-        if result := state.decisions.stops.get(trial.row.number):
-            trials.stop(rows, trial.job, trials.verdict(search.spec.search, result))
+        if result := state.decisions.stops.get(goal.setting_of(trial.row.number)):
+            trials.stop(rows, trial.job, trials.verdict(goal, result, trial.job.unit))
 
 
 def _handle_faulty_spec(rows: ActiveRows, search: tables.Search, open_trials: list[Trial]) -> str | None:
     """Returns what the ended trials show to be wrong with the spec. A missing metric stops the rest."""
-    if search.peak is not None or not search.ended:
+    if search.spec.search.metric is None or search.peak is not None or not search.ended:
         return None
     ended = trials.load(rows.session, search, trials.ENDED)
-    if fault := status.find_unreported_metric(search, ended):
+    if fault := outcome.find_unreported_metric(search.spec.search, ended):
         for trial in open_trials:
             trials.stop(rows, trial.job, "the metric is never reported")
-    return fault or status.find_common_failure(ended)
+    return fault or outcome.find_common_failure(ended)
 
 
 def _pass_wanted_on(rows: ActiveRows, search: tables.Search) -> None:

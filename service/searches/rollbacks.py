@@ -1,11 +1,10 @@
 """Takes out of a search the values that a trial's return to a checkpoint has undone."""
 
-import math
-
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from shoal.service.db import tables
+from shoal.service.searches.results import best_value
 from shoal.service.searches.trials import Trial
 
 _point = tables.MetricPoint
@@ -38,10 +37,6 @@ def withdraw_peak(session: Session, search: tables.Search, trial: Trial) -> bool
     at_peak = select(_point.rolled_back).filter_by(job_id=trial.job.id, name=goal.metric, value=search.peak)
     if set(session.scalars(at_peak)) != {True}:
         return False
-    jobs = select(tables.Trial.job_id).filter_by(search_id=search.id)
-    not_undone = (_point.job_id.in_(jobs), _point.name == goal.metric, ~_point.rolled_back)
-    finite = (_point.value > -math.inf, _point.value < math.inf)
-    best = func.max(_point.value) if goal.mode == "max" else func.min(_point.value)
-    peak = session.scalars(select(best).where(*not_undone, *finite)).one()
-    search.peak = peak if math.isfinite(peak) else None
+    job_ids = session.scalars(select(tables.Trial.job_id).filter_by(search_id=search.id))
+    search.peak = best_value(session, goal, list(job_ids))
     return True

@@ -23,7 +23,7 @@ from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_submitted, sha256
 from shoal.service.jobs import admission, jobs, starting_weights, submission
-from shoal.service.searches import space, status, trials
+from shoal.service.searches import ranking, results, space, status, trials
 from shoal.wire import JobPatch, JobState, Page
 
 
@@ -42,11 +42,16 @@ def get(context: Context, caller: Caller, search_id: str) -> wire.Search:
     with context.database.read() as session:
         search = find_submitted(session, caller, tables.Search, search_id)
         found, goal = trials.load(session, search), search.spec.search
-        scores = {row.number: goal.score(row.value) for row, _ in found if row.value is not None}
-        ranks = {number: rank for rank, number in enumerate(sorted(scores, key=lambda n: -scores[n]), 1)}
-        described = [_describe_trial(trial, ranks.get(trial.row.number)) for trial in found]
-        best = next((trial for trial in found if ranks.get(trial.row.number) == 1), None)
-        return wire.Search(**dict(_summarise(session, search, best)), trials=described)
+        places = ranking.places(goal, {row.number: row.value for row, _ in found})
+        standings = {
+            number: _standing(goal, rank, place)
+            for rank, place in enumerate(places, 1)
+            for number in place.values
+        }
+        described = [
+            _describe_trial(trial, standings.get(trial.row.number, {"rank": None})) for trial in found
+        ]
+        return wire.Search(**dict(_summarise(session, search, places)), trials=described)
 
 
 def list_searches(
@@ -65,7 +70,7 @@ def list_searches(
         query = query.where(table.state.in_(states))
     with context.database.read() as session:
         page = paginate(session, query, table.number, cursor, limit, descending=True)
-        items = [_summarise(session, search, _best(session, search)) for search in page.items]
+        items = [_summarise(session, search, _places(session, search)) for search in page.items]
     return Page[wire.SearchSummary](items=items, next=page.next)
 
 
@@ -104,9 +109,10 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
         try:
             goal = Search.model_validate(search.spec.search.model_dump() | budgets)
         except ValidationError as error:
-            raise Invalid(f"trials: {error.errors()[0]['ctx']['error']}.") from None
+            raise Invalid(f"search: {error.errors()[0]['ctx']['error']}.") from None
+        space.check_trial_count(goal)
         if goal.trial_count < search.made:
-            raise Invalid(f"trials: search {search.id} has made {search.made} already.")
+            raise Invalid(f"trials: search {search.id} has made {goal.setting_of(search.made)} already.")
         if goal != search.spec.search:
             search.spec = search.spec.model_copy(update={"search": goal})
             search.ending = status.spent_budget(search, time.time())
@@ -167,7 +173,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 submitted_at=now,
                 spec=starting_weights.resolve(session, space.with_defaults(spec)),
                 state=JobState.QUEUED,
-                reason="Starting Tune.",
+                reason="Starting Tune." if spec.search.metric else "Making its trials.",
             )
         )
         audit.record(session, caller, "search.submit", spec.tenant, search_id, name)
@@ -184,34 +190,37 @@ def _set_wanted(session: Session, caller: Caller, search: tables.Search, wanted:
             search.state = JobState.QUEUED
 
 
-def _best(session: Session, search: tables.Search) -> trials.Trial | None:
-    table = tables.Trial
-    order = table.value.desc() if search.spec.search.mode == "max" else table.value.asc()
-    valued = select(table.number).filter_by(search_id=search.id).where(table.value.is_not(None))
-    number = session.scalar(valued.order_by(order, table.number).limit(1))
-    return trials.load(session, search, table.number == number)[0] if number else None
+def _places(session: Session, search: tables.Search) -> list[ranking.Place]:
+    values = session.execute(select(tables.Trial.number, tables.Trial.value).filter_by(search_id=search.id))
+    return ranking.places(search.spec.search, {row.number: row.value for row in values})
 
 
-def _describe_trial(trial: trials.Trial, rank: int | None) -> wire.Trial:
+def _standing(goal: Search, rank: int, place: ranking.Place) -> dict[str, float | None]:
+    return {"rank": rank, "mean": place.mean, "spread": place.spread} if goal.repeats > 1 else {"rank": rank}
+
+
+def _describe_trial(trial: trials.Trial, standing: dict[str, float | None]) -> wire.Trial:
     row, job = trial
-    return from_row(wire.Trial, row, **dict(jobs.describe(job)), rank=rank, stopped_early=job.stopped_early)
+    return from_row(wire.Trial, row, **dict(jobs.describe(job)), **standing, stopped_early=job.stopped_early)
 
 
 def _winning_checkpoint(session: Session, goal: Search, best: trials.Trial) -> str | None:
     """The best trial's checkpoint that earned its value, or else its latest."""
-    kept = trials.best_checkpoint(session, goal, best.job)
-    if kept and kept.metrics[goal.metric] == best.row.value:
+    kept = results.best_checkpoint(session, goal, best.job)
+    if kept and kept.metrics[goal.metric or ""] == best.row.value:
         return kept.name
     return next((checkpoint.name for checkpoint in retention.list_kept(session, best.job.id)), None)
 
 
-def _summarise(session: Session, search: tables.Search, best: trials.Trial | None) -> wire.SearchSummary:
+def _summarise(session: Session, search: tables.Search, places: list[ranking.Place]) -> wire.SearchSummary:
+    goal = search.spec.search
+    best = trials.load(session, search, tables.Trial.number == places[0].best)[0] if places else None
     return from_row(
         wire.SearchSummary,
         search,
         trials_ended=search.ended,
-        trials_wanted=search.spec.search.trial_count,
-        best=best and _describe_trial(best, rank=1),
-        best_checkpoint=best and _winning_checkpoint(session, search.spec.search, best),
+        trials_wanted=goal.trial_count,
+        best=best and _describe_trial(best, _standing(goal, 1, places[0])),
+        best_checkpoint=best and _winning_checkpoint(session, goal, best),
         worker_hours=search.worker_s / 3600,
     )

@@ -36,8 +36,11 @@ def max_open_trials(
     return max(1, min(fitting, search.parallel or _MOST_BY_DEFAULT))
 
 
-def weigh(situation: Snapshot, searches: Collection[Predictions]) -> Snapshot:
-    """Gives each search's trials a weight of 1 between them, and has them make way for a job that waits."""
+def weigh(situation: Snapshot, searches: Collection[Predictions], unsaved: Collection[str]) -> Snapshot:
+    """Gives each search's trials a weight of 1 between them, and has them make way for a job that waits.
+
+    Those with the `unsaved` ids have no checkpoint to go on from, so they keep the workers that they have.
+    """
     jobs = {job.id: job for job in situation.jobs}
     # A search that has a trial running is not waiting, however many more it has.
     served = {
@@ -54,7 +57,8 @@ def weigh(situation: Snapshot, searches: Collection[Predictions]) -> Snapshot:
         # One trial keeps its place in the queue, as an ordinary job would.
         senior = next((one for one in trials if one.blocks and _is_oldest(one, _peers(one, rivals))), None)
         for trial in trials:
-            yields = trial is not senior and bool(_peers(trial, rivals))
+            stays = trial is senior or (trial.id in unsaved and trial.blocks)
+            yields = not stays and bool(_peers(trial, rivals))
             jobs[trial.id] = replace(
                 trial, weight=weights[trial.id], priority=trial.priority - yields, gives_way=yields
             )

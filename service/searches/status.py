@@ -1,15 +1,12 @@
 """A search's status: what it has spent, whether it is over, and why."""
 
-import re
-
 from shoal.service.active.rows import ActiveRows
 from shoal.service.db import tables
+from shoal.service.searches import outcome
 from shoal.service.searches.trials import Trial, load
 from shoal.text import format_duration
 from shoal.wire import JobState
 
-ALIKE_FAILURES = 5
-"""After this many equal failures, with nothing reported by any trial, the spec is taken to be at fault."""
 _DRIVER_FAILS = "Its driver keeps failing; see ray.log in the server's home."
 
 
@@ -37,28 +34,6 @@ def spent_budget(search: tables.Search, now: float) -> str | None:
     return None
 
 
-def find_unreported_metric(search: tables.Search, ended: list[Trial]) -> str | None:
-    """Says so if a trial has run to its end without reporting the metric."""
-    metric = search.spec.search.metric
-    for trial in ended:
-        if trial.job.state == JobState.SUCCEEDED and not trial.job.stop and metric not in trial.job.metrics:
-            reported = ", ".join(sorted(trial.job.metrics)[:20]) or "nothing"
-            return f"Trial {trial.row.number} never reported {metric!r}. It reported {reported}."
-    return None
-
-
-def find_common_failure(ended: list[Trial]) -> str | None:
-    """Says so if enough trials have ended, all with the same error apart from its numbers.
-
-    Trials that diverged are left out: their settings were poor, and others may do well.
-    """
-    ended = [trial for trial in ended if not trial.diverged]
-    causes = {re.sub(r"\d+(\.\d+)?(e[-+]?\d+)?", "#", trial.job.reason) for trial in ended}
-    if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and ended[0].job.state == JobState.FAILED:
-        return f"The first {len(ended)} trials failed alike. {ended[0].job.reason}"
-    return None
-
-
 def update_state(
     rows: ActiveRows,
     search: tables.Search,
@@ -76,7 +51,7 @@ def update_state(
     elif fault and not open_trials:
         state, reason = JobState.FAILED, fault
     elif not open_trials and (search.ending or search.made >= goal.trial_count):
-        state, reason = _outcome(search, load(rows.session, search))
+        state, reason = outcome.of(rows.session, search, load(rows.session, search))
     elif search.wanted == "pause":
         paused = all(trial.job.state == JobState.PAUSED for trial in open_trials)
         state, reason = (JobState.PAUSED, "Paused on request.") if paused else (search.state, "Pausing.")
@@ -99,21 +74,13 @@ def _progress(search: tables.Search, open_trials: list[Trial]) -> str:
     summary = f"Trials: {search.ended} of {goal.trial_count} ended, {training} running."
     if open_trials and not training:
         return f"{summary} Trial {open_trials[0].row.number}: {open_trials[0].job.reason}"
-    if search.peak is None and any(trial.job.training and trial.job.training.epoch for trial in open_trials):
-        return f"{summary} None has reported {goal.metric!r} yet."
+    without_loop = next((trial for trial in open_trials if trial.job.unit == "steps"), None)
+    past_an_epoch = any(trial.job.training and trial.job.training.epoch for trial in open_trials)
+    if goal.metric and search.peak is None and (without_loop or past_an_epoch):
+        summary += f" None has reported {goal.metric!r} yet."
+    if without_loop and (name := outcome.find_unpassed_setting(goal, without_loop)):
+        summary += f" {name} is not in `command` or `env`, so the script must read it from job_params()."
     return summary
-
-
-def _outcome(search: tables.Search, trials: list[Trial]) -> tuple[JobState, str]:
-    """How a search ends, once all its trials have."""
-    goal = search.spec.search
-    valued = [(trial.row.value, trial.row.number) for trial in trials if trial.row.value is not None]
-    why = (search.ending or "every trial has ended").capitalize()
-    if not valued:
-        last = f" Trial {trials[-1].row.number}: {trials[-1].job.reason}" if trials else ""
-        return JobState.FAILED, f"{why}, and no trial has a value of {goal.metric}.{last}"
-    value, number = max(valued, key=lambda pair: goal.score(pair[0]))
-    return JobState.SUCCEEDED, f"{why}. The best is trial {number}, with {goal.metric} {value:.4g}."
 
 
 def _stop_clock(search: tables.Search, now: float) -> None:

@@ -49,7 +49,7 @@ class Experiment:
         self._proposer.learn(update.trials)
 
         room = update.max_open_trials - len(self._controller.get_live_trials())
-        for number in range(len(self._trials) + 1, update.search.trial_count + 1)[: max(room, 0)]:
+        for number in range(len(self._trials) + 1, update.search.setting_count + 1)[: max(room, 0)]:
             self._trials[number] = trial = self._proposer.next_trial()
             self._controller.add_trial(trial)
             decisions.proposals[number] = trial.config

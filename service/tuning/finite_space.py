@@ -1,70 +1,78 @@
-"""Keeps a searcher from repeating a point of a finite space while other points are untried."""
+"""Keeps a searcher from repeating a point of a space while other points are untried."""
 
-import json
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
-from pydantic import JsonValue
+from shoal.search_space import Point, Space, Variable, canonical
+from shoal.search_spec import Settings
 
-from shoal.search_spec import Dimension, Search, Settings
-
-
-def canonical(value: JsonValue) -> str:
-    """A text that two values share only if a script cannot tell them apart. To Python, `0 == False`."""
-    return json.dumps(value, sort_keys=True)
+_MOST_REDRAWS = 10_000
+"""Deep in a chain of conditions, the last untried point may be too unlikely ever to be drawn."""
 
 
-def distinct(values: Iterable[JsonValue]) -> list[JsonValue]:
-    return list({canonical(value): value for value in values}.values())
-
-
-def point_count(search: Search) -> int | None:
-    """How many combinations the dimensions outside the grid have, or None if one of them is continuous."""
-    drawn = [dimension for dimension in search.space.values() if not dimension.grid]
-    if any(dimension.uniform or dimension.loguniform for dimension in drawn):
-        return None
-    return math.prod(len(_options(dimension)) for dimension in drawn)
+def point_count(space: Space, most: int) -> int:
+    """How many points the space has, or `most` if it has more."""
+    if any(variable.options is None for variable in space.variables):
+        return most
+    return len(list(islice(space.points(lambda variable: variable.options or ()), most)))
 
 
 class TriedPoints:
     """Counts the trials at each point. Once all points are tried, another pass over them begins."""
 
-    def __init__(self, search: Search, tried: Iterable[Settings]) -> None:
-        self._search = search
-        self._point_count = point_count(search)
-        self._at_point: Counter[str] = Counter()
-        self._at_grid_point: Counter[str] = Counter()
-        for settings in tried:
-            self._count(settings)
+    def __init__(self, space: Space, seed: int, tried: Iterable[Settings]) -> None:
+        self._space = space
+        self._seed = seed
+        self._options = {variable: variable.options for variable in space.variables}
+        self._counts = Counter(canonical(settings) for settings in tried)
 
-    def claim(self, number: int, proposed: Settings) -> Settings:
-        """Records and returns a trial's settings: those proposed, or a near point that is new to this pass.
-
-        Fields are drawn again one at a time, which keeps most of what a searcher has learned.
-        """
-        settings = dict(proposed)
-        if self._point_count:
-            passes = self._at_grid_point[self._grid_point(settings)] // self._point_count
-            drawn = [(name, one) for name, one in self._search.space.items() if not one.grid]
+    def claim(self, number: int, proposed: Point) -> Point:
+        """Records and returns a trial's point: the one proposed, or a near one that is new to this pass."""
+        point = proposed
+        if self._count(point):
             # The seed depends only on the trial, so that a new driver makes the same choice.
-            generator = random.Random(f"{self._search.seed} {number}")
-            while self._at_point[canonical(settings)] > passes:
-                name, dimension = generator.choice(drawn)
-                settings[name] = generator.choice(_options(dimension))
-        self._count(settings)
-        return settings
+            point = self._less_tried(point, random.Random(f"{self._seed} {number}"))
+        self._counts[canonical(self._space.settings(point))] += 1
+        return point
 
-    def _count(self, settings: Settings) -> None:
-        self._at_point[canonical(settings)] += 1
-        self._at_grid_point[self._grid_point(settings)] += 1
+    def _less_tried(self, point: Point, generator: random.Random) -> Point:
+        """Variables are drawn again one at a time, which keeps most of what a searcher has learned."""
+        least = self._least_tried(point)
+        for _ in range(_MOST_REDRAWS):
+            if self._count(point) <= self._count(least):
+                return point
+            changed = generator.choice([one for one in point if not one.dimension.grid])
+            point = self._completed({one: at for one, at in point.items() if one is not changed}, generator)
+        return least
 
-    def _grid_point(self, settings: Settings) -> str:
-        return canonical([settings[name] for name, one in self._search.space.items() if one.grid])
+    def _least_tried(self, like: Point) -> Point:
+        """Of the points with the same grid coordinates, one that has had the fewest trials."""
+        generator = random.Random(self._counts.total())
 
+        def coordinates(variable: Variable) -> Sequence[float]:
+            if variable.dimension.grid:
+                return [like[variable]]
+            return self._options[variable] or [self._draw(variable, generator)]
 
-def _options(dimension: Dimension) -> Sequence[JsonValue]:
-    if dimension.integer:
-        return range(dimension.integer[0], dimension.integer[1] + 1)
-    return distinct(dimension.choice or ())
+        least = like
+        for point in islice(self._space.points(coordinates), _MOST_REDRAWS):
+            if not self._count(least := min(least, point, key=self._count)):
+                break
+        return least
+
+    def _completed(self, kept: Point, generator: random.Random) -> Point:
+        return self._space.point(lambda one: kept[one] if one in kept else self._draw(one, generator))
+
+    def _draw(self, variable: Variable, generator: random.Random) -> float:
+        if options := self._options[variable]:
+            return generator.choice(options)
+        low, high = variable.dimension.bounds
+        if variable.dimension.loguniform:
+            return math.exp(generator.uniform(math.log(low), math.log(high)))
+        return generator.uniform(low, high)
+
+    def _count(self, point: Point) -> int:
+        return self._counts[canonical(self._space.settings(point))]

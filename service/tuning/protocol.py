@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """A stored trial, as the driver needs to know it."""
+    """A stored trial, as the driver needs to know it. With repeats, it stands for all those of a setting."""
 
     number: int
     settings: Settings

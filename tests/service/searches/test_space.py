@@ -3,31 +3,75 @@
 import pytest
 
 from shoal.errors import Invalid
+from shoal.search_space import Space
 from shoal.service.searches import space
-from shoal.specfile import read_spec
+from shoal.specfile import read_spec, revised
 
 
-def search_over(dimensions):
-    return read_spec(f"command: x\nsearch: {{metric: loss, space: {{{dimensions}}}}}".encode())
+def search_over(dimensions, job="command: x"):
+    return read_spec(f"{job}\nsearch: {{metric: loss, space: {{{dimensions}}}}}".encode())
+
+
+def trial_params(dimensions, job="command: x"):
+    """The parameters of the trial at each point of the space's grid."""
+    spec = space.with_defaults(search_over(dimensions, job))
+    space.check(spec)
+    points = Space(spec.search)
+    found = [space.trial_spec(spec, points.settings(point)).params for point in points.grid(100)]
+    assert len(found) == spec.search.trial_count
+    return sorted(found, key=str)
+
+
+def test_a_grid_inside_a_grid_adds_points_only_under_its_own_value():
+    optimizers = "params.opt: {grid: [{name: sgd, momentum: {grid: [0, 0.9]}}, {name: adam}]}"
+    assert [one["opt"] for one in trial_params(optimizers)] == [
+        {"name": "adam"},
+        {"name": "sgd", "momentum": 0.9},
+        {"name": "sgd", "momentum": 0},
+    ]
+
+
+def test_a_key_whose_condition_is_not_met_keeps_the_specs_own_value():
+    dimensions = "params.heads: {grid: [2, 4], when: {params.net: [vit]}}, params.net: {grid: [cnn, vit]}"
+    found = trial_params(dimensions, "command: x ${params.heads}\nparams: {heads: 0}")
+    assert [(one["net"], one["heads"]) for one in found] == [("cnn", 0), ("vit", 2), ("vit", 4)]
 
 
 @pytest.mark.parametrize(
-    ("values", "place"),
+    ("dimensions", "cause"),
     [
+        ("params.x: {choice: [0, {uniform: [0.9, 0.5]}]}", "params.x: give two bounds, the lower first"),
+        ("params.x: {choice: [[8, {integer: [0.5, 2]}]]}", r"params.x\[1\]: .* integer.*nested: false"),
+        ("params.x: {choice: [{size: {grid: [1, 2]}}]}", "x.size is a grid, but exists only for some draws"),
+        ("params.x: {choice: [{a: {choice: [1], when: {b: 1}}}]}", "`when` belongs to a key"),
+        ("params.x: {choice: [1], when: {y: 1}}, params.y: {choice: [1]}", "names y, not one of: params.y"),
         (
-            "grid: [{name: sgd, decay: {loguniform: [1e-5, 1]}}, {name: adam}]",
-            "params.x.decay is a loguniform",
+            "params.x: {choice: [1], when: {params.y: 3}}, params.y: {integer: [1, 2]}",
+            "to be 3, which is not",
         ),
-        ("choice: [0, {uniform: [0.9, 0.5]}]", "params.x is a uniform"),
-        ("choice: [[8, {integer: [8, 64]}]]", "params.x[1] is a"),
-        ("choice: [{net: {act: {choice: [relu, gelu]}}}]", "params.x.net.act is a choice"),
-        ("choice: [{size: {grid: [1, 2]}}, {size: 3}]", "params.x.size is a grid"),
+        ("params.x: {choice: [1], when: {params.y: 1}}, params.y: {uniform: [1, 2]}", "it is continuous"),
+        ("params.x: {choice: [1], when: {params.x: 1}}", "depends on itself"),
+        (
+            "params.a: {choice: [1, 2]}, params.b: {choice: [1], when: {params.a: 1}}, "
+            "params.c: {choice: [1], when: {params.a: 2, params.b: 1}}",
+            "no trial can meet all the conditions of params.c",
+        ),
+        ("workers: {choice: [{min: {uniform: [1, 2]}}]}", "workers.min: should be a whole number"),
+        (f"params.x: {{choice: [[{', '.join(['{uniform: [0, 1]}'] * 200)}]]}}", "over 200 distributions"),
+        (", ".join(f"params.k{n}: {{grid: [1, 2]}}" for n in range(50)), "the grid has over 1000 points"),
     ],
+    ids=lambda text: text[:40],
 )
-def test_a_distribution_inside_a_listed_value_is_refused_with_its_place(values, place):
-    with pytest.raises(Invalid, match="inside a listed value") as caught:
-        space.check(search_over(f"params.x: {{{values}}}"))
-    assert place in str(caught.value)
+def test_nesting_and_conditions_that_make_no_sense_are_refused(dimensions, cause):
+    with pytest.raises(Invalid, match=cause):
+        space.check(search_over(dimensions))
+
+
+def test_a_placeholder_that_some_choices_lack_needs_a_default():
+    dimensions = "params.opt: {choice: [{name: adam}, {name: sgd, decay: {uniform: [0, 1]}}, {name: lion}]}"
+    with pytest.raises(Invalid, match=r"params.opt.decay\} has no value.*:-DEFAULT"):
+        space.check(search_over(dimensions, "command: x ${params.opt.decay}"))
+    assert space.check(search_over(dimensions, "command: x ${params.opt.decay:-0}"))
 
 
 @pytest.mark.parametrize(
@@ -46,10 +90,11 @@ def test_a_mapping_that_only_resembles_a_distribution_is_a_plain_value(values):
     assert last.params["x"] == spec.search.space["params.x"].values[-1]
 
 
-def test_a_mapping_that_looks_like_a_distribution_can_be_given_as_the_refusal_advises():
-    with pytest.raises(Invalid, match=r"under the key params\.init\.uniform"):
-        space.check(search_over("params.init: {choice: [{uniform: [-1, 1]}]}"))
-    (trial,) = space.check(search_over("params.init.uniform: {choice: [[-1, 1]]}"))
+def test_a_search_that_was_stored_before_there_was_nesting_gives_its_script_the_mapping():
+    stored = search_over("params.init: {choice: [{uniform: [-1, 1]}]}")
+    points = Space(stored.search)
+    assert points.settings(points.point(lambda _: 0)) == {"params.init": {"uniform": [-1, 1]}}
+    (trial,) = space.check(revised(stored, {"search.nested": False}))
     assert trial.params == {"init": {"uniform": [-1, 1]}}
 
 

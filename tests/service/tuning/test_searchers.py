@@ -111,3 +111,64 @@ def test_tpe_avoids_settings_that_diverged(mode, rebuilt):
         history.append(TrialRecord(number, settings, [], value, True, diverged))
         searcher.learn(history[-1])
     assert sum(trial.diverged for trial in history[20:]) < 12
+
+
+def test_a_search_that_began_under_an_earlier_release_goes_on_in_the_same_order():
+    space = {
+        "a": {"grid": [1, 2]},
+        "b": {"integer": [1, 9]},
+        "c": {"grid": ["x", "y"]},
+        "d": {"choice": [7, 8, 9]},
+    }
+    points = propose(searcher_after(goal(space, trials=8), []), 5)
+    assert ["".join(map(str, point.values())) for point in points] == ["18x8", "25x7", "13y7", "21y7", "12x9"]
+
+
+ARCHITECTURES = {
+    "net": {
+        "choice": [
+            {"kind": "mlp", "widths": [8, {"integer": [1, 64]}]},
+            {"kind": "vit", "drop": {"choice": [0, {"loguniform": [0.01, 0.5]}]}},
+        ]
+    },
+    "momentum": {"uniform": [0, 1], "when": {"optimizer": "sgd"}},
+    "optimizer": {"choice": ["sgd", "adam"]},
+}
+
+
+@pytest.mark.parametrize("searcher", ["random", "tpe"])
+def test_a_variable_is_drawn_only_under_its_own_choice(searcher):
+    points = propose(searcher_after(goal(ARCHITECTURES, searcher=searcher, nested=True), []), 60)
+    assert {(point["optimizer"], "momentum" in point) for point in points} == {("sgd", True), ("adam", False)}
+    nets = [point["net"] for point in points]
+    assert {tuple(net) for net in nets} == {("kind", "widths"), ("kind", "drop")}
+    widths = {tuple(net["widths"]) for net in nets if "widths" in net}
+    assert len(widths) > 10
+    assert all(first == 8 and second in range(1, 65) for first, second in widths)
+    assert {net["drop"] and 0.01 <= net["drop"] <= 0.5 for net in nets if "drop" in net} == {0, True}
+    assert len(set(map(str, points))) == len(points)
+
+
+@pytest.mark.parametrize("rebuilt", [True, False])
+def test_tpe_learns_a_choice_and_the_variable_inside_it(rebuilt):
+    search = goal(ARCHITECTURES, searcher="tpe", nested=True)
+    searcher = searcher_after(search, [])
+    history = ended(propose(searcher, 60), lambda point: point["net"].get("widths", [0])[-1])
+    for trial in history:
+        searcher.learn(trial)
+    searcher = searcher_after(search, history) if rebuilt else searcher
+    assert median(point["net"].get("widths", [0])[-1] for point in propose(searcher, 9, after=60)) > 48
+
+
+@pytest.mark.parametrize(("searcher", "kind"), [("random", "choice"), ("tpe", "choice"), ("random", "grid")])
+def test_a_finite_space_with_conditions_is_covered_before_any_point_is_repeated(searcher, kind):
+    space = {
+        "depth": {kind: [1, 2, 3]},
+        "skip": {kind: ["add", {"every": {kind: [1, 2]}}], "when": {"depth": [2, 3]}},
+    }
+    search, trials = goal(space, searcher=searcher, nested=True, trials=7), []
+    for number in range(1, 8):
+        trials.append(TrialRecord(number, searcher_after(search, trials).propose(number), [], 1, over=True))
+    skips = ["add", {"every": 1}, {"every": 2}]
+    expected = [{"depth": 1}, *({"depth": depth, "skip": skip} for depth in (2, 3) for skip in skips)]
+    assert sorted(str(trial.settings) for trial in trials) == sorted(map(str, expected))
