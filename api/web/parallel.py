@@ -7,10 +7,13 @@ from typing import Any
 
 from shoal.api.web.figures import Figure, escaped, rank_colour
 from shoal.api.web.rendering import format_number, format_setting
-from shoal.search_spec import Dimension, Search
+from shoal.search_space import Space, Variable
+from shoal.search_spec import Search
 from shoal.search_wire import Trial
 
 _MOST_TICKS = 8
+_ABSENT = -0.12
+"""The height of a trial on the axis of a variable that it does not have."""
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,33 @@ class _Axis:
 
 
 def coordinates(search: Search, leaderboard: Sequence[Trial]) -> Figure:
-    """An axis for each field of the space and one for the metric; a line for each trial with a value."""
-    scores = [(trial, trial.value) for trial in reversed(leaderboard) if trial.value is not None]
-    values = [value for _, value in scores] or [0]
-    axes = [*map(_axis, search.space.values()), _scale(min(values), max(values))]
-    titles = [*(field.removeprefix("params.") for field in search.space), search.metric]
+    """An axis for each variable and one for the metric; a line for each trial with a value."""
+    space = Space(search)
+    drawn = [
+        (trial, space.cells(trial.settings)) for trial in reversed(leaderboard) if trial.value is not None
+    ]
+    values = [trial.value for trial in leaderboard if trial.value is not None] or [0]
+    axes = [
+        _axis(
+            [one for one in space.variables if one.name == name],
+            [cells[name] for _, cells in drawn if name in cells],
+        )
+        for name in space.columns
+    ]
+    for name, axis in zip(space.columns, axes, strict=True):
+        if any(name not in cells for _, cells in drawn):
+            axis.ticks[_ABSENT] = "unused"
+    axes.append(_scale(min(values), max(values)))
+    titles = [*(name.removeprefix("params.") for name in space.columns), search.metric or ""]
     lines = []
-    for trial, value in scores:
-        point = [*(trial.settings[field] for field in search.space), value]
-        described = [f"{title}: {format_setting(one)}" for title, one in zip(titles, point, strict=True)]
+    for trial, cells in drawn:
+        point = {x: cells[name] for x, name in enumerate(space.columns) if name in cells}
+        point[len(axes) - 1] = trial.value
+        described = [f"{titles[x]}: {format_setting(value)}" for x, value in point.items()]
         lines.append(
             {
                 "x": list(range(len(axes))),
-                "y": [axis.height(one) for axis, one in zip(axes, point, strict=True)],
+                "y": [axis.height(point[x]) if x in point else _ABSENT for x, axis in enumerate(axes)],
                 "mode": "lines+markers",
                 "marker": {"size": 5},
                 "line": {"color": rank_colour(trial.rank), "width": 1.75}
@@ -48,21 +65,31 @@ def coordinates(search: Search, leaderboard: Sequence[Trial]) -> Figure:
         for x, axis in enumerate(axes)
         for y, text in axis.ticks.items()
     ]
+    lowest = min(0, *(y for axis in axes for y in axis.ticks))
     titled = {"tickvals": list(range(len(axes))), "ticktext": [escaped(title[:24]) for title in titles]}
     layout = {
         "margin": {"l": 0, "r": 0},
         "xaxis": titled | {"showgrid": True, "gridcolor": "--muted", "showline": False, "fixedrange": True},
-        "yaxis": {"visible": False, "range": [-0.06, 1.06]},
+        "yaxis": {"visible": False, "range": [lowest - 0.06, 1.06]},
         "annotations": labels,
     }
     return {"data": lines, "layout": layout}
 
 
-def _axis(dimension: Dimension) -> _Axis:
-    if dimension.values is None:
-        low, high = dimension.bounds
-        return _scale(low, high, is_log=dimension.loguniform is not None)
-    names = list(dict.fromkeys(map(format_setting, dimension.values)))
+def _axis(variables: list[Variable], seen: list[Any]) -> _Axis:
+    """For the variables that share a name, each under another choice. Trials have had the `seen` values."""
+    listed = [
+        one.label(index)
+        for one in variables
+        for index in range(len(one.listed))
+        if () not in one.inner.get(index, {})
+    ]
+    ranges = [one.dimension for one in variables if not one.listed]
+    numbers: list[Any] = [*listed, *(bound for one in ranges for bound in one.bounds)]
+    if ranges and all(type(value) in (int, float) for value in numbers):
+        is_log = min(numbers) > 0 and any(one.loguniform for one in ranges)
+        return _scale(min(numbers), max(numbers), is_log=is_log)
+    names = list(dict.fromkeys(map(format_setting, [*listed, *seen]))) or [""]
     heights = {name: (index + 0.5) / len(names) for index, name in enumerate(names)}
     ticks = {heights[name]: name for name in names[:: math.ceil(len(names) / _MOST_TICKS)]}
     return _Axis(lambda value: heights[format_setting(value)], ticks)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated
@@ -13,7 +14,8 @@ from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, p
 from shoal.client import Client
 from shoal.document import parse
 from shoal.errors import Invalid, NotFound
-from shoal.search_spec import MAX_TRIALS
+from shoal.search_space import Space
+from shoal.search_spec import MAX_TRIALS, SEED
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
 from shoal.specfile import validate
 
@@ -52,6 +54,8 @@ def show(
 def best(search_id: SearchId) -> None:
     """Print the best trial's spec, which `shoal submit` takes."""
     search = Client().search(search_id)
+    if search.spec.search.metric is None:
+        raise NotFound(f"search {search_id} is a job array: it has no metric, and so no best trial")
     if search.best is None:
         raise NotFound(f"no trial of search {search_id} has a value yet")
     print_json(search.best.spec)
@@ -84,7 +88,7 @@ def resume(search_id: SearchId, as_json: AsJson = False) -> None:
 @app.command()
 def extend(
     search_id: SearchId,
-    trials: Annotated[int | None, typer.Option(min=1, max=MAX_TRIALS, help="In all.")] = None,
+    trials: Annotated[int | None, typer.Option(min=1, max=MAX_TRIALS, help="Settings in all.")] = None,
     worker_hours: Annotated[float | None, typer.Option(help="In all.")] = None,
     time_s: Annotated[float | None, typer.Option(help="In all.")] = None,
     target: Annotated[float | None, typer.Option(help="The value that is good enough.")] = None,
@@ -131,26 +135,44 @@ def _print_whole(search: Search, as_json: bool) -> None:
     text = _leaderboard(search, search.leaderboard)
     if search.best and search.best_checkpoint:
         text += f"\n\nThe best weights: shoal download {search.best.id} --checkpoint {search.best_checkpoint}"
+    elif search.best and search.best.state.final:
+        text += f"\n\nThe best trial's files: shoal download {search.best.id}"
     print_result(search, text, as_json)
 
 
 def _leaderboard(search: Search, trials: list[Trial]) -> str:
-    goal = search.spec.search
-    rows = [
+    goal, space = search.spec.search, Space(search.spec.search)
+    columns: list[tuple[str, Callable[[Trial], object]]] = [
+        ("TRIAL", lambda trial: trial.number),
+        ("JOB", lambda trial: trial.id),
         (
-            trial.rank or "-",
-            trial.number,
-            trial.id,
-            "stopped early" if trial.stopped_early and trial.state == "succeeded" else trial.state,
-            len(trial.workers),
-            f"{trial.samples / trial.total_samples:.0%}" if trial.total_samples else "-",
-            *map(_format_value, (trial.value, *(trial.settings[name] for name in goal.space))),
-        )
-        for trial in trials
+            "STATE",
+            lambda one: "stopped early" if one.stopped_early and one.state == "succeeded" else one.state,
+        ),
+        ("WORKERS", lambda trial: len(trial.workers)),
+        ("DONE", _format_progress),
     ]
-    headers = ["RANK", "TRIAL", "JOB", "STATE", "WORKERS", "DONE", goal.metric, *goal.space]
+    if goal.metric:
+        columns = [("RANK", lambda trial: trial.rank), *columns, (goal.metric, lambda trial: trial.value)]
+    if goal.metric and goal.repeats > 1:
+        columns += [("MEAN", lambda trial: trial.mean), ("SPREAD", lambda trial: trial.spread)]
+    if goal.repeats > 1:
+        columns.append((SEED, lambda trial: trial.spec.params.get("seed")))
+    rows = []
+    for trial in trials:
+        values = [
+            *(value(trial) for _, value in columns),
+            *map(space.cells(trial.settings).get, space.columns),
+        ]
+        rows.append([_format_value(value) for value in values])
     summary = format_table([f"{search.id} {search.state}: {search.reason}"], [])
-    return f"{summary}\n\n{format_table(headers, rows)}"
+    return f"{summary}\n\n{format_table([*(title for title, _ in columns), *space.columns], rows)}"
+
+
+def _format_progress(trial: Trial) -> str | None:
+    if trial.total_samples:
+        return f"{trial.samples / trial.total_samples:.0%}"
+    return f"step {trial.samples:,}" if trial.unit == "steps" else None
 
 
 def _format_value(value: object) -> str:

@@ -11,6 +11,7 @@ from shoal.api.web import figures, parallel
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom
 from shoal.api.web.rendering import redirect, render
+from shoal.search_space import Space
 from shoal.service.history import downsampling
 from shoal.service.searches import searches
 
@@ -27,18 +28,20 @@ def show_all(request: Request, service: TheService, viewer: Viewer, cursor: Curs
 
 @router.get("/{search_id}")
 def show(request: Request, service: TheService, viewer: Viewer, search_id: str) -> Response:
-    return render(request, "search.html", search=searches.get(service, viewer, search_id))
+    search = searches.get(service, viewer, search_id)
+    return render(request, "search.html", search=search, space=Space(search.spec.search))
 
 
 @router.get("/{search_id}/charts/curves")
 def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> Response:
     search = searches.get(service, viewer, search_id)
-    metric = search.spec.search.metric
+    if (metric := search.spec.search.metric) is None:
+        return JSONResponse(figures.curves([]))
     series = []
     for trial in reversed(search.leaderboard):  # The best is drawn last, on top.
         curve = downsampling.curve(service, viewer, trial.id, metric, buckets=_BUCKETS, **zoom)
         colour, stopped = figures.rank_colour(trial.rank), trial.stopped_early is not None
-        series.append(figures.Series(f"trial {trial.number}", curve, colour, stopped))
+        series.append(figures.Series(f"trial {trial.number}", curve, colour, stopped, unit=trial.unit))
     return JSONResponse(figures.curves(series))
 
 

@@ -3,14 +3,17 @@
 import csv
 import io
 import json
+import shlex
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from shoal.api.cli import commands
+from shoal.service.tuning.protocol import Decisions
 from shoal.specfile import read_spec
-from tests.support.cluster import scripted_service, settle
+from tests.support.cluster import FakeDriver, scripted_service, settle
 from tests.support.searches import finish, look, report, start_search, stop_early, trial
 from tests.support.served import served, store_checkpoint
 
@@ -39,6 +42,11 @@ def shoal(service, monkeypatch, capsys):
         yield run
 
 
+def open_page(api, service, path):
+    api.post("/ui/sign-in", data={"token": service.admin_token}, headers={"Origin": "http://testserver"})
+    return api.get(f"/ui/searches{path}").raise_for_status()
+
+
 def post(api, search, route="searches"):
     return api.post(f"/v1/{route}", content=f"recipe: image-classification\nsearch: {{{search}}}")
 
@@ -62,12 +70,36 @@ def post(api, search, route="searches"):
         ("space: {params.lr: {grid: [1, 2]}}, searcher: tpe", "tpe cannot cover a grid"),
         ("space: {workers.min: {integer: [1, 9]}}", "9 workers"),
         (f"{LR}, trials: 1001", "search.trials"),
+        (f"{LR}, trials: 501, repeats: 2", "2 repeats of 501 settings are over 1000 trials"),
+        (f"{LR}, repeats: 2, target: 1", "cannot go with repeats"),
+        ("space: {params.seed: {grid: [1, 2]}}, repeats: 2", "the space cannot vary it"),
     ],
 )
 def test_a_space_that_cannot_work_is_refused_with_the_cause(api, search, cause):
     reply = post(api, f"metric: accuracy, {search}")
     assert reply.status_code == 422
     assert cause in reply.json()["detail"]
+
+
+def test_only_a_plain_grid_can_do_without_a_metric(api):
+    assert "give a metric" in post(api, LR).json()["detail"]
+    assert (
+        "give a metric" in post(api, "space: {params.lr: {grid: [1, {uniform: [0.1, 1]}]}}").json()["detail"]
+    )
+    assert "target needs a metric" in post(api, "target: 1, space: {params.lr: {grid: [1]}}").json()["detail"]
+
+
+def test_a_job_keeps_its_placeholders_and_its_workers_get_the_values(shoal, service, tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.py").touch()
+    monkeypatch.chdir(tmp_path / "code")
+    command = ["--", "python", "train.py", "--lr", "${params.lr}"]
+    assert "did you mean params.lrr?" in shoal("run", "--set", "params.lrr=1", *command, status=1)
+    first = json.loads(shoal("run", "--no-wait", "--json", "--set", "params.lr=1e-5", *command))
+    shoal("clone", first["id"], "--set", "params.lr=a $(b)")
+    settle(service)
+    arguments = [shlex.split(work.spec.command)[2:] for work in service.runtime.work.values()]
+    assert sorted(arguments) == [["--lr", "1e-05"], ["--lr", "a $(b)"]]
 
 
 def test_each_route_takes_its_own_kind_of_spec(api):
@@ -98,6 +130,47 @@ def test_the_export_holds_no_formula(api, service):
     assert [row["params.note"] for row in rows] == ["-3", *(f"'{text}" for text in values[:3]), '{"+": null}']
     assert (rows[0]["rank"], rows[0]["'-x"]) == ("1", "-0.5")
     assert api.get(f"/v1/searches/{search_id}/leaderboard").json()["items"][0]["number"] == 4
+
+
+@pytest.mark.slow
+def test_tables_and_plots_give_each_nested_variable_a_column(shoal, api, service):
+    nets = [{"kind": "mlp", "drop": {"grid": [0.25, 0.5]}}, {"kind": "<cnn>"}]
+    search = {"metric": "accuracy", "mode": "max", "repeats": 2, "space": {"params.net": {"grid": nets}}}
+    search_id = api.post("/v1/searches", json={"command": "x", "search": search}).json()["id"]
+    mlp, cnn = {"params.net": {"kind": "mlp", "drop": 0.5}}, {"params.net": nets[1]}
+    with mock.patch.object(FakeDriver, "decisions", return_value=Decisions({1: mlp, 2: cnn})):
+        for number, accuracy in enumerate([0.5, 0.7, 0.2, 0.2], 1):
+            finish(service, search_id, number, accuracy=accuracy)
+
+    header, first, _, third, _ = [
+        line.split() for line in shoal("searches", "show", search_id).splitlines()[2:7]
+    ]
+    assert header[-6:] == ["accuracy", "MEAN", "SPREAD", "params.seed", "params.net", "params.net.drop"]
+    assert (first[6:10], first[-1], third[-1]) == (["0.7", "0.6", "0.1414", "1"], "0.5", "-")
+    rows = list(csv.DictReader(io.StringIO(shoal("searches", "export", search_id))))
+    columns = ["accuracy mean", "params.seed", "params.net.drop"]
+    assert [[row[name] for name in columns] for row in rows[::2]] == [["0.6", "1", "0.5"], ["0.2", "0", ""]]
+    page = open_page(api, service, f"/{search_id}").text
+    assert ("net.drop</th>" in page, "± 0.1414" in page, "<cnn>" in page) == (True, True, False)
+    lines = open_page(api, service, f"/{search_id}/charts/settings").json()["data"]
+    assert [line["y"] for line in lines[::3]] == [[0.75, -0.12, 0], [0.25, 0.75, 1]]
+
+
+@pytest.mark.slow
+def test_a_job_array_is_shown_without_ranks(shoal, api, service):
+    search_id = start_search(
+        service, metric=None, mode="min", trials=None, space={"env.FOLD": {"grid": ["a", "b"]}}
+    )
+    finish(service, search_id, 1, error="no file")
+    finish(service, search_id, 2)
+    table = shoal("searches", "show", search_id, "--follow", status=1).splitlines()
+    assert table[2].split() == ["TRIAL", "JOB", "STATE", "WORKERS", "DONE", "env.FOLD"]
+    assert "no best trial" in shoal("searches", "best", search_id, status=1)
+    assert shoal("searches", "export", search_id).splitlines()[1].endswith(',"a"')
+    for path in ("", f"/{search_id}"):
+        assert "Only 1 of 2 trials succeeded" in open_page(api, service, path).text
+    for chart in ("curves", "settings"):
+        assert open_page(api, service, f"/{search_id}/charts/{chart}").json()["data"] == []
 
 
 @pytest.mark.slow
