@@ -21,6 +21,8 @@ class LeaderRole:
         self._folder = OutputFolder.of_worker(settings) if settings else None
         self.leads = coordinator.welcome.leads and block.rank == 0
         self._files_due = self._has_files = False
+        self.has_unstored_files = False
+        """Whether the job's state names files that a worker which took over would not yet find."""
         if self._folder:
             self._folder.follow()
             if self.leads:  # The script may look for its files before its loop.
@@ -49,3 +51,4 @@ class LeaderRole:
             with suppress(OSError):  # The supervisor stores them later, and the checkpoint must not wait.
                 for warning in self._folder.store_now():
                     self._coordinator.send(m.Warned(warning))
+                self.has_unstored_files = False

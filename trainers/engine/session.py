@@ -25,6 +25,7 @@ from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.accumulation import Accumulator
 from shoal.trainers.engine.evaluation.evaluator import Evaluator
 from shoal.trainers.engine.evaluation.scores import Scorer
+from shoal.trainers.engine.evaluation.sharing import gather
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
@@ -159,6 +160,12 @@ class Session:
         return [offset + position for position in self._pass.batch.positions]
 
     @property
+    def is_last_pass(self) -> bool:
+        """Whether the present batch ends this worker's part of the step, unless another block is lost."""
+        assert self._pass is not None
+        return self._pass.batch.last
+
+    @property
     def in_lockstep(self) -> bool:
         """In a hook: whether all workers took the step as one, and not each on its own gradients."""
         return self._trainer.in_lockstep
@@ -184,6 +191,12 @@ class Session:
         folder = self._settings.output_dir if self._settings else Path("output")
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+    def secure_files(self) -> None:
+        """Has the leader store what it has just written, before any other worker could take its place."""
+        self._worker.role.has_unstored_files = True
+        if self._worker.workers > 1:
+            self._worker.role.store_files()
 
     def register(self, name: str, target: Stateful | dict[Any, Any], *, as_model: bool = False) -> None:
         if self._events:
@@ -222,7 +235,7 @@ class Session:
                 self._in_epoch, self._accumulator.skipping = True, False
                 self._seeds.use(Purpose.BEFORE_EPOCH, self._cursor.epoch)
                 yield self._cursor.epoch
-                self._skip_rest_of_epoch()
+                self.skip_rest_of_epoch()
         self._seeds.use(Purpose.AFTER_LOOP, 0)
         if watchdog:
             watchdog.loop_over = True
@@ -302,12 +315,27 @@ class Session:
         self._accumulator.skipping = True
         self._coordinator.send(m.SkipEpoch())
 
+    def skip_rest_of_epoch(self) -> None:
+        """For a loop that has left `batches`. Returns when the code after the batches is due."""
+        if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
+            self._accumulator.skipping = True
+            if not self._stopping:
+                self.skip_epoch()
+        while self._in_epoch:
+            self._in_epoch = self._next_event() not in (None, LoopEvent.EPOCH_END)
+
     def evaluate(self, key: str, dataset: Any, score: Scorer, batch_size: int) -> dict[str, Any]:
         """After an epoch's batches, workers that give the same `key` share the samples."""
         shared = self._settings and self._worker.closing_epoch and not self._in_epoch
         return self._evaluator.evaluate(
             key, dataset, score, batch_size, self._coordinator if shared else None
         )
+
+    def gather(self, key: str, value: Any) -> list[Any]:
+        """After an epoch's batches: the values of all workers that give the same `key`, in one order."""
+        if self._worker.workers == 1 or not self._worker.closing_epoch:
+            return [value]
+        return gather(self._coordinator, key, value)
 
     def report(self, values: dict[str, float]) -> None:
         report, worker = m.Report(self._cursor.position, values), self._worker
@@ -350,14 +378,6 @@ class Session:
         assert self._events is not None
         event, self._upcoming = self._upcoming, None
         return next(self._events, None) if event is None else event
-
-    def _skip_rest_of_epoch(self) -> None:
-        if self._in_epoch and self._upcoming is not LoopEvent.EPOCH_END:
-            self._accumulator.skipping = True
-            if not self._stopping:
-                self.skip_epoch()
-        while self._in_epoch:
-            self._in_epoch = self._next_event() not in (None, LoopEvent.EPOCH_END)
 
     def _leave_early(self) -> None:
         """Breaking out of the epochs stops the job. Only at exit can that be told from an exception."""

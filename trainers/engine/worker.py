@@ -54,6 +54,8 @@ class Worker:
     watchdog: Watchdog | None = None
     start: Progress | None = None
     """Where a job without a checkpoint begins, if the script has resumed from a file of its own."""
+    workers: int = 1
+    """In the job, as of the last order."""
     closing_epoch: bool = False
     """Whether the coordinator is waiting for the code that follows an epoch's batches."""
     _restart_may_be_meant: bool = True
@@ -76,6 +78,7 @@ class Worker:
                 yield LoopEvent.ROUND_BOUNDARY
             if isinstance(order, _WithMembership):
                 self.role.note_first_block(order.membership.first)
+                self.workers = order.membership.workers
             self.stopwatch.switch(_ACTIVITIES.get(type(order), "resize"))
             if isinstance(order, m.Finish):
                 self.cursor.position = order.samples
@@ -108,6 +111,8 @@ class Worker:
             case m.Restore():
                 yield from self._restore(order)
             case m.CopyState():
+                if self.role.has_unstored_files:
+                    self.role.store_files()
                 self.trainer.exchanger.copy_state(order, self.state)
             case m.LoadState(None):
                 yield from self._load_state(self._from_first_worker(self.trainer.exchanger.take_state()))

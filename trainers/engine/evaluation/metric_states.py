@@ -65,6 +65,22 @@ class MetricStates:
                 _merge(self._metrics[path], state)
 
 
+def mergeable_state(metric: Any) -> Tree | None:
+    """What a metric has been given since it was reset, if `replace_state` can use that."""
+    try:
+        return _state(metric) if metric._update_count and _mergeable(metric) else None
+    except Unmergeable:
+        return None
+
+
+def replace_state(metric: Any, states: list[Tree]) -> None:
+    """Leaves the metric as if it had been given all that lies behind these states, and nothing else."""
+    for name, value in _fresh_state(metric).items():
+        setattr(metric, name, value)
+    for state in states:
+        _merge(metric, state)
+
+
 def _reduction(metric: Any, name: str) -> str | None:
     function = metric._reductions[name]
     return None if function is None else getattr(function, "__name__", "")

@@ -2,12 +2,16 @@
 
 import base64
 import io
+import uuid
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Span
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
+from shoal.trainers.state.encoding import Tree, decode, encode, from_bytes, to_bytes
+
+_MORE_THAN_WORKERS = 1 << 20
 
 
 def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[range], Tree]) -> list[Tree]:
@@ -30,6 +34,15 @@ def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[
         if order.span:
             unsent = _pieces(order.span, to_bytes(score(range(*order.span))).numpy().data, order.piece_bytes)
         coordinator.send(m.Scored(next(unsent, None)))
+
+
+def gather(coordinator: CoordinatorClient, key: str, value: Any) -> list[Any]:
+    """Every worker's value, with its tensors on the CPU. Each gives it as the result of any parts."""
+    own = {"worker": uuid.uuid4().hex, "value": encode(value, key)}
+    results = share(coordinator, m.Evaluate(key, _MORE_THAN_WORKERS), lambda _: own)
+    # A worker answers twice if it is dealt a lost worker's parts.
+    by_worker = {result["worker"]: result["value"] for result in results}
+    return [decode(one) for one in by_worker.values()] or [value]
 
 
 def _pieces(span: Span, content: memoryview, size: int) -> Iterator[m.ResultPiece]:
