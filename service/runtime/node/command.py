@@ -9,8 +9,8 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,8 @@ from shoal.service.runtime import processes
 
 _SHELL_SYNTAX = re.compile(r"[|&;<>()$`\\*?\[\]{}#~!\n]")
 _RESCAN_S = 2.0
+_FREEZE_S = 1.0
+"""A process stops only once its present system call is over."""
 
 
 def python_arguments(command: str) -> list[str] | None:
@@ -104,6 +106,18 @@ class Command:
             with suppress(OSError, psutil.Error):
                 files += process.open_files()
         return {Path(file.path) for file in files if getattr(file, "mode", "w") != "r"}
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Holds its processes still. A signal that is sent meanwhile is the first thing that they see."""
+        self.signal(signal.SIGSTOP)
+        try:
+            deadline_s, still = time.monotonic() + _FREEZE_S, {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+            while not still.issuperset(map(_status, self._family)) and time.monotonic() < deadline_s:
+                time.sleep(0.002)
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
 
     def signal(self, number: int) -> None:
         """Signals the group, and the descendants that have left it."""

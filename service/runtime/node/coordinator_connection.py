@@ -111,17 +111,23 @@ class CoordinatorConnection:
 
     def _terminate_between_writes(self, grace_s: float) -> None:
         """A script often saves its model just after the report that stops it."""
-        deadline_s, quiet_looks = time.monotonic() + grace_s, 0
-        # A second look catches a script that is between two files.
-        while quiet_looks < 2 and (command := self._command):
-            files = unfinished(command.files_open_for_writing(), self.output_roots())
+        deadline_s = time.monotonic() + grace_s
+        while command := self._command:
+            files = self._unfinished_outputs(command)
             if files and time.monotonic() > deadline_s:
                 self.warn(f"The script was stopped while writing {files[0].name!r}, which may be incomplete.")
                 break
-            quiet_looks = 0 if files else quiet_looks + 1
-            if quiet_looks < 2:
-                time.sleep(0.05)
+            time.sleep(0.05)  # A script that was between two files will have opened the next.
+            if not files and self._command:
+                # Unless it is frozen, it can open and so empty a file between this look and the signal.
+                with command.frozen():
+                    if not self._unfinished_outputs(command):
+                        self._terminate(grace_s)
+                        return
         self._terminate(grace_s)
+
+    def _unfinished_outputs(self, command: Command) -> list[Path]:
+        return unfinished(command.files_open_for_writing(), self.output_roots())
 
     def _terminate(self, grace_s: float) -> None:
         first = self.kill_at_s is None

@@ -216,6 +216,39 @@ def test_what_a_script_under_a_shell_saves_within_its_grace_period_is_stored(
     assert coordinator.storage.sizes(output_prefix("job"))["state"] == size
 
 
+SAVES_ALL_THE_TIME = """
+import time
+while True:
+    with open("output/model", "wb", buffering=0) as model:
+        model.write(bytes(1))
+        time.sleep(0.002)
+        model.write(bytes(1))
+    print("saved")
+    time.sleep(0.002)
+"""
+
+
+def test_an_early_stop_never_falls_within_a_save_however_often_the_script_saves(run, coordinator):
+    for _ in range(5):
+        call = run("python t.py", {"t.py": SAVES_ALL_THE_TIME})
+        call.line()
+        call.send(Terminate(grace_s=60, spare_outputs=True))
+        assert call.finish().exited == Exited(-signal.SIGTERM, terminated=True)
+        assert coordinator.storage.sizes(output_prefix("job")) == {"model": 2}
+        assert not [message for message in call.heard if isinstance(message, Warned)]
+
+
+def test_an_early_stop_names_a_file_that_it_could_not_wait_for(run):
+    script = (
+        "import time\nfile = open('output/x', 'wb', 0)\nwhile True: print(file.write(b'.')); time.sleep(.01)"
+    )
+    call = run("python t.py", {"t.py": script})
+    call.line()
+    call.send(Terminate(grace_s=0.2, spare_outputs=True))
+    assert call.until(Warned).message == "The script was stopped while writing 'x', which may be incomplete."
+    call.finish()
+
+
 def test_a_command_that_ignores_sigterm_is_killed(run):
     call = run("python t.py", {"t.py": "import signal; signal.signal(15, signal.SIG_IGN)\n" + SLEEPER})
     call.line()
