@@ -101,7 +101,7 @@ def _describe(top: str, sizes: dict[str, int]) -> str:
 
 
 def _suits_a_spec(path: str) -> bool:
-    return path.isprintable() and bool(re.fullmatch(r"(?![~ ])[^*?$\\\ufffd]{1,200}(?<! )", path))
+    return path.isprintable() and bool(re.fullmatch(r"(?![~ ])[^*?$\\%]{1,200}(?<! )", path))
 
 
 def _as_yaml(path: str) -> str:

@@ -9,11 +9,14 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from shoal.storage.stores import FileVersion
 
 OUTPUT = "output"
 _LEADING_OUTPUTS = re.compile(f"^({OUTPUT}/)*")
+_UNLISTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+"""Bytes that are not UTF-8, and the characters that XML lacks: S3 lists its keys in XML."""
 
 LocalFiles = dict[str, tuple[Path, FileVersion]]
 """Each file's path and version, by a name that is always valid text."""
@@ -73,7 +76,9 @@ def files_under(place: Path, base: Path, *, apart_from: Path | None = None) -> L
 
 
 def name_of(path: Path, base: Path) -> str:
-    return os.fsencode(path.relative_to(base)).decode(errors="replace")
+    """A file's path from `base`, with what storage could not list written as in a URL."""
+    name = os.fsencode(path.relative_to(base)).decode(errors="surrogateescape")
+    return _UNLISTABLE.sub(lambda found: quote(found[0], errors="surrogateescape"), name)
 
 
 def version_of(path: Path) -> FileVersion:

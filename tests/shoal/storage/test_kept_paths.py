@@ -72,6 +72,14 @@ def test_other_files_and_unchanged_uploads_are_not_stored(start, stored):
     assert stored() == {"out/log": "12"}
 
 
+def test_names_that_s3_could_not_list_are_stored_apart_under_names_that_it_can(start, stored):
+    names = {"%E9": "\udce9", "%E8": "\udce8", "%1B[0m": "\x1b[0m", "%EF%BF%BE": "\ufffe", "é\t%": "é\t%"}
+    folder = start("node", elastic=False)
+    write(folder, {f"output/{local}": name for name, local in names.items()})
+    folder.store("idle")
+    assert stored() == {name: name for name in names}
+
+
 def test_a_folder_may_be_removed_or_replaced_by_a_rename(start, stored):
     folder = start("node", "out", elastic=False)
     write(folder, {"out/a": "1", "out/b/c": "1", "out/gone": "1"})
