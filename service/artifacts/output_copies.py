@@ -45,9 +45,7 @@ class OutputCopies:
             chosen = [name for name in map(PurePosixPath, outputs) if name.is_relative_to(part)]
             if chosen:
                 return str(part), _within_limits({str(name.relative_to(base)): str(name) for name in chosen})
-        tops = sorted({"".join(name.partition("/")[:2]) for name in outputs})
-        shown = ", ".join(tops[:_MOST_NAMED]) + (" and more" if len(tops) > _MOST_NAMED else "")
-        raise NotFound(f"Job {self._job_id} has no output {wanted!r}. It has {shown}.")
+        raise NotFound(f"Job {self._job_id} has no output {wanted!r}. It has {_nearest(path, outputs)}.")
 
     def make(self, names: dict[str, str]) -> tuple[str, int]:
         """Copies what `select` chose, and returns the copy's id and its size in bytes."""
@@ -84,6 +82,15 @@ class OutputCopies:
 
 def _prefix(tenant: str, job_id: str) -> str:
     return f"tenants/{tenant}/models/{job_id}"
+
+
+def _nearest(missing: PurePosixPath, outputs: Collection[str]) -> str:
+    """Names what is in the innermost folder of a missing path that exists."""
+    folders = (f"{parent}/" for parent in missing.parents)
+    folder = next((one for one in folders if any(name.startswith(one) for name in outputs)), "")
+    inside = (name.removeprefix(folder) for name in outputs if name.startswith(folder))
+    entries = sorted({folder + "".join(name.partition("/")[:2]) for name in inside})
+    return ", ".join(entries[:_MOST_NAMED]) + (" and more" if len(entries) > _MOST_NAMED else "")
 
 
 def _within_limits(names: dict[str, str]) -> dict[str, str]:

@@ -82,8 +82,11 @@ def test_a_part_is_a_folder_or_a_file_whose_names_start_there(service):
     }.items():
         register(service, job, output=output)
         assert contents(service) == expected
-    for output in ("out/be", "/log", "../output/log", "out/..", "\0"):
+    for output in ("ou", "/log", "../output/log", "\0"):
         with pytest.raises(NotFound, match=r"It has log, out/\."):
+            register(service, job, output=output)
+    for output in ("out/be", "out/..", "out/last/config"):
+        with pytest.raises(NotFound, match=r"It has out/best-2, out/best/\."):
             register(service, job, output=output)
 
 
