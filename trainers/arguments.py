@@ -15,8 +15,12 @@ from shoal.trainers.data.source import SampleSource
 from shoal.trainers.sync.adam import adams_in
 
 
-def _not_resizable(reason: str) -> TypeError:
-    return TypeError(f"{reason}. To run at a fixed size, train without a Loop, and {FIXED_SIZE_ADVICE}")
+class NotResizable(TypeError):
+    """An adapter gives the `reason` with advice of its own."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}. To run at a fixed size, train without a Loop, and {FIXED_SIZE_ADVICE}")
+        self.reason = reason
 
 
 def check_count(name: str, count: object, least: int = 1) -> None:
@@ -68,10 +72,10 @@ def plain_model(model: nn.Module) -> nn.Module:
         model = model.module
     parts = (*model.modules(), *model.parameters())
     if any(_is_a(part, "FullyShardedDataParallel", "FSDPModule", "DTensor") for part in parts):
-        raise _not_resizable("A sharded model cannot be resized, since no worker holds all of it")
+        raise NotResizable("A sharded model cannot be resized, since no worker holds all of it")
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     if isinstance(model, nn.DataParallel) or len(gpus) > 1:
-        raise _not_resizable("The loop gives each worker one device, and this model spans several")
+        raise NotResizable("The loop gives each worker one device, and this model spans several")
     return model
 
 
@@ -86,9 +90,9 @@ def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
     if len(set(map(id, optimizers))) < len(optimizers):
         raise ValueError("The same optimiser is in the list twice")
     if any(_is_a(one, "ZeroRedundancyOptimizer") for one in optimizers):
-        raise _not_resizable("A sharded optimiser cannot be resized, since no worker holds all of it")
+        raise NotResizable("A sharded optimiser cannot be resized, since no worker holds all of it")
     if any(isinstance(one, torch.optim.LBFGS) for one in optimizers):
-        raise _not_resizable("LBFGS evaluates a batch many times, and the loop does so once")
+        raise NotResizable("LBFGS evaluates a batch many times, and the loop does so once")
 
 
 def check_schedules(schedules: Sequence[Any]) -> None:

@@ -27,7 +27,16 @@ from shoal.trainers.seeds import seed_what_is_unseeded
 from tests.support.polling import JOB_ID, SECRET, Poller
 
 forking = multiprocessing.get_context("forkserver")
-forking.set_forkserver_preload(["pytest", "torch._dynamo", __name__, "tests.support.generated_script"])
+_preloaded = []
+
+
+def preload(*modules):
+    """Spares each worker a slow import. Call it when tests are collected, before any has forked."""
+    _preloaded.extend(modules)
+    forking.set_forkserver_preload(_preloaded)
+
+
+preload("pytest", "torch._dynamo", __name__, "tests.support.generated_script")
 
 
 def start(folder, script, arguments, settings=None):
