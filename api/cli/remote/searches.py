@@ -137,6 +137,8 @@ def _print_whole(search: Search, as_json: bool) -> None:
         text += f"\n\nThe best weights: shoal download {search.best.id} --checkpoint {search.best_checkpoint}"
     elif search.best and search.best.state.final:
         text += f"\n\nThe best trial's files: shoal download {search.best.id}"
+    if search.best and search.state == "succeeded":
+        text += f"\nTo keep it as a model: shoal models register NAME {search.id}"
     print_result(search, text, as_json)
 
 
