@@ -4,7 +4,9 @@ Blocks are slow to start, so the tests share a cluster and a server, and their j
 blocks. Each test says how many nodes of one slot it needs.
 """
 
+import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -14,8 +16,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from shoal.search_spec import SearchSpec
+from shoal.specfile import read_spec_file, revised
 from shoal.wire import ClusterPatch, TenantPatch
 from tests.support.journey import PATIENCE_S, SCRIPTS, Counting, Run, ServeProcess, finish_search
 from tests.support.processes import is_gone, wait_until
@@ -24,6 +28,7 @@ from tests.support.ray_cluster import RayCluster
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
 
 
+ARGPARSE = Path(__file__).parents[2] / "examples/argparse"
 SECRET = "hunter2-of-the-deep"
 RAYS_RECORDS = """
 import ray, sys
@@ -194,6 +199,42 @@ def test_a_search_outlasts_a_halved_quota_and_returns_every_slot(client, nodes):
     assert client.cluster().in_use.cpus == 0
     assert {block.state for node in client.cluster().nodes for block in node.blocks} == {"idle"}
     wait_until(lambda: not drivers())
+
+
+def test_an_argparse_script_is_tuned_through_a_restart_and_its_best_trial_is_downloaded(
+    cluster, server, client, nodes, tmp_path, monkeypatch
+):
+    def shoal(*arguments):
+        env = os.environ | {"SHOAL_URL": server.url, "SHOAL_TOKEN": "token"}
+        subprocess.run([*cluster.shoal, *arguments], env=env, cwd=tmp_path, check=True)
+
+    nodes(1)
+    note = """it's "one"  argument: $(echo no) `echo no` $HOME * \\ ; #"""
+    space = {
+        "params.note": {"grid": [note]},
+        "params.lr": {"grid": [0.01, 1e-9]},
+        # The poor trial would run for days, so that only early stopping can end it.
+        "params.epochs": {"grid": [10**6], "when": {"params.lr": 1e-9}},
+    }
+    fixed = {"params.optimizer": "adam", "params.depth": 2, "params.epochs": 3}
+    changes = fixed | {"search.space": space, "search.trials": 2, "search.parallel": 1}
+    search_id = client.submit_search(revised(read_spec_file(ARGPARSE / "search.yaml"), changes), ARGPARSE).id
+    wait_until(lambda: client.search(search_id).best, PATIENCE_S)
+    server.kill()
+    server.start()
+
+    best, stopped = finish_search(client, search_id).trials
+    assert (best.rank, best.stopped_early, best.warnings) == (1, None, [])
+    assert stopped.stopped_early.endswith("was not among the best at step 1")
+
+    shoal("models", "register", "spirals", search_id)
+    shoal("models", "download", "spirals", "model")
+    assert json.loads((tmp_path / "model/runs/args.json").read_text())["note"] == note
+    monkeypatch.setattr(sys, "argv", ["train.py", "--epochs=0", f"--out={tmp_path / 'unused'}"])
+    script = runpy.run_path(str(ARGPARSE / "train.py"))
+    script["model"].load_state_dict(torch.load(tmp_path / "model/runs/best.pt"))
+    loss = torch.nn.functional.cross_entropy(script["model"](script["val_x"]), script["val_y"])
+    assert loss.item() == pytest.approx(best.value, rel=1e-4)
 
 
 def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placement_group(
