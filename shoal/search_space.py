@@ -36,8 +36,19 @@ class Variable:
         return all(point.get(other) in allowed for other, allowed in self.conditions.items())
 
     def label(self, index: int) -> JsonValue:
-        """A listed value without its drawn parts, which have columns of their own."""
-        return _replaced(self.listed[index], dict.fromkeys(self.inner.get(index, ()), _DRAWN))
+        """A listed value without its drawn parts, which have columns of their own.
+
+        `{kind: mlp, width: {integer: [64, 512]}}` is just `mlp`.
+        """
+        drawn = self.inner.get(index, {})
+        value = _replaced(self.listed[index], dict.fromkeys(drawn, _DRAWN))
+        if not (self.inner and isinstance(value, dict)):
+            return value
+        fixed = {key: item for key, item in value.items() if (key,) not in drawn}
+        match list(fixed.values()):
+            case [str(name)]:
+                return name
+        return fixed or value
 
     @property
     def listed(self) -> list[JsonValue]:

@@ -1,6 +1,6 @@
 # shoal submit examples/argparse/search.yaml --wait
 name: spirals
-command: >
+command: >-
   python train.py --optimizer ${params.optimizer} --lr ${params.lr} --momentum ${params.momentum}
   --depth ${params.depth} --epochs ${params.epochs} --seed ${params.seed} --note ${params.note}
 params:

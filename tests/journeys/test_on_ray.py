@@ -208,7 +208,7 @@ def test_an_argparse_script_is_tuned_through_a_restart_and_its_best_trial_is_dow
         env = os.environ | {"SHOAL_URL": server.url, "SHOAL_TOKEN": "token"}
         subprocess.run([*cluster.shoal, *arguments], env=env, cwd=tmp_path, check=True)
 
-    nodes(1)
+    nodes(3)
     note = """it's "one"  argument: $(echo no) `echo no` $HOME * \\ ; #"""
     space = {
         "params.note": {"grid": [note]},

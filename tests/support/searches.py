@@ -44,6 +44,14 @@ def report(service, search_id, number, epoch, **values):
     settle(service)
 
 
+def report_step(service, search_id, number, step, **values):
+    """As a script without a Loop does."""
+    scripted = coordinator(service, search_id, number)
+    scripted.progress(step, unit="steps", total_samples=0, dataset_size=0, epoch=0, epochs=0)
+    scripted.report(step, **values)
+    settle(service)
+
+
 def finish(service, search_id, number, error=None, **values):
     if values:
         report(service, search_id, number, 10, **values)

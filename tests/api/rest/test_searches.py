@@ -14,7 +14,7 @@ from shoal.api.cli import commands
 from shoal.service.tuning.protocol import Decisions
 from shoal.specfile import read_spec
 from tests.support.cluster import FakeDriver, scripted_service, settle
-from tests.support.searches import finish, look, report, start_search, stop_early, trial
+from tests.support.searches import finish, look, report, report_step, start_search, stop_early, trial
 from tests.support.served import served, store_checkpoint
 
 EXAMPLE = Path(__file__).parents[3] / "examples/search/search.yaml"
@@ -146,7 +146,7 @@ def test_tables_and_plots_give_each_nested_variable_a_column(shoal, api, service
         line.split() for line in shoal("searches", "show", search_id).splitlines()[2:7]
     ]
     assert header[-6:] == ["accuracy", "MEAN", "SPREAD", "params.seed", "params.net", "params.net.drop"]
-    assert (first[6:10], first[-1], third[-1]) == (["0.7", "0.6", "0.1414", "1"], "0.5", "-")
+    assert (first[6:], third[-2:]) == (["0.7", "0.6", "0.1414", "1", "mlp", "0.5"], ["<cnn>", "-"])
     rows = list(csv.DictReader(io.StringIO(shoal("searches", "export", search_id))))
     columns = ["accuracy mean", "params.seed", "params.net.drop"]
     assert [[row[name] for name in columns] for row in rows[::2]] == [["0.6", "1", "0.5"], ["0.2", "0", ""]]
@@ -154,6 +154,21 @@ def test_tables_and_plots_give_each_nested_variable_a_column(shoal, api, service
     assert ("net.drop</th>" in page, "± 0.1414" in page, "<cnn>" in page) == (True, True, False)
     lines = open_page(api, service, f"/{search_id}/charts/settings").json()["data"]
     assert [line["y"] for line in lines[::3]] == [[0.75, -0.12, 0], [0.25, 0.75, 1]]
+
+
+@pytest.mark.slow
+def test_a_scripts_steps_are_shown_and_its_search_is_offered_as_a_model_once_it_ends(shoal, api, service):
+    search_id = start_search(service, trials=1)
+    report_step(service, search_id, 1, 1200, accuracy=0.5)
+
+    def offers():
+        text, page = shoal("searches", "show", search_id), open_page(api, service, f"/{search_id}").text
+        assert ("step 1,200" in text, "step 1,200" in page) == (True, True)
+        return f"shoal models register NAME {search_id}" in text, f'name="job" value="{search_id}"' in page
+
+    assert offers() == (False, False)
+    finish(service, search_id, 1)
+    assert offers() == (True, True)
 
 
 @pytest.mark.slow

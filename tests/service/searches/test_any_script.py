@@ -9,7 +9,16 @@ import pytest
 from shoal import placeholders
 from shoal.service.coordinator.control import Event
 from tests.support.cluster import scripted_service, settle, skip_ahead, submit
-from tests.support.searches import coordinator, finish, look, report, start_search, stop_early, trial
+from tests.support.searches import (
+    coordinator,
+    finish,
+    look,
+    report,
+    report_step,
+    start_search,
+    stop_early,
+    trial,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -21,13 +30,6 @@ ARRAY = {"metric": None, "mode": "min", "trials": None, "space": {"params.lr": {
 def plain(tmp_path):
     with scripted_service(tmp_path, policy="shoal") as service:
         yield service
-
-
-def report_step(service, search_id, number, step, **values):
-    scripted = coordinator(service, search_id, number)
-    scripted.progress(step, unit="steps", total_samples=0, dataset_size=0, epoch=0, epochs=0)
-    scripted.report(step, **values)
-    settle(service)
 
 
 def judged(service, search_id, number):
