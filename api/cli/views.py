@@ -9,11 +9,16 @@ from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
 
 _MOST_EVENTS_SHOWN = 30
 _MOST_WARNINGS_SHOWN = 10
+_MOST_METRICS_SUMMARISED = 8
 
 
 def format_summary(job: Job) -> str:
     """One line, which starts with the id."""
-    metrics = f" ({format_metrics(job.metrics)})" if job.metrics else ""
+    # A script's TensorBoard files may have a value for each layer, under long names.
+    chosen = sorted(job.metrics, key=len)[:_MOST_METRICS_SUMMARISED]
+    shown = format_metrics({name: value for name, value in job.metrics.items() if name in chosen})
+    more = f", and {len(job.metrics) - len(chosen):,} more" if len(job.metrics) > len(chosen) else ""
+    metrics = f" ({shown}{more})" if shown else ""
     return f"{job.id} {job.state}: {job.reason}{metrics}"
 
 

@@ -209,3 +209,16 @@ def test_the_schema_takes_the_examples_and_finds_a_typo(shoal):
 def test_a_shell_is_given_completions():
     asked = {"_SHOAL_COMPLETE": "complete_bash", "COMP_WORDS": "shoal models reg", "COMP_CWORD": "2"}
     assert subprocess.check_output([sys.executable, "-m", "shoal"], env=os.environ | asked) == b"register\n"
+
+
+def test_a_script_without_a_loop_is_shown_in_steps_and_its_many_metrics_are_summarised(shoal, service):
+    job_id, coordinator = start_job(service, elastic=False)
+    coordinator.progress(4, total_samples=10, samples_per_s=1 / 30, unit="steps")
+    coordinator.report(4, **{f"gradients/layer{number}": 0 for number in range(100)}, val_loss=2)
+    settle(service)
+    shown = " ".join(shoal("show", job_id).out.split())
+    assert "steps 4 of 10 speed 30s a step time left 3m" in shown
+    assert shoal("metrics", job_id).out.split()[:2] == ["METRIC", "STEP"]
+    coordinator.finish()
+    settle(service)
+    assert shoal("wait", job_id).out.endswith("val_loss 2, and 93 more)\n")

@@ -64,6 +64,17 @@ def test_a_job_says_where_its_time_goes(pages, service):
     assert "2.5 MB sent between blocks ■ compute 75.0% ■ global averaging 25.0% Log" in shown
 
 
+def test_a_script_without_a_loop_is_shown_in_its_own_steps(pages, service):
+    job_id, coordinator = start_job(service, elastic=False)
+    coordinator.progress(40, total_samples=100, epochs=0, samples_per_s=2.0, unit="steps")
+    coordinator.report(40, loss=1)
+    settle(service)
+    shown = words(pages.get(f"/jobs/{job_id}"))
+    assert ("step 40" in shown, "at 2 steps/s" in shown, "samples" in shown) == (True, True, False)
+    figure = pages.get(f"/jobs/{job_id}/charts/curve", params={"metric": "loss"}).json()
+    assert figure["layout"]["xaxis"]["title"]["text"] == "steps"
+
+
 def test_a_job_is_shown_while_storage_is_away(pages, service, monkeypatch):
     def away(*_, **__):
         raise Unavailable("Storage cannot be used.")
