@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import tarfile
 
 import pytest
 from playwright.sync_api import expect
@@ -16,7 +17,7 @@ from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, 
 from tests.support.journey import SCRIPTS
 from tests.support.process_runtime import ProcessRuntime
 from tests.support.searches import report, start_search, stop_early
-from tests.support.served import served, start_job, store_output
+from tests.support.served import served, start_job, store_checkpoint, store_output
 
 pytestmark = pytest.mark.slow
 
@@ -205,3 +206,22 @@ def test_no_page_is_wider_than_a_phone(page, service, site):
     for path in ("/jobs", f"/jobs/{job_id}", f"/compare?job={job_id}", "/cluster", "/submit"):
         page.goto(site + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+
+
+def test_a_jobs_output_folder_is_registered_and_downloaded(page, service, site):
+    job_id, coordinator = start_job(service)
+    store_checkpoint(service, job_id, "00001-000001", b"weights")
+    for path in ("log", "out/config.json", "out/model.pt"):
+        store_output(service, job_id, path, b"saved")
+    page.goto(f"{site}/jobs/{job_id}")
+    page.get_by_role("button", name="Register as a model").click()
+    page.get_by_label("Name").fill("tagger")
+    page.get_by_label("An output folder").fill("out")
+    coordinator.finish()
+    settle(service)
+    expect(page.locator("h1 .badge")).to_have_text("succeeded")  # The form must outlast this update.
+    page.get_by_role("button", name="Register", exact=True).click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="2 files").click()
+    with tarfile.open(download.value.path()) as archive:
+        assert archive.getnames() == ["tagger-1/config.json", "tagger-1/model.pt"]
