@@ -96,7 +96,8 @@ class Storage:
             self._fs.delete_file(self._path(key))
 
     def _path(self, key: str) -> str:
-        if "\0" in key or {"", ".", ".."} & set(key.split("/")):
+        # SeaweedFS, for one, takes a backslash for a slash.
+        if "\0" in key or {"", "."} & set(key.split("/")) or ".." in key.replace("\\", "/").split("/"):
             raise FileNotFoundError(f"no file can have the key {key!r}")
         return f"{self.place}/{key}"
 

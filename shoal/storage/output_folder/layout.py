@@ -15,8 +15,8 @@ from shoal.storage.stores import FileVersion
 
 OUTPUT = "output"
 _LEADING_OUTPUTS = re.compile(f"^({OUTPUT}/)*")
-_UNLISTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-"""Bytes that are not UTF-8, and the characters that XML lacks: S3 lists its keys in XML."""
+_UNLISTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|(?<=\.\.)\\|\\(?=\.\.)")
+"""Bytes that are not UTF-8, what S3's listings in XML cannot hold, and a backslash that storage refuses."""
 
 LocalFiles = dict[str, tuple[Path, FileVersion]]
 """Each file's path and version, by a name that is always valid text."""

@@ -167,7 +167,8 @@ def test_a_shared_model_gives_its_files_but_not_its_job_and_starts_no_job(servic
     registry.share(service, ADMIN, None, "net:1", "speech", shared=True)
     assert job not in registry.get(service, guest, "default", "net").model_dump_json()
     assert contents(service, caller=guest).keys() == {"config", "a/w"}
-    for path in (f"../../../../../{output_prefix(job)}/log", "a", "config/x", "", "x" * 300, "log"):
+    outside = f"../../../../../{output_prefix(job)}/log"
+    for path in (outside, "log", "a\0", "a", "config/x", "", "x" * 300, "x/" * 3000 + "x"):
         with pytest.raises(NotFound, match="has no file"):
             model_files.file(service, guest, "default", "net", path)
     with pytest.raises(Invalid, match="holds output files"):
@@ -207,7 +208,7 @@ def test_a_search_gives_the_checkpoint_that_earned_its_value(service):
 
 @on_sqlite
 def test_odd_names_reach_the_client_and_the_pages_unchanged(service, tmp_path):
-    names = ["a b/%2e%2e", "é?#&=+", "<b>\"'", "..\\..\\x", "-rf/...", "two\nlines", "end\n", "x" * 200]
+    names = ["a b/%2e%2e", "é?#&=+", "<b>\"'", "a\\b", "-rf/...", "two\nlines", "end\n", "x" * 200]
     files = {name: name.encode() * 9000 for name in names}
     job = run(service, files)
     with served(service) as url:

@@ -74,6 +74,7 @@ def test_other_files_and_unchanged_uploads_are_not_stored(start, stored):
 
 def test_names_that_s3_could_not_list_are_stored_apart_under_names_that_it_can(start, stored):
     names = {"%E9": "\udce9", "%E8": "\udce8", "%1B[0m": "\x1b[0m", "%EF%BF%BE": "\ufffe", "é\t%": "é\t%"}
+    names |= {"..%5C..%5Ca\\b": "..\\..\\a\\b"}
     folder = start("node", elastic=False)
     write(folder, {f"output/{local}": name for name, local in names.items()})
     folder.store("idle")

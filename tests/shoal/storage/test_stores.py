@@ -39,7 +39,7 @@ def test_a_prefix_is_a_whole_folder_name(storage):
     assert (storage.sizes("jobs/1"), storage.sizes("jobs")) == ({}, {"12/y": 1})
 
 
-@pytest.mark.parametrize("key", ["absent", "a/../x", "/x", "a//x", "", "x\0"])
+@pytest.mark.parametrize("key", ["absent", "a/../x", "a\\..\\x", "/x", "a//x", "", "x\0"])
 def test_a_key_that_names_no_file_is_not_found(storage, key):
     storage.put("x", io.BytesIO(b"."))
     with pytest.raises(FileNotFoundError):
