@@ -23,6 +23,8 @@ from shoal.storage.checkpoints import WEIGHTS, WEIGHTS_PART, CheckpointStore, Da
 from shoal.storage.stores import output_prefix, upload_key
 
 _CHUNK_BYTES = 1 << 20
+_NAME_BYTES, _PATH_BYTES = 255, 3000
+"""A file system takes a longer name, or a much longer path, for an error and not for a missing file."""
 
 
 @dataclass(frozen=True)
@@ -142,12 +144,20 @@ def _whole_weights(store: CheckpointStore, name: str) -> Download:
 
 
 def _download(context: Context, folder: str, path: str, owner: str) -> Download:
-    # Only a path that the folder's listing holds is opened, so none can lead out of it.
-    with outage_reported():
-        sizes = context.storage.sizes(folder)
-    if path not in sizes:
+    if (download := find_file(context, folder, path)) is None:
         raise NotFound(f"{owner} has no file {path!r}.")
-    return Download(sizes[path], chunks_of(context, f"{folder}/{path}"))
+    return download
+
+
+def find_file(context: Context, folder: str, path: str) -> Download | None:
+    """A file in a stored folder. Storage refuses a path that would lead out of it."""
+    raw, key = path.encode(errors="replace"), f"{folder}/{path}"
+    if len(raw) > _PATH_BYTES or max(map(len, raw.split(b"/"))) > _NAME_BYTES:
+        return None
+    with outage_reported(), suppress(FileNotFoundError):
+        if version := context.storage.version(key):
+            return Download(version.size, chunks_of(context, key))
+    return None
 
 
 def chunks_of(context: Context, key: str) -> Iterator[bytes]:

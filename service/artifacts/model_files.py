@@ -11,9 +11,6 @@ from shoal.service.db import tables
 from shoal.service.identity.auth import Caller
 from shoal.storage.checkpoints import WEIGHTS
 
-_NAME_BYTES = 255
-"""The most that a file system allows for one part of a path."""
-
 
 def list_files(
     context: Context,
@@ -30,16 +27,11 @@ def list_files(
 
 def file(context: Context, caller: Caller, tenant: str | None, model: str, path: str) -> files.Download:
     """One of a model's files."""
-    row, raw = _find(context, caller, tenant, model), path.encode(errors="replace")
+    row = _find(context, caller, tenant, model)
     if row.copy_id is None and path == WEIGHTS:
         return _weights(context, row)
-    parts = raw.split(b"/")
-    is_possible = len(raw) <= output_copies.MOST_NAME_BYTES and max(map(len, parts)) <= _NAME_BYTES
-    if row.copy_id and is_possible and {b"", b".", b".."}.isdisjoint(parts):
-        with files.outage_reported():
-            version = context.storage.version(f"{output_copies.folder_of(row)}/{path}")
-        if version:
-            return _read(context, row, path, version.size)
+    if row.copy_id and (download := files.find_file(context, output_copies.folder_of(row), path)):
+        return download
     advice = " It holds a job's output files, which a client after release 0.1.0 downloads."
     raise NotFound(f"Model {row.reference} has no file {path!r}.{advice if path == WEIGHTS else ''}")
 
@@ -55,7 +47,7 @@ def archive(context: Context, caller: Caller, tenant: str | None, model: str) ->
     def chunks() -> Iterator[bytes]:
         for path, header in headers.items():
             yield header
-            yield from _read(context, row, path, sizes[path]).chunks
+            yield from _chunks(context, row, path)
             yield bytes(paddings[path])
         yield ending
 
@@ -85,10 +77,10 @@ def _weights(context: Context, row: tables.Model) -> files.Download:
     return files.of_checkpoint(context, row.job_id, row.checkpoint, WEIGHTS)
 
 
-def _read(context: Context, row: tables.Model, path: str, size_bytes: int) -> files.Download:
+def _chunks(context: Context, row: tables.Model, path: str) -> Iterator[bytes]:
     if row.copy_id is None:
-        return _weights(context, row)
-    return files.Download(size_bytes, files.chunks_of(context, f"{output_copies.folder_of(row)}/{path}"))
+        return _weights(context, row).chunks
+    return files.chunks_of(context, f"{output_copies.folder_of(row)}/{path}")
 
 
 def _tar_header(name: str, size: int, modified_at: float) -> bytes:

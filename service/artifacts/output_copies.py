@@ -13,7 +13,7 @@ from shoal.storage.stores import Storage, output_prefix
 
 ALL = "."
 MOST_FILES = 20_000
-MOST_NAME_BYTES = 700
+_MOST_PATH_BYTES = 700
 """S3 allows a key 1,024 bytes, with the folders before the name."""
 ABANDONED_S = 86400.0
 """A copy that no model refers to after this long was left by a server that stopped midway."""
@@ -96,6 +96,6 @@ def _nearest(missing: PurePosixPath, outputs: Collection[str]) -> str:
 def _within_limits(names: dict[str, str]) -> dict[str, str]:
     if len(names) > MOST_FILES:
         raise TooLarge(f"A model has at most {MOST_FILES:,} files, not {len(names):,}. Register a subfolder.")
-    if len((longest := max(names, key=lambda name: len(name.encode()))).encode()) > MOST_NAME_BYTES:
-        raise Invalid(f"A path in a model has at most {MOST_NAME_BYTES} bytes, unlike {longest[:80]!r}...")
+    if len((longest := max(names, key=lambda name: len(name.encode()))).encode()) > _MOST_PATH_BYTES:
+        raise Invalid(f"A path in a model has at most {_MOST_PATH_BYTES} bytes, unlike {longest[:80]!r}...")
     return names
