@@ -13,7 +13,10 @@ class Gate:
 
     def wait(self, loop):
         """For the script."""
-        while loop._session._cursor.position >= (position := self._position.value):
+        self.wait_at(loop._session._cursor.position)
+
+    def wait_at(self, reached):
+        while reached >= (position := self._position.value):
             self._reached.value = position
             time.sleep(0.001)
 

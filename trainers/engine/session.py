@@ -4,7 +4,7 @@ import atexit
 import inspect
 import sys
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -344,6 +344,10 @@ class Session:
         if within_epoch and worker.checkpointer and worker.role.leads:
             report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
         self._coordinator.send(report)
+
+    def timing(self, activity: m.Activity) -> AbstractContextManager[None]:
+        """Keeps what a hook does besides training out of the job's time for a step."""
+        return self._worker.stopwatch.during(activity)
 
     def warn(self, text: str) -> None:
         """Adds a warning to the job's events, once however many workers give it."""

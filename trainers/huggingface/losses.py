@@ -1,0 +1,158 @@
+"""Makes the workers' losses add up to the one that a stock `Trainer` computes over the whole global batch.
+
+`training_step` divides a loss by the step's labelled tokens, by its batches, by both or by neither, and
+runs the backward pass at once. So each kind of loss has its own arguments for it, and its own weight.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Trainer
+
+from shoal.trainers.huggingface.internals import prepared
+from shoal.trainers.huggingface.samples import Samples
+from shoal.trainers.seeds import preserving_random_state, seed_all
+
+_MEANS_OVER_SAMPLES = (
+    "ForAudioClassification",
+    "ForImageClassification",
+    "ForMultipleChoice",
+    "ForSequenceClassification",
+    "ForVideoClassification",
+)
+_VERY_MANY = 2**40
+
+
+class Terms(NamedTuple):
+    """For one call of `training_step`, whose result × `divisor` is then a sum over `weight` things."""
+
+    num_items_in_batch: Any
+    accumulation: float
+    """The Trainer's `current_gradient_accumulation_steps`."""
+    weight: float
+    divisor: float
+
+
+class Loss(ABC):
+    needs_whole_batches = False
+    warning: str | None = None
+
+    def __init__(self, trainer: Trainer, samples: Samples) -> None:
+        self._trainer, self._samples = trainer, samples
+        self._batches = 1
+
+    def terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+        """`first` says that this worker has had no other samples in this step."""
+        if first:
+            self._batches = self._samples.batches_in_step(positions[0])
+        return self._terms(inputs, positions, first=first)
+
+    @abstractmethod
+    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms: ...
+
+
+class MeanOverTokens(Loss):
+    """Any divisor will do, since the session divides by the true count. One near it suits float16."""
+
+    _tokens = _seen = 0.0
+    _divisor = 1
+
+    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+        count = _count(self._trainer, [inputs])
+        tokens = float(count)
+        self._tokens, self._seen = self._tokens + tokens, self._seen + len(positions)
+        if first:
+            self._divisor = max(1, round(self._tokens / self._seen * self._samples.step_size(positions[0])))
+        return Terms(torch.full_like(count, self._divisor), self._batches, tokens, self._divisor)
+
+
+class MeanOverSamples(Loss):
+    """A part of a per-device batch counts for its share of that batch."""
+
+    def __init__(self, trainer: Trainer, samples: Samples, *, summed: bool) -> None:
+        """`summed` says that the stock Trainer adds up the step's batches, and does not average them."""
+        super().__init__(trainer, samples)
+        self._summed = summed
+
+    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+        share = self._samples.share_of_batch(positions)
+        return Terms(None, (1 if self._summed else self._batches) / share, share, self._batches)
+
+
+class WholeBatches(Loss):
+    """Nothing is known of the loss, so each batch gets the very arguments that the stock loop would give."""
+
+    needs_whole_batches = True
+
+    def __init__(self, trainer: Trainer, samples: Samples, *, uses_count: bool) -> None:
+        super().__init__(trainer, samples)
+        self._counts_step = uses_count and not (samples.is_stream or samples.vary)
+        self._counted: tuple[int, Any] = (-1, None)
+        if uses_count and samples.is_stream:
+            self.warning = (
+                "A worker cannot count the labelled tokens in a stream's whole step, so this Trainer's "
+                "num_items_in_batch is each batch's own count times the accumulation. "
+                "That is exact only if all batches have as many."
+            )
+
+    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+        if not self._counts_step:
+            own = _count(self._trainer, [inputs])
+            return Terms(None if own is None else own * self._batches, self._batches, 1, self._batches)
+        if (start := self._samples.step_start(positions[0])) != self._counted[0]:
+            batches = [inputs] if self._batches == 1 else self._samples.batches_from(start)
+            self._counted = start, _count(self._trainer, batches)
+        return Terms(self._counted[1], self._batches, 1, self._batches)
+
+
+def loss_of(trainer: Trainer, samples: Samples) -> Loss:
+    """A model may accept `num_items_in_batch` and ignore it, or add terms that do, so it is tried out."""
+    if _overrides(trainer, "training_step"):  # It may compute its loss in any way.
+        counted = _count(trainer, [samples.example()]) is not None
+        return WholeBatches(trainer, samples, uses_count=counted)
+    example = samples.example()
+    is_stock = not (_overrides(trainer, "compute_loss") or trainer.compute_loss_func)
+    if (count := _count(trainer, [example])) is not None:
+        over_one, over_many = (_try(trainer, example, torch.full_like(count, n)) for n in (1, _VERY_MANY))
+        if is_stock and abs(over_many) < 1e-9 * abs(over_one):
+            return MeanOverTokens(trainer, samples)
+        if not math.isclose(over_one, over_many, rel_tol=1e-4) or not over_one:
+            return WholeBatches(trainer, samples, uses_count=True)
+    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if is_stock and not declared and not samples.vary and _is_classifier(trainer):
+        return MeanOverSamples(trainer, samples, summed=count is not None and declared is None)
+    return WholeBatches(trainer, samples, uses_count=False)
+
+
+def _count(trainer: Trainer, batches: list[Any]) -> Any:
+    """The batches' labelled tokens, or None if the Trainer would not count them."""
+    return trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)[1]
+
+
+def _try(trainer: Trainer, example: Any, count: Any) -> float:
+    """The loss in evaluation mode, which leaves the model as it is."""
+    model, device = trainer.model, trainer.args.device
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.no_grad(), preserving_random_state(device), trainer.compute_loss_context_manager():
+        seed_all(0, device)
+        loss: Any = trainer.compute_loss(
+            model, prepared(trainer, deepcopy(example)), num_items_in_batch=count
+        )
+    for module, training in modes.items():
+        module.training = training
+    return float(loss)
+
+
+def _overrides(trainer: Trainer, method: str) -> bool:
+    return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
+
+
+def _is_classifier(trainer: Trainer) -> bool:
+    """Whether the model is one of transformers' own, perhaps under PEFT, with a label for each sample."""
+    model: Any = trainer.model
+    kind = type(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    return kind.__module__.startswith("transformers.") and kind.__name__.endswith(_MEANS_OVER_SAMPLES)

@@ -1,0 +1,238 @@
+"""One call of `Trainer.train`, with a session in the place of the stock loop."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import Trainer
+from transformers.optimization import GreedyLR
+
+from shoal.protocol.worker_settings import read_worker_settings
+from shoal.trainers.engine.session import Session
+from shoal.trainers.huggingface import internals
+from shoal.trainers.huggingface.checkpoints import Checkpoints
+from shoal.trainers.huggingface.internals import StockLoop
+from shoal.trainers.huggingface.leader_callbacks import LeaderCallbacks
+from shoal.trainers.huggingface.loss_scaler import SessionScaler
+from shoal.trainers.huggingface.losses import loss_of
+from shoal.trainers.huggingface.refusals import not_resizable
+from shoal.trainers.huggingface.samples import Samples
+from shoal.trainers.huggingface.shared_state import SharedState
+
+_NEED_AVERAGED_WEIGHTS = ("should_evaluate", "should_save")
+
+
+@dataclass
+class _Step:
+    """This worker's part in the present step."""
+
+    loss_factor: float
+    size: int = 0
+    """The samples of all workers."""
+    samples: int = 0
+    loss_sum: Tensor | float = 0.0
+    weight: float = 0
+    flos: float = 0
+    tokens: int = 0
+    grad_norm: Any = None
+
+
+class Run:
+    """A worker without samples takes each step too, so all that the stock loop does for one is in hooks."""
+
+    _loop: StockLoop
+    _callbacks: LeaderCallbacks
+
+    def __init__(self, trainer: Trainer, loader: Any) -> None:
+        self._trainer, args = trainer, trainer.args
+        self.in_job, self.over = read_worker_settings() is not None, False
+        self._samples = samples = Samples(trainer, loader)
+        self._loss = loss_of(trainer, samples)
+        if self._loss.needs_whole_batches and samples.vary:
+            raise not_resizable("This loss needs each batch whole, and workers would cut a batch sampler's")
+        accelerated: Any = trainer.optimizer
+        budget = replace(
+            samples.budget(accelerated.optimizer),
+            grain=(samples.loader.micro_batch or 1) if self._loss.needs_whole_batches else 1,
+            average_every=_periods(trainer),
+            keeps_up_when_idle=True,
+        )
+        self.session = session = Session(
+            trainer.model,
+            [accelerated.optimizer],
+            samples.loader.source,
+            budget,
+            update=self._update,
+            device=args.device,
+            scale_losses=trainer.accelerator.scaler is not None,
+            micro_batch=samples.loader.micro_batch,
+            collate=samples.loader.collate,
+            loader_workers=samples.loader.loader_workers,
+            seed=args.seed,
+        )
+        if trainer.accelerator.scaler is not None:
+            trainer.accelerator.scaler = SessionScaler(session, trainer.accelerator.scaler)
+            accelerated.scaler = None
+        self._shared, self.checkpoints = SharedState(trainer), Checkpoints(trainer, session)
+        if (resumed := trainer.state.global_step) and not budget.order:
+            session.start_at(start := samples.start_at(resumed, budget))
+            self._shared.steps_before_epoch = start.epoch_start[1]
+        session.register_leaders("Trainer's schedule", trainer.lr_scheduler)  # type: ignore[arg-type]
+        session.register_leaders("Trainer's state", self._shared)
+        session.register_leaders("Trainer's best weights", self.checkpoints)
+        session.after_step(self._end_step)
+        self._epochs: Iterator[int] = session.epochs()
+        self._epoch = 0
+        self._step: _Step | None = None
+
+    def join(self) -> None:
+        """Waits for the job's state."""
+        trainer, resumed = self._trainer, self._trainer.state.global_step
+        self._epochs = chain(list(islice(self._epochs, 1)), self._epochs)
+        if trainer.state.global_step != self.session.global_step:
+            raise not_resizable(
+                "resume_from_checkpoint cannot find its place in a stream, or among a batch sampler's batches"
+            )
+        if self._loss.warning:
+            self.session.warn(self._loss.warning)
+        self._callbacks = LeaderCallbacks(trainer)
+        if trainer.state.global_step != resumed:
+            trainer.args.eval_on_start = False
+        if self.in_job and trainer.state.global_step and self.session.is_leader:
+            self.checkpoints.date_by_step()
+
+    def train(self, loop: StockLoop) -> None:
+        self._loop = loop
+        for number, epoch in enumerate(self._epochs):
+            self._epoch = epoch
+            self._note_leader()
+            if number:  # The stock loop has begun the first.
+                self._tell_callbacks("on_epoch_begin")
+            self._samples.set_epoch(self._epoch)
+            self._train_epoch()
+            self._note_leader()
+            self._shared.steps_before_epoch = self._trainer.state.global_step
+            self._tell_callbacks("on_epoch_end")
+            self._log_save_evaluate(None, None, weights_agree=True)
+        self._note_leader()
+        self.over = True
+        if not self.session.is_leader:
+            self._trainer.args.save_total_limit = None  # Or the stock loop would now delete checkpoints.
+        else:
+            self.checkpoints.forget_lost_best()
+
+    def _train_epoch(self) -> None:
+        with closing(self.session.batches()) as batches:
+            for inputs in batches:
+                # A stream's short batches can take a job to `max_steps` before its samples are used up.
+                if self._trainer.control.should_training_stop:
+                    self.session.stop()
+                    break
+                self._train_on(inputs)
+        self.session.skip_rest_of_epoch()
+
+    def _train_on(self, inputs: Any) -> None:
+        trainer, positions, step = self._trainer, self.session.positions, self._begin_step()
+        if step.samples:
+            self._tell_callbacks("on_substep_end")
+        terms = self._loss.terms(inputs, positions, first=not step.samples)
+        step.size, step.samples = self._samples.step_size(positions[0]), step.samples + len(positions)
+
+        def backward() -> Tensor:
+            model = self._loop.model
+            trainer.current_gradient_accumulation_steps = terms.accumulation  # type: ignore[assignment]
+            # On a GPU accelerate wraps the model in a DistributedDataParallel, which has no peers.
+            with trainer.accelerator.no_sync(model):
+                loss = trainer.training_step(model, inputs, terms.num_items_in_batch)
+            step.loss_sum += loss.detach().float().mean() * terms.divisor
+            step.weight += terms.weight
+            step.flos += float(trainer.floating_point_ops(inputs))
+            step.tokens += internals.tokens_in(trainer, inputs)
+            return loss
+
+        self.session.add_gradients(backward, terms.divisor, weight=terms.weight)
+
+    def _begin_step(self) -> _Step:
+        if self._step is None:
+            self._step = _Step(self.session.loss_factor)
+            self._note_leader()
+            self._tell_callbacks("on_step_begin")
+        return self._step
+
+    def _update(self, _optimizers: list[Optimizer], _parameters: list[Tensor]) -> None:
+        trainer, step = self._trainer, self._begin_step()
+        accelerated: Any = trainer.optimizer
+        accelerated.train()  # Evaluating puts a schedule-free optimiser in another mode.
+        step.grad_norm = internals.clip_gradients(trainer, self._loop.model)
+        self._tell_callbacks("on_pre_optimizer_step")
+        accelerated.step()
+        self._tell_callbacks("on_optimizer_step")
+        self._loop.model.zero_grad()
+
+    def _end_step(self) -> None:
+        trainer, session, step = self._trainer, self.session, self._begin_step()
+        self._step = None
+        self._note_leader()
+        self._count(step)
+        rate, schedule = internals.learning_rate(trainer), trainer.lr_scheduler
+        # Workers that overflow on their own must not fall behind the others' schedule.
+        overflowed = session.in_lockstep and session.loss_factor < step.loss_factor
+        if schedule and not (overflowed or isinstance(schedule, ReduceLROnPlateau | GreedyLR)):
+            schedule.step()
+        state, in_epoch = trainer.state, self._loop.batches_in_epoch
+        state.global_step = session.global_step
+        steps = state.global_step - self._shared.steps_before_epoch
+        state.epoch = self._epoch + min(steps * trainer.args.gradient_accumulation_steps, in_epoch) / in_epoch
+        self._tell_callbacks("on_step_end")
+        self._log_save_evaluate(step.grad_norm, rate, weights_agree=session.weights_agree)
+        if trainer.control.should_epoch_stop:
+            session.skip_epoch()
+
+    def _count(self, step: _Step) -> None:
+        """What only this worker knows of the step stands for the other workers' parts too."""
+        trainer, whole = self._trainer, step.size / step.samples if step.samples else 0
+        trainer.current_flos += step.flos * whole
+        trainer.state.num_input_tokens_seen += round(step.tokens * whole)
+        own = step.loss_sum / step.weight if step.weight else math.nan
+        loss = own if self.session.step_loss is None else self.session.step_loss
+        internals.add_step_loss(trainer, torch.as_tensor(loss, device=trainer.args.device))
+
+    def _log_save_evaluate(self, grad_norm: Any, rate: float | None, *, weights_agree: bool) -> None:
+        trainer, shared = self._trainer, self._shared
+        due = [
+            flag
+            for flag in _NEED_AVERAGED_WEIGHTS
+            if getattr(trainer.control, flag) or flag in shared.put_off
+        ]
+        shared.put_off = [] if weights_agree else due
+        for flag in due:
+            setattr(trainer.control, flag, weights_agree)
+        with self.session.timing("evaluation"):
+            self._loop.log_save_evaluate(grad_norm=grad_norm, epoch=self._epoch, learning_rate=rate)
+        if trainer.control.should_training_stop and trainer.state.global_step < trainer.state.max_steps:
+            self.session.stop()
+
+    def _note_leader(self) -> None:
+        if self.session.is_leader and not self._trainer.state.is_world_process_zero:
+            self.checkpoints.date_by_step()
+            self._callbacks.take_over()
+
+    def _tell_callbacks(self, event: str) -> None:
+        trainer = self._trainer
+        trainer.control = getattr(trainer.callback_handler, event)(
+            trainer.args, trainer.state, trainer.control
+        )
+
+
+def _periods(trainer: Trainer) -> tuple[int, ...]:
+    """The numbers of steps after which the Trainer evaluates or saves."""
+    args, state = trainer.args, trainer.state
+    periods = [(args.eval_strategy, state.eval_steps), (args.save_strategy, state.save_steps)]
+    return tuple(int(period) for strategy, period in periods if strategy == "steps" and period)
