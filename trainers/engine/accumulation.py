@@ -105,8 +105,8 @@ class Accumulator:
         stepper, samples = self.stepper, len(batch.positions)
         if not stepper.tally.samples:
             strategy.before_first_backward(batch.order)
-            stepper.unit = divisor / stepper.loss_factor
         stepper.weigh(samples, batch.weight, (0,))
+        stepper.unit = divisor / stepper.loss_factor
         with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
             stepper.show_gradients()
             batch.loss = backward().detach() * (divisor / (batch.weight or samples))
