@@ -57,7 +57,8 @@ def describe(job: Job) -> str:
     if job.state != JobState.RUNNING or not job.samples:
         return f"{job.state}: {job.reason}"
     blocks = Counter(worker.block for worker in job.workers)
-    names = [name for name in ("loss", "accuracy") if name in job.metrics] or list(job.metrics)[:2]
+    usual = ["loss", "accuracy", *([job.spec.stop.metric] if job.spec.stop else [])]
+    names = [name for name in usual if name in job.metrics] or list(job.metrics)[:2]
     parts = [
         f"step {job.samples:,}" if job.unit == "steps" else "",
         format_metrics({name: job.metrics[name] for name in names}),
