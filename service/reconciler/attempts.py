@@ -2,6 +2,7 @@
 
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Status
+from shoal.service.coordinator.plain_script.monitor import FINISHED
 from shoal.service.db import tables
 from shoal.service.reconciler import backoff, diagnosis
 from shoal.service.reconciler.polling import PollResult, PollResults
@@ -47,7 +48,9 @@ def _record_outcome(rows: ActiveRows, job: tables.Job, status: Status) -> None:
     rows.end_attempt(job, status.outcome or "")
     if status.outcome == "succeeded":
         job.error = None
-        reason = f"Stopped early: {job.stopped_early}." if job.stopped_early else "The script finished."
+        if status.conclusion == FINISHED:
+            job.stop = None  # Its search's verdict came too late to stop it.
+        reason = f"Stopped early: {job.stopped_early}." if job.stopped_early else FINISHED
         reason = "The check passed." if job.spec.check else status.conclusion or reason
         rows.set_state(job, JobState.SUCCEEDED, reason)
         return

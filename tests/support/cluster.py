@@ -47,7 +47,7 @@ class FakeCoordinator:
         self.blocks = {}
         self.spool = Outbox(time.time)
         self.answers = self.obeys = True
-        self.desired = self.training = self.outcome = self.error = None
+        self.desired = self.training = self.outcome = self.error = self.conclusion = None
 
     def poll(self, request):
         if not self.answers:
@@ -59,7 +59,10 @@ class FakeCoordinator:
                 for name in reasons.keys() & self.blocks.keys():
                     self.end(name, ending, reasons[name])
         records = self.spool.after(request.acknowledged)
-        return Status(self.outcome, self.error, list(self.blocks.values()), self.training, None, records)
+        blocks = list(self.blocks.values())
+        return Status(
+            self.outcome, self.error, blocks, self.training, None, records, conclusion=self.conclusion
+        )
 
     def admit(self, name, size):
         self.blocks[name] = BlockStatus(

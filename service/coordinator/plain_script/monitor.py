@@ -8,6 +8,8 @@ from shoal.service.coordinator.supervision import ScriptReport
 from shoal.spec import JobSpec
 
 STOP_GRACE_S = 20.0
+FINISHED = "The script finished."
+"""The conclusion of a script that no signal has cut short."""
 HUNG = "The script hangs"
 """How the error of a job that is ended for its silence begins."""
 _DEFAULT_HANG_S = JobSpec.model_fields["hang_after_s"].default
@@ -32,7 +34,7 @@ class ScriptMonitor:
         if (run := self._run) is None:
             return None
         if not any(block.was_stopped for block in run.blocks):
-            return "The script finished."
+            return FINISHED
         total = f" of {run.progress.total:,}" if run.progress.total else ""
         return f"Stopped early: {self._stop_reason}. It reached step {run.progress.done:,}{total}."
 
