@@ -102,7 +102,7 @@ class Classifier(L.LightningModule):
         self.body, self.head = nn.Linear(6, 32), nn.Linear(32, 3)
         self.accuracy = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
         self.habits, self.gates = habits, gates
-        self.batches_seen = 0
+        self.batches_seen = self.steps_seen = 0
         self.body.requires_grad_("thaws" not in habits)
 
     def forward(self, inputs):
@@ -130,12 +130,15 @@ class Classifier(L.LightningModule):
         self.log("train_loss", loss, on_step=True, on_epoch=True)
         self.log("train_f1", self.accuracy, on_step=False, on_epoch=True)
         if "counts" in self.habits:  # Each of these must be the job's, or the weights differ.
-            loss = loss * (1 + (self.global_step + self.current_epoch + batch_idx + self.batches_seen) / 500)
+            loss = loss * (1 + (self.global_step + self.current_epoch + batch_idx + self.steps_seen) / 500)
         return loss
 
     def on_after_backward(self):
         if "counts" in self.habits and self.head.bias.grad is not None:
             self.head.bias.grad[0] = 0
+
+    def on_before_optimizer_step(self, _):
+        self.steps_seen += 1
 
     def on_train_batch_end(self, *_):
         self.batches_seen += 1
@@ -144,10 +147,10 @@ class Classifier(L.LightningModule):
         self.wait("on_train_epoch_end")
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["batches_seen"] = self.batches_seen
+        checkpoint["seen"] = self.batches_seen, self.steps_seen
 
     def on_load_checkpoint(self, checkpoint):
-        self.batches_seen = checkpoint["batches_seen"]
+        self.batches_seen, self.steps_seen = checkpoint["seen"]
 
     def validation_step(self, batch, _):
         self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
