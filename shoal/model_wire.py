@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from shoal.spec import JobSpec, Label, Section
-from shoal.wire import Number, Reply
+from shoal.wire import Number, Reply, Unit
 
 
 class NewModel(Section):
@@ -52,6 +52,7 @@ class Model(Reply):
     spec: JobSpec | None
     code: str | None = Field(description="The digest of the folder that trained it.")
     samples: int
+    unit: Unit = Field("samples", description="What `samples` counts.")
     metrics: dict[str, Number] = Field(
         description="Those reported for exactly a checkpoint's weights. For outputs, the job's last."
     )

@@ -204,7 +204,8 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
         .outerjoin(tables.Checkpoint, saved)
         .outerjoin(tables.Trial, tables.Trial.job_id == _model.job_id)
     )
-    lineage = {model_id: origin for model_id, *origin in session.execute(origins.where(_model.id.in_(ids)))}
+    found = session.execute(origins.where(_model.id.in_(ids)))
+    lineage = {model_id: (job, checkpoint, search_id) for model_id, job, checkpoint, search_id in found}
     described = []
     for row in rows:
         (job, checkpoint, search_id), own = lineage[row.id], caller.has(Role.VIEWER, row.tenant)
@@ -226,6 +227,7 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
                 spec=job.spec if own else None,
                 code=job.spec.code,
                 samples=(checkpoint or job).samples,
+                unit=job.unit,
                 metrics=(checkpoint or job).metrics,
                 shared_with=[other for other in others if own or caller.has(Role.VIEWER, other)],
             )

@@ -107,7 +107,7 @@ def _print(model: Model, as_json: bool) -> None:
         "model": model.reference,
         "description": model.description,
         "metrics": format_metrics(model.metrics),
-        "samples": f"{model.samples:,}",
+        model.unit: f"{model.samples:,}",
         "job": model.job,
         "search": model.search,
         "checkpoint": model.checkpoint,

@@ -1,5 +1,6 @@
+from tests.support.cluster import settle
 from tests.support.searches import finish, start_search, trial
-from tests.support.served import store_output
+from tests.support.served import start_job, store_output
 
 
 def test_a_searchs_best_outputs_are_registered_and_downloaded(shoal, service, tmp_path, monkeypatch):
@@ -16,3 +17,12 @@ def test_a_searchs_best_outputs_are_registered_and_downloaded(shoal, service, tm
         shoal("models", "download", model)
     saved = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.glob("net-*/**/*.pt")}
     assert saved == {"net-1/out/model.pt": "trial 1", "net-2/model.pt": "trial 1"}
+
+
+def test_a_plain_scripts_model_counts_steps(shoal, service):
+    job, coordinator = start_job(service)
+    coordinator.progress(300, unit="steps")
+    store_output(service, job, "model.pt", b"")
+    coordinator.finish()
+    settle(service)
+    assert ["steps", "300"] in map(str.split, shoal("models", "register", "net", job).out.splitlines())
