@@ -150,6 +150,8 @@ from shoal.storage.output_folder import OutputFolder
 from shoal.protocol.worker_settings import read_worker_settings
 if sys.argv[1:]:
     OutputFolder.of_worker(read_worker_settings()).follow()  # As a Loop does.
+if "never" in sys.argv:
+    from shoal.trainers import Loop  # So its source does not settle the matter.
 """
     assert warnings(run("python t.py", {"t.py": script}, **two).finish()) == [NO_LOOP]
     assert warnings(run("python t.py loop", {"t.py": script}, **two).finish()) == []
