@@ -10,7 +10,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
-    "folder", ["fashion-mnist", "gan", "keras", "language-model", "own-script", "tracking", "shards"]
+    "folder",
+    ["fashion-mnist", "gan", "keras", "language-model", "lightning", "own-script", "tracking", "shards"],
 )
 def test_an_examples_spec_is_valid(folder):
     assert read_spec_file(EXAMPLES / folder / "job.yaml").name == folder

@@ -125,7 +125,8 @@ class Classifier(L.LightningModule):
         inputs, labels = batch
         if "no loss" in self.habits and batch_idx == 3:
             return None
-        loss = nn.functional.cross_entropy(outputs := self(inputs), labels)
+        reduction = "sum" if "sums" in self.habits else "mean"
+        loss = nn.functional.cross_entropy(outputs := self(inputs), labels, reduction=reduction)
         self.accuracy.update(outputs, labels)
         self.log("train_loss", loss, on_step=True, on_epoch=True)
         self.log("train_f1", self.accuracy, on_step=False, on_epoch=True)
@@ -183,9 +184,8 @@ def trainer_for(script, *callbacks, elastic):
     options = {"max_epochs": 3, "precision": "64-true", "accelerator": "cpu", "devices": 1}
     options |= {"log_every_n_steps": 2, "enable_model_summary": False, "logger": CSVLogger(".")}
     options |= {"enable_progress_bar": "progress bar" in script.habits}
-    return L.Trainer(
-        strategy=ElasticStrategy() if elastic else "auto", callbacks=callbacks, **options | script.trainer
-    )
+    strategy = ElasticStrategy(whole_batches="sums" in script.habits) if elastic else "auto"
+    return L.Trainer(strategy=strategy, callbacks=callbacks, **options | script.trainer)
 
 
 def train(script, gates=(), elastic=True):

@@ -26,11 +26,13 @@ class Fit:
     of which a worker has no samples, hooks get its latest batch and outputs again.
     """
 
-    def __init__(self, trainer: pl.Trainer, *, scale_losses: bool, logs_hyperparameters: bool) -> None:
+    def __init__(
+        self, trainer: pl.Trainer, *, whole_batches: bool, scale_losses: bool, logs_hyperparameters: bool
+    ) -> None:
         refusals.check_model(trainer)
         self._trainer = trainer
         self._parts = parts = LoopParts(trainer)
-        self._plan = plan = Plan(trainer, parts)
+        self._plan = plan = Plan(trainer, parts, whole_batches=whole_batches)
         start = plan.resume()
         self._session = session = Session(
             trainer.lightning_module,
@@ -60,6 +62,7 @@ class Fit:
         self._passes_in_step = self._samples_in_step = self._samples_in_last_step = self._samples_in_epoch = 0
         self._validation_due = self._last_step_is_open = self._training = False
         self._validated_at = -1
+        self._must_check_loss = plan.splits_batches
 
     def run(self) -> None:
         """Returns only on the leader, which alone has the files that the script's next lines may read."""
@@ -87,6 +90,12 @@ class Fit:
 
     def _train_epoch(self) -> None:
         parts, session = self._parts, self._session
+        # Not earlier: after a pause, ckpt_path="last" finds a file, but the job's own checkpoint replaces it.
+        if self._trainer.global_step != session.global_step:
+            refusals.refuse(
+                "it resumes a stream or a batch sampler from ckpt_path, which does not hold the place in the "
+                "data. Load only the weights, with load_from_checkpoint"
+            )
         self.files.follow_leadership()
         # A worker that joins within an epoch is given the job's counts again after these hooks.
         parts.start_epoch(from_its_start=self._resumed_at != self._trainer.global_step)
@@ -159,6 +168,9 @@ class Fit:
         self._samples_in_epoch += len(positions)
         loss, self._outputs = (None, {}) if batch is None else parts.training_step(batch, index)
         if loss is not None:
+            if self._must_check_loss:
+                self._must_check_loss = False
+                refusals.check_loss(loss)
             session.step(loss, partial(self._backward, plan.loss_factor(positions[0]), session.is_last_pass))
         return True
 

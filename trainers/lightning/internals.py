@@ -1,4 +1,4 @@
-"""Every use of Lightning's private names.
+"""Every use of Lightning's private names, and two of torch's.
 
 A strategy has no public way to take an optimiser step on a worker that has no batch, to run a batch in
 several passes, or to enter an epoch in the middle. So `Fit` stands in for Lightning's loop over epochs and
@@ -14,6 +14,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from shoal.trainers.lightning.package import pl
 
 _call = pl.trainer.call
+_SUM = 2
+"""How autograd records `reduction="sum"`."""
 
 
 def replace_fit_loop(trainer: pl.Trainer, run: Callable[[], None] | None) -> None:
@@ -61,8 +63,18 @@ def syncs_batch_norm(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector._layer_sync is not None
 
 
+def has_summed_term(loss: Tensor) -> bool:
+    """A bare `sum()` counts only as the whole loss, since as one term it is often a penalty on weights."""
+    nodes: list[Any] = [loss.grad_fn]
+    for node in filter(None, nodes):
+        if getattr(node, "_saved_reduction", None) == _SUM:
+            return True
+        if node.name() in ("AddBackward0", "SubBackward0"):
+            nodes += [following for following, _ in node.next_functions]
+    return loss.grad_fn is not None and loss.grad_fn.name() == "SumBackward0"
+
+
 def pinned(batch: Any) -> Any:
-    """This one is torch's."""
     return pin_memory(batch)  # type: ignore[no-untyped-call]
 
 

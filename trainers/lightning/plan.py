@@ -22,7 +22,7 @@ _ENDLESS_EPOCHS = 100_000
 class Plan:
     """A batch is what Lightning would count as one under DDP: a loader's batch for each first worker."""
 
-    def __init__(self, trainer: pl.Trainer, parts: internals.LoopParts) -> None:
+    def __init__(self, trainer: pl.Trainer, parts: internals.LoopParts, *, whole_batches: bool) -> None:
         self._trainer, self._parts = trainer, parts
         self._accumulation = trainer.accumulate_grad_batches
         parts.load_data()
@@ -41,6 +41,10 @@ class Plan:
             most_batches=int(batches) * given.workers if self._limited else None,
             after_pass=self._draw_as_validation_does,
         )
+        if whole_batches and self.data.micro_batch is None:
+            refusals.refuse("whole_batches needs batches of one size, and it has a batch sampler")
+        self._grain = self.data.micro_batch or 1 if whole_batches else 1
+        self.splits_batches = not whole_batches and self.data.micro_batch != 1
         self.batches: float = math.inf if self.data.source.order else batches
         """In an epoch. The end of a stream, or of a batch sampler, is known only once it has come."""
 
@@ -106,15 +110,10 @@ class Plan:
     # The budget.
 
     def resume(self) -> Progress | None:
-        """Where the `ckpt_path` that Lightning has loaded stands, if there is one."""
+        """Where the `ckpt_path` that Lightning has loaded stands. For a stream it cannot tell."""
         parts, source, steps = self._parts, self.data.source, self._trainer.global_step
-        if not steps:
+        if not steps or source.order:
             return None
-        if source.order:
-            refusals.refuse(
-                "it resumes a stream or a batch sampler from ckpt_path, which does not hold the place in the "
-                "data. Load only the weights, with load_from_checkpoint"
-            )
         epoch, done = parts.epochs_done, parts.steps_in_epoch if parts.is_in_epoch else 0
         if done * source.batch_size >= source.size:
             epoch, done = epoch + 1, 0
@@ -145,7 +144,9 @@ class Plan:
         periods = {internals.checkpoint_period(one) for one in trainer.checkpoint_callbacks}
         if trainer.enable_validation and (period := self._validation_period()):
             periods.add(max(1, period // self._accumulation))
-        return replace(budget, average_every=tuple(sorted(periods - {0})), keeps_up_when_idle=True)
+        return replace(
+            budget, grain=self._grain, average_every=tuple(sorted(periods - {0})), keeps_up_when_idle=True
+        )
 
     @property
     def _most_epochs(self) -> int:

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shoal.spec import FIXED_SIZE_ADVICE
@@ -58,3 +59,12 @@ def check_model(trainer: pl.Trainer) -> None:
         arguments.check_optimizers(trainer.optimizers)
     except arguments.NotResizable as error:
         refuse(error.reason)
+
+
+def check_loss(loss: Tensor) -> None:
+    """A sum over a part of a batch would be taken for its mean, and so count too little."""
+    if internals.has_summed_term(loss):
+        raise ValueError(
+            "training_step returns a sum over its batch, and workers that share a batch average their "
+            "losses. Divide the loss by the batch's length, or use ElasticStrategy(whole_batches=True)"
+        )

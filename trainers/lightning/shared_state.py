@@ -57,6 +57,9 @@ class SharedState:
         checkpoint = self._parts.checkpoint() | state["checkpoint"] | {"callbacks": callbacks}
         checkpoint["state_dict"] = trainer.lightning_module.state_dict() | checkpoint["state_dict"]
         self._parts.load_checkpoint(checkpoint)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, pl.callbacks.Timer):  # It adds the loaded time to that since its start.
+                callback.on_train_start(trainer, trainer.lightning_module)
         self._parts.note_metrics(state["metrics"])
         trainer.should_stop = state["should_stop"]
 

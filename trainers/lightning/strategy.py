@@ -31,16 +31,22 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
 
     The global batch is the loader's batch, times `accumulate_grad_batches`, times the job's `workers.min` at
     its first start. To Lightning each worker is a single device, and the job's leader is rank zero.
+
+    Args:
+        whole_batches: Never splits one of the loader's batches among workers, for a loss that is not a mean
+            over samples. A step then has work for only `workers.min` × `accumulate_grad_batches` workers.
     """
 
     strategy_name = "shoal_elastic"
     _job_has_trained: ClassVar[bool] = False
 
-    def __init__(self) -> None:
+    def __init__(self, *, whole_batches: bool = False) -> None:
         super().__init__()
+        self._whole_batches = whole_batches
         # Lightning fills these in from the Trainer's arguments.
         self.parallel_devices: list[torch.device] = []
         self.num_nodes = 1
+        self._workers_gpu: torch.device | None = None
         self._fit: Fit | None = None
         self._logs_hyperparameters = False
         self._scaler: Any = None
@@ -55,11 +61,7 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
 
     @property
     def root_device(self) -> torch.device:
-        if not self.parallel_devices:
-            return super().root_device
-        # Only in a job that is not elastic does a worker see its neighbours' GPUs.
-        first = self.parallel_devices[0]
-        return frameworks.device() if first.type == "cuda" and len(self.parallel_devices) > 1 else first
+        return self._workers_gpu or next(iter(self.parallel_devices), super().root_device)
 
     @property
     def is_global_zero(self) -> bool:
@@ -75,6 +77,8 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
         return self._trainer.state.fn == "fit"
 
     def setup_environment(self) -> None:
+        if self.root_device.type == "cuda" and read_worker_settings():
+            self._workers_gpu = frameworks.device()
         super().setup_environment()
         trainer = self._trainer
         internals.listen_to_logs(trainer, _report)
@@ -106,7 +110,10 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
                 self.precision_plugin.scaler = None  # type: ignore[attr-defined]
             scales = self._scaler is not None and self._scaler.is_enabled()
             self._fit = Fit(
-                self._trainer, scale_losses=scales, logs_hyperparameters=self._logs_hyperparameters
+                self._trainer,
+                whole_batches=self._whole_batches,
+                scale_losses=scales,
+                logs_hyperparameters=self._logs_hyperparameters,
             )
             internals.replace_fit_loop(self._trainer, self._fit.run)
 

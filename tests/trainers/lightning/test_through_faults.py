@@ -155,6 +155,18 @@ def test_the_global_batch_is_the_loaders_for_each_of_the_first_workers(tmp_path)
     torch.testing.assert_close(job.result()["result"], expected["result"], rtol=1e-6, atol=1e-8)
 
 
+def test_whole_batches_give_lightnings_result_for_a_loss_that_is_no_mean(tmp_path):
+    script = Script(habits={"sums"}, trainer={"accumulate_grad_batches": 3, "max_epochs": 2})
+    expected, gate = stock(tmp_path, script), StepGate(1)
+    with ForkedJob(tmp_path, train, script, [gate], **EXACT) as job:
+        job.add()
+        train_to(job, gate, 1)
+        join(job, gate)
+        gate.move_to()
+        assert_succeeded_like(job, expected)
+    assert job.of_kind("joined")
+
+
 def test_a_job_starts_from_ckpt_path(tmp_path):
     checkpoint = {"monitor": None, "save_top_k": -1, "dirpath": "saved", "every_n_train_steps": 10}
     script = Script(checkpoint=checkpoint, patience=9)
@@ -188,6 +200,11 @@ def test_local_sgd_keeps_lightnings_counts_and_schedule_through_a_kill(tmp_path,
     )
     assert curve("val_loss", job) == pytest.approx(stock_curve(tmp_path, "val_loss"), abs=0.1)
     assert not [event for event in job.events if event.kind in ("warning", "differed")]
+
+
+def test_a_check_passes(tmp_path):
+    job = run_forked(tmp_path, train, Script(habits={"counts"}), check=True, workers={"min": 2, "max": 2})
+    assert job.last.outcome == "succeeded", job.last.error
 
 
 def test_a_stop_in_the_first_epoch_is_validated_for_the_callbacks(tmp_path):
