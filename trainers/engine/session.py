@@ -100,7 +100,7 @@ class Session:
     ) -> None:
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
-        self._source = source
+        self._source, self._device = source, device
         self._seeds = seeds = Seeds(seed, device, model)
         self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
@@ -335,7 +335,7 @@ class Session:
         """After an epoch's batches: the values of all workers that give the same `key`, in one order."""
         if self._worker.workers == 1 or not self._worker.closing_epoch:
             return [value]
-        return gather(self._coordinator, key, value)
+        return gather(self._coordinator, key, value, self._device)
 
     def report(self, values: dict[str, float]) -> None:
         report, worker = m.Report(self._cursor.position, values), self._worker

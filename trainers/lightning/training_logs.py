@@ -34,12 +34,11 @@ def merge_training_logs(
             session.warn(_PARTIAL.format(name=name))
     if len(workers) == 1:
         return
-    device = trainer.strategy.root_device
     for key in dict.fromkeys(key for worker in workers for key in worker["logs"]):
         shares = [
             worker["logs"][key] | {"weight": worker["latest"]} for worker in workers if key in worker["logs"]
         ]
-        if (value := _merge(shares, logs.get(key), device)) is not None:
+        if (value := _merge(shares, logs.get(key))) is not None:
             parts.note_metrics(dict.fromkeys(shares[0]["names"], value))
 
 
@@ -52,7 +51,7 @@ def _share(logged: Logged) -> dict[str, Any]:
     )
 
 
-def _merge(shares: list[dict[str, Any]], own: Logged | None, device: torch.device) -> Tensor | None:
+def _merge(shares: list[dict[str, Any]], own: Logged | None) -> Tensor | None:
     """Returns the value too, for a worker that has joined too late to log it."""
     if "state" in shares[0]:
         if own and all(states := [share["state"] for share in shares]):
@@ -63,16 +62,14 @@ def _merge(shares: list[dict[str, Any]], own: Logged | None, device: torch.devic
         if not given:
             return None
         weight = sum(share["weight"] for share in given)
-        value = (
-            torch.stack([share["latest"] * (share["weight"] / weight) for share in given]).sum(0).to(device)
-        )
+        value = torch.stack([share["latest"] * (share["weight"] / weight) for share in given]).sum(0)
         if own:
             own.latest = value
         return value
     values, weights = zip(*(share["total"] for share in shares), strict=True)
     combine = {"max": torch.amax, "min": torch.amin}.get(shares[0]["reduction"], torch.sum)
-    value = combine(torch.stack(values), 0).to(device)
-    total_weight = None if weights[0] is None else torch.stack(weights).sum(0).to(device)
+    value = combine(torch.stack(values), 0)
+    total_weight = None if weights[0] is None else torch.stack(weights).sum(0)
     if own:
         own.total = value, total_weight
     return value if total_weight is None else value / total_weight

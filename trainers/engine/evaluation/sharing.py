@@ -6,10 +6,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Span
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.state.encoding import Tree, decode, encode, from_bytes, to_bytes
+from shoal.trainers.state.encoding import Tree, as_it_is, decode, encode, from_bytes, noting_devices, to_bytes
 
 _MORE_THAN_WORKERS = 1 << 20
 
@@ -36,13 +38,13 @@ def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[
         coordinator.send(m.Scored(next(unsent, None)))
 
 
-def gather(coordinator: CoordinatorClient, key: str, value: Any) -> list[Any]:
-    """Every worker's value, with its tensors on the CPU. Each gives it as the result of any parts."""
-    own = {"worker": uuid.uuid4().hex, "value": encode(value, key)}
+def gather(coordinator: CoordinatorClient, key: str, value: Any, device: torch.device) -> list[Any]:
+    """Every worker's value, which it gives as the result of whatever parts it is dealt."""
+    own = {"worker": uuid.uuid4().hex, "value": encode(value, key, noting_devices(as_it_is))}
     results = share(coordinator, m.Evaluate(key, _MORE_THAN_WORKERS), lambda _: own)
     # A worker answers twice if it is dealt a lost worker's parts.
     by_worker = {result["worker"]: result["value"] for result in results}
-    return [decode(one) for one in by_worker.values()] or [value]
+    return [decode(one, device) for one in by_worker.values()] or [value]
 
 
 def _pieces(span: Span, content: memoryview, size: int) -> Iterator[m.ResultPiece]:
