@@ -10,6 +10,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -184,6 +185,8 @@ def trainer_for(script, *callbacks, elastic):
     options = {"max_epochs": 3, "precision": "64-true", "accelerator": "cpu", "devices": 1}
     options |= {"log_every_n_steps": 2, "enable_model_summary": False, "logger": CSVLogger(".")}
     options |= {"enable_progress_bar": "progress bar" in script.habits}
+    if "float16" in script.habits:  # Left to itself, Lightning takes bfloat16 on a CPU.
+        options |= {"precision": None, "plugins": MixedPrecision("16-mixed", "cpu")}
     strategy = ElasticStrategy(whole_batches="sums" in script.habits) if elastic else "auto"
     return L.Trainer(strategy=strategy, callbacks=callbacks, **options | script.trainer)
 

@@ -32,7 +32,10 @@ class Plan:
             raise ValueError(f"The training data does not fill one batch for each of {given.workers} workers")
         with preserving_random_state():  # As in Lightning's sanity check, which asks for them first.
             self._validation_loaders = parts.load_validation_data()
-        self._limited = math.isfinite(batches) and batches < len(given)
+        try:
+            self._limited = batches < len(given)
+        except TypeError:  # It has no length.
+            self._limited = math.isfinite(batches)
         self._batches = batches
         self.data = script_loader(
             given.loader,
@@ -135,9 +138,8 @@ class Plan:
         else:
             if trainer.max_steps != -1:
                 length = {"steps": trainer.max_steps}
-            if self.data.place is None and (self._limited or isinstance(trainer.limit_train_batches, int)):
-                limit = self._batches if math.isfinite(self._batches) else trainer.limit_train_batches
-                steps_per_epoch = math.ceil(limit / self._accumulation)
+            if self.data.place is None and self._limited:
+                steps_per_epoch = math.ceil(self._batches / self._accumulation)
         budget = arguments.budget(
             trainer.lightning_module, source, trainer.optimizers, steps_per_epoch, **length
         )

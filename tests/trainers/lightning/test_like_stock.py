@@ -34,6 +34,7 @@ SCRIPTS = {
     "thaws": Script(habits={"thaws"}),
     "leaves a batch out": Script(habits={"no loss"}),
     "bf16": Script(trainer={"precision": "bf16-mixed", "logger": False}),
+    "float16": Script(habits={"float16"}, trainer={"gradient_clip_val": 0.3}),
     "loader processes": Script(loader={"num_workers": 1}, trainer={"max_epochs": 2}),
     "stream": Script(habits={"stream"}),
     "stream by steps": Script(habits={"stream"}, trainer={"max_steps": 100, "max_epochs": 2}),
