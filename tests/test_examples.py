@@ -11,7 +11,17 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.mark.parametrize(
     "folder",
-    ["fashion-mnist", "gan", "keras", "language-model", "lightning", "own-script", "tracking", "shards"],
+    [
+        "fashion-mnist",
+        "gan",
+        "keras",
+        "language-model",
+        "lightning",
+        "own-script",
+        "tracking",
+        "shards",
+        "trainer",
+    ],
 )
 def test_an_examples_spec_is_valid(folder):
     assert read_spec_file(EXAMPLES / folder / "job.yaml").name == folder

@@ -104,16 +104,16 @@ def test_a_frameworks_script_runs_unchanged_over_two_nodes(client, tmp_path, fra
     torch.testing.assert_close(first["layer.weight"], 3 * torch.eye(2), rtol=0, atol=0.1)
 
 
-def test_the_hugging_face_example_is_resized_and_exports_a_folder_that_opens(client, tmp_path):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def test_the_trainer_example_is_resized_and_leaves_an_adapter_that_has_learnt(client, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
 
-    spec = read_spec_file(EXAMPLES / "hugging-face/job.yaml")
-    if not (found := try_to_load_from_cache(spec.params["model"], "model.safetensors")):
+    if not (found := try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")):
         pytest.skip("distilgpt2 is not downloaded: see docs/contributing.md")
-    original = Path(found).parent
+    command = f"python train.py --model {Path(found).parent} --steps 20 --batch 2"
     # It starts with two workers and is shrunk, which no slow start can make come too late.
-    settings = {"params.model": str(original), "params.steps": 40, "workers.min": 2}
-    run = Run(client, "train.py", EXAMPLES / "hugging-face", **revised(spec, settings).model_dump())
+    spec = revised(read_spec_file(EXAMPLES / "trainer/job.yaml"), {"command": command, "workers.min": 2})
+    run = Run(client, "train.py", EXAMPLES / "trainer", **spec.model_dump())
     run.until(lambda job: job.samples)
     run.scale(max=1)
     job = run.reaches("succeeded")
@@ -122,12 +122,13 @@ def test_the_hugging_face_example_is_resized_and_exports_a_folder_that_opens(cli
     sentence = (
         "An exception is raised if the object has no attribute of that name in its class or its module."
     )
-    ids = AutoTokenizer.from_pretrained(tmp_path)(sentence, return_tensors="pt").input_ids
-    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (original, tmp_path))
-    assert after(ids, labels=ids).loss < before(ids, labels=ids).loss - 0.2
-    assert after.lm_head.weight is after.transformer.wte.weight
-    assert after.lm_head.weight.equal(before.lm_head.weight)
-    assert (job.attempts, len(run.events("retired")), "held_out_loss" in job.metrics) == (1, 1, True)
+    ids = AutoTokenizer.from_pretrained(tmp_path / "out")(sentence, return_tensors="pt").input_ids
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    with model.disable_adapter():
+        before = model(ids, labels=ids).loss
+    assert model(ids, labels=ids).loss < before - 0.1
+    assert (job.attempts, job.samples, len(run.events("retired"))) == (1, 20 * 8, 1)
+    assert "eval_loss" in job.metrics
 
 
 def test_a_folder_may_have_packages_named_like_shoals(client, tmp_path):

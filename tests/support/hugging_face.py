@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EarlyStoppingCallback, Seq2SeqTrainer, Trainer, TrainerCallback
@@ -18,7 +17,7 @@ from shoal.trainers.huggingface import elastic
 from tests.support.forked_job import ForkedJob, preload
 from tests.support.gate import Gate
 
-preload(__name__)
+preload(__name__, "peft")
 
 WORDS = 30
 _SMALL = {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
@@ -32,6 +31,8 @@ def gpt():
 
 
 def lora():
+    from peft import LoraConfig, get_peft_model  # The tests on a GPU do without it.
+
     return get_peft_model(gpt(), LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
@@ -85,6 +86,13 @@ class WeightedClasses(Trainer):
         outputs = model(**inputs)
         loss = cross_entropy(outputs.logits, labels, weight=outputs.logits.new_tensor([1.0, 5.0]))
         return (loss, outputs) if return_outputs else loss
+
+
+class PullsWeightsIn(Trainer):
+    """It passes `num_items_in_batch` on, and adds a term for each batch."""
+
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs, **options) + 0.1 * model.lm_head.weight.square().sum()
 
 
 class TwoBackwardPasses(Trainer):

@@ -95,7 +95,7 @@ class WholeBatches(Loss):
             self.warning = (
                 "A worker cannot count the labelled tokens in a stream's whole step, so this Trainer's "
                 "num_items_in_batch is each batch's own count times the accumulation. "
-                "That is exact only if all batches have as many."
+                "A loss that divides by it is exact only if all batches have as many."
             )
 
     def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
@@ -109,20 +109,23 @@ class WholeBatches(Loss):
 
 
 def loss_of(trainer: Trainer, samples: Samples) -> Loss:
-    """A model may accept `num_items_in_batch` and ignore it, or add terms that do, so it is tried out."""
-    if _overrides(trainer, "training_step"):  # It may compute its loss in any way.
-        counted = _count(trainer, [samples.example()]) is not None
-        return WholeBatches(trainer, samples, uses_count=counted)
     example = samples.example()
-    is_stock = not (_overrides(trainer, "compute_loss") or trainer.compute_loss_func)
-    if (count := _count(trainer, [example])) is not None:
+    count = _count(trainer, [example])
+    # A script's own function is not tried out, as it may keep state.
+    if (
+        _overrides(trainer, "training_step")
+        or _overrides(trainer, "compute_loss")
+        or trainer.compute_loss_func
+    ):
+        return WholeBatches(trainer, samples, uses_count=count is not None)
+    if count is not None:  # A model may accept the count and ignore it, or add terms that do.
         over_one, over_many = (_try(trainer, example, torch.full_like(count, n)) for n in (1, _VERY_MANY))
-        if is_stock and abs(over_many) < 1e-9 * abs(over_one):
+        if abs(over_many) < 1e-9 * abs(over_one):
             return MeanOverTokens(trainer, samples)
-        if not math.isclose(over_one, over_many, rel_tol=1e-4) or not over_one:
+        if not (over_one and math.isclose(over_one, over_many, rel_tol=1e-4)):
             return WholeBatches(trainer, samples, uses_count=True)
     declared = getattr(trainer, "loss_is_scaled_for_ga", None)
-    if is_stock and not declared and not samples.vary and _is_classifier(trainer):
+    if _is_classifier(trainer) and not (declared or samples.vary):
         return MeanOverSamples(trainer, samples, summed=count is not None and declared is None)
     return WholeBatches(trainer, samples, uses_count=False)
 
@@ -133,18 +136,16 @@ def _count(trainer: Trainer, batches: list[Any]) -> Any:
 
 
 def _try(trainer: Trainer, example: Any, count: Any) -> float:
-    """The loss in evaluation mode, which leaves the model as it is."""
-    model, device = trainer.model, trainer.args.device
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    with torch.no_grad(), preserving_random_state(device), trainer.compute_loss_context_manager():
+    """The loss as in training. BatchNorm's statistics and the random generators stay as they are."""
+    model, device = trainer.model.train(), trainer.args.device
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    with preserving_random_state(device), trainer.compute_loss_context_manager():
         seed_all(0, device)
-        loss: Any = trainer.compute_loss(
-            model, prepared(trainer, deepcopy(example)), num_items_in_batch=count
-        )
-    for module, training in modes.items():
-        module.training = training
-    return float(loss)
+        inputs = prepared(trainer, deepcopy(example))
+        loss: Any = trainer.compute_loss(model, inputs, num_items_in_batch=count)
+    for buffer, before in buffers:
+        buffer.data = before
+    return float(loss.detach())
 
 
 def _overrides(trainer: Trainer, method: str) -> bool:

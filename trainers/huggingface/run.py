@@ -202,7 +202,7 @@ class Run:
         trainer.state.num_input_tokens_seen += round(step.tokens * whole)
         own = step.loss_sum / step.weight if step.weight else math.nan
         loss = own if self.session.step_loss is None else self.session.step_loss
-        internals.add_step_loss(trainer, torch.as_tensor(loss, device=trainer.args.device))
+        internals.add_step_loss(trainer, torch.zeros((), device=trainer.args.device) + loss)
 
     def _log_save_evaluate(self, grad_norm: Any, rate: float | None, *, weights_agree: bool) -> None:
         trainer, shared = self._trainer, self._shared

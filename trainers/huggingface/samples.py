@@ -1,6 +1,7 @@
 """A `Trainer`'s data loader and length of training, in the session's terms."""
 
 import math
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -64,7 +65,7 @@ class Samples:
         with preserving_random_state():
             seed_all(0)
             if self.is_stream:
-                return self.loader.collate(list(islice(dataset, count)))
+                return self.loader.collate(list(islice(copy(dataset), count)))
             assert self._source.sampler is not None
             first = self._source.sampler.typical
             return self.loader.collate(self._source.read((first[0] if self.vary else first)[:count]))

@@ -53,6 +53,11 @@ class ElasticTrainer(OpenTrainer):
             raise refusals.not_resizable(refusals.OWN_LOOP)
         return output
 
+    def hyperparameter_search(self, *arguments: Any, **options: Any) -> Any:
+        if read_worker_settings():
+            raise refusals.not_resizable("An elastic job trains once, so tune it with `shoal search`")
+        return super().hyperparameter_search(*arguments, **options)
+
     def is_world_process_zero(self) -> bool:
         return self.elastic_run.session.is_leader if self.elastic_run else True
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import chdir
 
+import datasets
 import pytest
 import torch
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
@@ -31,6 +32,7 @@ SCRIPTS = {
     "classifier": Script(hf.classifier),
     "Seq2SeqTrainer": Script(hf.t5, Seq2SeqTrainer),
     "own compute_loss": Script(hf.classifier, hf.WeightedClasses),
+    "own compute_loss that counts": Script(trainer=hf.PullsWeightsIn),
     "own training_step": Script(trainer=hf.TwoBackwardPasses),
     "label smoothing": Script(arguments={"label_smoothing_factor": 0.1}),
     "max_steps": Script(arguments={"max_steps": 7, "eval_on_start": True, **EVALUATED}),
@@ -83,6 +85,22 @@ def test_it_resumes_from_a_stock_trainers_checkpoint(tmp_path, step, arguments):
     found = script.here(tmp_path / "elastic")
     torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=1e-4)
     assert found["events"] == expected["events"][step:]
+
+
+def test_a_data_set_of_hugging_faces_loses_its_unused_columns_and_generation_is_scored(tmp_path):
+    def run(wrap):
+        trainer = Script(hf.t5, Seq2SeqTrainer, arguments).build(wrap)
+        rows = [{"text": "", **{name: one.tolist() for name, one in row.items()}} for row in hf.sentences(20)]
+        trainer.train_dataset = datasets.Dataset.from_list(rows).with_format("torch")
+        trainer.compute_metrics = lambda output: {"sum": int(output.predictions.sum())}
+        trainer.train()
+        return hf.weights_of(trainer.model), hf.logged({"state": trainer.state}, "eval_sum")
+
+    arguments = {"eval_strategy": "epoch", "predict_with_generate": True, "generation_max_length": 4}
+    with chdir(tmp_path):
+        found, expected = run(elastic), run(lambda trainer: trainer)
+    assert list(found[1]) == [2, 4, 6]
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_stream_is_not_silently_begun_again_on_resuming(tmp_path):

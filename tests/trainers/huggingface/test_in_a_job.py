@@ -184,6 +184,24 @@ def test_under_local_steps_only_averaged_weights_are_evaluated(tmp_path, spec):
     assert warnings_of(job) == []
 
 
+def test_a_stop_rule_ends_training_on_what_the_trainer_logs(tmp_path):
+    script = Script(arguments={"eval_strategy": "epoch", "num_train_epochs": 50})
+    stop = {"metric": "eval_loss", "mode": "min", "target": 10}
+    with TrainerJob(tmp_path, script, Gate(), stop=stop, workers={"min": 1}, **EXACT) as job:
+        job.add()
+        job.succeed()
+    assert job.results()[0]["state"].global_step == 4
+    assert "out/model.safetensors" in stored(job)
+
+
+def test_a_count_of_tokens_that_is_only_an_estimate_is_warned_of(tmp_path):
+    script = Script(trainer=hf.PullsWeightsIn, stream=True, arguments={"max_steps": 2})
+    with TrainerJob(tmp_path, script, Gate(), **EXACT) as job:
+        job.add()
+        job.succeed()
+    assert ["num_items_in_batch" in message for message in warnings_of(job)] == [True]
+
+
 def train_twice(script, gate):
     trainer = script.build()
     trainer.train()

@@ -1,0 +1,5 @@
+# `shoal submit examples/trainer/job.yaml --wait`, and then `shoal download JOB` for the adapter in out/.
+name: trainer
+command: python train.py
+requirements: [transformers, accelerate, peft]
+workers: {min: 1, max: 2}
