@@ -148,6 +148,10 @@ class Session:
         return self._worker.role.leads
 
     @property
+    def is_alone(self) -> bool:
+        return self._worker.workers == 1
+
+    @property
     def global_step(self) -> int:
         self._clock.was_read = True
         return self._cursor.global_step

@@ -197,7 +197,8 @@ class Run:
 
     def _count(self, step: _Step) -> None:
         """What only this worker knows of the step stands for the other workers' parts too."""
-        trainer, whole = self._trainer, step.size / step.samples if step.samples else 0
+        trainer = self._trainer
+        whole = 1 if self.session.is_alone or not step.samples else step.size / step.samples
         trainer.current_flos += step.flos * whole
         trainer.state.num_input_tokens_seen += round(step.tokens * whole)
         own = step.loss_sum / step.weight if step.weight else math.nan
