@@ -20,8 +20,8 @@ def warn_if_nothing_saved(outputs: Callable[[], Iterable[str]], warn: Callable[[
     with suppress(OSError):
         if all(map(_is_appended, outputs())):
             warn(
-                "The script was stopped before it had saved anything. To keep its model, have it write "
-                "to ./output whenever it reports, or when it gets SIGTERM."
+                "The script was stopped before it had saved anything that is kept. Have it save its model "
+                "whenever it reports or gets SIGTERM, in ./output or under the spec's `outputs`."
             )
 
 

@@ -93,8 +93,11 @@ class Workspace:
             return []
         output = self.output
         warnings = _with_retries(lambda: output.store(script, still_wanted), STORE_PATIENCE_S, still_wanted)
-        discarded = output.discard_warning(self.assignment.spec.outputs)
-        return [*warnings, discarded] if discarded else warnings
+        spec = self.assignment.spec
+        # A script often saves on rank 0 alone, and a check ends before the script would save.
+        should_have_saved = script == "succeeded" and 0 in self._placement.local_ranks and not spec.check
+        missing = output.missing_warning(spec.outputs) if should_have_saved else None
+        return [*warnings, *filter(None, [missing, output.discard_warning(spec.outputs)])]
 
     def remove(self) -> None:
         """Removes this worker's folder. The shared one may be in use, and stays until the next assignment."""

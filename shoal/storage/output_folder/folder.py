@@ -165,6 +165,17 @@ class OutputFolder:
         uploaded = set(read_uploaded(self.scratch).values())
         return discard_warning(self.work, self._layout(index), uploaded, outputs)
 
+    def missing_warning(self, outputs: list[str]) -> str | None:
+        """Names the paths of the spec's `outputs` that the command has not made, as after a typo."""
+        index = read_index(self.scratch)
+        missing = [repr(path) for path in outputs if not (self.work / path).exists()]
+        if not missing or (index.has_loop and not index.claim):
+            return None
+        return (
+            f"`outputs` names {', '.join(missing):.1000}, but the script left no such file or folder "
+            "in its working folder, so nothing is kept from there."
+        )
+
     def _fetch(self, stored: StoredFiles, index: FolderIndex, first_led_ns: int = 0) -> None:
         listing = stored.listing()  # First, since a path is recorded before its files are stored.
         self._add(index, stored.kept_paths())

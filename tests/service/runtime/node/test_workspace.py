@@ -38,3 +38,17 @@ def test_named_and_added_folders_come_back_at_the_next_start_and_lost_files_are_
     (warning,) = [one.message for call in calls for one in call.heard if isinstance(one, Warned)]
     assert "lost.pt (2 MB)" in warning
     assert warning.endswith("outputs: [out/, lost.pt]")
+
+
+def test_a_kept_path_that_a_successful_script_never_made_is_named(coordinator):
+    block, warnings = ProcessBlock(BlockOrder("block", ["a"], WorkerShape(1, 0, 0))), []
+    try:
+        for command in ("touch a.pt b.pt", "false"):
+            block.assign(coordinator.assignment(command, {}, outputs=["a.pt", "bb.pt"], elastic=False))
+            warnings += [
+                one.message for one in coordinator.answer().finish().heard if isinstance(one, Warned)
+            ]
+    finally:
+        block.kill()
+    (warning,) = warnings
+    assert warning.startswith("`outputs` names 'bb.pt', but the script left no such file")
