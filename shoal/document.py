@@ -112,6 +112,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     for number, line in enumerate(lines, 1):
         if re.match(r" *([\w-]+:)?[^\S \t]", line):
             return f"line {number} has {_ODD_SPACE}"
+    if re.search(r"[\[{,][^\"']*\$\{params\.", lines[-1]) and "flow" in (error.context or ""):
+        return (
+            f'line {index + 1} has a placeholder within {{...}} or [...]: quote it, as in "${{params.NAME}}"'
+        )
     cause = f"line {index + 1}, {lines[-1].strip()[:40]!r}, is not YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != index:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"

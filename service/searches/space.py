@@ -96,6 +96,8 @@ def check(spec: SearchSpec) -> list[JobSpec]:
     for name in search.space:
         if name.split(".")[0] in _SHARED:
             raise Invalid(f"search.space: {name} cannot vary, since it belongs to the whole search")
+        if name.split(".")[0] not in JobSpec.model_fields and f"${{params.{name}" in (spec.command or ""):
+            raise Invalid(f"search.space: {name} is no field of a spec; write params.{name}")
         if outer := next((other for other in search.space if name.startswith(f"{other}.")), None):
             raise Invalid(f"search.space: {name} lies within {outer}, which varies too")
     by_workers = {}

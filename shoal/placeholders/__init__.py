@@ -23,6 +23,7 @@ UNREAD = "The script never got"
 """Begins the warning by which a trial's worker tells its search that parameters went unread."""
 
 _WITH_DEFAULT = "If it may be missing, write ${params.NAME:-DEFAULT}"
+_AS_TEXT = "To leave it to the script, as for Hydra, begin it with $$"
 _NAME_AND_DEFAULT = re.compile(r"""\$\{(params\.[^\s{}:$'"`\\]+)(?::-([^{}$'"`\\]*))?\}""")
 
 
@@ -84,7 +85,8 @@ class _Filler:
             raise Invalid(f"{placeholder[:60]} should be ${{params.NAME}} or ${{params.NAME:-DEFAULT}}")
         name, default = parts.groups()
         if name not in self._values and default is None:
-            raise Invalid(f"{placeholder[:100]} has no value; {self._advice(name)} {_WITH_DEFAULT}")
+            advice = f"{self._advice(name)} {_WITH_DEFAULT}. {_AS_TEXT}"
+            raise Invalid(f"{placeholder[:100]} has no value; {advice}")
         self.used.add(name)
         value = self._values.get(name)
         if value is None and default is not None:

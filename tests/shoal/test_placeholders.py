@@ -144,6 +144,7 @@ def test_an_escaped_placeholder_is_text(tmp_path):
     ("text", "message"),
     [
         ("${params.learning-rate}", r"has no value; did you mean params.learning_rate\?"),
+        ("'run=${params.of_hydra}'", r"as for Hydra, begin it with \$\$"),
         ("${params.net.dept}", "did you mean params.net.depth"),
         ("${params.zzz}", "set it under `params`, which has params.learning_rate, params.net"),
         ("${params.net.depth", r"should be \$\{params.NAME\}"),

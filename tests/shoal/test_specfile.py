@@ -115,6 +115,7 @@ def test_aliases_and_merges_work():
         ("command: x\nparams:\n\xa0\xa0lr: 2", "line 3 has a non-breaking"),
         ("name:\xa0a\ncommand: x", "line 1 has a non-breaking"),
         ("```yaml\ncommand: x", "line 1, '```yaml', is not YAML"),
+        ("command: x\nenv: {LR: ${params.lr}}", "line 2 has a placeholder within"),
         ("command: x\nname: a\nname: b", "line 3 gives 'name' a second time"),
         ('{"command": "a", "command": "b"}', "'command' is given twice"),
         ("command: x\nparams: {lr: 0,5}", "line 2 gives '5' no value"),

@@ -67,6 +67,11 @@ def test_nesting_and_conditions_that_make_no_sense_are_refused(dimensions, cause
         space.check(search_over(dimensions))
 
 
+def test_a_key_that_lacks_its_params_is_spelled_out():
+    with pytest.raises(Invalid, match=r"write params\.lr"):
+        space.check(search_over("lr: {choice: [1, 2]}", "command: x ${params.lr}"))
+
+
 def test_a_placeholder_that_some_choices_lack_needs_a_default():
     dimensions = "params.opt: {choice: [{name: adam}, {name: sgd, decay: {uniform: [0, 1]}}, {name: lion}]}"
     with pytest.raises(Invalid, match=r"params.opt.decay\} has no value.*:-DEFAULT"):
