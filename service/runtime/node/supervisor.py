@@ -151,6 +151,11 @@ class Supervisor:
             # A shell dies of SIGTERM at once, while the script under it is still owed its grace period.
             while connection.kill_at_s and time.monotonic() < connection.kill_at_s and not command.is_gone():
                 time.sleep(0.02)
+            if connection.stopped_early and connection.kill_at_s and time.monotonic() >= connection.kill_at_s:
+                connection.warn(
+                    "The script did not end in time after SIGTERM, and was killed. "
+                    "A file that it was writing may be incomplete."
+                )
             script = _state_after(exit, command, connection.kill_at_s)
             last_lines = self._kill_leftovers(connection, relay)
         # A search's poor trials are stopped too, but nobody misses their models.

@@ -251,6 +251,16 @@ def test_an_early_stop_names_a_file_that_it_could_not_wait_for(run):
     call.finish()
 
 
+@pytest.mark.parametrize("command", ["python t.py", "python t.py; echo never"])
+def test_an_early_stop_says_so_if_it_kills_a_script_that_saves_too_slowly(run, command):
+    save = "signal.signal(15, lambda *_: (open('output/model', 'wb', 0).write(b'half'), time.sleep(600)))\n"
+    call = run(command, {"t.py": f"import signal, time\n{save}{SLEEPER}"})
+    call.line()
+    call.send(Terminate(grace_s=0.3, spare_outputs=True))
+    (warning,) = warnings(call.finish())
+    assert "was killed" in warning
+
+
 def test_a_command_that_ignores_sigterm_is_killed(run):
     call = run("python t.py", {"t.py": "import signal; signal.signal(15, signal.SIG_IGN)\n" + SLEEPER})
     call.line()
