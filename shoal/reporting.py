@@ -28,9 +28,9 @@ def report(
 ) -> None:
     """Records numbers for the job's curves, stop rule and search. Outside Shoal it only checks them.
 
-    `step` is whatever the script counts, such as epochs or batches. Without it, a name's n-th value is at
-    step n. With `total_steps` the job shows its progress and time left. What several ranks report at one
-    step is averaged. In a script with a `Loop`, the values are recorded at the job's position instead.
+    `step` is whatever the script counts, such as epochs or batches. Without it, a value comes one step after
+    its name's last, or at step 1. With `total_steps` the job shows its progress and time left. What several
+    ranks report at one step is averaged. With a `Loop`, values are recorded at the job's position instead.
     """
     numbers = checked_values(values)
     place = {"step": _checked_count("step", step, 0), "total": _checked_count("total_steps", total_steps, 1)}

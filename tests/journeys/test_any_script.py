@@ -71,6 +71,17 @@ def test_ranks_threads_and_children_report_and_the_last_report_is_kept(client, s
     assert b'"name","step","value"' in client.export_metrics(job.id)
 
 
+def test_a_closing_value_without_a_step_extends_the_curve(client, submit):
+    script = """
+        for epoch, loss in enumerate([3, 1, 2]):
+            shoal.report(step=epoch, loss=loss)
+        shoal.report(loss=1.5)
+    """
+    job = client.wait(submit(script))
+    assert curve(client, job.id, "loss") == [(0, 3), (1, 1), (2, 2), (3, 1.5)]
+    assert said(client, job.id, "warning") == []
+
+
 def test_a_total_gives_a_time_left_and_a_finish_that_the_scheduler_expects(client, submit):
     script = """
         for step in range(1, 100_000):

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from shoal import reporting
 from shoal.service.coordinator.supervision import ScriptReport
 
 MOST_UNREAD_BYTES = 16 << 20
-_MOST_COUNTERS = 100_000
+_MOST_STEPS_KEPT = 100_000
 
 _Short = Annotated[str, Field(max_length=100)]
 
@@ -35,8 +34,8 @@ class ReportFile:
         self._descriptor, name = tempfile.mkstemp(prefix="reports-", dir=folder)
         self.path = Path(name)
         self._offset = 0
-        self._counts: Counter[tuple[str, str]] = Counter()
-        """How many values without a step each of the command's ranks has given each name."""
+        self._last_steps: dict[tuple[str, str], int] = {}
+        """The step of the last value that each of the command's ranks has given each name."""
 
     def read(self, warn: Callable[[str], None]) -> Iterator[ScriptReport]:
         """The reports in the whole lines that have been added since the last call."""
@@ -60,11 +59,11 @@ class ReportFile:
     def _reports_in(self, line: _Line) -> Iterator[ScriptReport]:
         if line.step is not None:
             yield ScriptReport(line.writer, "step", line.step, line.values, line.total)
-            return
-        if line.total and not line.values:
+        elif line.total and not line.values:
             yield ScriptReport(line.writer, "count", 0, {}, line.total)
         for name, value in line.values.items():
-            key = line.rank, name
-            if reporting.is_metric_name(name) and (key in self._counts or len(self._counts) < _MOST_COUNTERS):
-                self._counts[key] += 1
-                yield ScriptReport(line.writer, "count", self._counts[key], {name: value}, line.total)
+            key, steps = (line.rank, name), self._last_steps
+            if reporting.is_metric_name(name) and (key in steps or len(steps) < _MOST_STEPS_KEPT):
+                steps[key] = steps.get(key, 0) + 1 if line.step is None else line.step
+                if line.step is None:
+                    yield ScriptReport(line.writer, "count", steps[key], {name: value}, line.total)
