@@ -196,6 +196,10 @@ class Session:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
+    def loading_seed(self, position: int) -> int:
+        """What any worker seeds with before it loads the batch that starts there."""
+        return self._seeds.of(Purpose.LOADING, position)
+
     def secure_files(self) -> None:
         """Has the leader store what it has just written, before any other worker could take its place."""
         self._worker.role.has_unstored_files = True

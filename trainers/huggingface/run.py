@@ -77,6 +77,7 @@ class Run:
             loader_workers=samples.loader.loader_workers,
             seed=args.seed,
         )
+        samples.loading_seed = session.loading_seed
         if trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler = SessionScaler(session, trainer.accelerator.scaler)
             accelerated.scaler = None

@@ -1,6 +1,7 @@
 """A `Trainer`'s data loader and length of training, in the session's terms."""
 
 import math
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from itertools import islice
@@ -18,6 +19,9 @@ from shoal.trainers.seeds import preserving_random_state, seed_all
 
 
 class Samples:
+    loading_seed: Callable[[int], int]
+    """The session's, which is made after this."""
+
     def __init__(self, trainer: Trainer, prepared: Any) -> None:
         self._trainer = trainer
         self._stock = loader = getattr(prepared, "base_dataloader", prepared)
@@ -89,9 +93,11 @@ class Samples:
 
     def batches_from(self, start: int) -> list[Any]:
         """All the per-device batches of the step that starts there, whichever workers train on them."""
-        places = self._source.locate(0, range(start, start + self.step_size(start)))
-        size = self.loader.micro_batch or 1
+        end, size = start + self.step_size(start), self.loader.micro_batch or 1
+        batches = []
         with preserving_random_state():
-            seed_all(start % 2**32)
-            batches = [places[first : first + size] for first in range(0, len(places), size)]
-            return [self.loader.collate(self._source.read(batch)) for batch in batches]
+            for first in range(start, end, size):
+                places = self._source.locate(0, range(first, min(first + size, end)))
+                seed_all(self.loading_seed(first))  # A collator may mask at random.
+                batches.append(self.loader.collate(self._source.read(places)))
+        return batches

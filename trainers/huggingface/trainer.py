@@ -1,22 +1,17 @@
 """What `elastic` puts in front of a `Trainer`'s class."""
 
-import re
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from transformers import TrainerCallback
 
 from shoal.protocol.worker_settings import read_worker_settings
-from shoal.reporting import is_metric_name
 from shoal.storage.output_folder import keep_output
 from shoal.trainers.frameworks import first_workers
 from shoal.trainers.huggingface import refusals
+from shoal.trainers.huggingface.curves import curve_points
 from shoal.trainers.huggingface.internals import OpenTrainer, StockLoop, use_one_gpu
 from shoal.trainers.huggingface.run import Run
-
-_MEASURED_BY_SHOAL = re.compile(r"loss|epoch|total_flos|.*_(runtime|per_second|model_preparation_time)")
-"""The job has these already, for all of its workers."""
 
 
 class ElasticTrainer(OpenTrainer):
@@ -64,9 +59,10 @@ class ElasticTrainer(OpenTrainer):
     def is_local_process_zero(self) -> bool:
         return self.is_world_process_zero()
 
-    def save_model(self, *arguments: Any, **options: Any) -> None:
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         if self.is_world_process_zero():
-            super().save_model(*arguments, **options)
+            keep_output(output_dir or str(self.args.output_dir))
+            super().save_model(output_dir, *arguments, **options)
 
     def run_epochs(self, loop: StockLoop) -> None:
         assert self.elastic_run is not None
@@ -97,11 +93,8 @@ class _Events(TrainerCallback):
 
     def on_log(self, *_: Any, **given: Any) -> None:
         run = self._trainer.elastic_run
-        values = {
-            name: float(value)
-            for name, value in given["logs"].items()
-            if isinstance(value, Real) and is_metric_name(name) and not _MEASURED_BY_SHOAL.fullmatch(name)
-        }
         # Outside Shoal the Trainer's own printing is enough.
-        if run and values and run.in_job and (not run.over or run.session.is_leader):
+        if not (run and run.in_job) or (run.over and not run.session.is_leader):
+            return
+        if values := curve_points(given["logs"], self._trainer.state):
             run.session.report(values)

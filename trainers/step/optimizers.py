@@ -59,8 +59,10 @@ class Optimizers:
 
     def settings(self) -> dict[str, Any]:
         """The state that all workers must share. Under local SGD their running averages rightly differ."""
+        groups = [{**group, "params": len(group["params"])} for group in self.groups]
         return {
-            "groups": [{**group, "params": len(group["params"])} for group in self.groups],
+            # A script that has loaded an optimiser's state has the same settings in another order.
+            "groups": [{name: group[name] for name in sorted(group, key=str)} for group in groups],
             "loose_parameters": self._loose(),
         }
 

@@ -103,6 +103,25 @@ def test_a_data_set_of_hugging_faces_loses_its_unused_columns_and_generation_is_
     torch.testing.assert_close(found, expected)
 
 
+def test_the_count_of_a_steps_tokens_is_of_the_ones_that_a_random_collator_left(tmp_path):
+    def mask(samples):
+        batch = hf.pad(samples)
+        return batch | {"labels": batch["labels"].where(torch.rand(batch["labels"].shape) < 0.5, -100)}
+
+    def loss(outputs, labels, num_items_in_batch):
+        own = trainer.get_batch_samples(iter([{"labels": labels}]), 1, labels.device)[1]
+        seen.append((int(own), int(num_items_in_batch)))
+        return outputs.logits.mean()
+
+    seen = []
+    with chdir(tmp_path):
+        trainer = Script(samples=24, arguments={"num_train_epochs": 2}).build()
+        trainer.data_collator, trainer.compute_loss_func = mask, loss
+        trainer.train()
+    steps = torch.tensor(seen).view(4, 3, 2)
+    assert steps[..., 0].sum(1, keepdim=True).eq(steps[..., 1]).all()
+
+
 def test_a_stream_is_not_silently_begun_again_on_resuming(tmp_path):
     script = Script(stream=True, arguments={"max_steps": 4, **SAVED})
     script.stock(tmp_path)

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 from shoal.storage.stores import Storage, output_prefix
 from tests.support import hugging_face as hf
@@ -152,6 +153,45 @@ def test_a_job_goes_on_from_the_trainers_own_checkpoint(tmp_path):
         torch.testing.assert_close(result["weights"], expected["weights"])
         assert result["events"][-1] == (12, 3)
     assert job.results()[0]["events"] == expected["events"][6:]
+
+
+def resume_and_score(script, gate):
+    """As transformers' own examples do, with an adapter whose first weights differ on each worker."""
+    trainer = script.build(gate=gate)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
+    trainer.save_metrics("eval", trainer.evaluate())
+    trainer.evaluate(trainer.train_dataset)
+    trainer.save_model("final")
+    torch.save({"weights": hf.weights_of(trainer.model), "state": trainer.state}, "result.pt")
+
+
+def unseeded_lora():
+    model = hf.lora()
+    torch.default_generator.seed()
+    torch.nn.init.normal_(model.transformer.h[0].attn.c_attn.lora_A["default"].weight)
+    return model
+
+
+def test_a_script_may_resume_by_itself_and_evaluate_and_save_after_training(tmp_path):
+    arguments = {"load_best_model_at_end": True, "metric_for_best_model": "score", "optim": "adamw_torch"}
+    script, gate = Script(unseeded_lora, ScoresFirst, arguments | KEPT), Gate(0)
+    with TrainerJob(tmp_path, script, gate, resume_and_score, **EXACT) as first:
+        first.add()
+        first.run_to(4)
+        first.pause()
+    with TrainerJob(tmp_path, script, gate, resume_and_score, attempt=2, **EXACT) as job:
+        job.add()
+        job.run_to(7)
+        job.grow()
+        assert job.succeed().training.samples == 126
+    one, other = job.results()
+    torch.testing.assert_close(one["weights"], other["weights"], rtol=0, atol=0)
+    losses = [entry["eval_loss"] for entry in one["state"].log_history if "eval_loss" in entry]
+    assert (len(losses), losses[-2]) == (8, losses[1])
+    ends = [job.curve(name)[-1] for name in ("eval_loss", "eval_loss_2", "eval_loss_3")]
+    assert ends == [(126, pytest.approx(loss)) for loss in losses[-3:]]
+    assert stored(job) >= {"final/adapter_model.safetensors", "out/eval_results.json"}
+    assert warnings_of(first) + warnings_of(job) == []
 
 
 class EvaluatesAtStep7(TrainerCallback):
