@@ -103,7 +103,7 @@ class Classifier(L.LightningModule):
         self.body, self.head = nn.Linear(6, 32), nn.Linear(32, 3)
         self.accuracy = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
         self.habits, self.gates = habits, gates
-        self.batches_seen = self.steps_seen = 0
+        self.batches_seen = self.steps_seen = self.epochs_seen = 0
         self.body.requires_grad_("thaws" not in habits)
 
     def forward(self, inputs):
@@ -132,7 +132,8 @@ class Classifier(L.LightningModule):
         self.log("train_loss", loss, on_step=True, on_epoch=True)
         self.log("train_f1", self.accuracy, on_step=False, on_epoch=True)
         if "counts" in self.habits:  # Each of these must be the job's, or the weights differ.
-            loss = loss * (1 + (self.global_step + self.current_epoch + batch_idx + self.steps_seen) / 500)
+            counts = self.global_step + self.current_epoch + batch_idx + self.steps_seen + self.epochs_seen
+            loss = loss * (1 + counts / 500)
         return loss
 
     def on_after_backward(self):
@@ -147,6 +148,7 @@ class Classifier(L.LightningModule):
 
     def on_train_epoch_end(self):
         self.wait("on_train_epoch_end")
+        self.epochs_seen += 1  # No checkpoint holds this one.
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["seen"] = self.batches_seen, self.steps_seen
@@ -174,12 +176,25 @@ class Classifier(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
 
+class Shrinks(L.Callback):
+    """It keeps a count, and has no `state_dict`."""
+
+    def __init__(self):
+        self.epochs = 0
+
+    def on_train_epoch_end(self, _, module):
+        self.epochs += 1
+        module.head.bias.data.mul_(1 - 0.01 * self.epochs)
+
+
 def trainer_for(script, *callbacks, elastic):
     callbacks = [
         *callbacks,
         EarlyStopping("val_loss", patience=script.patience),
         ModelCheckpoint(**{"monitor": "val_loss", "save_top_k": 2, "save_last": True} | script.checkpoint),
     ]
+    if "counts" in script.habits:
+        callbacks.append(Shrinks())
     if "average" in script.habits:
         callbacks.append(WeightAveraging(avg_fn=swa_utils.get_ema_avg_fn(0.8)))
     options = {"max_epochs": 3, "precision": "64-true", "accelerator": "cpu", "devices": 1}

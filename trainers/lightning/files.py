@@ -28,6 +28,14 @@ def file_loggers(trainer: pl.Trainer) -> list[Any]:
     return [logger for logger in trainer.loggers if isinstance(logger, kinds)]
 
 
+def let_config_be_rewritten(trainer: pl.Trainer) -> None:
+    """After a pause, LightningCLI would find the config.yaml that it wrote, and refuse to start."""
+    if read_worker_settings() and (cli := getattr(pl, "cli", None)):
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, cli.SaveConfigCallback):
+                callback.overwrite = True
+
+
 class Files:
     """A leader may die before it has stored a checkpoint that every worker's callbacks already count on.
 

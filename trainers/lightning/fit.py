@@ -1,13 +1,14 @@
 """One call of `trainer.fit`: takes Lightning's hooks through the batches and steps that the session deals."""
 
 import math
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shoal.trainers.data.changes import warning_of_changes
 from shoal.trainers.engine.session import Session
 from shoal.trainers.lightning import refusals
 from shoal.trainers.lightning.files import Files, set_rank
@@ -69,7 +70,8 @@ class Fit:
         trainer = self._trainer
         if trainer.progress_bar_callback and not trainer.is_global_zero:
             trainer.progress_bar_callback.disable()
-        self._parts.start_training()
+        with self._watching_loader():
+            self._parts.start_training()
         self._training = True
         try:
             for _ in self._session.epochs():
@@ -98,7 +100,8 @@ class Fit:
             )
         self.files.follow_leadership()
         # A worker that joins within an epoch is given the job's counts again after these hooks.
-        parts.start_epoch(from_its_start=self._resumed_at != self._trainer.global_step)
+        with self._watching_loader():
+            parts.start_epoch(from_its_start=self._resumed_at != self._trainer.global_step)
         self._samples_in_epoch = 0
         with closing(session.batches()) as batches:
             for batch in batches:
@@ -131,7 +134,8 @@ class Fit:
         if self._last_step_is_open:
             self._last_step_is_open = False
             parts.end_step()
-        parts.end_epoch()
+        with self._watching_loader():
+            parts.end_epoch()
         # A stream's budget is in steps, if the script limits both those and the epochs.
         out_of_epochs = source.order and trainer.current_epoch == trainer.max_epochs
         if self._should_stop() or (out_of_epochs and trainer.global_step < trainer.max_steps):
@@ -142,6 +146,9 @@ class Fit:
         if self._validated_at != self._trainer.global_step:
             self._validated_at = self._trainer.global_step
             self._parts.validate()
+
+    def _watching_loader(self) -> AbstractContextManager[None]:
+        return warning_of_changes(self._plan.loader, self._session.warn)
 
     def _should_stop(self) -> bool:
         return self._trainer.should_stop and self._parts.may_stop

@@ -37,6 +37,7 @@ class Plan:
         except TypeError:  # It has no length.
             self._limited = math.isfinite(batches)
         self._batches = batches
+        self.loader = given.loader
         self.data = script_loader(
             given.loader,
             workers=given.workers,
@@ -118,7 +119,7 @@ class Plan:
         if not steps or source.order:
             return None
         epoch, done = parts.epochs_done, parts.steps_in_epoch if parts.is_in_epoch else 0
-        if done * source.batch_size >= source.size:
+        if done * source.batch_size >= source.size or (done and self._trainer.is_last_batch):
             epoch, done = epoch + 1, 0
         parts.resume_at(epoch, done, done * self._accumulation)
         before, within = epoch * source.size, done * source.batch_size

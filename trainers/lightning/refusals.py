@@ -27,6 +27,11 @@ def refuse(reason: str) -> NoReturn:
     )
 
 
+def check_version() -> None:
+    if tuple(map(int, pl.__version__.split(".")[:2])) < (2, 6):
+        refuse(f"it needs Lightning 2.6 or later, and this is {pl.__version__}. Upgrade that")
+
+
 def check_trainer(trainer: pl.Trainer) -> None:
     module = trainer.lightning_module
     if not module.automatic_optimization:
@@ -50,6 +55,11 @@ def check_trainer(trainer: pl.Trainer) -> None:
 def checked_loader(loader: object) -> DataLoader[Any]:
     if not isinstance(loader, DataLoader):
         refuse(f"its training data must be one DataLoader, not a {type(loader).__name__}")
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        refuse(
+            f"{type(loader).__name__} has an __iter__ of its own, and it is the job that loads the batches. "
+            "Use a plain DataLoader, and change batches in collate_fn or on_after_batch_transfer"
+        )
     return loader
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.engine.session import Session
 from shoal.trainers.lightning import internals
+from shoal.trainers.lightning.counters import Counters
 from shoal.trainers.lightning.files import file_loggers
 from shoal.trainers.lightning.package import pl
 from shoal.trainers.state.encoding import encode
@@ -27,6 +28,7 @@ class SharedState:
         self._trainer, self._parts, self._session = trainer, parts, session
         settings = read_worker_settings()
         self._work = os.path.realpath(settings.work_dir or settings.output_dir.parent if settings else ".")
+        self._counters = Counters(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         trainer, whole = self._trainer, self._parts.checkpoint()
@@ -40,6 +42,7 @@ class SharedState:
         return {
             "checkpoint": {key: value for key, value in own.items() if self._can_hold(key, value)},
             "callbacks": callbacks,
+            "counters": self._counters.state_dict(),
             "metrics": self._parts.known_metrics(),
             "should_stop": trainer.should_stop,
             "log_versions": [logger.version for logger in file_loggers(trainer)],
@@ -56,6 +59,7 @@ class SharedState:
                 internals.close_logger(logger, version)
         checkpoint = self._parts.checkpoint() | state["checkpoint"] | {"callbacks": callbacks}
         checkpoint["state_dict"] = trainer.lightning_module.state_dict() | checkpoint["state_dict"]
+        self._counters.load_state_dict(state["counters"])
         self._parts.load_checkpoint(checkpoint)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, pl.callbacks.Timer):  # It adds the loaded time to that since its start.

@@ -1,19 +1,18 @@
 """The strategy: what Lightning calls, from setting up to tearing down."""
 
 import fcntl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
-from shoal import reporting
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.storage.output_folder import keep_output
 from shoal.trainers import frameworks
 from shoal.trainers.lightning import internals, refusals
-from shoal.trainers.lightning.files import set_rank
+from shoal.trainers.lightning.curves import Curves
+from shoal.trainers.lightning.files import let_config_be_rewritten, set_rank
 from shoal.trainers.lightning.fit import Fit
 from shoal.trainers.lightning.loader import TrainingLoader
 from shoal.trainers.lightning.package import pl
@@ -38,9 +37,12 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
     """
 
     strategy_name = "shoal_elastic"
+    # These are the job's, whichever Trainer of the script's has the strategy.
     _job_has_trained: ClassVar[bool] = False
+    _curves: ClassVar[Curves] = Curves()
 
     def __init__(self, *, whole_batches: bool = False) -> None:
+        refusals.check_version()
         super().__init__()
         self._whole_batches = whole_batches
         # Lightning fills these in from the Trainer's arguments.
@@ -81,7 +83,8 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
             self._workers_gpu = frameworks.device()
         super().setup_environment()
         trainer = self._trainer
-        internals.listen_to_logs(trainer, _report)
+        internals.listen_to_logs(trainer, self._curves.report)
+        let_config_be_rewritten(trainer)
         internals.around_prepare_data(trainer, self._prepare_data)
         if not self._is_fitting:
             return
@@ -134,6 +137,7 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
 
     def teardown(self) -> None:
         if self._is_fitting:
+            self._curves.end_training(self._trainer.callback_metrics)
             self._trainer.enable_autolog_hparams |= self._logs_hyperparameters
             if self._scaler:
                 self.precision_plugin.scaler = self._scaler  # type: ignore[attr-defined]
@@ -149,13 +153,6 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
                 prepare()
         else:
             prepare()
-        if (
-            self._is_fitting
-        ):  # Next Lightning opens the loggers, which would give each worker a run of its own.
+        # Next Lightning opens the loggers, which would give each worker a run of its own.
+        if self._is_fitting:
             set_rank(self._trainer, leads=False)
-
-
-def _report(metrics: Mapping[str, Tensor]) -> None:
-    reporting.report(
-        **{name: value for name, value in metrics.items() if name not in ("step", "total_steps")}
-    )

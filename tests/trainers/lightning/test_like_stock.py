@@ -104,6 +104,13 @@ def test_ckpt_path_goes_on_as_if_the_run_had_never_stopped(tmp_path, saved, limi
     assert (found["counts"][:2], found["rate"]) == (expected["counts"][:2], expected["rate"])
 
 
+def test_a_finished_epoch_stays_finished_at_a_smaller_batch(tmp_path):
+    script = Script(trainer={"max_epochs": 1}, checkpoint={"dirpath": tmp_path / "saved"})
+    run(tmp_path / "stock", script, elastic=False)
+    script.batch_size, script.trainer, script.ckpt_path = 4, {"max_epochs": 2}, tmp_path / "saved/last.ckpt"
+    assert run(tmp_path / "elastic", script, elastic=True)["result"]["counts"][:2] == [13 + 25, 2]
+
+
 def test_a_module_can_end_an_epoch(tmp_path):
     found = run(tmp_path / "elastic", Script(habits={"skips"}), elastic=True)["result"]
     assert found["counts"] == [13 + 4 + 13, 3, 13 + 4 + 13]

@@ -5,15 +5,19 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.cli import SaveConfigCallback
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.spec import FIXED_SIZE_ADVICE
+from shoal.trainers.engine.session import Session
 from shoal.trainers.lightning import ElasticStrategy
 from shoal.trainers.lightning.internals import LoopParts
 from shoal.trainers.lightning.shared_state import SharedState
@@ -54,6 +58,11 @@ class LooksTwice(Classifier):
         optimizer.step(closure)
 
 
+class Flips(DataLoader):
+    def __iter__(self):
+        return ((-inputs, labels) for inputs, labels in super().__iter__())
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         return itertools.cycle(samples(16, 0))
@@ -66,6 +75,7 @@ REFUSED = {
     "more than once": lambda: fit(LooksTwice()),
     "several DataLoaders": lambda: fit(data={"a": loader(), "b": loader()}),
     "one DataLoader": lambda: fit(data=iter(loader())),
+    "Flips has an __iter__": lambda: fit(data=Flips(samples(16, 0), 8)),
     "reload_dataloaders_every_n_epochs": lambda: fit(reload_dataloaders_every_n_epochs=1),
     "val_check_interval": lambda: fit(val_check_interval=timedelta(minutes=1)),
     "sync_batchnorm": lambda: fit(sync_batchnorm=True),
@@ -82,6 +92,12 @@ def test_what_cannot_resize_is_refused_with_the_way_to_a_fixed_size(cause):
     with pytest.raises(TypeError, match=cause) as refusal:
         REFUSED[cause]()
     assert f"leave ElasticStrategy out, and {FIXED_SIZE_ADVICE}" in str(refusal.value)
+
+
+def test_an_old_lightning_is_refused(monkeypatch):
+    monkeypatch.setattr(L.pytorch, "__version__", "2.5.1.post0")
+    with pytest.raises(TypeError, match=r"needs Lightning 2\.6 or later"):
+        ElasticStrategy()
 
 
 def fit_twice():
@@ -116,6 +132,44 @@ def test_a_loss_that_is_a_sum_over_the_batch_is_refused(loss_of, summed):
         assert fit(model).global_step == 2
 
 
+def test_a_hook_that_changes_what_loader_processes_have_copied_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(Session, "warn", lambda _, text: warnings.append(text))
+    warnings, model = [], Classifier()
+    model.on_train_epoch_start = lambda: setattr(model.trainer.train_dataloader.dataset, "crop", 2)
+    fit(model, DataLoader(samples(16, 0), 8, shuffle=True))
+    assert not warnings
+    fit(model, DataLoader(samples(16, 0), 8, shuffle=True, num_workers=1))
+    assert warnings == [
+        "A hook has changed the training loader's dataset.crop. "
+        "Loader processes start only once, and do not see that. Set num_workers=0."
+    ]
+
+
+def validate_after_fit():
+    trainer, model = L.Trainer(strategy=ElasticStrategy(), accelerator="cpu", max_epochs=1), Classifier()
+    trainer.fit(model, loader(), loader())
+    for seed in (1, 2):
+        trainer.validate(model, DataLoader(samples(16, seed), 8))
+
+
+def test_an_evaluation_after_fit_is_not_mixed_into_its_curves(tmp_path):
+    job = run_forked(tmp_path, validate_after_fit, blocks=(1,))
+    points = [point for name in ("val_loss", "val_loss_2", "val_loss_3") for point in job.curve(name)]
+    assert len(points) == len(set(points)) == 3
+
+
+def fit_with_config():
+    # LightningCLI needs jsonargparse only for its parser.
+    parser = SimpleNamespace(save=lambda config, path, **_: Path(path).write_text(config))
+    Path("config.yaml").write_text("from before the pause")
+    fit(callbacks=SaveConfigCallback(parser, "lr: 0.1"))
+
+
+def test_a_job_may_find_the_config_that_lightning_cli_wrote_at_an_earlier_start(tmp_path):
+    job = run_forked(tmp_path, fit_with_config, blocks=(1,), retries=0)
+    assert job.last.outcome == "succeeded", job.last.error
+
+
 def test_limit_train_batches_cuts_an_endless_stream_into_epochs():
     trainer = fit(
         data=DataLoader(Endless(), 4), limit_train_batches=6, accumulate_grad_batches=2, max_epochs=3
@@ -137,6 +191,7 @@ def test_taking_the_leaders_state_does_not_count_max_time_twice(monkeypatch):
 
 OLD_PACKAGE = """
 import sys, pytorch_lightning as pl, torch
+from shoal.trainers.engine.session import Session
 from shoal.trainers.lightning import ElasticStrategy
 
 class Model(pl.LightningModule):
