@@ -31,7 +31,7 @@ def warning_of_changes(loader: DataLoader[Any], warn: Callable[[str], None]) -> 
 
 
 def _watched(loader: DataLoader[Any]) -> dict[tuple[str, str], Any]:
-    found = {}
+    found: dict[tuple[str, str], Any] = {}
     if isinstance(loader.dataset, IterableDataset):
         return {}
     if loader.num_workers and not loader.persistent_workers:

@@ -94,7 +94,7 @@ class LoopParts:
 
     @property
     def epochs_done(self) -> int:
-        return int(self._fit.epoch_progress.current.processed)
+        return int(self._fit.epoch_progress.current.processed)  # type: ignore[attr-defined]
 
     @property
     def is_in_epoch(self) -> bool:

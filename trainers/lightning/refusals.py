@@ -28,8 +28,9 @@ def refuse(reason: str) -> NoReturn:
 
 
 def check_version() -> None:
-    if tuple(map(int, pl.__version__.split(".")[:2])) < (2, 6):
-        refuse(f"it needs Lightning 2.6 or later, and this is {pl.__version__}. Upgrade that")
+    version = pl.__version__  # type: ignore[attr-defined]
+    if tuple(map(int, version.split(".")[:2])) < (2, 6):
+        refuse(f"it needs Lightning 2.6 or later, and this is {version}. Upgrade that")
 
 
 def check_trainer(trainer: pl.Trainer) -> None:
@@ -38,7 +39,7 @@ def check_trainer(trainer: pl.Trainer) -> None:
         refuse("it has automatic_optimization = False. Shoal's Loop can resize several optimisers")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         refuse("training_step takes dataloader_iter, and it is the job that deals the batches")
-    if trainer.reload_dataloaders_every_n_epochs:
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         refuse("it sets reload_dataloaders_every_n_epochs, and a job's data is fixed")
     if internals.validates_by_time(trainer):
         refuse("val_check_interval is a time, on which workers would disagree. Give a number of batches")
@@ -46,7 +47,7 @@ def check_trainer(trainer: pl.Trainer) -> None:
         refuse("it sets sync_batchnorm, and workers do not wait for each other within a forward pass")
     if trainer.limit_train_batches == 0:
         refuse("limit_train_batches is 0, so it has nothing to train on")
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for name, reason in _CALLBACKS.items():
             if isinstance(callback, getattr(pl.callbacks, name)):
                 refuse(f"{name} {reason}")

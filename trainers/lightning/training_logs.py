@@ -28,7 +28,7 @@ def merge_training_logs(
     own = {"samples": samples, "latest": latest, "logs": {key: _share(one) for key, one in logs.items()}}
     workers = session.gather("training logs", own)
     if sum(worker["samples"] for worker in workers) < due:
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
         monitored = {getattr(one, "monitor", None) for one in watchers}
         for name in sorted({name for one in logs.values() if one.on_epoch for name in one.names & monitored}):
             session.warn(_PARTIAL.format(name=name))
