@@ -119,6 +119,7 @@ class ElasticStrategy(pl.strategies.SingleDeviceStrategy):
                 logs_hyperparameters=self._logs_hyperparameters,
             )
             internals.replace_fit_loop(self._trainer, self._fit.run)
+            self._curves.start_training()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None = None

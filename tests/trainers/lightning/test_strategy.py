@@ -1,6 +1,7 @@
 """What the strategy refuses, and how it meets the rest of a script."""
 
 import itertools
+import json
 import subprocess
 import sys
 import time
@@ -16,9 +17,11 @@ from lightning.pytorch.cli import SaveConfigCallback
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from shoal import reporting
 from shoal.spec import FIXED_SIZE_ADVICE
 from shoal.trainers.engine.session import Session
 from shoal.trainers.lightning import ElasticStrategy
+from shoal.trainers.lightning.curves import Curves
 from shoal.trainers.lightning.internals import LoopParts
 from shoal.trainers.lightning.shared_state import SharedState
 from tests.support.forked_job import run_forked
@@ -156,6 +159,15 @@ def test_an_evaluation_after_fit_is_not_mixed_into_its_curves(tmp_path):
     job = run_forked(tmp_path, validate_after_fit, blocks=(1,))
     points = [point for name in ("val_loss", "val_loss_2", "val_loss_3") for point in job.curve(name)]
     assert len(points) == len(set(points)) == 3
+
+
+def test_an_evaluation_before_fit_is_at_step_0(monkeypatch):
+    monkeypatch.setenv(reporting.VARIABLE, "reports")
+    monkeypatch.setattr(reporting, "_sessions", {})
+    monkeypatch.setattr(ElasticStrategy, "_curves", Curves())
+    L.Trainer(strategy=ElasticStrategy(), accelerator="cpu").validate(Classifier(), loader())
+    report = json.loads(Path("reports").read_text())
+    assert (report["step"], list(report["values"])) == (0, ["val_loss"])
 
 
 def fit_with_config():
