@@ -43,7 +43,7 @@ def pad(rows: list[Any]) -> dict[str, torch.Tensor]:
 def samples_per_s(is_elastic: bool, steps: int | None) -> float:
     """The weights and tokens are random, which takes as long and needs no download."""
     on_gpu = torch.cuda.is_available()
-    batch, longest, steps = (32, 256, steps or 100) if on_gpu else (4, 32, steps or 16)
+    batch, longest, steps = (32, 256, steps or 100) if on_gpu else (4, 32, steps or 10)
     transformers.set_seed(0)
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     model = get_peft_model(GPT2LMHeadModel(GPT2Config(n_layer=6)), LoraConfig(r=8, fan_in_fan_out=True))
@@ -71,7 +71,7 @@ def samples_per_s(is_elastic: bool, steps: int | None) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="of each contender")
-    parser.add_argument("--steps", type=int, help="timed in each run: 100 on a GPU, and otherwise 16")
+    parser.add_argument("--steps", type=int, help="timed in each run: 100 on a GPU, and otherwise 10")
     options = parser.parse_args()
     rates: dict[str, list[float]] = {name: [] for name in ("stock Trainer", *SYNCS)}
     for run in range(options.runs):

@@ -80,7 +80,7 @@ def test_a_join_a_killed_leader_and_a_pause_end_with_the_stock_trainers_weights(
     # The second factors start at zero, so their size is how far training has moved them.
     moved = torch.cat([one.flatten() for name, one in expected.items() if "lora_B" in name]).norm()
     apart = torch.cat([(found[name] - one).flatten() for name, one in expected.items()]).norm()
-    assert apart < 1e-3 * moved
+    assert apart < 1e-4 * moved
 
     for name in Storage(job.settings.storage).sizes(output_prefix(JOB_ID)):
         (path := tmp_path / "download" / name).parent.mkdir(parents=True, exist_ok=True)
