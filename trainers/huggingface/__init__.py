@@ -25,7 +25,7 @@ def elastic(trainer_class: type[AnyTrainer]) -> type[AnyTrainer]:
             "elastic() takes the class Trainer or a subclass, as in elastic(Trainer)(model=model, ...), "
             f"not {trainer_class!r:.80}"
         )
-    return _subclass_of(trainer_class)
+    return _subclass_of(trainer_class)  # type: ignore[arg-type]
 
 
 @cache

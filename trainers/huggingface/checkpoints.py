@@ -11,6 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shoal.trainers.engine.session import Session
+from shoal.trainers.huggingface.internals import model_of
 
 
 class Checkpoints:
@@ -46,7 +47,7 @@ class Checkpoints:
         changing = self._changing()
         if self._best and changing.keys() <= self._best.keys():
             with torch.no_grad():
-                for name, tensor in trainer.model.state_dict(keep_vars=True).items():
+                for name, tensor in model_of(trainer).state_dict(keep_vars=True).items():
                     if name in self._best:
                         tensor.copy_(self._best[name])
             if folder not in self._written:
@@ -66,7 +67,7 @@ class Checkpoints:
     def date_by_step(self) -> None:
         """`save_total_limit` goes by the folders' times, which fetching them from storage has mixed up."""
         found = Path(str(self._trainer.args.output_dir)).glob(f"{PREFIX_CHECKPOINT_DIR}-*")
-        folders = {int(step): one for one in found if (step := one.name.rpartition("-")[2]).isdecimal()}
+        folders = {int(end): one for one in found if (end := one.name.rpartition("-")[2]).isdecimal()}
         for age, step in enumerate(sorted(folders, reverse=True), 1):
             os.utime(folders[step], (made_at := time.time() - 2 * age, made_at))
 
@@ -78,7 +79,7 @@ class Checkpoints:
 
     def _changing(self) -> dict[str, Tensor]:
         """The model's trained parameters and its buffers, with each tied one under its first name."""
-        model, optimizer = self._trainer.model, self._trainer.optimizer
+        model, optimizer = model_of(self._trainer), self._trainer.optimizer
         assert optimizer is not None
         trained = {id(one) for group in optimizer.param_groups for one in group["params"]}
         tensors = {name: one for name, one in model.named_parameters() if id(one) in trained}

@@ -40,7 +40,7 @@ class OpenTrainer(Trainer):
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         """The stock loop must come to an epoch even if its checkpoint is further on than the job is."""
-        super()._init_training_state(*arguments, **options)  # type: ignore[no-untyped-call]
+        super()._init_training_state(*arguments, **options)
         return 0, 0
 
     def _run_epoch(self, **given: Any) -> None:  # type: ignore[override]
@@ -54,6 +54,11 @@ class OpenTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         self.load_best_model_with(super()._load_best_model)
+
+
+def model_of(trainer: Trainer) -> nn.Module:
+    assert trainer.model is not None
+    return trainer.model
 
 
 def use_one_gpu(trainer: Trainer) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Trainer
 
-from shoal.trainers.huggingface.internals import prepared
+from shoal.trainers.huggingface.internals import model_of, prepared
 from shoal.trainers.huggingface.samples import Samples
 from shoal.trainers.seeds import preserving_random_state, seed_all
 
@@ -137,7 +137,7 @@ def _count(trainer: Trainer, batches: list[Any]) -> Any:
 
 def _try(trainer: Trainer, example: Any, count: Any) -> float:
     """The loss as in training. BatchNorm's statistics and the random generators stay as they are."""
-    model, device = trainer.model.train(), trainer.args.device
+    model, device = model_of(trainer).train(), trainer.args.device
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     with preserving_random_state(device), trainer.compute_loss_context_manager():
         seed_all(0, device)

@@ -1,9 +1,10 @@
 """Refuses what a `Trainer` can do and an elastic job cannot, and says how to run it at a fixed size."""
 
 from transformers import Trainer
+from transformers.training_args import OptimizerNames
 
 from shoal.spec import FIXED_SIZE_ADVICE
-from shoal.trainers.huggingface.internals import LOOP_METHODS, OpenTrainer
+from shoal.trainers.huggingface.internals import LOOP_METHODS, OpenTrainer, model_of
 
 OWN_LOOP = "This Trainer has a training loop of its own, in which Shoal cannot deal the samples"
 
@@ -16,7 +17,7 @@ def not_resizable(reason: str) -> ValueError:
 
 def check_arguments(trainer: Trainer) -> None:
     """Call this before there is an accelerator, which would already set some of these up."""
-    args = trainer.args
+    args, optim = trainer.args, OptimizerNames(trainer.args.optim).value
     overridden = {
         name
         for kind in type(trainer).__mro__
@@ -30,8 +31,8 @@ def check_arguments(trainer: Trainer) -> None:
             "FSDP cannot be resized, since no worker holds the whole model": args.fsdp,
             "A parallelism_config spreads each batch over a fixed set of workers": args.parallelism_config,
             "auto_find_batch_size would give each worker another batch": args.auto_find_batch_size,
-            f"optim={args.optim.value!r} steps before gradients can be averaged": any(
-                word in args.optim.value for word in ("lomo", "layerwise")
+            f"optim={optim!r} steps before gradients can be averaged": any(
+                word in optim for word in ("lomo", "layerwise")
             ),
             f"This process is one of {args.world_size} that a launcher has joined together": args.world_size
             > 1,
@@ -42,7 +43,7 @@ def check_arguments(trainer: Trainer) -> None:
 
 def check_model(trainer: Trainer) -> None:
     """accelerate's own variables can turn DeepSpeed and FSDP on, and a model can come sharded."""
-    sharded = any(type(parameter).__name__ == "DTensor" for parameter in trainer.model.parameters())
+    sharded = any(type(parameter).__name__ == "DTensor" for parameter in model_of(trainer).parameters())
     _refuse_any(
         {
             "A sharded model cannot be resized, since no worker holds all of it": (

@@ -65,7 +65,7 @@ class Run:
             keeps_up_when_idle=True,
         )
         self.session = session = Session(
-            trainer.model,
+            internals.model_of(trainer),
             [accelerated.optimizer],
             samples.loader.source,
             budget,
@@ -200,7 +200,7 @@ class Run:
         """What only this worker knows of the step stands for the other workers' parts too."""
         trainer = self._trainer
         whole = 1 if self.session.is_alone or not step.samples else step.size / step.samples
-        trainer.current_flos += step.flos * whole
+        trainer.current_flos += step.flos * whole  # type: ignore[assignment]
         trainer.state.num_input_tokens_seen += round(step.tokens * whole)
         own = step.loss_sum / step.weight if step.weight else math.nan
         loss = own if self.session.step_loss is None else self.session.step_loss

@@ -14,6 +14,7 @@ from transformers import Trainer
 from shoal.protocol.progress import BatchOrder, Budget, Progress
 from shoal.trainers import arguments
 from shoal.trainers.data.script_loader import script_loader
+from shoal.trainers.huggingface.internals import model_of
 from shoal.trainers.huggingface.refusals import not_resizable
 from shoal.trainers.seeds import preserving_random_state, seed_all
 
@@ -41,7 +42,7 @@ class Samples:
             length = {"epochs": int(args.num_train_epochs)}
         else:
             length = {"samples": self.progress_at(steps).samples}
-        return arguments.budget(self._trainer.model, self._source, [optimizer], None, **length)
+        return arguments.budget(model_of(self._trainer), self._source, [optimizer], None, **length)
 
     def progress_at(self, steps: int) -> Progress:
         """Where the job stands after so many steps. That is known only if the batches are even."""
