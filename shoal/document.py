@@ -112,7 +112,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     for number, line in enumerate(lines, 1):
         if re.match(r" *([\w-]+:)?[^\S \t]", line):
             return f"line {number} has {_ODD_SPACE}"
-    if re.search(r"[\[{,][^\"']*\$\{params\.", lines[-1]) and "flow" in (error.context or ""):
+    if "flow" in (error.context or "") and re.search(r"[\[{,][^\"'\[{,]*\$\{params\.", lines[-1]):
         return (
             f'line {index + 1} has a placeholder within {{...}} or [...]: quote it, as in "${{params.NAME}}"'
         )

@@ -45,6 +45,7 @@ def known(service):
 def aim(case, known):
     """Points a request at what exists, since a made-up one seldom gets past the first check."""
     known = known | {"name": "default" if "/tenants/" in case.path else CHECKPOINT}
+    known |= {"path": known["file"]} if "/models/" in case.path else {}
     case.path_parameters = {name: known[name] for name in case.path_parameters or ()}
     case.query = {
         name: value for name, value in (case.query or {}).items() if name not in ("tenant", "cursor")
