@@ -50,7 +50,7 @@ class ElasticTrainer(OpenTrainer):
 
     def hyperparameter_search(self, *arguments: Any, **options: Any) -> Any:
         if read_worker_settings():
-            raise refusals.not_resizable("An elastic job trains once, so tune it with `shoal search`")
+            raise refusals.not_resizable("An elastic job trains once, so tune it with a search of Shoal's")
         return super().hyperparameter_search(*arguments, **options)
 
     def is_world_process_zero(self) -> bool:
