@@ -1,14 +1,18 @@
 """A job's only worker with `elastic(Trainer)` against the stock `Trainer`: distilgpt2 with LoRA.
 
-Runs of the two take turns, on a GPU in bfloat16 if there is one. Each is timed after its warm-up.
+It runs on a GPU in bfloat16 if there is one. A shared machine's speed drifts by more than is to be measured,
+so the contenders train side by side on the same batches, and take turns every few steps.
 """
 
 import argparse
+import multiprocessing
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from statistics import median
+from itertools import repeat
+from statistics import harmonic_mean, quantiles
 from typing import Any
 
 import torch
@@ -16,23 +20,53 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.harness import note, print_table
-from benchmarks.one_worker import as_worker, in_process
+from benchmarks.harness import print_table
+from benchmarks.one_worker import as_worker
 from shoal.trainers.huggingface import elastic
 
-WARM_UP_STEPS = 4
 ACCUMULATION = 2
-SYNCS: dict[str, dict[str, Any]] = {"exact": {"sync": {"local_steps": 1}}, "default sync": {}}
+SPECS: dict[str, dict[str, Any] | None] = {
+    "stock Trainer": None,
+    "elastic, default sync": {},
+    "elastic, exact": {"sync": {"local_steps": 1}},
+}
+SIZES = {
+    # The batch, its longest sample's tokens, and a turn's steps.
+    "cpu": (4, 32, 5),
+    "cuda": (32, 256, 10),
+}
+_FORK = multiprocessing.get_context("fork")
+_MAY_TRAIN = [_FORK.Semaphore(number == 0) for number in range(len(SPECS))]
 
 
-class StepTimes(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+class Turns(TrainerCallback):
+    """Hands the machine to the next contender after every few steps, and times this one's turns."""
+
+    def __init__(self, contender: int, steps: int) -> None:
+        self._contender, self._steps = contender, steps
+        self.seconds: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._wait()
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        if args.device.type == "cuda" and state.global_step in (WARM_UP_STEPS, state.max_steps):
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+        if state.global_step % self._steps == 0:
+            if args.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.seconds.append(time.perf_counter() - self._began_s)
+            self._pass_on()
+            self._wait()  # After the last turn too, so that winding down slows nobody.
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        _MAY_TRAIN[(self._contender + 1) % len(SPECS)].release()
+
+    def _wait(self) -> None:
+        if not _MAY_TRAIN[self._contender].acquire(timeout=120):
+            raise TimeoutError("Another contender has failed")
+        self._began_s = time.perf_counter()
 
 
 def pad(rows: list[Any]) -> dict[str, torch.Tensor]:
@@ -40,16 +74,16 @@ def pad(rows: list[Any]) -> dict[str, torch.Tensor]:
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels.ne(-100).long(), "labels": labels}
 
 
-def samples_per_s(is_elastic: bool, steps: int | None) -> float:
-    """The weights and tokens are random, which takes as long and needs no download."""
+def samples_per_s(is_elastic: bool, contender: int, turns: int) -> list[float]:
+    """In each turn after one that warms up. Random weights and tokens take as long, and need no download."""
     on_gpu = torch.cuda.is_available()
-    batch, longest, steps = (32, 256, steps or 100) if on_gpu else (4, 32, steps or 10)
+    batch, longest, steps = SIZES["cuda" if on_gpu else "cpu"]
     transformers.set_seed(0)
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     model = get_peft_model(GPT2LMHeadModel(GPT2Config(n_layer=6)), LoraConfig(r=8, fan_in_fan_out=True))
-    lengths = torch.randint(longest // 4, longest + 1, [(WARM_UP_STEPS + steps) * ACCUMULATION * batch])
+    lengths = torch.randint(longest // 4, longest + 1, [(1 + turns) * steps * ACCUMULATION * batch])
     data = [{"input_ids": torch.randint(50_000, [length])} for length in lengths.tolist()]
-    times = StepTimes()
+    times = Turns(contender, steps)
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         args = TrainingArguments(
             folder,
@@ -65,29 +99,31 @@ def samples_per_s(is_elastic: bool, steps: int | None) -> float:
         )
         kind = elastic(Trainer) if is_elastic else Trainer
         kind(model=model, args=args, train_dataset=data, data_collator=pad, callbacks=[times]).train()
-    return steps * ACCUMULATION * batch / (times.ends[-1] - times.ends[WARM_UP_STEPS - 1])
+    return [steps * ACCUMULATION * batch / seconds for seconds in times.seconds[1:]]
+
+
+def run(contender: int, turns: int) -> list[float]:
+    spec = list(SPECS.values())[contender]
+    if spec is None:
+        return samples_per_s(False, contender, turns)
+    # Nobody saves. A checkpoint is written in the background, which would be in another contender's turn.
+    return as_worker(samples_per_s, True, contender, turns, checkpoints={"every_s": 10**6}, **spec)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="of each contender")
-    parser.add_argument("--steps", type=int, help="timed in each run: 100 on a GPU, and otherwise 10")
-    options = parser.parse_args()
-    rates: dict[str, list[float]] = {name: [] for name in ("stock Trainer", *SYNCS)}
-    for run in range(options.runs):
-        names = list(rates)
-        for name in names[run % len(names) :] + names[: run % len(names)]:
-            if name in SYNCS:
-                rates[name].append(as_worker(samples_per_s, True, options.steps, **SYNCS[name]))
-            else:
-                rates[name].append(in_process(samples_per_s, False, options.steps))
-            note(f"{name}: {rates[name][-1]:.2f} samples/s")
-    stock = median(rates["stock Trainer"])
-    rows = [
-        [name, f"{median(own):.2f}", f"{min(own):.2f} to {max(own):.2f}", f"{median(own) / stock:.1%}"]
-        for name, own in rates.items()
-    ]
-    print_table([["contender", "samples/s, median", "range", "of the stock Trainer"], *rows])
+    parser.add_argument("--turns", type=int, default=16, help="timed for each contender")
+    turns = parser.parse_args().turns
+    with ProcessPoolExecutor(len(SPECS), _FORK) as processes:
+        rates = list(processes.map(run, range(len(SPECS)), repeat(turns)))
+    rows = [["contender", "samples/s", "of the stock Trainer", "quartiles over turns"]]
+    for name, own in zip(SPECS, rates, strict=True):
+        low, _, high = quantiles(rate / stock for rate, stock in zip(own, rates[0], strict=True))
+        mean = harmonic_mean(own)
+        rows.append(
+            [name, f"{mean:.2f}", f"{mean / harmonic_mean(rates[0]):.1%}", f"{low:.1%} to {high:.1%}"]
+        )
+    print_table(rows)
 
 
 if __name__ == "__main__":
