@@ -52,6 +52,7 @@ class RayCluster:
         ]
         if labels:
             options.append("--labels=" + ",".join(f"{name}={value}" for name, value in labels.items()))
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))} | (env or {})
         added = [self._cluster.add_node(options, env) for _ in range(count)]
         ids = [wait_until(lambda node=node: _node_id(node)) for node in added]
         self._nodes.update(zip(ids, added, strict=True))
