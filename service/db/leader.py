@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import ColumnElement, Double, cast, extract, func, select, text, true, update
+from psycopg.errors import LockNotAvailable
+from sqlalchemy import ColumnElement, Double, cast, exc, extract, func, select, text, true, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from shoal.errors import Unavailable
@@ -16,6 +17,7 @@ from shoal.service.db.tables import Base
 
 TERM_S = 6.0
 RENEW_S = 1.0
+_EVICT_AFTER_S = 1
 
 # A leader that froze or was cut off in mid-transaction would keep its locks, on the lease and on every job.
 _EVICT = text("""
@@ -65,7 +67,7 @@ class LeaderLease:
             if session.scalar(select(LeaseRow.epoch).where(free)) is None:
                 return False
             if self._database.is_shared:
-                session.execute(_EVICT)
+                _wait_or_evict(session, free)
             claim = update(LeaseRow).where(free).returning(LeaseRow.epoch)
             epoch = session.connection().scalar(
                 claim.values(epoch=LeaseRow.epoch + 1, holder=self._holder, expires_at=self._now + TERM_S)
@@ -103,6 +105,18 @@ class LeaderLease:
         """Checks the lease before an action outside the database. Only one that may be over needs a query."""
         if self.epoch is None or time.monotonic() > self._safe_until:
             self.renew()
+
+
+def _wait_or_evict(session: Session, free: ColumnElement[bool]) -> None:
+    """Whoever has the lease's row locked may be a replica that is taking it too, and about to commit."""
+    try:
+        with session.begin_nested():
+            session.execute(text(f"SET LOCAL lock_timeout = '{_EVICT_AFTER_S}s'"))
+            session.execute(select(LeaseRow.epoch).where(free).with_for_update())
+    except exc.OperationalError as error:
+        if not isinstance(error.orig, LockNotAvailable):
+            raise
+        session.execute(_EVICT)
 
 
 def _clock(database: Database) -> ColumnElement[float]:

@@ -1,11 +1,12 @@
 """Replicas on one database and one scripted cluster."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import event, select, text, update
 
 from shoal.errors import Unavailable
 from shoal.service.app import Service
@@ -68,6 +69,30 @@ def test_replicas_that_start_together_make_one_installation_with_one_leader(post
     with services[0], services[1], services[2], services[3], services[0].database.read() as session:
         assert sum(map(leads, services)) == 1
         assert len(session.scalars(select(tables.Cluster)).all()) == 1
+
+
+def test_a_replica_waits_for_one_that_is_taking_the_lease_and_does_not_evict_it(pair, monkeypatch):
+    first, second = pair
+    monkeypatch.setattr("shoal.service.db.leader._EVICT_AFTER_S", 3600)
+    end_term(first, -1)
+    claimed, may_commit = threading.Event(), threading.Event()
+
+    @event.listens_for(first.database.engine, "commit", once=True)
+    def hold_back(_):
+        claimed.set()
+        may_commit.wait(60)
+
+    def somebody_waits():
+        with second.database.read() as session:
+            return session.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+
+    with ThreadPoolExecutor(2) as threads:
+        earlier = threads.submit(first.lease.take)
+        assert claimed.wait(60)
+        later = threads.submit(second.lease.take)
+        wait_until(lambda: later.done() or somebody_waits())
+        may_commit.set()
+        assert (earlier.result(), later.result()) == (True, False)
 
 
 def test_a_renewed_lease_is_not_taken_whatever_a_replicas_own_clock_says(pair):
