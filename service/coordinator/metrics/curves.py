@@ -43,11 +43,9 @@ class CurveRecorder:
     def note_commit(self, round: Round, samples: int, epoch_over: bool) -> None:
         # Each worker's reports from before the round's end were sent ahead of its `Trained`.
         self.flush(before=samples)
-        for work in round.works:
-            if work.loss is not None:
-                weight = work.samples if work.weight is None else work.weight
-                self._loss_sum += work.loss * weight
-                self._loss_weight += weight
+        for loss, weight in round.losses:
+            self._loss_sum += loss * weight
+            self._loss_weight += weight
         if self._loss_weight and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
                 self._record(LOSS, samples, self._loss_sum / self._loss_weight, within_epoch=not epoch_over)

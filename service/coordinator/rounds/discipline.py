@@ -85,10 +85,15 @@ class Round:
         return next((work.rates for work in self.works if work.samples), None)
 
     @property
-    def loss(self) -> float | None:
-        given = [
+    def losses(self) -> list[tuple[float, float]]:
+        """Each mean loss that a worker has given, with its weight."""
+        return [
             (w.loss, w.samples if w.weight is None else w.weight) for w in self.works if w.loss is not None
         ]
+
+    @property
+    def loss(self) -> float | None:
+        given = self.losses
         weight = sum(own for _, own in given)
         return sum(loss * own for loss, own in given) / weight if weight else None
 
