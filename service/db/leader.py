@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from psycopg.errors import LockNotAvailable
 from sqlalchemy import ColumnElement, Double, cast, exc, extract, func, select, text, true, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
@@ -18,6 +17,7 @@ from shoal.service.db.tables import Base
 TERM_S = 6.0
 RENEW_S = 1.0
 _EVICT_AFTER_S = 1
+_LOCK_NOT_AVAILABLE = "55P03"
 
 # A leader that froze or was cut off in mid-transaction would keep its locks, on the lease and on every job.
 _EVICT = text("""
@@ -114,7 +114,7 @@ def _wait_or_evict(session: Session, free: ColumnElement[bool]) -> None:
             session.execute(text(f"SET LOCAL lock_timeout = '{_EVICT_AFTER_S}s'"))
             session.execute(select(LeaseRow.epoch).where(free).with_for_update())
     except exc.OperationalError as error:
-        if not isinstance(error.orig, LockNotAvailable):
+        if getattr(error.orig, "sqlstate", None) != _LOCK_NOT_AVAILABLE:
             raise
         session.execute(_EVICT)
 
