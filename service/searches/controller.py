@@ -189,10 +189,10 @@ class SearchController:
             if rung := trials.next_rung(goal, state.decisions.passed.get(goal.setting_of(row.number), 0)):
                 state.rungs[job.id] = rung
         if state.driver:
-            return repeats.driver_update(
-                goal, trials.with_their_repeats(rows.session, search, current), max_open
-            )
-        return repeats.driver_update(goal, trials.load(rows.session, search), max_open)
+            reported = trials.with_their_repeats(rows.session, search, current)
+        else:
+            reported = trials.load(rows.session, search)
+        return repeats.driver_update(goal, reported, max_open)
 
 
 def _grid_settings(goal: Search, number: int) -> Settings:
