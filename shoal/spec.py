@@ -63,6 +63,11 @@ class Workers(Section):
     min: WorkerCount = Field(1, description="With fewer than this, the job saves and waits.")
     max: WorkerCount = Field(1, description="Defaults to `min`.")
     per_block: WorkerCount | None = Field(None, description="The most workers in one block.")
+    sharded: bool = Field(
+        False,
+        description="Each block has exactly `per_block` workers, who share one copy of the model.",
+        exclude_if=lambda sharded: not sharded,  # Release 0.1.0 refuses the field.
+    )
     gpus: int | None = Field(
         None, ge=0, le=64, description="GPUs per worker. By default 1 on a cluster with GPUs."
     )

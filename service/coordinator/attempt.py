@@ -274,7 +274,7 @@ class Attempt:
 
     def _block(self, name: str, size: int) -> BlockHandle:
         if name not in self._blocks:
-            self._blocks[name] = BlockHandle(name, size)
+            self._blocks[name] = BlockHandle(name, size, sharded=self._settings.spec.workers.sharded)
             self._live.append(self._blocks[name])
             self._unannounced.append(self._blocks[name])
             self._apply_desired_state(self._blocks[name])

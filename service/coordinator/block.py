@@ -71,6 +71,7 @@ class BlockHandle:
     name: str
     size: int
     workers: dict[int, WorkerHandle] = field(default_factory=dict)
+    sharded: bool = False
     supervisors: dict[int, SupervisorHandle] = field(default_factory=dict)
     exits: list[int] = field(default_factory=list)
     """Ranks, in the order in which their commands ended."""
@@ -87,6 +88,11 @@ class BlockHandle:
     cost_s: float | None = 0
     """How long the others waited in the round that it left. None until that round is over."""
     cost_samples: int = 0
+
+    @property
+    def replicas(self) -> list[range]:
+        """The ranks that hold each of the block's copies of the model."""
+        return [range(self.size)] if self.sharded else [range(rank, rank + 1) for rank in range(self.size)]
 
     @property
     def cause(self) -> str:

@@ -32,6 +32,7 @@ class Membership:
 
     number: int
     blocks: dict[str, int]
+    sharded: bool = False
 
     @property
     def first(self) -> str:
@@ -40,6 +41,11 @@ class Membership:
     @property
     def workers(self) -> int:
         return sum(self.blocks.values())
+
+    @property
+    def replicas(self) -> int:
+        """The copies of the model. Each is dealt samples of its own."""
+        return len(self.blocks) if self.sharded else self.workers
 
 
 @dataclass(frozen=True)

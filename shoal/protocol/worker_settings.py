@@ -39,6 +39,7 @@ class WorkerSettings(BaseModel):
     first_workers: int = 1
     """The job's `workers.min` at its first start, by which a framework's own batch is multiplied."""
     elastic: bool = True
+    sharded: bool = False
     output_scratch: Path | None = None
     """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""
     work_dir: Path | None = None

@@ -21,6 +21,7 @@ import torch
 from shoal.protocol.channel import Channel, Decoder
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator import supervision as s
+from shoal.service.runtime.node.environment import reserve_port
 from shoal.storage.output_folder import OutputFolder
 from shoal.storage.stores import Storage, output_prefix
 from shoal.trainers.seeds import seed_what_is_unseeded
@@ -39,19 +40,22 @@ def preload(*modules):
 preload("pytest", "torch._dynamo", __name__, "tests.support.generated_script")
 
 
-def start(folder, script, arguments, settings=None):
+def start(folder, script, arguments, settings=None, variables=None):
     """Runs `script(*arguments)` in `folder` as a fresh interpreter would. Its errors go to the file `log`."""
     folder.mkdir(parents=True, exist_ok=True)
-    process = forking.Process(target=_run, args=[folder, script, arguments, settings], daemon=False)
+    process = forking.Process(
+        target=_run, args=[folder, script, arguments, settings, variables], daemon=False
+    )
     process.start()
     # Or each later start would poll it too, and of two threads that read its status, one gets 255.
     multiprocessing.process._children.discard(process)
     return process
 
 
-def _run(folder, script, arguments, settings):
+def _run(folder, script, arguments, settings, variables):
     gc.freeze()  # Walking the fork server's objects would copy all of its memory.
     os.chdir(folder)
+    os.environ.update(variables or {})
     sys.stdout = sys.stderr = open("log", "w", buffering=1)  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
@@ -88,6 +92,7 @@ class ForkedJob(Poller):
         self._script, self._arguments = script, arguments
         self._numbers = itertools.count()
         self._supervisors = []
+        self._ports = {}
 
     def __enter__(self):
         return self
@@ -96,11 +101,14 @@ class ForkedJob(Poller):
         self.server.close()
         for thread in self._supervisors:
             thread.join()
+        for port in self._ports.values():
+            port.close()
 
     def add(self, size=1, *arguments, storage=None):
         """Starts a block, whose script may get other arguments than the job's, or its node other storage."""
         block = f"b{self.settings.attempt}.{next(self._numbers)}"
         (self.folder / block).mkdir(parents=True)
+        self._ports[block] = reserve_port("127.0.0.1")
         self.processes[block] = [
             self._start(block, rank, size, arguments or self._arguments, storage) for rank in range(size)
         ]
@@ -136,9 +144,11 @@ class ForkedJob(Poller):
             block_dir=self.folder / block,
             first_workers=self.spec.workers.min,
             hang_after_s=self.spec.hang_after_s,
+            sharded=self.spec.workers.sharded,
         )
         OutputFolder.of_worker(settings).lay_out(self.settings.attempt, may_lead=rank == 0)
-        process = start(own, self._script, arguments, settings)
+        world = as_torchrun(rank, size, self._ports[block]) if settings.sharded else None
+        process = start(own, self._script, arguments, settings, world)
         # Not before: the first start waits for the fork server, and a caller that stays silent is dropped.
         channel = Channel(self.server.address, Decoder(s.Terminate))
         channel.send(s.Supervising(SECRET, block, rank, size, process.pid))
@@ -149,6 +159,13 @@ class ForkedJob(Poller):
         )
         self._supervisors[-1].start()
         return process
+
+
+def as_torchrun(rank, size, port):
+    """All ranks take the first GPU, if there is one."""
+    host, number = port.getsockname()
+    values = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": 0, "MASTER_ADDR": host, "MASTER_PORT": number}
+    return {name: str(value) for name, value in values.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def _obey(channel, process, ordered):

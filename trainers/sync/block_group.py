@@ -36,8 +36,13 @@ class BlockGroup:
         self.name = settings.block if settings else ""
         self.rank = settings.rank if settings else 0
         self.size = settings.size if settings else 1
+        self.sharded = bool(settings and settings.sharded)
+        self.replicas = 1 if self.sharded else self.size
+        """The copies of the model that the block holds."""
         self._settings = settings
         self._group: Any = None
+        self._store: Any = None
+        self._host = "127.0.0.1"
 
     def connect(self, host: str) -> None:
         if self._settings is None or self.size == 1:
@@ -45,15 +50,26 @@ class BlockGroup:
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:  # Not elastic, and on several nodes.
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             shared = dist.TCPStore(address, port, None, self.rank == 0, _TIMEOUT, False, multi_tenant=True)
-            store = dist.PrefixStore("shoal", shared)
+            self._store, self._host = dist.PrefixStore("shoal", shared), host
         else:
-            host = "127.0.0.1"
-            store = dist.FileStore(str(self._settings.block_dir / "rendezvous"), self.size)
-            store.set_timeout(_TIMEOUT)
+            self._store = dist.FileStore(str(self._settings.block_dir / "rendezvous"), self.size)
+            self._store.set_timeout(_TIMEOUT)
         if self.device.type == "cuda":
-            self._group = dist.ProcessGroupNCCL(store, self.rank, self.size, _TIMEOUT)
+            self._group = dist.ProcessGroupNCCL(self._store, self.rank, self.size, _TIMEOUT)
         else:
-            self._group = gloo_group(store, self.rank, self.size, host, _TIMEOUT)
+            self._group = self.host_group("block")
+
+    def host_group(self, purpose: str) -> Any:
+        """A new Gloo group of the block's workers, or None in a block of one. All must ask for it."""
+        if self._store is None:
+            return None
+        return gloo_group(dist.PrefixStore(purpose, self._store), self.rank, self.size, self._host, _TIMEOUT)
+
+    def sum_over_shards(self, tensor: Tensor) -> Tensor:
+        """Completes, in place, a sum of which each worker of a sharded block has a part."""
+        if self.sharded:
+            self.wait(self.start_sum(tensor))
+        return tensor
 
     def start_sum(self, tensor: Tensor) -> Pending:
         return self._group.allreduce([tensor]) if self._group else None

@@ -37,8 +37,9 @@ class Rounds:
 
     def renumber(self, newcomers: list[BlockHandle] | None = None) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
-        sizes = {block.name: block.size for block in self.members + (newcomers or [])}
-        self.membership = m.Membership(self.membership.number + 1, sizes)
+        blocks = self.members + (newcomers or [])
+        sizes, sharded = {block.name: block.size for block in blocks}, any(block.sharded for block in blocks)
+        self.membership = m.Membership(self.membership.number + 1, sizes, sharded)
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
