@@ -11,6 +11,7 @@ from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.boundary import spec_warnings
 from shoal.service.coordinator.boundary.barrier import SettleBarrier
 from shoal.service.coordinator.boundary.best_weights import HeldWeights
+from shoal.service.coordinator.boundary.copying import StateCopying
 from shoal.service.coordinator.boundary.evaluation import SharedEvaluations
 from shoal.service.coordinator.boundary.finishing import LoopExit, conclusion
 from shoal.service.coordinator.boundary.handover import LeaderHandover
@@ -46,12 +47,11 @@ class Phase(Enum):
 
 @dataclass
 class _StateTransfer:
-    """State that is on its way to blocks, from storage or the leader. It is done when none is awaited."""
+    """State that is on its way to blocks from storage. It is done when none is awaited."""
 
     since: float
     """When the job stopped training for it."""
     awaited: set[str] = field(default_factory=set)
-    newcomers: list[BlockHandle] = field(default_factory=list)
 
 
 class TrainingController:
@@ -88,6 +88,7 @@ class TrainingController:
         self.desired = control.DesiredState(spec.size.min)
         self._departed: list[BlockHandle] = []
         self.waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
+        self.copying = StateCopying(self.rounds, self.events, outbox.clock)
         # What the present phase waits for.
         self._transfer = _StateTransfer(since=0)
         self._barrier = SettleBarrier([], "nothing")
@@ -122,7 +123,7 @@ class TrainingController:
             case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
             case m.StateCopied(membership.number) if self.phase is Phase.COPYING:
-                self._transfer.awaited.discard(block.name)
+                self.copying.note_copied(block)
             case m.PeerAddress(membership.number):
                 for name in membership.blocks.keys() - {block.name}:
                     self.blocks[name].workers[0].send(message)
@@ -152,7 +153,7 @@ class TrainingController:
     def remove(self, block: BlockHandle) -> None:
         """Goes on without a block, whether it has retired, finished or been lost."""
         member = block in self.rounds.members
-        if self.phase is Phase.COPYING and (member or block in self._transfer.newcomers):
+        if self.phase is Phase.COPYING and (member or block in self.copying.newcomers):
             self.retry_under_new_membership()
         self._transfer.awaited.discard(block.name)
         if not member:
@@ -196,8 +197,9 @@ class TrainingController:
                 self._commit()
             case Phase.SETTLING | Phase.CLOSING_EPOCH if self._barrier.passed:
                 self._settled()
-            case Phase.COPYING if not self._transfer.awaited:
-                self._copied()
+            case Phase.COPYING if self.copying.done:
+                self.phase = Phase.BOUNDARY
+                self.copying.finish(self.state, self._barrier.compared)
             case Phase.RESTORING if not self._transfer.awaited:
                 self.phase = Phase.BOUNDARY
 
@@ -321,28 +323,11 @@ class TrainingController:
 
     def admit(self, newcomers: list[BlockHandle]) -> None:
         self.phase = Phase.COPYING
-        self.rounds.renumber(newcomers)
-        self._transfer = _StateTransfer(self._held_up_since(), set(self.rounds.membership.blocks), newcomers)
-        for block in self.rounds.members + newcomers:
-            block.send(m.CopyState(self.rounds.membership, [newcomer.name for newcomer in newcomers]))
+        self.copying.admit(newcomers, self._held_up_since())
 
     def copy_differing_parts(self) -> None:
-        names = [block.name for block in self.rounds.members]
-        self.phase, self._transfer = Phase.COPYING, _StateTransfer(self._clock(), set(names))
-        self.rounds.broadcast(m.CopyState(self.rounds.membership, names[1:], sorted(self.state.differing)))
-
-    def _copied(self) -> None:
-        """Has the receivers use what came from the leader, which makes members of the newcomers."""
-        self.phase, waited_s = Phase.BOUNDARY, self._clock() - self._transfer.since
-        if self.state.differing:
-            self.rounds.broadcast(m.LoadState(sorted(self.state.differing)))
-            self.state.settle(self._barrier.compared, set())
-        for block in self._transfer.newcomers:
-            block.send(m.LoadState())
-            self.rounds.members.append(block)
-            self.state.unsettle()
-            workers = counted(sum(member.size for member in self.rounds.members), "worker")
-            self.events.add("joined", f"Block {block.name} joined: now {workers}", waited_s)
+        self.phase = Phase.COPYING
+        self.copying.copy_differing_parts(self.state.differing)
 
     # Saving, and the end.
 

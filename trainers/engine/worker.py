@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -11,12 +11,13 @@ from shoal.protocol.progress import Budget, Progress
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.restoration import Restoration
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
+from shoal.trainers.engine.state_copier import StateCopier
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
-from shoal.trainers.state.encoding import Tree, from_bytes, to_bytes
-from shoal.trainers.state.restoring import CheckpointsUnreachable
+from shoal.trainers.state.encoding import from_bytes, to_bytes
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step import hand_set_rates
 from shoal.trainers.stopwatch import Stopwatch
@@ -58,8 +59,11 @@ class Worker:
     """In the job, as of the last order."""
     closing_epoch: bool = False
     """Whether the coordinator is waiting for the code that follows an epoch's batches."""
-    _restart_may_be_meant: bool = True
-    """Whether the script may really mean a hand-set schedule to begin again on this worker."""
+
+    def __post_init__(self) -> None:
+        self._copier = StateCopier(
+            self.block, self.trainer, self.state, self.role, self.cursor, self._start_epoch
+        )
 
     def run(self) -> Generator[MicroBatch | LoopEvent, None, None]:
         """Yields whenever the script must run. Raises `SystemExit` when the block retires."""
@@ -108,16 +112,19 @@ class Worker:
                 yield LoopEvent.EPOCH_END
                 self.closing_epoch = self.cursor.in_epoch = False
                 self._settle(membership, "everything")
-            case m.Restore():
-                yield from self._restore(order)
-            case m.CopyState():
-                if self.role.has_unstored_files:
-                    self.role.store_files()
-                self.trainer.exchanger.copy_state(order, self.state)
-            case m.LoadState(None):
-                yield from self._load_state(self._from_first_worker(self.trainer.exchanger.take_state()))
-            case m.LoadState(parts):
-                self._load_leaders_parts(parts)
+            case m.Restore() if self.checkpointer:
+                restoration = Restoration(
+                    self.coordinator,
+                    self.block,
+                    self.state,
+                    self.role,
+                    self.cursor,
+                    self._copier,
+                    self.checkpointer,
+                )
+                yield from restoration.run(order, self.budget, self.start)
+            case m.CopyState() | m.LoadState():
+                yield from self._copier.obey(order)
             case m.Save(name) if self.checkpointer and self.block.rank == 0:
                 started = time.monotonic()
                 self.role.store_files()
@@ -140,7 +147,7 @@ class Worker:
         yield from self.trainer.train(order)
         if beginning := self.trainer.accumulator.hand_set_rates.restarted:
             # Workers take the oldest one's rates, which mends a restarted schedule unless this one leads.
-            may_be_meant = self._restart_may_be_meant or self.trainer.clock.was_read
+            may_be_meant = self._copier.restart_may_be_meant or self.trainer.clock.was_read
             if self.role.leads and beginning == "job" and not may_be_meant:
                 raise RuntimeError(hand_set_rates.ADVICE)
             self.coordinator.send(m.Warned(f"{hand_set_rates.ADVICE}."))
@@ -168,47 +175,3 @@ class Worker:
         follows = digests and self.trainer.has_taken_local_steps and self.trainer.clock.hooks and not apart
         following = self.state.following + (self.state.networks() if follows else [])
         self.coordinator.send(m.Settled(digests, self.stopwatch.take(), following))
-
-    # Taking the job's state.
-
-    def _restore(self, order: m.Restore) -> Iterator[LoopEvent]:
-        assert self.checkpointer is not None
-        if self.block.rank:
-            yield from self._load_state(self._from_first_worker(None))
-            return
-        try:
-            restored, tree = self.checkpointer.restore(order, self.budget)
-        except CheckpointsUnreachable as error:
-            self.coordinator.send(m.NodeUnfit(str(error)))
-            return
-        if self.start and tree is None:
-            restored = replace(restored, progress=self.start)
-            self.cursor.position, self.cursor.global_step = self.start.samples, self.start.steps or 0
-        if self.block.size > 1:
-            self.block.broadcast_bytes(to_bytes(tree or self.state.capture()))
-        if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
-            self.role.note_first_block(self.block.name)
-        self.coordinator.send(restored)
-        if tree:
-            yield from self._load_state(tree)
-
-    def _load_state(self, tree: Tree) -> Iterator[LoopEvent]:
-        """Mid-epoch, the script's code before the batches runs again. A second load undoes its effects."""
-        optimizers = self.trainer.stepper.optimizers
-        late = tree.get("place", {}).get("in_epoch", False) and not self.cursor.in_epoch
-        self._restart_may_be_meant = not late or bool(self.state.registered)
-        optimizers.awaits_groups = late
-        self.state.load(tree)
-        if late:
-            yield from self._start_epoch()
-            optimizers.awaits_groups = False
-            self.state.load(tree)
-
-    def _load_leaders_parts(self, parts: list[str] | None) -> None:
-        if not self.role.leads:
-            self.state.load(self._from_first_worker(self.trainer.exchanger.take_state()), whole=False)
-        elif self.block.size > 1:
-            self.block.broadcast_bytes(to_bytes(self.state.capture(only=parts)))
-
-    def _from_first_worker(self, content: torch.Tensor | None) -> Tree:
-        return from_bytes(self.block.broadcast_bytes(content))

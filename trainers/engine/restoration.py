@@ -1,0 +1,47 @@
+"""Carries out a `Restore`: a block takes the job's state from storage, when no block holds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget, Progress
+from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.script import LoopCursor, LoopEvent
+from shoal.trainers.engine.state_copier import StateCopier
+from shoal.trainers.state.checkpointing import Checkpointer
+from shoal.trainers.state.restoring import CheckpointsUnreachable
+from shoal.trainers.state.worker_state import WorkerState
+from shoal.trainers.sync.block_group import BlockGroup
+
+
+@dataclass
+class Restoration:
+    coordinator: CoordinatorClient
+    block: BlockGroup
+    state: WorkerState
+    role: LeaderRole
+    cursor: LoopCursor
+    copier: StateCopier
+    checkpointer: Checkpointer
+
+    def run(self, order: m.Restore, budget: Budget, start: Progress | None) -> Iterator[LoopEvent]:
+        """`start` is where a job without a checkpoint begins, if the script has resumed by itself."""
+        if self.block.rank:
+            yield from self.copier.load_from_first_worker()
+            return
+        try:
+            restored, tree = self.checkpointer.restore(order, budget)
+        except CheckpointsUnreachable as error:
+            self.coordinator.send(m.NodeUnfit(str(error)))
+            return
+        if start and tree is None:
+            restored = replace(restored, progress=start)
+            self.cursor.position, self.cursor.global_step = start.samples, start.steps or 0
+        if self.block.size > 1:
+            self.copier.spread_in_block(tree or self.state.capture())
+        if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
+            self.role.note_first_block(self.block.name)
+        self.coordinator.send(restored)
+        if tree:
+            yield from self.copier.load(tree)
