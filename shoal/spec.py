@@ -62,7 +62,9 @@ class Workers(Section):
 
     min: WorkerCount = Field(1, description="With fewer than this, the job saves and waits.")
     max: WorkerCount = Field(1, description="Defaults to `min`.")
-    per_block: WorkerCount | None = Field(None, description="The most workers in one block.")
+    per_block: WorkerCount | None = Field(
+        None, description="The most workers in one block. If `sharded`, exactly this many, by default `min`."
+    )
     sharded: bool = Field(
         False,
         description="Each block has exactly `per_block` workers, who share one copy of the model.",
@@ -77,13 +79,32 @@ class Workers(Section):
     node_labels: dict[Label, str] = Field({}, description="Labels that a node must have.")
     spot: bool = Field(True, description="Whether spot nodes may be used.")
 
+    @property
+    def per_replica(self) -> int:
+        """The workers that hold one copy of the model: a sharded job's block, or else one."""
+        return (self.per_block or self.min) if self.sharded else 1
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
+        if self.sharded and self.per_block and "min" not in self.model_fields_set:
+            object.__setattr__(self, "min", self.per_block)
         if "max" not in self.model_fields_set:
             # It stays unset, so that it follows `min` again when that is overridden.
             object.__setattr__(self, "max", self.min)
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+    @model_validator(mode="after")
+    def _in_whole_blocks(self) -> Self:
+        block = self.per_replica
+        for name, count in (("min", self.min), ("max", self.max)):
+            if over := count % block:
+                nearest = " or ".join(str(size) for size in (count - over, count - over + block) if size)
+                raise ValueError(
+                    f"a sharded job has only whole blocks, so {name} ({count}) must be a multiple of "
+                    f"per_block ({block}{'' if self.per_block else ', as min'}), such as {nearest}"
+                )
         return self
 
 
@@ -277,11 +298,14 @@ class JobSpec(Section):
 
     @property
     def size(self) -> Workers:
-        """The workers that the job is scheduled for. A check gets at most two."""
+        """The workers that the job is scheduled for. A check gets at most two, or two sharded blocks."""
         workers = self.workers
         if not self.check:
             return workers
         most = workers.max if self.elastic else workers.min
+        if workers.sharded:
+            block = workers.per_replica
+            return workers.model_copy(update={"min": block, "max": min(2 * block, most), "per_block": block})
         per_block = 2 if (workers.per_block or 1) >= most else 1
         return workers.model_copy(update={"min": 1, "max": min(2, most), "per_block": per_block})
 
@@ -355,4 +379,20 @@ class JobSpec(Section):
             )
         if both := sorted(self.env.keys() & set(self.secrets)):
             raise ValueError(f"{both[0]} is in both env and secrets")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_sharded(self) -> Self:
+        workers = self.workers
+        if workers.sharded and self.recipe:
+            raise ValueError("a recipe does not shard its model: `workers.sharded` is for your own script")
+        if workers.sharded and not self.torchrun_env:
+            raise ValueError(
+                "the workers of a sharded block find each other by torchrun's variables: keep them"
+            )
+        if workers.sharded and not self.elastic and workers.per_replica != workers.min:
+            raise ValueError(
+                f"a fixed-size job is one block of all its {workers.min} workers. For several blocks of "
+                f"{workers.per_block}, set `elastic: true` in the spec, or use `shoal run --elastic`"
+            )
         return self

@@ -138,6 +138,9 @@ class WorkerRange(Section):
 
     min: int | None = Field(None, ge=1)
     max: int | None = Field(None, ge=1)
+    per_block: int | None = Field(
+        None, ge=1, description="Of a sharded job. A bound that is not given moves to a multiple of it."
+    )
 
 
 class JobPatch(Section):

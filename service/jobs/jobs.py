@@ -108,7 +108,8 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
             size = f"between {workers.min} and {workers.max}" if workers.min < workers.max else workers.min
-            _record_update(session, caller, job, f"Workers set to {size} by {caller.name}.")
+            blocks = f", in blocks of {workers.per_replica}," if workers.sharded else ""
+            _record_update(session, caller, job, f"Workers set to {size}{blocks} by {caller.name}.")
         if change.priority not in (None, job.spec.priority):
             job.spec = _revised(job.spec, priority=change.priority)
             _record_update(session, caller, job, f"Priority set to {change.priority} by {caller.name}.")
@@ -152,7 +153,7 @@ def _record_update(session: Session, caller: Caller, job: tables.Job, message: s
 
 
 def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
-    workers = spec.workers
+    workers = _in_blocks_of(spec, bounds.per_block)
     least = bounds.min or min(workers.min, bounds.max or workers.min)
     most = bounds.max or max(workers.max, least)
     if least > most:
@@ -163,6 +164,21 @@ def _scaled(spec: JobSpec, bounds: wire.WorkerRange) -> Workers:
             f"nothing. Set min, as `shoal scale JOB {most}` does, which starts the job again at that size."
         )
     return workers.model_copy(update={"min": least, "max": most if spec.elastic else least})
+
+
+def _in_blocks_of(spec: JobSpec, per_block: int | None) -> Workers:
+    """The job's workers with this size of block, or with its own, which must not follow a new `min`."""
+    workers = spec.workers
+    if not workers.sharded:
+        if per_block:
+            raise Invalid("workers: only a sharded job's per_block can be changed.")
+        return workers
+    if not spec.elastic:
+        return workers.model_copy(update={"min": per_block or workers.min, "per_block": per_block})
+    block = per_block or workers.per_replica
+    least = -(-workers.min // block) * block
+    most = max(least, workers.max // block * block)
+    return workers.model_copy(update={"min": least, "max": most, "per_block": block})
 
 
 def _revised(spec: JobSpec, **fields: object) -> JobSpec:

@@ -20,7 +20,7 @@ def find(spec: JobSpec) -> list[str]:
 def _about_fixed_size(spec: JobSpec) -> Iterator[str]:
     if spec.elastic:
         return
-    if spec.command:  # A recipe has a Loop.
+    if spec.command and not spec.workers.sharded:  # A recipe has a Loop, and `sharded` is for one.
         for name in _changed(spec, *_NEED_A_LOOP):
             yield (
                 f"`{name}` does nothing unless the script trains through a Loop, "
@@ -33,8 +33,8 @@ def _about_fixed_size(spec: JobSpec) -> Iterator[str]:
 
 
 def _about_sync(spec: JobSpec) -> Iterator[str]:
-    sync = spec.sync
-    for name, cause in _unused_sync_fields(sync, one_block=not spec.elastic or spec.workers.max == 1).items():
+    sync, one_block = spec.sync, not spec.elastic or spec.workers.max == spec.workers.per_replica
+    for name, cause in _unused_sync_fields(sync, one_block=one_block).items():
         if _changed(sync, name) and getattr(sync, name) is not False:
             yield f"`sync.{name}` does nothing {cause}."
 

@@ -12,6 +12,7 @@ from shoal.service.tuning.finite_space import point_count
 from shoal.spec import JobSpec, Sync
 
 _SHARED = ("name", "tenant", "code", "secrets", "start_from", "check", "search")
+_SIZES = ("workers", "workers.min", "workers.max", "workers.per_block")
 
 
 def with_defaults(spec: SearchSpec) -> SearchSpec:
@@ -25,7 +26,8 @@ def with_defaults(spec: SearchSpec) -> SearchSpec:
         changes["sync"] = Sync()
     if _varies_min_below_given_max(spec):
         # Each trial replaces `min`. Left equal to `max`, it would take `max` along.
-        changes["workers"] = spec.workers.model_copy(update={"min": 1})
+        smallest = spec.workers.per_replica if spec.workers.per_block else 1
+        changes["workers"] = spec.workers.model_copy(update={"min": smallest})
     return spec.model_copy(update=changes | {"search": search.model_copy(update={"trials": _trials(search)})})
 
 
@@ -104,7 +106,16 @@ def check(spec: SearchSpec) -> list[JobSpec]:
     for probe in _probes(Space(search)):
         trial = _first_valid(spec, probe)
         by_workers[trial.workers.model_dump_json()] = trial
+    if any(trial.workers.per_replica > 1 for trial in by_workers.values()):
+        _require_listed_sizes(search)
     return list(by_workers.values())
+
+
+def _require_listed_sizes(search: Search) -> None:
+    """Only a range's ends are tried beforehand, and the sizes between them may not be whole blocks."""
+    for name in _SIZES:
+        if name in search.space and not search.space[name].values:
+            raise Invalid(f"search.space: a sharded job has only whole blocks, so list the values of {name}")
 
 
 def check_trial_count(search: Search) -> None:

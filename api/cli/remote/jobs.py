@@ -142,14 +142,20 @@ def scale(
     workers: Annotated[int | None, typer.Argument(min=1, max=MAX_WORKERS, help="Exactly this many.")] = None,
     least: Annotated[int | None, typer.Option("--min", min=1, max=MAX_WORKERS, help="At least.")] = None,
     most: Annotated[int | None, typer.Option("--max", min=1, max=MAX_WORKERS, help="At most.")] = None,
+    per_block: Annotated[
+        int | None, typer.Option(min=1, max=MAX_WORKERS, help="In each block of a sharded job.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Change how many workers a job may have, while it runs."""
-    if bool(workers) == bool(least or most):
+    if bool(workers) == bool(least or most) and (workers or not per_block):
         raise Invalid("give either a number of workers, or --min, --max or both")
     bounds = WorkerRange(min=workers or least, max=workers or most)
+    if per_block:  # An earlier server refuses the field, even as a null.
+        bounds = bounds.model_copy(update={"per_block": per_block})
     job = Client().update_job(job_id, JobPatch(workers=bounds))
-    print_result(job, f"{job.id} may now have {views.format_range(job)} workers", as_json)
+    blocks = f", in blocks of {job.spec.workers.per_replica}" if job.spec.workers.sharded else ""
+    print_result(job, f"{job.id} may now have {views.format_range(job)} workers{blocks}", as_json)
 
 
 def priority(

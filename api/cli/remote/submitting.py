@@ -66,6 +66,13 @@ def run(
     elastic: Annotated[
         bool, typer.Option("--elastic", help="For a script with a Loop, elastic(Trainer) or ElasticStrategy.")
     ] = False,
+    sharded: Annotated[
+        bool, typer.Option("--sharded", help="The script shards its model over each block's workers.")
+    ] = False,
+    per_block: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_WORKERS, help="The most workers in a block; with --sharded, exactly."),
+    ] = None,
     torchrun_env: Annotated[
         bool, typer.Option(help="Whether to set RANK, WORLD_SIZE and torchrun's other variables.")
     ] = True,
@@ -78,7 +85,7 @@ def run(
 ) -> None:
     """Run a command in a copy of this folder, as torchrun would."""
     line = _command_line(command)
-    size = {"min": 1 if elastic else workers, "max": workers}
+    size = _size(workers, per_block, elastic=elastic, sharded=sharded)
     fields = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
     fields["torchrun_env"] = torchrun_env
     spec = _revised(read_spec(json.dumps(fields).encode()), settings, tenant)
@@ -101,6 +108,17 @@ def clone(
 def schema() -> None:
     """Print the JSON Schema of a spec, for an editor."""
     print_json(json_schema())
+
+
+def _size(workers: int, per_block: int | None, *, elastic: bool, sharded: bool) -> dict[str, int]:
+    """The `workers` section that `shoal run` stands for."""
+    blocks = {"per_block": per_block} if per_block else {}
+    if not sharded:
+        return {"min": 1 if elastic else workers, "max": workers} | blocks
+    if elastic and not per_block:
+        raise Invalid("with --elastic and --sharded, give --per-block: the workers that share one model")
+    most = per_block if per_block and workers == 1 else workers
+    return {"min": per_block if elastic and per_block else most, "max": most, "sharded": True} | blocks
 
 
 def _command_line(words: list[str]) -> str:

@@ -112,6 +112,25 @@ def test_a_job_is_steered(shoal, service):
         assert [job["id"] for job in shoal("ps", "--state", state, "--json").json] == [job_id]
 
 
+def test_a_sharded_job_is_run_and_given_other_blocks(shoal, spec, monkeypatch):
+    def run(*options):
+        return shoal("run", "--no-wait", "--json", "--sharded", "--workers", 4, *options, "train.py")
+
+    monkeypatch.chdir(spec.parent)
+    rigid, elastic = run().json, run("--elastic", "--per-block", 2).json
+    assert rigid["spec"]["workers"].items() >= {"min": 4, "max": 4, "sharded": True}.items()
+    assert elastic["spec"]["workers"].items() >= {"min": 2, "max": 4, "per_block": 2}.items()
+    assert "give --per-block" in run("--elastic").err
+    assert "shoal run --elastic" in run("--per-block", 2).err
+
+    assert shoal("scale", rigid["id"], 3).out.endswith("3 workers, in blocks of 3\n")
+    assert "multiple of per_block (2), such as 2 or 4" in shoal("scale", elastic["id"], 3).err
+    assert shoal("scale", elastic["id"], "--per-block", 1).out.endswith("2 to 4 workers, in blocks of 1\n")
+    assert shoal("scale", elastic["id"], 4).out.endswith("4 workers, in blocks of 1\n")
+    assert shoal("scale", elastic["id"], "--min", 2, "--per-block", 2).status == 0
+    assert shoal("scale", elastic["id"], "--per-block", 3).out.endswith("have 3 workers, in blocks of 3\n")
+
+
 def test_outputs_and_checkpoints_are_saved(shoal, service, tmp_path):
     job_id, _ = start_job(service)
     assert "has no outputs" in shoal("download", job_id, tmp_path / "out").err
