@@ -10,8 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.protocol.progress import Budget
+from shoal.protocol.worker_settings import read_worker_settings
 from shoal.spec import FIXED_SIZE_ADVICE
 from shoal.trainers.data.source import SampleSource
+from shoal.trainers.sharding.internals import fsdp_modules
+from shoal.trainers.sharding.replica import WHOLE, Replica
+from shoal.trainers.sharding.sharded import ShardedReplica
+from shoal.trainers.sharding.tensors import is_distributed
 from shoal.trainers.sync.adam import adams_in
 
 
@@ -33,6 +38,7 @@ def budget(
     source: SampleSource,
     optimizers: Sequence[Optimizer],
     steps_per_epoch: int | None,
+    replica: Replica = WHOLE,
     **lengths: int | None,
 ) -> Budget:
     if steps_per_epoch is not None:
@@ -42,6 +48,10 @@ def budget(
         raise ValueError("Give exactly one of epochs, steps and samples")
     ((unit, count),) = given
     check_count(unit, count)
+    norms = [any(_is_a(module, kind) for module in model.modules()) for kind in ("_BatchNorm", "BatchNorm1d")]
+    # A pipeline's stages differ, and all workers must declare the same budget.
+    traits = replica.gather([*norms, bool(adams_in(optimizers))])
+    batch_norm, batch_norm_1d, adam = map(any, zip(*traits, strict=True))
     return Budget(
         source.size,
         source.batch_size,
@@ -50,9 +60,9 @@ def budget(
         steps_per_epoch,
         source.order,
         optimizers=len(optimizers),
-        batch_norm=any(_is_a(module, "_BatchNorm") for module in model.modules()),
-        batch_norm_1d=any(_is_a(module, "BatchNorm1d") for module in model.modules()),
-        adam=bool(adams_in(optimizers)),
+        batch_norm=batch_norm,
+        batch_norm_1d=batch_norm_1d,
+        adam=adam,
     )
 
 
@@ -70,13 +80,38 @@ def plain_model(model: nn.Module) -> nn.Module:
             )
         model.require_backward_grad_sync = False
         model = model.module
-    parts = (*model.modules(), *model.parameters())
-    if any(_is_a(part, "FullyShardedDataParallel", "FSDPModule", "DTensor") for part in parts):
-        raise NotResizable("A sharded model cannot be resized, since no worker holds all of it")
+    if any(_is_a(module, "FullyShardedDataParallel") for module in model.modules()):
+        raise NotResizable("FullyShardedDataParallel cannot be resized, though FSDP2's fully_shard can")
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     if isinstance(model, nn.DataParallel) or len(gpus) > 1:
         raise NotResizable("The loop gives each worker one device, and this model spans several")
     return model
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return bool(fsdp_modules(model)) or any(map(is_distributed, model.parameters()))
+
+
+def replica_for(model: nn.Module, device: torch.device, stages: int | None = None) -> Replica:
+    """Moves the model to the device. `stages` is the number of workers along its pipeline, if it has one."""
+    settings, sharded = read_worker_settings(), is_sharded(model) or stages is not None
+    if settings and sharded and not settings.sharded:
+        raise NotResizable(
+            "A sharded model is resized in whole blocks, which takes a spec such as "
+            "`workers: {min: 2, max: 8, per_block: 2, sharded: true}`"
+        )
+    if settings and settings.sharded and settings.size > 1 and not sharded:
+        raise ValueError(
+            "The job has `workers.sharded`, and its model is not sharded. Before training, call fully_shard "
+            "or parallelize_module on it, or give the Loop a pipeline"
+        )
+    if elsewhere := [one for one in model.parameters() if is_distributed(one) and one.device != device]:
+        raise ValueError(
+            f"The model's shards are on {elsewhere[0].device}, and this worker trains on {device}. Make the "
+            "mesh for that device, without CPU offloading, and fill a model from the meta device first"
+        )
+    model.to(device)
+    return ShardedReplica(model, device, stages or 1) if sharded else WHOLE
 
 
 def listed(given: Any) -> list[Any]:

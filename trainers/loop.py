@@ -20,9 +20,10 @@ from shoal.trainers import arguments, frameworks
 from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
+from shoal.trainers.sharding.pipeline import Pipeline
+from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
-from shoal.trainers.step.stepper import gradients_of
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
 Hook = TypeVar("Hook", bound=Callable[[], object])
@@ -62,6 +63,7 @@ class Loop:
         bf16: Whether forward passes run under bfloat16 autocast. By default, on GPUs that have it.
         fp16: Whether they run under float16 autocast instead, with the loss scaled.
         seed: Decides each epoch's order of samples and, with torch's own seed, all that is drawn in the loop.
+        pipeline: A schedule of `torch.distributed.pipelining`. The model is then this worker's stage.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Loop:
         bf16: bool | None = None,
         fp16: bool = False,
         seed: int = 0,
+        pipeline: Any = None,
     ) -> None:
         model = arguments.plain_model(model)
         self._optimizers, schedules = arguments.listed(optimizer), arguments.listed(lr_scheduler)
@@ -108,15 +111,18 @@ class Loop:
             drop_last=drop_last,
             processes=loader_workers,
         )
-        lengths = {"epochs": epochs, "steps": steps, "samples": samples}
-        budget = arguments.budget(model, source, self._optimizers, steps_per_epoch, **lengths)
         self.params = job_params()
         self.device = frameworks.device()
-        model.to(self.device)
+        self._pipeline = None if pipeline is None else Pipeline(pipeline, model, self.device)
+        stages = self._pipeline.workers if self._pipeline else None
+        self._replica = replica = arguments.replica_for(model, self.device, stages)
+        lengths = {"epochs": epochs, "steps": steps, "samples": samples}
+        budget = arguments.budget(model, source, self._optimizers, steps_per_epoch, replica, **lengths)
+        self._batch_size = budget.batch_size
         for one in self._optimizers:
             move_optimizer(one, self.device)
             one.zero_grad()
-        self._largest_pass = micro_batch or budget.batch_size
+        self._largest_pass = micro_batch or -(-budget.batch_size // replica.parts)
         bf16 = _has_bf16(self.device) if bf16 is None else bf16
         self._half = torch.float16 if fp16 else torch.bfloat16 if bf16 else None
         self._session = Session(
@@ -124,7 +130,7 @@ class Loop:
             self._optimizers,
             source,
             budget,
-            update=partial(_clip_and_step, max_grad_norm),
+            update=partial(_clip_and_step, replica, max_grad_norm),
             device=self.device,
             schedules=schedules,
             scale_losses=fp16,
@@ -132,6 +138,7 @@ class Loop:
             collate=collate_fn,
             loader_workers=loader_workers,
             seed=seed,
+            replica=replica,
         )
 
     @property
@@ -189,10 +196,41 @@ class Loop:
             optimizer: Which of the loop's optimisers step on this loss. By default, all.
         """
         chosen = arguments.optimizer_indices(self._optimizers, optimizer)
+        if self._pipeline:
+            raise RuntimeError("A pipeline's schedule runs the backward pass: call loop.step_pipeline()")
+        if self._replica.workers > 1 and len(set(chosen)) < len(self._optimizers):
+            raise ValueError("A sharded model's optimisers cannot take turns: step them all on one loss")
         with self._autocast(enabled=False):
             self._session.step(
                 loss, torch.autograd.backward, weight=arguments.loss_weight(weight), optimizers=chosen
             )
+
+    def step_pipeline(
+        self, *args: Any, target: Any, weight: Callable[[Any], SupportsFloat] | None = None, **kwargs: Any
+    ) -> Tensor:
+        """Takes the place of the schedule's `step`. Every stage passes the whole batch, and gets its loss.
+
+        Args:
+            weight: Takes a microbatch's targets, and gives what its loss is a mean over, such as its tokens.
+        """
+        pipeline, session = self._given_pipeline(), self._session
+        weights = [
+            arguments.loss_weight(weight(one)) or 0.0 if weight else float(samples)
+            for one, samples in pipeline.microbatches(args, kwargs, target)
+        ]
+        weights = weights if session.positions else [0.0] * len(weights)
+        factor, losses = session.loss_factor / self._batch_size, []
+
+        def backward() -> Tensor:
+            losses.append(pipeline.train(args, kwargs, target, [one * factor for one in weights]) / factor)
+            return losses[0] / self._batch_size
+
+        session.add_gradients(backward, self._batch_size, weight=sum(weights) if weight else None)
+        return losses[0] / (sum(weights) or 1)
+
+    def run_pipeline(self, *args: Any, **kwargs: Any) -> Any:
+        """A forward pass with no gradients. Every stage passes the inputs, and gets the last one's output."""
+        return self._given_pipeline().forward(args, kwargs)
 
     def evaluate(self, dataset: Any, score: Scorer, *, batch_size: int | None = None) -> dict[str, Any]:
         """Scores a data set or a stream. `score` takes a batch, and returns that batch's values by name.
@@ -217,6 +255,11 @@ class Loop:
         """Ends training on every worker, as soon as what has been trained on is committed."""
         self._session.stop()
 
+    def _given_pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            raise RuntimeError("Give the Loop its schedule first, as pipeline=schedule")
+        return self._pipeline
+
     def _autocast(self, *, enabled: bool) -> AbstractContextManager[object]:
         if not self._half:
             return nullcontext()
@@ -225,13 +268,12 @@ class Loop:
 
 
 def _clip_and_step(
-    max_grad_norm: float | None, optimizers: list[Optimizer], parameters: list[Tensor]
+    replica: Replica, max_grad_norm: float | None, optimizers: list[Optimizer], parameters: list[Tensor]
 ) -> None:
+    if max_grad_norm is not None:
+        replica.clip_gradients(parameters, max_grad_norm)
     if all(parameter.grad is None for parameter in parameters):  # The script passed over the whole batch.
         return
-    if max_grad_norm is not None:
-        norm = nn.utils.get_total_norm(gradients_of(parameters))
-        nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)
     for optimizer in optimizers:
         optimizer.step()
     for optimizer in optimizers:

@@ -108,12 +108,12 @@ class TrainingController:
                 self.failure = self.failure or spec_warnings.orders_differ(message.pass_number)
             case m.Exchanged():
                 self.rounds.note_exchange(block, message)
-            case m.Skipped():
+            case m.Skipped() if not (block.sharded and rank):  # All of a replica's workers say the same.
                 state.note_skipped(message.samples)
                 self.events.skipped(message)
                 self.failure = self.failure or divergence.after_skip(message.in_a_row, message.position)
             case m.Settled(digests, seconds, following):
-                self.pacing.note_seconds(seconds)
+                self.pacing.note_seconds({} if block.sharded and rank else seconds)
                 self._barrier.arrive(who, digests, following)
                 self._evaluations.leave(who)
             case m.Evaluate():
@@ -225,7 +225,7 @@ class TrainingController:
         """Deals the next round, or else sends the workers to scout for it. Either way their scripts run."""
         if warning := self.saver.best.warning_if_lost():
             self.events.once("warning", warning)
-        ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.workers
+        ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.replicas
         if ledger.budget.batch_norm_1d and workers > 1 and plan.batch_size < 2 * workers:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         if ledger.budget.grain > 1 and (runs := -(-plan.batch_size // ledger.budget.grain)) < workers:

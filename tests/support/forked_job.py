@@ -208,3 +208,16 @@ def run_alone(folder, script, *arguments):
     process.join()
     assert process.exitcode == 0, (folder / "log").read_text()
     return torch.load(folder / "output/result.pt", weights_only=False)
+
+
+def run_under_torchrun(folder, size, script, *arguments):
+    """What the script keeps when so many processes run it without Shoal."""
+    with reserve_port("127.0.0.1") as port:
+        worlds = [as_torchrun(rank, size, port) for rank in range(size)]
+        processes = [start(folder / world["RANK"], script, arguments, None, world) for world in worlds]
+        for process in processes:
+            process.join()
+    logs = "\n".join(path.read_text() for path in sorted(folder.glob("*/log")))
+    assert not any(process.exitcode for process in processes), logs
+    assert [path.parts[-3] for path in folder.glob("*/output/result.pt")] == ["0"]
+    return torch.load(folder / "0/output/result.pt", weights_only=False)

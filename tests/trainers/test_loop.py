@@ -111,15 +111,12 @@ def test_a_budget_in_steps_or_samples_ends_within_an_epoch(budget, sizes):
 
 @pytest.mark.slow
 def test_what_cannot_be_resized_is_refused_with_the_reason():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        whole, sharded = nn.Linear(1, 1), fully_shard(nn.Linear(1, 1), mesh=init_device_mesh("cpu", (1,)))
+        whole = nn.Linear(1, 1)
         for model, optimizer, reason in [
-            (sharded, torch.optim.SGD(sharded.parameters()), "sharded model"),
             (whole, ZeroRedundancyOptimizer(whole.parameters(), torch.optim.SGD), "sharded optimiser"),
             (whole, torch.optim.LBFGS(whole.parameters()), "many times"),
             (nn.DataParallel(whole), torch.optim.SGD(whole.parameters()), "one device"),

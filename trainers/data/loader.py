@@ -19,6 +19,7 @@ class _Load(NamedTuple):
 
     places: list[Any]
     seed: int
+    kept: slice | None = None
 
 
 class BatchLoader:
@@ -29,12 +30,15 @@ class BatchLoader:
         seeds: Seeds,
         device: torch.device,
         processes: int,
+        part_of: Callable[[int], slice] = slice,
     ) -> None:
+        """`part_of` takes the number of samples in a pass, and gives those that this worker loads."""
+        self._part_of = part_of
         self._source = source
         self._collate = collate or default_collate
         self._seeds = seeds
         self._device = device
-        is_stream = isinstance(source.order, ShardOrder)
+        self._is_stream = is_stream = isinstance(source.order, ShardOrder)
         self._may_draw = collate is not None or not is_stream  # A shard has generators of its own.
         ahead = processes and not is_stream
         self._prefetcher = Prefetcher(self._load, processes, pin=device.type == "cuda") if ahead else None
@@ -44,13 +48,19 @@ class BatchLoader:
 
         def load_of(positions: list[int]) -> _Load:
             positions = [offset + position for position in positions] if offset else positions
-            seed = self._seeds.of(Purpose.LOADING, positions[0])
-            return _Load(self._source.locate(self._seeds.order, positions), seed)
+            own = positions[part := self._part_of(len(positions))]
+            seed, order = self._seeds.of(Purpose.LOADING, own[0]), self._seeds.order
+            if self._is_stream and len(own) < len(
+                positions
+            ):  # A shard holds its samples until they are read.
+                return _Load(self._source.locate(order, positions), seed, part)
+            return _Load(self._source.locate(order, own), seed)
 
         if self._prefetcher:
             return self._on_device(self._prefetcher.get(load_of(positions), map(load_of, guesses)))
         if self._may_draw:
-            self._seeds.use(Purpose.LOADING, offset + positions[0])  # A data set may draw on the GPU.
+            first = positions[self._part_of(len(positions))][0]
+            self._seeds.use(Purpose.LOADING, offset + first)  # A data set may draw on the GPU.
         return self._on_device(self._samples(load_of(positions)))
 
     def _on_device(self, batch: Any) -> Any:
@@ -62,7 +72,8 @@ class BatchLoader:
         return self._samples(load)
 
     def _samples(self, load: _Load) -> Any:
-        return self._collate(self._source.read(load.places))
+        samples = self._source.read(load.places)
+        return self._collate(samples[load.kept] if load.kept else samples)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

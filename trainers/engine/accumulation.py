@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.engine.script import LoopEvent, MicroBatch, Step
+from shoal.trainers.sharding.gradients import silenced
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.micro_batches import MicroBatcher
 from shoal.trainers.step.nonfinite import refuse_scaled
-from shoal.trainers.step.stepper import Stepper, estimate_noise, gradients_of
+from shoal.trainers.step.stepper import Stepper, estimate_noise
 from shoal.trainers.sync.discipline import SyncStrategy
 
 
@@ -49,6 +51,7 @@ class Accumulator:
         batches: list[MicroBatch] = []
         for part in parts:
             batch = MicroBatch(part, order, step, stage, last=part is parts[-1])
+            batch.own = part[self.batcher.own_part(len(part))]
             batch.continues = part == self._unfinished(step) and stage > 0
             batch.may_return = len(parts) > 1 and len(stepper.optimizers.each) > 1
             self._latest = batch
@@ -59,6 +62,7 @@ class Accumulator:
                 yield batch
             stepper.show_gradients()
             if not batch.taken:
+                self.agree_on(batch, take=False)
                 return batches
             batches.append(batch)
             stepper.tally.samples += len(batch.positions)
@@ -68,6 +72,12 @@ class Accumulator:
             noise = estimate_noise(len(parts[0]), first_norm, len(positions), stepper.squared_norm())
             self.noise = noise if all(map(math.isfinite, noise)) else None
         return batches
+
+    def agree_on(self, batch: MicroBatch, *, take: bool) -> bool:
+        """A pass is taken by all of a replica's workers, or by none."""
+        if not batch.agreed:
+            batch.agreed, take = True, self.stepper.replica.all_say(take)
+        return take
 
     def backward(
         self,
@@ -86,17 +96,17 @@ class Accumulator:
             strategy.before_first_backward(batch.order)
             if not batch.stage and (own := stepper.rates):
                 self.hand_set_rates.note_step(own)
-        if factor := stepper.weigh(len(batch.positions), batch.weight, optimizers):
-            with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
-                stepper.show_gradients()
+        share = self._pool_weight(batch)
+        if factor := stepper.weigh(len(batch.positions), batch.weight, optimizers) * share:
+            with self._adding(strategy, batch):
                 backward(loss if factor == 1 else loss * factor)
         elif loss.requires_grad:
-            # A mean over nothing is NaN. Its parameters get a gradient of zero, as in an unsplit batch,
-            # because an optimiser would skip one that had none.
-            backward(loss)
-            for gradient in gradients_of(stepper.trained()):
-                gradient.zero_()
-        batch.loss = loss.detach()
+            # Its parameters get a gradient of zero, as in an unsplit batch, because an optimiser would skip
+            # one that had none.
+            with self._adding(strategy, batch), silenced(loss):
+                backward(loss)
+        # The product is also a copy, which a CUDA graph's next run cannot overwrite.
+        batch.loss = stepper.replica.total_loss(loss.detach() * share if share else torch.zeros_like(loss))
 
     def add_gradients(
         self, strategy: SyncStrategy, batch: MicroBatch, backward: Callable[[], Tensor], divisor: float
@@ -105,11 +115,28 @@ class Accumulator:
         stepper, samples = self.stepper, len(batch.positions)
         if not stepper.tally.samples:
             strategy.before_first_backward(batch.order)
-        stepper.weigh(samples, batch.weight, (0,))
+        self._pool_weight(batch)
+        stepper.weigh(samples, batch.weight, range(len(stepper.optimizers.each)))
         stepper.unit = divisor / stepper.loss_factor
+        with self._adding(strategy, batch):
+            loss = backward().detach() * (divisor / (batch.weight or samples))
+        batch.loss = stepper.replica.total_loss(loss if batch.own else torch.zeros_like(loss))
+
+    def _pool_weight(self, batch: MicroBatch) -> float:
+        """Makes the batch's weight that of the whole pass, and returns this worker's share of it."""
+        if batch.weight is None:
+            return len(batch.own) / len(batch.positions)
+        own = batch.weight if batch.own else 0
+        batch.weight = self.stepper.replica.total_weight(own)
+        return own and own / batch.weight
+
+    @contextmanager
+    def _adding(self, strategy: SyncStrategy, batch: MicroBatch) -> Iterator[None]:
+        stepper = self.stepper
         with strategy.during_last_backward(batch.order) if batch.last else nullcontext():
             stepper.show_gradients()
-            batch.loss = backward().detach() * (divisor / (batch.weight or samples))
+            with stepper.replica.summing_gradients(stepper.trained):
+                yield
 
     def _cut(self, order: m.Train, step: Step, positions: list[int], *, halves: bool) -> list[list[int]]:
         if (first := self._unfinished(step)) and first[0] in positions:

@@ -20,6 +20,7 @@ class LeaderRole:
         self._block = block
         self._folder = OutputFolder.of_worker(settings) if settings else None
         self.leads = coordinator.welcome.leads and block.rank == 0
+        self._may_lead = block.rank == 0 if settings else self.leads
         self._files_due = self._has_files = False
         self.has_unstored_files = False
         """Whether the job's state names files that a worker which took over would not yet find."""
@@ -31,7 +32,7 @@ class LeaderRole:
 
     def note_first_block(self, first_block: str | None) -> None:
         """The first worker of the oldest block leads."""
-        self.leads = first_block == self._block.name and self._block.rank == 0
+        self.leads = first_block == self._block.name and self._may_lead
         self._files_due = self.leads and not self._has_files
 
     def await_files(self) -> None:

@@ -76,7 +76,10 @@ class RoundTrainer:
         if order.rates == self.stepper.rates:
             self.accumulator.hand_set_rates.restarted = None
         self.exchanger.seeds.use(Purpose.OPTIMIZER, cursor.position)
+        (replica := self.stepper.replica).reshard()
         self._open_rounds[0].commit(order)
+        if replica.workers > 1:
+            replica.align(self.stepper.trained() if self.exchanger.blocks > 1 else [])
         self.step_loss = order.loss if isinstance(self._open_rounds.pop(0), ExactSync) else None
         self._step.over = order.ends_step
         self.clock.move_to(cursor.position if self._open_rounds else order.samples, order.global_step)
@@ -85,7 +88,7 @@ class RoundTrainer:
         self._round = order.round
         strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
         self._open_rounds.append(strategy)
-        self.in_lockstep = isinstance(strategy, ExactSync) or order.membership.workers == 1
+        self.in_lockstep = isinstance(strategy, ExactSync) or order.membership.replicas == 1
         self.step_loss = None
         strategy.begin(order)
         self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
@@ -97,7 +100,8 @@ class RoundTrainer:
         self.clock.move_to(order.positions[index + 1], order.global_steps[index + 1] if counts else None)
 
     def _is_wanted(self, order: m.Train) -> bool:
-        return not self.accumulator.skipping and order.round > self.coordinator.cut_short
+        wanted = not self.accumulator.skipping and order.round > self.coordinator.cut_short
+        return self.stepper.replica.all_say(wanted)
 
     def _train_step(
         self, order: m.Train, index: int, *, resumed: bool

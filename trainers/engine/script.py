@@ -37,7 +37,7 @@ class Step:
 
 @dataclass
 class MicroBatch:
-    """Samples for one forward pass, by their positions in the epoch's order."""
+    """A replica's samples for one forward pass, by their positions in the epoch's order."""
 
     positions: list[int]
     order: Train
@@ -46,6 +46,10 @@ class MicroBatch:
     """Which of the script's calls of `step` counts in this pass."""
     last: bool
     """Whether it is the last of its stage."""
+    own: list[int] = field(default_factory=list)
+    """This worker's part of them. With none, it goes through some of another's, which do not count."""
+    agreed: bool = False
+    """Whether the replica's workers have told each other if they take it."""
     continues: bool = False
     """Whether the script is in the middle of these very samples, having given the last stage's loss."""
     may_return: bool = False

@@ -34,6 +34,7 @@ from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
 from shoal.trainers.seeds import Purpose, Seeds
+from shoal.trainers.sharding.replica import WHOLE, Replica
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import Stateful, WorkerState
 from shoal.trainers.step.hand_set_rates import HandSetRates
@@ -51,6 +52,7 @@ from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.exchange import Exchanger
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
+_ONE_STEP = "Call loop.step() once for each batch from loop.batches()"
 _ONCE_EACH = (
     ", at most for each optimiser. Add up an optimiser's losses, or for several critic steps, "
     "step the generator only when loop.global_step % n_critic == 0"
@@ -97,7 +99,9 @@ class Session:
         collate: Callable[[list[Any]], Any] | None = None,
         loader_workers: int = 0,
         seed: int = 0,
+        replica: Replica = WHOLE,
     ) -> None:
+        self._replica = replica
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
         self._source, self._device = source, device
@@ -105,16 +109,22 @@ class Session:
         self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
         self._evaluator = Evaluator(model, collate, seeds, device, loader_workers)
-        self._loader = BatchLoader(source, collate, seeds, device, loader_workers)
+        batcher = MicroBatcher(budget, micro_batch, source.loader_batch, replica)
+        self._loader = BatchLoader(source, collate, seeds, device, loader_workers, batcher.loaded_part)
         data = {"data": source.fingerprint()} if settings else {}
-        coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget)
+        for part in (seeds, *data.values()) if replica.workers > 1 else ():
+            part.load_state_dict(replica.gather(part.state_dict())[0])
+        coordinator = (
+            RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget, replica)
+        )
         if source.sampler:
             source.sampler.announce = lambda number, checksum: coordinator.send(m.Listed(number, checksum))
 
         block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(), HandSetRates()
         guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
         together = Optimizers(model, optimizers)
-        stepper = Stepper(together, Schedules(schedules, together), budget.batch_size, update, guard, scale)
+        rules = Schedules(schedules, together)
+        stepper = Stepper(together, rules, budget.batch_size, update, guard, scale, replica)
         if not isinstance(budget.order, BatchOrder):  # There a batch's parts are more alike than batches are.
             stepper.batch_weight = BatchWeightEstimate()
         sync = coordinator.welcome.sync
@@ -123,7 +133,6 @@ class Session:
         # Checkpoints hold each part under its name here.
         parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}
         state = WorkerState(model, stepper, device, parts | data)
-        batcher = MicroBatcher(budget, micro_batch, source.loader_batch)
         self._accumulator = Accumulator(state, stepper, batcher, rates)
         self._clock = StepClock(cursor, budget, stepper.schedules, stopwatch)
         self._trainer = RoundTrainer(coordinator, stepper, exchanger, self._accumulator, self._clock)
@@ -158,10 +167,14 @@ class Session:
 
     @property
     def positions(self) -> list[int]:
-        """Those of the present batch's samples, counted from the job's start."""
-        assert self._pass is not None
+        """Those of this worker's samples in the present batch, counted from the job's start.
+
+        In a sharded block there may be none. The batch is then another worker's, and must add no gradient.
+        """
+        if self._pass is None:
+            raise RuntimeError(_ONE_STEP)
         offset = self._worker.budget.offset(self._pass.batch.order.epoch)
-        return [offset + position for position in self._pass.batch.positions]
+        return [offset + position for position in self._pass.batch.own]
 
     @property
     def is_last_pass(self) -> bool:
@@ -255,7 +268,7 @@ class Session:
         if self._worker.watchdog:
             self._worker.watchdog.catch_sigterm()  # The script may have set a handler since the loop began.
         while (event := self._next_event()) is not None and event is not LoopEvent.EPOCH_END:
-            if isinstance(event, MicroBatch) and not self._stopping:
+            if isinstance(event, MicroBatch) and self._accumulator.agree_on(event, take=not self._stopping):
                 with self._worker.stopwatch.during("input"):
                     inputs = self._inputs(event)
                 self._seed_for(Purpose.PASS, event)
@@ -284,7 +297,7 @@ class Session:
         current = self._pass
         if current is None or not current.optimizers.isdisjoint(optimizers):
             advice = _ONCE_EACH if self._worker.budget.optimizers > 1 else ""
-            raise RuntimeError(f"Call loop.step() once for each batch from loop.batches(){advice}")
+            raise RuntimeError(_ONE_STEP + advice)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("loop.step() takes the batch's mean loss, as a tensor with one element")
         if (batch := current.awaited) and batch.stage == current.calls:
@@ -312,7 +325,8 @@ class Session:
         `loss_factor`, and returns that loss without the factor. Earlier passes may have added some of it.
         The divisor is the same throughout a step. `weight` is what the sum is over, if not the samples.
         """
-        assert self._pass is not None
+        if self._pass is None or self._pass.awaited is None:
+            raise RuntimeError(_ONE_STEP)
         batch, self._pass.awaited = self._pass.batch, None
         batch.weight = weight
         self._trainer.add_gradients(batch, backward, divisor)
@@ -382,13 +396,14 @@ class Session:
         return inputs
 
     def _seed_for(self, purpose: Purpose, batch: MicroBatch, call: int = 0) -> None:
-        position = self._worker.budget.offset(batch.order.epoch) + batch.positions[0]
+        position = self._worker.budget.offset(batch.order.epoch) + (batch.own or batch.positions)[0]
         self._seeds.use(purpose, position + call * _CALL_STRIDE)
 
     def _next_event(self) -> MicroBatch | LoopEvent | None:
         """Carries out orders until the script is needed. None means that training is over."""
         assert self._events is not None
         event, self._upcoming = self._upcoming, None
+        self._replica.reshard()
         return next(self._events, None) if event is None else event
 
     def _leave_early(self) -> None:

@@ -9,14 +9,18 @@ from shoal.protocol.progress import Budget, Progress, Span
 from shoal.protocol.spans import count, cut
 from shoal.spec import Sync
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.sharding.replica import Replica
 
 _MEMBERSHIP = m.Membership(1, {"": 1})
 
 
 class StandaloneCoordinator(CoordinatorClient):
-    def __init__(self, budget: Budget) -> None:
+    """Under torchrun, each worker of a sharded model has its own, and they all give the same orders."""
+
+    def __init__(self, budget: Budget, replica: Replica) -> None:
         super().__init__()
-        self.welcome = m.Welcome(Sync(), leads=True)
+        self.welcome = m.Welcome(Sync(), leads=replica.is_first)
+        self._replica = replica
         self._ledger = ledger_for(budget)
         self._orders: deque[m.Order] = deque()
         self._plan = m.RoundPlan(budget.batch_size)
@@ -48,14 +52,14 @@ class StandaloneCoordinator(CoordinatorClient):
                 self._skipping = True
             case m.Stop():
                 self._stopped = True
-            case m.Report(samples, values):
+            case m.Report(samples, values) if self._replica.is_first:
                 print(f"[{samples} samples]", *(f"{name}={value:.6g}" for name, value in values.items()))
 
     def next_order(self) -> m.Order:
         if self._orders:
             return self._orders.popleft()
         ledger = self._ledger
-        if ledger.done or self._stopped:
+        if ledger.done or not self._replica.all_say(not self._stopped):
             _raise_if(divergence.at_end(self._skipped_samples, ledger.samples))
             return m.Finish(_MEMBERSHIP, ledger.samples)
         if parts := ledger.prepare(1, ledger.budget.batch_size, 1):
@@ -103,7 +107,7 @@ class StandaloneCoordinator(CoordinatorClient):
             return
         ledger.commit(count(self._batch), work.global_step)
         self._orders.append(m.Commit(ledger.samples, ledger.committed_step))
-        if self._skipping or not ledger.has_more:
+        if not (self._replica.all_say(not self._skipping) and ledger.has_more):
             self._orders.append(m.CloseEpoch(_MEMBERSHIP))
 
 

@@ -56,7 +56,7 @@ class Worker:
     start: Progress | None = None
     """Where a job without a checkpoint begins, if the script has resumed from a file of its own."""
     workers: int = 1
-    """In the job, as of the last order."""
+    """In the job, as of the last order. A sharded block counts as one."""
     closing_epoch: bool = False
     """Whether the coordinator is waiting for the code that follows an epoch's batches."""
 
@@ -82,7 +82,7 @@ class Worker:
                 yield LoopEvent.ROUND_BOUNDARY
             if isinstance(order, _WithMembership):
                 self.role.note_first_block(order.membership.first)
-                self.workers = order.membership.workers
+                self.workers = order.membership.replicas
             self.stopwatch.switch(_ACTIVITIES.get(type(order), "resize"))
             if isinstance(order, m.Finish):
                 self.cursor.position = order.samples
@@ -167,7 +167,7 @@ class Worker:
     def _settle(self, membership: m.Membership, compare: m.Comparison) -> None:
         if self.checkpointer:
             self.state.check()
-        digests = self.state.digests(compare) if membership.workers > 1 else {}
+        digests = self.state.digests(compare) if membership.replicas > 1 else {}
         apart = self.state.unaveraged_optimizers() if digests else []
         for name in apart:
             self.coordinator.send(m.Warned(_NOT_AVERAGED.format(name=name)))

@@ -66,7 +66,8 @@ def checked_loader(loader: object) -> DataLoader[Any]:
 
 def check_model(trainer: pl.Trainer) -> None:
     try:
-        arguments.plain_model(trainer.lightning_module)
+        if arguments.is_sharded(arguments.plain_model(trainer.lightning_module)):
+            raise arguments.NotResizable("ElasticStrategy cannot resize a sharded model, as a Loop can")
         arguments.check_optimizers(trainer.optimizers)
     except arguments.NotResizable as error:
         refuse(error.reason)

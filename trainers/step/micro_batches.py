@@ -1,4 +1,4 @@
-"""Cuts a worker's samples for a step into micro-batches, one for each forward pass."""
+"""Cuts a replica's samples for a step into micro-batches, one for each forward pass."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +7,7 @@ from dataclasses import replace
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Span
 from shoal.protocol.spans import share_batch
+from shoal.trainers.sharding.replica import WHOLE, Replica
 
 LaterBatches = Callable[[int], Iterable[Span]]
 """Gives a batch sampler's batches that follow the one at a position."""
@@ -18,8 +19,13 @@ def positions_in(spans: list[Span]) -> list[int]:
 
 class MicroBatcher:
     def __init__(
-        self, budget: Budget, micro_batch: int | None, loader_batch: Callable[[int], int] | None = None
+        self,
+        budget: Budget,
+        micro_batch: int | None,
+        loader_batch: Callable[[int], int] | None = None,
+        replica: Replica = WHOLE,
     ) -> None:
+        self._replica = replica
         self._budget = budget
         self._micro_batch = micro_batch
         self._loader_batch = loader_batch
@@ -33,15 +39,33 @@ class MicroBatcher:
             run = list(within)
             lone = runs and 1 in (len(run), len(runs[-1])) and self._micro_batch != 1
             # One worker has whole batches, as a stock trainer does. A part of one may be a lone sample.
-            if lone and self._budget.batch_norm and order.membership.workers > 1:
+            if lone and self._budget.batch_norm and order.membership.replicas > 1:
                 runs[-1] += run
             else:
                 runs.append(run)
+        parts = self._replica.parts
+        runs = [list(itertools.chain(*runs[start : start + parts])) for start in range(0, len(runs), parts)]
         return [part for run in runs for part in self._cut_evenly(run, order, halves=halves and not runs[1:])]
+
+    def own_part(self, samples: int) -> slice:
+        """This worker's part of a pass. It may be empty."""
+        parts, budget = self._replica.parts, self._budget
+        if parts == 1:
+            return slice(0, samples)
+        roomy = budget.batch_size >= 2 * parts and (self._micro_batch or budget.batch_size) > 2
+        own = share_batch([(0, samples)], parts, budget, roomy=roomy)[self._replica.part]
+        return slice(*own[0]) if own else slice(0, 0)
+
+    def loaded_part(self, samples: int) -> slice:
+        """A worker with no part still takes the pass, because the others' collectives wait for it."""
+        own = self.own_part(samples)
+        return own if own.stop else slice(0, min(2, self._micro_batch or 2))
 
     def _cut_evenly(self, positions: list[int], order: m.Train, *, halves: bool) -> list[list[int]]:
         half = -(-len(positions) // 2) if halves else None
-        limits = [len(positions), self._micro_batch, order.plan.largest_pass, half]
+        asked = self._micro_batch and self._micro_batch * self._replica.parts
+        known_to_fit = order.plan.largest_pass and order.plan.largest_pass * self._replica.workers
+        limits = [len(positions), asked, known_to_fit, half]
         size = max(min(filter(None, limits), default=1), self._budget.grain)
         if self._budget.batch_norm_1d and self._micro_batch != 1:
             size = max(size, 2)
@@ -68,7 +92,8 @@ class MicroBatcher:
     def _shared(self, order: m.Train, later: LaterBatches) -> Iterator[list[int]]:
         for spans in order.steps:
             yield from self.cut(positions_in(spans), order)
-        workers, order = order.membership.workers, replace(order, plan=replace(order.plan, largest_pass=None))
+        workers = order.membership.replicas
+        order = replace(order, plan=replace(order.plan, largest_pass=None))
         for batch in later(max(start for spans in order.steps for start, _ in spans)):
             parts = share_batch([batch], workers, self._budget, roomy=order.plan.batch_size >= 2 * workers)
             yield from self.cut(positions_in(parts[order.worker]), order)

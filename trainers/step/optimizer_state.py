@@ -27,6 +27,7 @@ def move_optimizer(optimizer: Optimizer, device: torch.device) -> None:
     """Moves what `model.to` leaves behind: parameters outside the model, and state such as Adagrad's."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            parameter.data = parameter.data.to(device)
+            if parameter.device != device:
+                parameter.data = parameter.data.to(device)
     if getattr(optimizer, "state", None):  # A script's own wrapper round several optimisers may have none.
         load_optimizer(optimizer, optimizer.state_dict())

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal.trainers.sharding.gradients import gradients_of
+from shoal.trainers.sharding.replica import WHOLE, Replica
 from shoal.trainers.step.earlier_weights import EarlierWeights
 from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.nonfinite import NonFiniteGuard
@@ -51,23 +53,6 @@ class GradientStatus(Enum):
     NOT_FINITE = auto()
 
 
-def norm_of(tensors: list[Tensor]) -> Tensor:
-    """The joint norm. It is not finite if any element is not, or is too large to square."""
-    if not all(one.is_cpu and one.is_contiguous() and one.element_size() >= 4 for one in tensors):
-        return nn.utils.get_total_norm(tensors)
-    # On a CPU the dot product is several times quicker than torch's norm.
-    return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)))
-
-
-def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
-    """The gradients that exist. A sparse one is coalesced, and stands as its values."""
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    return [one.values() if one.is_sparse else one for one in gradients]
-
-
 @dataclass
 class Stepper:
     """Until a step, each gradient is the sum of each loss's gradient times its weight, divided by `unit`."""
@@ -78,6 +63,7 @@ class Stepper:
     update: Update
     guard: NonFiniteGuard
     loss_scale: LossScale | None = None
+    replica: Replica = WHOLE
     batch_weight: BatchWeightEstimate | None = None
     earlier: EarlierWeights = field(default_factory=EarlierWeights)
     stepped: set[int] = field(default_factory=set)
@@ -170,14 +156,15 @@ class Stepper:
     def squared_norm(self) -> float:
         """The squared norm of the mean gradient so far."""
         divisor = self.tally.divisor()
-        return (
-            (float(norm_of(gradients_of(self.trained()))) * self.unit / divisor) ** 2 if divisor else math.nan
-        )
+        return (float(self._norm()) * self.unit / divisor) ** 2 if divisor else math.nan
+
+    def _norm(self) -> Tensor:
+        return self.replica.gradient_norm(self.trained())
 
     def read_back(self, losses: list[Tensor], *, with_norm: bool) -> list[float]:
         """Reads the losses, and all else that a round needs from the device, with one wait for it."""
         flags = self.guard.unread
-        norms = [norm_of(gradients_of(self.trained()))] if with_norm and self.tally.samples else []
+        norms = [self._norm()] if with_norm and self.tally.samples else []
         values = _read([*losses, *flags, *norms])
         self._norm_read = values.pop() if norms else None
         self.guard.note_read(values[len(losses) :])
@@ -198,7 +185,7 @@ class Stepper:
         gradients = gradients_of(self.trained())
         if divisor != self.unit and gradients:
             torch._foreach_mul_(gradients, self.unit / divisor)
-        norm = norm_of(gradients) if self._norm_read is None else self._norm_read
+        norm = self._norm() if self._norm_read is None else self._norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu or self.loss_scale):
             self.guard.mask(norm.isfinite(), gradients, tally.samples)
             self._begin_turn(tally)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.trainers.sharding.gradients import norm_of
 from shoal.trainers.step.optimizers import Optimizers
-from shoal.trainers.step.stepper import GradientStatus, norm_of
+from shoal.trainers.step.stepper import GradientStatus
 from shoal.trainers.step.tally import Tally
 from shoal.trainers.sync.adam import AdamCorrection
 from shoal.trainers.sync.block_group import BlockGroup

@@ -16,18 +16,23 @@ from shoal.spec import Sync
 
 @dataclass
 class SampleLease:
-    """One worker's samples in one `Train`."""
+    """One replica's samples in one `Train`. Its first worker's answer stands for all."""
 
     block: str
-    rank: int
+    ranks: range
     spans: list[Span]
     steps: int
     work: m.Trained | None = None
     earlier: list[m.Trained] = field(default_factory=list)
     """The worker's answers in the step's last stage."""
+    rates: dict[int, list[float] | None] = field(default_factory=dict)
+    """The learning rates of each worker that has answered, since a pipeline's stages have their own."""
 
-    def note_work(self, work: m.Trained) -> list[Span]:
+    def note_work(self, rank: int, work: m.Trained) -> list[Span]:
         """Returns the samples that the worker skipped. A step's first stage decides that, and its loss."""
+        self.rates[rank] = work.rates
+        if rank != self.ranks[0]:
+            return []
         if not self.earlier:
             self.work = work
             self.spans, skipped = cut(self.spans, work.samples)
@@ -72,7 +77,7 @@ class Round:
 
     @property
     def trained(self) -> bool:
-        return all(lease.work for lease in self.leases)
+        return all(len(lease.rates) == len(lease.ranks) for lease in self.leases)
 
     @property
     def works(self) -> list[m.Trained]:
@@ -80,9 +85,10 @@ class Round:
         return [lease.work for lease in self.leases if lease.work]
 
     @property
-    def rates(self) -> list[float] | None:
-        """The learning rates of the oldest worker that trained."""
-        return next((work.rates for work in self.works if work.samples), None)
+    def rates(self) -> list[list[float] | None]:
+        """The learning rates of each worker of the oldest replica that trained."""
+        oldest = next((lease for lease in self.leases if lease.work and lease.work.samples), None)
+        return [oldest.rates[rank] for rank in oldest.ranks] if oldest else [None]
 
     @property
     def losses(self) -> list[tuple[float, float]]:

@@ -14,13 +14,15 @@ class Scouting:
         self, ledger: Ledger, plan: m.RoundPlan, members: list[BlockHandle], membership: m.Membership
     ) -> bool:
         """Whether this round can be dealt. If not, the members have been sent to scout."""
-        if not (parts := ledger.prepare(plan.steps, plan.batch_size, membership.workers)):
+        if not (parts := ledger.prepare(plan.steps, plan.batch_size, membership.replicas)):
             return not ledger.failure
-        workers = [(block, rank) for block in members for rank in range(block.size)]
+        replicas = [(block, ranks) for block in members for ranks in block.replicas]
         still_open = ledger.open_segments
-        for (block, rank), spans in zip(workers, parts, strict=True):
-            self._asked[block.name, rank] = spans
-            block.workers[rank].send(m.Scout(membership, ledger.epoch, ledger.position, spans, still_open))
+        for (block, ranks), spans in zip(replicas, parts, strict=True):
+            order = m.Scout(membership, ledger.epoch, ledger.position, spans, still_open)
+            for rank in ranks:
+                self._asked[block.name, rank] = spans
+                block.workers[rank].send(order)
         return False
 
     def note_answer(self, ledger: Ledger, who: WorkerId, answer: m.Scouted) -> None:

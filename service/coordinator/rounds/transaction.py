@@ -16,7 +16,7 @@ from shoal.spec import Sync
 _Batch = tuple[list[Span], list[BlockHandle]]
 """One step's samples, and the blocks that share them."""
 _Shares = dict[WorkerId, list[Span]]
-"""Each worker's samples in one step."""
+"""Each replica's samples in one step, by its first worker."""
 
 
 class Rounds:
@@ -62,9 +62,9 @@ class Rounds:
             self.exchange()
 
     def _shares(self, ledger: Ledger, plan: m.RoundPlan, batches: list[_Batch]) -> list[_Shares]:
-        roomy, shares = plan.batch_size >= 2 * self.membership.workers, []
+        roomy, shares = plan.batch_size >= 2 * self.membership.replicas, []
         for spans, blocks in batches:
-            workers = [(block.name, rank) for block in blocks for rank in range(block.size)]
+            workers = [(block.name, ranks[0]) for block in blocks for ranks in block.replicas]
             parts = share_batch(spans, len(workers), ledger.budget, roomy=roomy)
             shares.append(dict(zip(workers, parts, strict=True)))
         return shares
@@ -72,26 +72,26 @@ class Rounds:
     def _train(self, round: Round, ledger: Ledger, shares: list[_Shares]) -> None:
         sizes = (sum(map(count, step.values())) for step in shares)
         positions = list(accumulate(sizes, initial=round.position + round.samples))
-        workers = [(block, rank) for block in self.members for rank in range(block.size)]
-        for place, (block, rank) in enumerate(workers):
-            steps = [step.get((block.name, rank), []) for step in shares]
+        replicas = [(block, ranks) for block in self.members for ranks in block.replicas]
+        for place, (block, ranks) in enumerate(replicas):
+            steps = [step.get((block.name, ranks[0]), []) for step in shares]
             spans = [span for step in steps for span in step]
-            round.leases.append(lease := SampleLease(block.name, rank, spans, sum(map(bool, steps))))
-            self._unanswered[block.name, rank].append(lease)
-            block.workers[rank].send(
-                m.Train(
-                    self.membership,
-                    round.number,
-                    round.discipline,
-                    round.plan,
-                    ledger.epoch,
-                    steps,
-                    positions,
-                    round.global_steps,
-                    place,
-                    round.stage,
-                )
+            round.leases.append(lease := SampleLease(block.name, ranks, spans, sum(map(bool, steps))))
+            order = m.Train(
+                self.membership,
+                round.number,
+                round.discipline,
+                round.plan,
+                ledger.epoch,
+                steps,
+                positions,
+                round.global_steps,
+                place,
+                round.stage,
             )
+            for rank in ranks:
+                self._unanswered[block.name, rank].append(lease)
+                block.workers[rank].send(order)
 
     def exchange(self) -> None:
         """Orders the oldest open round's exchange, for the first time or again."""
@@ -100,7 +100,7 @@ class Rounds:
         self.broadcast(m.Exchange(self.membership, round.number))
 
     def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: m.Trained) -> None:
-        if skipped := self._unanswered[block.name, rank].popleft().note_work(work):
+        if skipped := self._unanswered[block.name, rank].popleft().note_work(rank, work):
             ledger.give_back(skipped)
 
     def note_exchange(self, block: BlockHandle, done: m.Exchanged) -> None:
@@ -115,15 +115,21 @@ class Rounds:
         """Returns the round, unless it was only a stage of its step. The ledger waits for the last stage."""
         round = self.open.pop(0)
         if following := round.next_stage(self.dealt + 1, ledger.budget.optimizers):
-            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates, ends_step=False))
+            self._send_commit(round, m.Commit(ledger.samples, ledger.committed_step, ends_step=False))
             self._deal_again(ledger, round, following)
         else:
             resumes_at = min([ledger.dealt_step, *(later.global_steps[0] for later in self.open)])
             ledger.commit(round.samples, round.step_reached(resumes_at))
-            self.broadcast(m.Commit(ledger.samples, ledger.committed_step, round.rates, loss=round.loss))
+            self._send_commit(round, m.Commit(ledger.samples, ledger.committed_step, loss=round.loss))
         if self.open:
             self.exchange()
         return None if following else round
+
+    def _send_commit(self, round: Round, commit: m.Commit) -> None:
+        orders = [replace(commit, rates=rates) for rates in round.rates]
+        for block in self.members:
+            for rank, worker in block.workers.items():
+                worker.send(orders[rank % len(orders)])
 
     def _deal_again(self, ledger: Ledger, done: Round, following: Round) -> None:
         """Each worker keeps its samples, since its script is waiting in the middle of them."""
@@ -131,11 +137,11 @@ class Rounds:
         shares: _Shares = defaultdict(list)
         answers: dict[WorkerId, list[m.Trained]] = defaultdict(list)
         for lease in done.leases:
-            shares[lease.block, lease.rank] += lease.spans
-            answers[lease.block, lease.rank] += filter(None, [lease.work])
+            shares[lease.block, lease.ranks[0]] += lease.spans
+            answers[lease.block, lease.ranks[0]] += filter(None, [lease.work])
         self._train(following, ledger, [shares])
         for lease in following.leases:
-            lease.earlier = answers[lease.block, lease.rank]
+            lease.earlier = answers[lease.block, lease.ranks[0]]
         self.open.append(following)
 
     def cut_short(self) -> None:
