@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from shoal.schedulers.allocation.capacity import EligibleNodes, NodeClaims
 from shoal.schedulers.allocation.fair_share import Allocation
+from shoal.schedulers.allocation.shapes import Shape, whole_blocks
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import UNLIMITED, Resources
@@ -11,14 +13,21 @@ from shoal.schedulers.snapshot import Job, Pool, Snapshot
 
 MIN_EFFICIENCY = 0.4  # A new worker must add this much of what the job's average worker gives at its minimum.
 
+_Place = str | int | tuple[int, int]
+"""A present node's id, the index of one that has been asked for, or a pool's index and a further node's."""
+
 
 def nodes_wanted(
-    snapshot: Snapshot, allocation: Allocation, sizes: Mapping[str, int], forecast: Callable[[Job], Forecast]
+    snapshot: Snapshot,
+    eligible: EligibleNodes,
+    allocation: Allocation,
+    sizes: Mapping[str, int],
+    forecast: Callable[[Job], Forecast],
 ) -> dict[str, int]:
     """Nodes to add, by pool: first for the jobs that wait, then for those that would gain enough."""
     if not snapshot.pools:
         return {}
-    new_nodes = _NewNodes(snapshot)
+    new_nodes, claims = _NewNodes(snapshot), allocation.claims
     sizes, tenants = dict(sizes), snapshot.tenants_by_id
     used = dict.fromkeys(tenants, Resources())
     for job in snapshot.jobs:
@@ -27,22 +36,32 @@ def nodes_wanted(
     def allowed(job: Job) -> int:
         return tenants[job.tenant].ceiling.left(used[job.tenant]).fits(job.worker)
 
-    def add(job: Job, count: int, idle: int = 0) -> None:
-        new_nodes.add(job, count - idle)
+    def idle(job: Job) -> int:
+        """The places on present nodes that would go to a job that is not sharded."""
+        return 0 if sizes[job.id] else claims.available(job, job.min_workers)
+
+    def available(job: Job, enough: int) -> int:
+        if job.sharded:
+            return len(new_nodes.blocks(job, eligible.shapes[job.id], enough, claims)) * job.stride
+        return min(enough, idle(job) + new_nodes.available(job))
+
+    def add(job: Job, count: int) -> None:
+        if job.sharded:
+            new_nodes.add_blocks(job, eligible.shapes[job.id], count, claims)
+        else:
+            claims.claim(job, present := idle(job))
+            new_nodes.add(job, count - present)
         sizes[job.id] += count
         used[job.tenant] = used[job.tenant].plus(job.worker, count)
 
     jobs = sorted(snapshot.jobs, key=lambda job: job.submitted_at_s)
     short = [j for j in jobs if not sizes[j.id] or allocation.grants[j.id].limited_by is Cause.CAPACITY]
     for job in short:
-        if not sizes[job.id] and allowed(job) >= job.min_workers:
-            idle = allocation.claims.available(job, job.min_workers)
-            if idle + new_nodes.available(job) >= job.min_workers:
-                allocation.claims.claim(job, idle)
-                add(job, job.min_workers, idle)
+        if not sizes[job.id] and min(allowed(job), available(job, job.min_workers)) >= job.min_workers:
+            add(job, job.min_workers)
     for job in short:
         if held := sizes[job.id]:
-            most = min(job.most_workers, held + min(allowed(job), new_nodes.available(job)))
+            most = held + available(job, min(job.most_workers - held, allowed(job)))
             boot_s = min((pool.boot_s for pool in new_nodes.pools(job)), default=0.0)
             if held >= job.preferred_workers:
                 add(job, _worthwhile_size(forecast(job), held, most, boot_s) - held)
@@ -96,8 +115,41 @@ class _NewNodes:
         for pool in self.pools(job):
             while count and self._left[pool.name] and self._left_in_all:
                 taken = min(count, pool.capacity.fits(job.worker))
-                self._spare.append((pool, pool.capacity.plus(job.worker, -taken)))
-                self.counts[pool.name] += 1
-                self._left[pool.name] -= 1
-                self._left_in_all -= 1
+                self._ask_for(pool, job, taken)
                 count -= taken
+
+    def blocks(self, job: Job, shape: Shape, workers: int, claims: NodeClaims) -> list[dict[_Place, int]]:
+        """Where more blocks of a sharded job would go. A part of one may lie on a present node."""
+        most = workers // job.stride
+        room: dict[_Place, int] = {node: slots for node, slots in claims.unclaimed(job).items() if slots}
+        cost = dict.fromkeys(room, 0)
+        for i, (pool, free) in enumerate(self._spare):
+            if job.accepts(pool):
+                room[i], cost[i] = free.fits(job.worker), 1
+        left_in_all = self._left_in_all
+        for i, pool in enumerate(self._pools):
+            if job.accepts(pool) and (slots := pool.capacity.fits(job.worker)) >= shape[-1]:
+                nodes = min(self._left[pool.name], left_in_all, most * len(shape))
+                left_in_all -= nodes
+                for number in range(nodes):
+                    room[i, number], cost[i, number] = slots, 2 + i
+        return whole_blocks(shape, room, most, cost)
+
+    def add_blocks(self, job: Job, shape: Shape, workers: int, claims: NodeClaims) -> None:
+        places: Counter[_Place] = Counter()
+        for layout in self.blocks(job, shape, workers, claims):
+            places.update(layout)
+        for place, count in places.items():
+            if isinstance(place, str):
+                claims.claim_at(job, {place: count})
+            elif isinstance(place, int):
+                pool, free = self._spare[place]
+                self._spare[place] = pool, free.plus(job.worker, -count)
+            else:
+                self._ask_for(self._pools[place[0]], job, count)
+
+    def _ask_for(self, pool: Pool, job: Job, workers: int) -> None:
+        self._spare.append((pool, pool.capacity.plus(job.worker, -workers)))
+        self.counts[pool.name] += 1
+        self._left[pool.name] -= 1
+        self._left_in_all -= 1

@@ -49,25 +49,31 @@ class Explainer:
         self._workers = sum(sizes.values())
 
     def explain(self, job: Job) -> tuple[Cause, str]:
-        size = self._sizes[job.id]
+        size, blocks = self._sizes[job.id], self._in_blocks(job)
         if size == job.most_workers:
-            return Cause.FULL, f"Has the {counted(size, 'worker')} it asked for."
+            return Cause.FULL, f"Has the {counted(size, 'worker')} it asked for{blocks}."
         cause, because = self._why_not_more(job, size)
         if size:
-            return cause, f"Has {size} of up to {job.most_workers} workers: {because}."
-        return cause, f"Waiting for {counted(job.min_workers, 'worker')}: {because}."
+            return cause, f"Has {size} of up to {job.most_workers} workers{blocks}: {because}."
+        return cause, f"Waiting for {counted(job.min_workers, 'worker')}{blocks}: {because}."
+
+    def _in_blocks(self, job: Job) -> str:
+        if not job.sharded:
+            return ""
+        return f", in blocks of {job.stride} on {counted(len(self._eligible.shapes[job.id]), 'node')} each"
 
     def _why_not_more(self, job: Job, size: int) -> tuple[Cause, str]:
         grant, tenant, used = self._grants[job.id], self._tenants[job.tenant], self._used[job.tenant]
-        needed, total = max(size + 1, job.min_workers), self._eligible.total(job)
+        needed, total = max(size + job.stride, job.min_workers), self._eligible.total(job)
         if grant.limited_by is Cause.CEILING or tenant.ceiling.left(used).fits(job.worker) < needed - size:
             ceiling = describe(tenant.ceiling)
             return Cause.CEILING, f"tenant {tenant.id} uses {describe(used)}, and its ceiling is {ceiling}"
         if total < needed:
-            return Cause.CAPACITY, f"the open nodes that suit it hold only {counted(total, 'worker')}"
+            room = counted(total // job.stride, "such block" if job.sharded else "worker")
+            return Cause.CAPACITY, f"the open nodes that suit it hold only {room}"
         if size < grant.workers:
-            unplaced = grant.workers - size
-            return Cause.CAPACITY, f"the room for {unplaced} more is in pieces too small for a worker"
+            unplaced, least = grant.workers - size, "a block" if job.sharded else "a worker"
+            return Cause.CAPACITY, f"the room for {unplaced} more is in pieces too small for {least}"
         if grant.limited_by is Cause.RESERVED or not (grant.limited_by or size):
             reserved = f"the room for {total} that suits it"
             return Cause.RESERVED, f"{reserved} goes first to a job that has waited longer"

@@ -7,7 +7,7 @@ from typing import Literal
 from shoal.schedulers.resources import Quota, Resources
 
 Layout = Mapping[str, int]
-"""Workers by node id. Only a rigid job's block names more than one node."""
+"""Workers by node id. Only the block of a rigid or a sharded job names more than one node."""
 
 Curve = tuple[tuple[float, float], ...]
 """A metric's history: points of (samples, value), in order of samples."""
@@ -115,10 +115,12 @@ class Job:
     preferred_workers: int = 0  # It gets this many where there is room, even if they would not speed it up.
     worker: Resources = field(default=Resources(cpus=1))
     per_block: int | None = None
+    sharded: bool = False  # Every block has exactly `per_block` workers, and may span nodes.
     elastic: bool = True  # If not, the job is rigid: it is one block, of a fixed size.
     gpu_type: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     allow_spot: bool = True
+    avoided: frozenset[str] = frozenset()  # The ids of the nodes that are closed to this job alone.
     weight: float = 1.0  # Against its tenant's other jobs; the trials of a search can share a weight of 1.
 
     # What it holds and has had.
@@ -150,6 +152,15 @@ class Job:
     def most_workers(self) -> int:
         """A rigid job runs at its minimum or its preferred size, whatever its maximum says."""
         return self.max_workers if self.elastic else max(self.min_workers, self.preferred_workers)
+
+    @property
+    def stride(self) -> int:
+        """The fewest workers by which it can grow or shrink. All its sizes are multiples of this."""
+        return (self.per_block or self.min_workers) if self.sharded else 1
+
+    def usable(self, workers: int) -> int:
+        """As many of these workers as make whole strides."""
+        return workers - workers % self.stride if self.sharded else workers
 
     def accepts(self, node: Node | Pool) -> bool:
         """Whether its workers may run on such a node."""

@@ -1,4 +1,4 @@
 """How many workers each job may have (`fair_share`), whether they fit (`capacity`), and where (`placement`).
 
-It may use the snapshot, the plan and resources.
+`shapes` says how a sharded block lies on nodes. The package may use the snapshot, the plan and resources.
 """

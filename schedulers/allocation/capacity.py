@@ -1,9 +1,11 @@
 """Whether workers fit on the nodes. One decision asks this thousands of times, so the answers are indexed."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 
-from shoal.schedulers.snapshot import Job, Node, Snapshot
+from shoal.schedulers.allocation.shapes import Shape, block_shape, nodes_to_come, room_in_blocks, whole_blocks
+from shoal.schedulers.resources import Resources
+from shoal.schedulers.snapshot import Job, Layout, Node, Snapshot
 
 
 class EligibleNodes:
@@ -15,19 +17,35 @@ class EligibleNodes:
         slots: list[list[int]] = []
         kinds: dict[Hashable, int] = {}
         for job in snapshot.jobs:
-            needs = job.worker, job.gpu_type, job.allow_spot, frozenset(job.labels.items())
+            needs = job.worker, job.gpu_type, job.allow_spot, frozenset(job.labels.items()), job.avoided
             self.kind[job.id] = kind = kinds.setdefault(needs, len(kinds))
             if kind == len(self.nodes):
-                nodes = [n for n in snapshot.nodes if not n.closed and job.accepts(n)]
+                nodes = [
+                    n for n in snapshot.nodes if not (n.closed or n.id in job.avoided) and job.accepts(n)
+                ]
                 self.nodes.append([node for node in nodes if node.capacity.fits(job.worker)])
                 slots.append([node.capacity.fits(job.worker) for node in self.nodes[kind]])
         self._ids = [{node.id for node in nodes} for nodes in self.nodes]
         self._totals = [sum(counts) for counts in slots]
         self._widest = [max(counts, default=1) for counts in slots]
+        self._slots = slots
+        self._in_blocks: dict[tuple[int, Shape], int] = {}
+        self.shapes: dict[str, Shape] = {  # Of the sharded jobs, by id.
+            job.id: block_shape(
+                job, slots[self.kind[job.id]], nodes_to_come(job, snapshot.nodes, snapshot.pools)
+            )
+            for job in snapshot.jobs
+            if job.sharded
+        }
 
     def total(self, job: Job) -> int:
         """The workers that the job could have with the open nodes to itself."""
-        return self._totals[self.kind[job.id]]
+        kind = self.kind[job.id]
+        if not job.sharded:
+            return self._totals[kind]
+        if (key := (kind, self.shapes[job.id])) not in self._in_blocks:
+            self._in_blocks[key] = room_in_blocks(key[1], self._slots[kind], self._totals[kind])
+        return self._in_blocks[key]
 
     def per_node(self, job: Job) -> int:
         """The most workers of the job that one node holds."""
@@ -47,10 +65,15 @@ class NodeClaims:
 
     def __init__(self, snapshot: Snapshot, eligible: EligibleNodes) -> None:
         self.by_job: dict[str, Counter[str]] = {job.id: Counter() for job in snapshot.jobs}
-        self._kind = eligible.kind
+        self.blocks: dict[str, list[Layout]] = {job_id: [] for job_id in eligible.shapes}  # If sharded.
+        self._kind, self._shapes = eligible.kind, eligible.shapes
         self._free = {node.id: node.capacity for node in snapshot.nodes}  # Not claimed.
         self._idle = dict(self._free)  # Neither claimed nor under a present block.
         self._own: dict[str, dict[str, int]] = {}  # Each job's present places, not yet claimed again.
+        self._own_blocks: dict[str, dict[int, Layout]] = {}  # The same for a sharded job.
+        # The room under those blocks: all of them, and those of the jobs' minimums. See `_spare`.
+        self._under_blocks: dict[str, Resources] = defaultdict(Resources)
+        self._under_minimums: dict[str, Resources] = defaultdict(Resources)
         closed = {node.id for node in snapshot.nodes if node.closed}
         for job in snapshot.jobs:
             own: dict[str, int] = {}
@@ -60,6 +83,11 @@ class NodeClaims:
                     self._idle[node] = self._idle[node].plus(job.worker, -count)
             # A job's place on a closed node is of use to nobody else, so it is claimed first.
             self._own[job.id] = dict(sorted(own.items(), key=lambda item: item[0] not in closed))
+            if job.sharded:
+                blocks = sorted(job.blocks, key=lambda b: (closed.isdisjoint(b.layout), b.starting))
+                self._own_blocks[job.id] = dict(enumerate(block.layout for block in blocks))
+                for number, block in enumerate(blocks):
+                    self._shield(job, block.layout, number, 1)
 
         # Nodes that few kinds of job can use go first, which leaves the others for those who need them.
         wanted = Counter(node.id for nodes in eligible.nodes for node in nodes)
@@ -70,6 +98,8 @@ class NodeClaims:
 
     def available(self, job: Job, enough: int) -> int:
         """How many more workers of the job fit, counting no further than `enough`."""
+        if job.sharded:
+            return sum(map(len, self._next_blocks(job, enough))) * job.stride
         kind, found = self._kind[job.id], 0
         for node, count in self._own[job.id].items():
             if node not in self._open[kind]:
@@ -85,6 +115,9 @@ class NodeClaims:
 
     def claim(self, job: Job, count: int) -> None:
         """Claims what `available` promised: its own places first, then idle ones, then other jobs'."""
+        if job.sharded:
+            self._claim_blocks(job, count)
+            return
         own = self._own[job.id]
         while count and own:
             node = next(iter(own))
@@ -100,9 +133,74 @@ class NodeClaims:
             self._idle[idle[0]] = self._idle[idle[0]].plus(job.worker, -taken)
             if count := count - taken:
                 idle.popleft()
+        for shielded in (self._under_blocks, self._under_minimums):
+            for node in free if shielded else ():
+                if not count:
+                    return
+                count -= self._take(job, node, min(count, self._spare(job, node, shielded)))
         while count and free:
             if count := count - self._take(job, free[0], count):
                 free.popleft()
+
+    def unclaimed(self, job: Job) -> dict[str, int]:
+        """The job's workers that still fit on each open node."""
+        return {node: self._free[node].fits(job.worker) for node in self._with_free[self._kind[job.id]]}
+
+    def claim_at(self, job: Job, layout: Layout) -> None:
+        """Claims places that are not yet the job's own."""
+        for node, count in layout.items():
+            self._idle[node] = self._idle[node].plus(
+                job.worker, -min(count, self._idle[node].fits(job.worker))
+            )
+            self._take(job, node, count)
+
+    def _spare(self, job: Job, node: str, shielded: dict[str, Resources]) -> int:
+        """Unclaimed places, apart from sharded blocks'. To take one of those would end a whole block."""
+        return self._free[node].plus(shielded.get(node, Resources()), -1).fits(job.worker)
+
+    def _shield(self, job: Job, layout: Layout, number: int, times: int) -> None:
+        """Counts the room under the job's block of this number, from 0, or with -1 stops counting it."""
+        is_needed = number * job.stride < job.min_workers
+        for shielded in (self._under_blocks, self._under_minimums)[: 1 + is_needed]:
+            for node, count in layout.items():
+                shielded[node] = shielded[node].plus(job.worker, count * times)
+
+    def _claim_blocks(self, job: Job, count: int) -> None:
+        own, new = self._next_blocks(job, count)
+        for number in own:
+            self.blocks[job.id].append(layout := self._own_blocks[job.id].pop(number))
+            self._shield(job, layout, number, -1)
+            for node, workers in layout.items():
+                self._take(job, node, workers)
+        for layout in new:
+            self.claim_at(job, layout)
+        self.blocks[job.id] += new
+
+    def _next_blocks(self, job: Job, workers: int) -> tuple[list[int], list[Layout]]:
+        """A sharded job's own blocks by number, and then new ones, for up to this many workers."""
+        wanted, shape = workers // job.stride, self._shapes[job.id]
+        own: list[int] = []
+        taken: Counter[str] = Counter()
+        for number, layout in self._own_blocks[job.id].items():
+            fits = all(self._free[node].fits(job.worker) - taken[node] >= n for node, n in layout.items())
+            if fits and len(own) < wanted:
+                own.append(number)
+                taken.update(layout)
+        new: list[Layout] = []
+        free = self.unclaimed(job) if len(own) < wanted else {}
+        idle = {node: self._idle[node].fits(job.worker) for node, slots in free.items() if slots >= shape[-1]}
+        for shielded in (None, self._under_blocks, self._under_minimums, {}):
+            if missing := wanted - len(own) - len(new):
+                room = {
+                    node: (min(free[node], slots) if shielded is None else self._spare(job, node, shielded))
+                    - taken[node]
+                    for node, slots in idle.items()
+                }
+                displacing = {node: -slots for node, slots in idle.items()} if shielded is not None else None
+                for layout in whole_blocks(shape, room, missing, displacing):
+                    new.append(layout)
+                    taken.update(layout)
+        return own, new
 
     def _take(self, job: Job, node: str, count: int) -> int:
         free = self._free[node]

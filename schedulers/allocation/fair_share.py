@@ -155,7 +155,8 @@ class _Allocator:
                 self._enqueue(queue, index, grant.workers + allowed)
             else:
                 # While other tenants wait, workers go out one by one, so that none gets ahead of its share.
-                self._give(job, max(1, job.min_workers - grant.workers) if turns else wanted, guaranteed)
+                least = max(job.stride, job.min_workers - grant.workers)
+                self._give(job, least if turns else wanted, guaranteed)
                 if grant.workers == request.workers:
                     heapq.heappop(queue.requests)
                     self._enqueue(queue, index, job.most_workers)
@@ -167,6 +168,8 @@ class _Allocator:
         job = self._jobs[index]
         granted = self.grants[job.id].workers
         if at_most > granted and at_most >= job.min_workers and (request := self._ask(job, granted, at_most)):
+            if job.sharded:  # A request for a part of a block is one for the whole.
+                request = request._replace(workers=job.usable(request.workers + job.stride - 1))
             heapq.heappush(queue.requests, (request.tier, request.rank, index, request))
 
     def _allowed(self, job: Job, wanted: int, guaranteed: bool) -> tuple[int, Cause | None]:
@@ -174,9 +177,9 @@ class _Allocator:
         tenant, used = self._tenants[job.tenant], self._used[job.tenant]
         allowed, obstacle = wanted, None
         if guaranteed and (count := tenant.guarantee.left(used).fits(job.worker)) < allowed:
-            allowed, obstacle = count, Cause.GUARANTEE
+            allowed, obstacle = job.usable(count), Cause.GUARANTEE
         if (count := tenant.ceiling.left(used).fits(job.worker)) < allowed:
-            allowed, obstacle = count, Cause.CEILING
+            allowed, obstacle = job.usable(count), Cause.CEILING
         if (count := self.claims.available(job, allowed)) < allowed:
             allowed, obstacle = count, Cause.CAPACITY
         return allowed, obstacle

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shoal.schedulers.allocation.shapes import block_shape, nodes_to_come, room_in_blocks
 from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.snapshot import Job, Node, Pool, Tenant
 from shoal.text import counted
@@ -31,6 +32,16 @@ def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Poo
         return f"A worker needs {describe(job.worker)}, but the largest node for it has {describe(largest)}."
     if room < job.min_workers:
         return f"The job needs {asked}, but there is room for {room} on {_count_nodes(suitable)}."
+    if job.sharded:
+        slots = [node.capacity.fits(job.worker) for node in nodes if job.accepts(node)]
+        to_come = nodes_to_come(job, nodes, pools)
+        room = room_in_blocks(block_shape(job, slots, to_come), slots + to_come, job.min_workers)
+        if room < job.min_workers:
+            blocks = counted(room // job.stride, "such block")
+            return (
+                f"The job needs {asked}, in blocks of {job.stride} that all lie alike on their nodes, "
+                f"but there is room for {blocks} on {_count_nodes(suitable)}."
+            )
     return None
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import Allocation
+from shoal.schedulers.allocation.shapes import whole_blocks
 from shoal.schedulers.resources import ROUNDING
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
 
@@ -30,6 +32,8 @@ class PlacedBlocks:
 
 def largest_block(job: Job, per_node: int) -> int:
     """The most workers in one block: by default half the job, so that it can lose one and train on."""
+    if job.sharded:
+        return job.stride
     return min(per_node, job.per_block or -(-job.max_workers // 2))
 
 
@@ -67,6 +71,11 @@ def place(
         grant, placed = allocation.grants[job.id], placer.placed[job.id]
         if job.id in placer.pinned or placed.workers == grant.workers:
             continue
+        if job.sharded:
+            placer.start_whole_blocks(job, grant.workers - placed.workers)
+            if placed.workers < grant.workers:  # Room for most of a block would be of no use to it.
+                pending.extend(placer.pin_whole_blocks(job, allocation.claims.blocks[job.id]))
+            continue
         placer.start(job, placer.choose_nodes(job, grant.workers - placed.workers))
         # The free room is in the wrong places. Others are moved only for a minimum or a guarantee.
         if placed.workers < max(job.min_workers, min(grant.guaranteed, grant.workers)):
@@ -96,19 +105,23 @@ class _Placer:
         """Adds new workers to the job, divided into blocks."""
         self._occupy(job, layout, 1)
         blocks = self.placed[job.id].start
-        if not job.elastic:
+        if job.sharded or not job.elastic:
             blocks += [layout] if layout else []
             return
         largest = largest_block(job, self._eligible.per_node(job))
         for node, count in layout.items():
             blocks += [{node: min(largest, count - done)} for done in range(0, count, largest)]
 
+    def start_whole_blocks(self, job: Job, count: int) -> None:
+        """Adds to a sharded job as many blocks as there is room for, up to `count` workers."""
+        slots, nodes = self._slots(job), self._snapshot.nodes
+        room = {nodes[row].id: int(slots[row]) for row in np.flatnonzero(slots > 0)}
+        for layout in whole_blocks(self._eligible.shapes[job.id], room, count // job.stride):
+            self.start(job, layout)
+
     def choose_nodes(self, job: Job, count: int) -> Layout:
         """Finds room for up to `count` workers: on the job's own nodes, then on the fewest others."""
-        slots = np.where(self._is_eligible[self._eligible.kind[job.id]], np.inf, 0)
-        for free, need in zip(self._free, job.worker, strict=True):
-            if need > 0:
-                np.minimum(slots, np.floor(free / need + ROUNDING), out=slots)
+        slots = self._slots(job)
         own = [self._row[node] for layout in self.placed[job.id].layouts for node in layout]
         layout: dict[str, int] = {}
         while count and slots.max(initial=0) > 0:
@@ -143,6 +156,33 @@ class _Placer:
         self.keep(job, kept)
         self.start(job, layout)
         return [moved for node in claims for moved in self._evict_from(node)]
+
+    def pin_whole_blocks(self, job: Job, claims: list[Layout]) -> list[Job]:
+        """`pin`, for a sharded job."""
+        self._remove(job, list(self.placed[job.id].layouts))
+        self.pinned.add(job.id)
+        rest, inside = list(claims), []
+        for block in job.blocks:
+            if block.layout in rest:
+                inside.append(block)
+                rest.remove(block.layout)
+        if not (kept := blocks_to_keep(job, len(claims) * job.stride, inside)):
+            is_open = self._is_eligible[self._eligible.kind[job.id]]
+            rest = [layout for layout in claims if all(is_open[self._row[node]] for node in layout)]
+        if (len(kept) + len(rest)) * job.stride < job.min_workers:
+            return []
+        self.keep(job, kept)
+        for layout in rest:
+            self.start(job, layout)
+        return [moved for layout in claims for node in layout for moved in self._evict_from(node)]
+
+    def _slots(self, job: Job) -> NDArray[np.float64]:
+        """The job's workers that each node still has room for."""
+        slots = np.where(self._is_eligible[self._eligible.kind[job.id]], np.inf, 0)
+        for free, need in zip(self._free, job.worker, strict=True):
+            if need > 0:
+                np.minimum(slots, np.floor(free / need + ROUNDING), out=slots)
+        return slots
 
     def _evict_from(self, node: str) -> list[Job]:
         """Removes blocks from an overfull node: those not yet started first, those of rigid jobs last."""

@@ -46,8 +46,10 @@ class Forecast:
     def __init__(self, job: Job, per_node: int, most: int) -> None:
         self.job, self.per_node, self.work = job, per_node, work_left(job)
         self.timings, held = valid_timings(job.timings), job.workers
-        most = max(job.min_workers, min(job.most_workers, max(most, held)))
-        self.sizes = _sizes(job.min_workers, most, per_node, held)
+        most = max(job.min_workers, job.usable(min(job.most_workers, max(most, held))))
+        # A sharded job is sized in blocks.
+        least, most, in_one_node, now = (n // job.stride for n in (job.min_workers, most, per_node, held))
+        self.sizes = _sizes(least, most, max(in_one_node, 1), now, job.stride)
         if self.timings:
             self._goodputs = self._tabulate(held)
         else:
@@ -108,7 +110,7 @@ class Forecast:
             bounds or (self._batch, self._batch),
             job.min_worker_batch,
             (max(job.local_steps, 1), max(job.block_rounds, 1)),
-            largest_block(job, self.per_node) if job.elastic else self.per_node,
+            min(largest_block(job, self.per_node), self.per_node) if job.elastic else self.per_node,
             held if len(job.blocks) > 1 else 0,
         )
         self._table = _step_table(self._inputs, self.sizes)
@@ -125,14 +127,17 @@ class Forecast:
 
 
 @lru_cache(maxsize=4096)
-def _sizes(least: int, most: int, per_node: int, held: int) -> tuple[int, ...]:
-    """The sizes to compare: all up to just past one node, then whole nodes in ever larger strides."""
+def _sizes(least: int, most: int, per_node: int, held: int, times: int) -> tuple[int, ...]:
+    """The sizes to compare: all up to just past one node, then whole nodes in ever larger strides.
+
+    The other arguments count in units of `times` workers.
+    """
     sizes = {least, most, held, *range(1, min(per_node + 1, most) + 1)}
     nodes = 2
     while nodes * per_node < most:
         sizes.add(nodes * per_node)
         nodes += 1 + nodes // 8
-    return tuple(sorted(size for size in sizes if least <= size <= most))
+    return tuple(sorted(size * times for size in sizes if least <= size <= most))
 
 
 @lru_cache(maxsize=16384)

@@ -60,7 +60,8 @@ class Policy(ABC):
         """The job's forecast, up to the largest size that the nodes and the pools could give it."""
         if job.id not in self._forecasts:
             most = self.eligible.total(job)
-            most += sum(block.workers for block in job.blocks if not self._closed.isdisjoint(block.layout))
+            closed = self._closed | job.avoided if job.avoided else self._closed
+            most += sum(block.workers for block in job.blocks if not closed.isdisjoint(block.layout))
             for pool in filter(job.accepts, self.snapshot.pools):
                 most += pool.max_nodes * pool.capacity.fits(job.worker)
             self._forecasts[job.id] = Forecast(job, self.eligible.per_node(job), most)
@@ -77,7 +78,7 @@ class Policy(ABC):
 
         for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
-        return Plan(plans, nodes_wanted(snapshot, allocation, sizes, self.forecast))
+        return Plan(plans, nodes_wanted(snapshot, eligible, allocation, sizes, self.forecast))
 
     def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         """The policy's request, or one for the job's preferred size if that would be served sooner."""

@@ -24,12 +24,13 @@ class OptimusPolicy(Policy):
     def request(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         if not granted:
             return request_minimum(job)
-        gain_s = self.assumed_time_s(job, granted) - self.assumed_time_s(job, granted + 1)
+        larger = granted + job.stride
+        gain_s = self.assumed_time_s(job, granted) - self.assumed_time_s(job, larger)
         if gain_s <= 0:
             return None
         gain_s *= job.weight * (self.held_worker_bonus if granted < job.workers else 1.0)
-        per_share = gain_s / job.worker.dominant_share(self.capacity)
-        return SizeRequest(Tier.GROW, (-job.priority, -per_share, job.submitted_at_s), granted + 1)
+        per_share = gain_s / (job.stride * job.worker.dominant_share(self.capacity))
+        return SizeRequest(Tier.GROW, (-job.priority, -per_share, job.submitted_at_s), larger)
 
     def assumed_time_s(self, job: Job, workers: int) -> float:
         """The time left by which jobs are ranked. A job that has reported nothing gets a prior."""

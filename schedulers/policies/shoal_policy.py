@@ -98,7 +98,8 @@ class Utilities:
     def best_growth(self, granted: int, at_most: int) -> tuple[int, float]:
         """The size with the most added utility per added worker, and that gain; size 0 if none pays."""
         if self._job.costs.always_restarts and not self._forecast.work:
-            at_most = min(at_most, self._forecast.per_node)  # A wrong guess beyond a node costs a restart.
+            # A wrong guess beyond a node costs a restart.
+            at_most = min(at_most, self._job.usable(self._forecast.per_node))
         time_s, utility = self.at(granted)
         best = 0, 0.0
         for size in self._sizes(granted, at_most):

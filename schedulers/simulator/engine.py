@@ -152,13 +152,14 @@ class _Simulation:
             min_worker_batch=app.worker_batches[0],
             discounts_samples=True,
         )
+        if submission.shards > 1:
+            job = replace(job, sharded=True, per_block=submission.shards, elastic=True)
         if not (self._policy.chooses_sizes and app.scales):
             return job
         bounds = (app.base_batch, app.max_batch) if self._adapts else None
         most = (app.max_batch if bounds else submission.batch) // app.worker_batches[0]
-        return replace(
-            job, elastic=True, min_workers=1, max_workers=max(1, min(most, app.max_gpus)), batch_bounds=bounds
-        )
+        most = max(job.stride, job.usable(min(most, app.max_gpus)))
+        return replace(job, elastic=True, min_workers=job.stride, max_workers=most, batch_bounds=bounds)
 
     def _decide(self, now_s: float) -> None:
         jobs = tuple(job.report(now_s) for job in self._active.values())

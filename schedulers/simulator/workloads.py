@@ -33,6 +33,7 @@ class Submission:
     batch: int
     tenant: str = "default"
     rigid: bool = False
+    shards: int = 1  # The GPUs that hold one copy of its model. Above 1, it has sharded blocks of that size.
 
 
 class NodeChange(NamedTuple):
@@ -73,15 +74,20 @@ def _read_pollux(table: CsvTable, profiles: Path | None) -> list[Submission]:
     rows = table.rows(
         {"name": str, "time": number, "application": str, "num_replicas": count, "batch_size": count}
     )
+    shards = table.rows({"shards": count}) if "shards" in table.header else [(1,)] * len(rows)
     name, uses = Counter(row[0] for row in rows).most_common(1)[0]
     if uses > 1:
         raise Invalid(f"{table.path} has {uses} jobs named {name!r}.")
     jobs = [
-        Submission(name, time_s, _profile(profiles, app), gpus, batch)
-        for name, time_s, app, gpus, batch in rows
+        Submission(name, time_s, _profile(profiles, app), gpus, batch, shards=per_block)
+        for (name, time_s, app, gpus, batch), (per_block,) in zip(rows, shards, strict=True)
     ]
     for job in jobs:
         app = job.application
+        if job.gpus % job.shards:
+            raise Invalid(
+                f"{job.name} has {job.gpus} replicas, which is no multiple of its {job.shards} shards."
+            )
         if not app.base_batch <= job.batch <= app.max_batch:
             raise Invalid(
                 f"{job.name} has a batch of {job.batch}; "

@@ -16,6 +16,7 @@ def assign_blocks(rows: ActiveRows, view: ClusterView) -> None:
 
 def _assign_blocks(rows: ActiveRows, view: ClusterView, jobs: list[tables.Job]) -> None:
     waiting = [one for job in jobs for one in rows.assignments(job) if one.block_id is None]
+    waiting = [one for one in waiting if _clear_other_shapes(rows, one)]
     _move_to_idle_blocks(rows, waiting)
     # Idle blocks are claimed before any is stopped to make room, or one might go that another could use.
     spare, unmatched = _idle_blocks(rows), []
@@ -33,6 +34,25 @@ def _assign_blocks(rows: ActiveRows, view: ClusterView, jobs: list[tables.Job]) 
     for assignment in unmatched:
         if _make_quota(rows, assignment) and _make_room(rows, assignment, spare, claimed):
             _give_block(rows, assignment, rows.add_block(rows.jobs[assignment.job_id], assignment.nodes))
+
+
+def _clear_other_shapes(rows: ActiveRows, assignment: tables.Assignment) -> bool:
+    """Whether the job's other blocks could train with this one. Sharded ones must lie alike on their nodes.
+
+    Those that do not are retired first. The last saves a checkpoint, from which the new blocks go on.
+    """
+    job = rows.jobs[assignment.job_id]
+    if not job.spec.workers.sharded:
+        return True
+    others = [one for one in rows.assignments(job) if _shape(one) != _shape(assignment)]
+    for other in others:
+        if other.phase == "superseded":
+            rows.retire(other, "the job's blocks are changing their size")
+    return not others
+
+
+def _shape(assignment: tables.Assignment) -> list[int]:
+    return sorted(Counter(assignment.nodes).values())
 
 
 def _give_block(rows: ActiveRows, assignment: tables.Assignment, block: tables.Block) -> None:

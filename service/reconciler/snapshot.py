@@ -57,7 +57,18 @@ def _job(
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))
-    return _with_reports(_with_bounds(job, row, may_grow=rows.may_grow(row)), row, curves)
+    may_grow = rows.may_grow(row)
+    return _with_reports(_with_bounds(_resharded(job, may_grow), row, may_grow=may_grow), row, curves)
+
+
+def _resharded(job: schedulers.Job, may_grow: bool) -> schedulers.Job:
+    """A sharded job whose `per_block` has been changed gives up its blocks, once it may have new ones."""
+    if not job.sharded or all(block.workers == job.per_block for block in job.blocks):
+        return job
+    if may_grow:
+        return replace(job, blocks=())
+    size = job.blocks[0].workers
+    return replace(job, per_block=size, min_workers=size, max_workers=job.workers)
 
 
 def _with_bounds(job: schedulers.Job, row: tables.Job, *, may_grow: bool) -> schedulers.Job:

@@ -45,7 +45,7 @@ class BlockOrder:
 
     name: str
     nodes: list[str]
-    """The node of each worker, by rank: all the same, except for a job that is not elastic."""
+    """The node of each worker, by rank: all the same, except for a job that is sharded or not elastic."""
     worker: WorkerShape
 
 

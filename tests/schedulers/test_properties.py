@@ -65,6 +65,12 @@ def with_nonsense(rng, job):
     )
 
 
+def as_sharded(rng, job):
+    block, least = rng.choice([1, 2, 2, 3, 4, 6, 8]), rng.choice([1, 1, 2]) if job.elastic else 1
+    most = least + rng.choice([0, 1, 5])
+    return replace(job, sharded=True, per_block=block, min_workers=least * block, max_workers=most * block)
+
+
 def random_job(rng, name, tenant, mixed):
     least = rng.choice([1, 1, 1, 2, 3, 6])
     job = Job(
@@ -121,11 +127,14 @@ def random_snapshot(rng, mixed):
 
 
 @cache
-def history(seed, policy, mixed):
+def history(seed, policy, mixed, sharded=False):
     """Four snapshots with their plans. Between them jobs come and go, and nodes close or vanish."""
     rng = random.Random(seed)
     snapshot, steps = random_snapshot(rng, mixed), []
     for step in range(4):
+        if sharded:
+            jobs = [j if j.blocks or rng.random() < 0.4 else as_sharded(rng, j) for j in snapshot.jobs]
+            snapshot = replace(snapshot, jobs=tuple(jobs))
         plan = policy_named(policy).plan(snapshot)
         steps.append((snapshot, plan))
         jobs = [job for job in carried_out(snapshot.jobs, plan) if rng.random() < 0.85]
@@ -151,8 +160,13 @@ def assert_sound(snapshot, plan):
         assert decided.finishes_at_s is None or snapshot.now_s <= decided.finishes_at_s < math.inf
         assert any(character.isdigit() for character in decided.reason)
         of_tenant[job.tenant] = of_tenant[job.tenant].plus(job.worker, job.workers)
+        if job.sharded:
+            shapes = {tuple(sorted(block.layout.values())) for block in job.blocks}
+            assert [sum(shape) for shape in shapes] in ([], [job.per_block])
         for block in job.blocks:
-            assert not job.elastic or (len(block.layout) == 1 and 0 < block.workers <= (job.per_block or 99))
+            if job.elastic and not job.sharded:
+                assert len(block.layout) == 1
+                assert 0 < block.workers <= (job.per_block or 99)
             for node, workers in block.layout.items():
                 assert job.accepts(nodes[node])
                 on_node[node] = on_node[node].plus(job.worker, workers)
@@ -170,6 +184,30 @@ def test_plans_keep_to_capacity_ceilings_sizes_and_constraints(policy):
     for seed in SEEDS:
         for snapshot, plan in history(seed, policy, mixed=True):
             assert_sound(snapshot, plan)
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_sharded_jobs_get_whole_blocks_of_one_shape(policy):
+    spanning = resized = 0
+    for seed in SEEDS:
+        for snapshot, plan in history(seed, policy, mixed=True, sharded=True):
+            assert_sound(snapshot, plan)
+            for decided in (plan.jobs[job.id] for job in snapshot.jobs if job.sharded):
+                spanning += any(len(layout) > 1 for layout in decided.start)
+                resized += bool(decided.keep and decided.start)
+    assert spanning
+    assert resized
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_no_worker_is_set_aside_for_a_sharded_job_that_it_does_not_get(policy):
+    for seed in SEEDS:
+        for snapshot, plan in history(seed, policy, mixed=False, sharded=True):
+            for job in carried_out(snapshot.jobs, plan):
+                assert "in pieces" not in plan.jobs[job.id].reason
+                for block in job.blocks if job.sharded else ():
+                    parts = set(block.layout.values())
+                    assert parts == {{6: 3, 8: 4}.get(job.per_block, job.per_block)}  # On nodes of 4.
 
 
 @pytest.mark.parametrize("policy", POLICY_NAMES)
@@ -216,10 +254,12 @@ def test_nonsense_reports_cost_no_other_tenant_its_share(policy):
         assert gpus_of("b", lying, plan) >= gpus_of("b", honest, policy_named(policy).plan(honest)) > 0
 
 
+@pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("mixed", [False, True])
-def test_an_undisturbed_cluster_comes_to_rest(mixed):
+def test_an_undisturbed_cluster_comes_to_rest(mixed, sharded):
     for seed in SEEDS:
-        *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed)
+        *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed, sharded=sharded)
+        snapshot = replace(snapshot, now_s=0) if sharded else snapshot  # No job is overdue.
         for _ in range(4):
             snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
             plan = policy_named("shoal").plan(snapshot)

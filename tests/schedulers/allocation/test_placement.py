@@ -65,3 +65,10 @@ def test_borrowed_workers_are_moved_when_the_free_room_is_in_pieces():
     plan = decide([spread, Job("wide", worker=Resources(cpus=2))])
     assert sizes(plan) == {"spread": 2, "wide": 1}
     assert len(plan.jobs["spread"].keep) == 1
+
+
+def test_a_node_that_one_job_avoids_keeps_its_blocks_and_is_open_to_others():
+    wary = Job("wary", max_workers=8, per_block=4, blocks=holding({"n0": 1}), avoided=frozenset({"n0"}))
+    plan = decide([wary, Job("other", min_workers=3, max_workers=3, per_block=3)], cpu_nodes(2, 4), "drf")
+    assert (plan.jobs["wary"].keep, plan.jobs["wary"].start) == (("b0",), ({"n1": 4},))
+    assert plan.jobs["other"].start == ({"n0": 3},)

@@ -78,3 +78,11 @@ def test_job_names_do_not_change_the_outcome():
 def test_a_job_larger_than_the_cluster_is_refused_and_not_waited_for():
     with pytest.raises(Invalid, match=r"a can never run.*room for 4"):
         replay([linear("a", 0, 100, gpus=8)], "fifo", Setup(nodes=1))
+
+
+def test_a_sharded_job_trains_on_whole_blocks_alone():
+    setup = Setup(nodes=3, gpus_per_node=2, costs=MoveCosts())
+    trace = [NodeChange(0, True, "x"), NodeChange(180, False, "x")]
+    result = replay([linear("a", 60, 4000, shards=4)], "drf", replace(setup, spot_trace=trace))
+    # The lost node takes its block's other node out of use too.
+    assert completion_times_s(result)[0] == 120 + (4000 - 8 * 100) / 4
