@@ -52,6 +52,7 @@ class CoordinatorClient(ABC):
         self.addresses = AddressBook()
         self.cut_short = 0
         """The last round whose remaining samples are to be skipped."""
+        self.cancelled_copy = 0
         self.may_take_files = threading.Event()
 
     @abstractmethod
@@ -97,6 +98,8 @@ class RemoteCoordinator(CoordinatorClient):
                         self.addresses.post(message)
                     case m.CutShort(round):
                         self.cut_short = round
+                    case m.CancelCopy(copy):
+                        self.cancelled_copy = copy
                     case m.TakeOverFiles():
                         self.may_take_files.set()
                     case m.Leave():

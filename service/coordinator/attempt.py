@@ -105,6 +105,8 @@ class Attempt:
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
+            case m.CopyFailed(copy, error) if training.copying.is_current(copy):
+                self._failures.lose(block, f"it could not copy the job's state: {error}")
             case m.TransportFailed(membership, error) if membership == training.rounds.membership.number:
                 self._failures.transport_failed(training, error)
             case _:
@@ -307,6 +309,8 @@ class Attempt:
             self._note_ended(block)
         training = self._training
         if training and (self._outcome is None or (self._outcome == "succeeded" and training.finishing)):
+            for block in [] if training.finishing else training.copying.stranded:
+                self._failures.lose(block, "the members were lost while it was copying their state")
             decisions.advance(training)
             if training.failure:
                 self._fail(training.failure)

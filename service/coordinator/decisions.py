@@ -30,6 +30,9 @@ def _at_boundary(training: TrainingController) -> None:
             training.restore(newcomers[:1])
     elif state.differing:
         training.copy_differing_parts()
+        if training.copying.done:  # A lone block has nothing to fetch.
+            training.end_phase_if_done()
+            _at_boundary(training)
     elif closing and rounds.membership.workers > 1 and not state.is_settled("networks"):
         training.settle("networks")
     elif closing:

@@ -122,8 +122,10 @@ class TrainingController:
                 self._evaluations.note_scores(who, message)
             case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
-            case m.StateCopied(membership.number) if self.phase is Phase.COPYING:
-                self.copying.note_copied(block)
+            case m.Listening(address):
+                self.copying.note_listening(who, address)
+            case m.StateTaken(copy):
+                self.copying.note_taken(who, copy)
             case m.PeerAddress(membership.number):
                 for name in membership.blocks.keys() - {block.name}:
                     self.blocks[name].workers[0].send(message)
@@ -153,8 +155,10 @@ class TrainingController:
     def remove(self, block: BlockHandle) -> None:
         """Goes on without a block, whether it has retired, finished or been lost."""
         member = block in self.rounds.members
-        if self.phase is Phase.COPYING and (member or block in self.copying.newcomers):
-            self.retry_under_new_membership()
+        self.copying.forget(block)
+        if self.phase is Phase.COPYING and member:
+            self.copying.cancel()
+            self.phase = Phase.BOUNDARY
         self._transfer.awaited.discard(block.name)
         if not member:
             return
@@ -171,8 +175,6 @@ class TrainingController:
 
     def retry_under_new_membership(self) -> None:
         """Repeats whatever the blocks were doing together, under a new membership."""
-        if self.phase is Phase.COPYING:
-            self.phase = Phase.BOUNDARY
         self.rounds.renumber()
         if self.rounds.open:
             self.rounds.exchange()

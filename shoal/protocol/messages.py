@@ -109,10 +109,25 @@ class NodeUnfit:
 
 
 @dataclass(frozen=True)
-class StateCopied:
-    """From a block's first worker: it has sent or received what the `CopyState` asked."""
+class Listening:
+    """Comes before `Ready`: where other workers can fetch this one's state."""
 
-    membership: int
+    address: str
+
+
+@dataclass(frozen=True)
+class StateTaken:
+    """The answer to a `TakeState`."""
+
+    copy: int
+
+
+@dataclass(frozen=True)
+class CopyFailed:
+    """The other answer to a `TakeState`: it was cancelled, or made no progress for too long."""
+
+    copy: int
+    error: str
 
 
 @dataclass(frozen=True)
@@ -315,19 +330,37 @@ class Restore:
 
 
 @dataclass(frozen=True)
-class CopyState:
-    """At a round boundary: the first block sends its state, or these parts of it, to the receivers."""
+class GiveState:
+    """At a round boundary: let other workers fetch the state, or these parts of it."""
 
     membership: Membership
-    receivers: list[str]
+    copy: int
     parts: list[str] | None = None
 
 
 @dataclass(frozen=True)
-class LoadState:
-    """Load the state received, which makes a newcomer a member. With `parts`, every block gets this."""
+class TakeState:
+    """Fetch what differs from the leader's state, and load it. Parts wait for a `LoadParts`."""
 
+    membership: Membership
+    copy: int
+    sources: list[str]
+    """The addresses of the leader, and then of other workers that may hold the same bytes."""
     parts: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class LoadParts:
+    """Every block has the leader's version of these parts: give it to each worker."""
+
+    parts: list[str]
+
+
+@dataclass(frozen=True)
+class CancelCopy:
+    """Give up this `TakeState` and those before. It acts on arrival."""
+
+    copy: int
 
 
 @dataclass(frozen=True)
@@ -464,13 +497,27 @@ class PeerAddress:
     hex: str
 
 
-_Answer = Restored | StateCopied | Scouted | Trained | Exchanged | Scored | Settled | Saved
-_Request = Hello | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
-_Trouble = NodeUnfit | Skipped | TransportFailed | Warned | Preempted | Stuck | StorageTrouble
+@dataclass(frozen=True)
+class CopyState:
+    """No longer sent. It goes with `Exchanger.copy_state`, as does `StateCopied`."""
+
+    membership: Membership
+    receivers: list[str]
+    parts: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class StateCopied:
+    membership: int
+
+
+_Answer = Restored | StateTaken | Scouted | Trained | Exchanged | Scored | Settled | Saved
+_Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
+_Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
 FromWorker = _Answer | _Request | _Trouble
 
 _RoundOrder = Scout | Train | Exchange | Commit
-_StateOrder = Restore | CopyState | LoadState | Save | SaveBest
+_StateOrder = Restore | GiveState | TakeState | LoadParts | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder
-ToWorker = Welcome | Order | CutShort | TakeOverFiles | PeerAddress
+ToWorker = Welcome | Order | CutShort | CancelCopy | TakeOverFiles | PeerAddress

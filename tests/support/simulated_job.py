@@ -32,7 +32,7 @@ class ModelBlock:
     def __init__(self, job, name, size):
         self.job, self.name, self.size = job, name, size
         self.inboxes = [deque() for _ in range(size)]
-        self.outboxes = [deque([m.Ready()]) for _ in range(size)]
+        self.outboxes = [deque([m.Listening(f"{name}/{rank}"), m.Ready()]) for rank in range(size)]
         self.evaluated, self.unsent = [[] for _ in range(size)], [[] for _ in range(size)]
         """For each worker, the pieces of an evaluation's results that it has got, and has yet to send."""
         self.alive = True
@@ -45,7 +45,9 @@ class ModelBlock:
         self.step_s = job.random.choice([0.01, 0.5, 1])
         self.link = None
         """The order that its first worker's link is working on."""
-        self.copies = Counter()
+        self.offer, self.taking, self.leaders_notes, self.cancelled = (0, None), None, None, 0
+        """The copy that it has given state for, with that state, and the `TakeState` that it is busy with."""
+        self.overwritten = False
         self.received = None
         self.saving = None
         self.last_order = None
@@ -60,6 +62,8 @@ class ModelBlock:
     def receive(self, rank, message):
         if isinstance(message, m.CutShort):
             self.hurried = message.round
+        elif isinstance(message, m.CancelCopy):
+            self.cancelled = message.copy
         elif isinstance(message, s.Terminate):
             self.terminated = True
         elif isinstance(message, m.Score):
@@ -157,21 +161,19 @@ class ModelBlock:
                 self.epoch = max(epoch for epoch, _ in self.anchor)
                 self.say(m.Evaluate("score", 7))
             case m.Restore(from_storage=from_storage):
+                assert not self.overwritten, "a block that had lost its initial state was to restore"
                 sound = [manifest for manifest in job.sealed if from_storage and job.random.random() < 0.9]
                 self.anchor = job.files[sound[-1].name] if sound else Counter()
                 newest = sound[-1] if sound else None
                 say(m.Restored(newest.name, newest.progress, newest.verdicts) if newest else m.Restored())
-            case m.CopyState(membership):
-                assert not self.open, "the membership changed inside a round"
-                self.copies[membership.number] += 1
-                posted = job.posted.setdefault((membership.number, -self.copies[membership.number]), {})
-                posted[self.name] = (self.anchor, self.notes)
-                self.link, self.received = order, None
-            case m.LoadState(None):
-                assert self.received is not None, "a newcomer was admitted without state"
-                (self.anchor, self.notes), self.received = self.received, None
-            case m.LoadState():
-                self.notes = self.received[1] if self.received else self.notes
+            case m.GiveState(copy=copy):
+                assert not self.open, "state was given inside a round"
+                self.offer, self.leaders_notes = (copy, (self.anchor, self.notes)), None
+            case m.TakeState():
+                self.taking, self.overwritten = order, self.overwritten or order.parts is None
+            case m.LoadParts():
+                if self.leaders_notes is not None:
+                    self.notes, self.leaders_notes = self.leaders_notes, None
             case m.Save(name):
                 assert not self.open
                 self.saving = (name, self.anchor)
@@ -189,8 +191,7 @@ class ModelBlock:
         self.job.finals.append(Final(membership.number, self.anchor, None if heard else self.notes))
 
     def _posted(self):
-        number = self.link.membership.number
-        return self.job.posted[number, getattr(self.link, "round", -self.copies[number])]
+        return self.job.posted[self.link.membership.number, self.link.round]
 
     def link_can_finish(self):
         return self.link and len(self._posted()) == len(self.link.membership.blocks)
@@ -198,12 +199,39 @@ class ModelBlock:
     def finish_link(self):
         order, posted = self.link, self._posted()
         self.link = None
-        if isinstance(order, m.Exchange):
-            self.received = sum(posted.values(), Counter())
-            self.outboxes[0].append(m.Exchanged(order.membership.number, order.round))
+        self.received = sum(posted.values(), Counter())
+        self.outboxes[0].append(m.Exchanged(order.membership.number, order.round))
+
+    @property
+    def source(self):
+        return next(block for block in self.job.blocks if f"{block.name}/0" == self.taking.sources[0])
+
+    def copy_can_finish(self):
+        """A copy from a block that has died ends only when it is cancelled."""
+        return self.cancelled >= self.taking.copy or (
+            self.source.alive and self.source.offer[0] >= self.taking.copy
+        )
+
+    def finish_copy(self):
+        order, (copy, state) = self.taking, self.source.offer
+        if copy != order.copy or (self.cancelled >= copy and self.job.random.random() < 0.5):
+            assert self.cancelled >= order.copy or self.cut_off or self.leaving, "a giver moved on too soon"
+            self.fail_copy()
+            return
+        if order.parts is None:
+            self.anchor, self.notes = state
         else:
-            self.received = posted[order.membership.first] if self.name in order.receivers else None
-            self.outboxes[0].append(m.StateCopied(order.membership.number))
+            self.leaders_notes = state[1]
+        self.taking = None
+        self.say(m.StateTaken(order.copy))
+
+    def fail_copy(self):
+        self.outboxes[0].append(m.CopyFailed(self.taking.copy, "stalled"))
+        self.taking = None
+
+    @property
+    def leaving(self):
+        return any(isinstance(order, m.Leave) for order in self.inboxes[0])
 
     def break_link(self):
         self.outboxes[0].append(m.TransportFailed(self.link.membership.number, "reset"))
@@ -231,7 +259,8 @@ class ModelBlock:
     def moves(self):
         moves = [lambda rank=rank: self.deliver(rank) for rank in range(self.size) if self.outboxes[rank]]
         if self.alive:
-            moves += [self.obey] if all(self.inboxes) else []
+            moves += [self.obey] if all(self.inboxes) and not self.taking else []
+            moves += [self.finish_copy] if self.taking and self.copy_can_finish() else []
             moves += [self.finish_link] if self.link_can_finish() else []
             moves += [self.finish_saving] if self.saving else []
             moves += [partial(self.exit, EXIT_CUT_OFF)] if self.cut_off and self.job.finishing else []
@@ -353,6 +382,8 @@ class SimulatedJob:
             self.retire[block.name] = "shrink"
         elif fault == "exit":
             block.will_exit_with = self.random.choice([0, 1])
+        elif block.taking:
+            block.fail_copy()
         elif block.link:
             block.break_link()
 

@@ -28,7 +28,7 @@ class Restoration:
     def run(self, order: m.Restore, budget: Budget, start: Progress | None) -> Iterator[LoopEvent]:
         """`start` is where a job without a checkpoint begins, if the script has resumed by itself."""
         if self.block.rank:
-            yield from self.copier.load_from_first_worker()
+            yield from self.copier.load(None)
             return
         try:
             restored, tree = self.checkpointer.restore(order, budget)
@@ -38,10 +38,7 @@ class Restoration:
         if start and tree is None:
             restored = replace(restored, progress=start)
             self.cursor.position, self.cursor.global_step = start.samples, start.steps or 0
-        if self.block.size > 1:
-            self.copier.spread_in_block(tree or self.state.capture())
         if self.cursor.epoch < 0:  # Otherwise this is a check, whose members are only trying a restore.
             self.role.note_first_block(self.block.name)
         self.coordinator.send(restored)
-        if tree:
-            yield from self.copier.load(tree)
+        yield from self.copier.load(tree)

@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-
-import torch
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Progress
@@ -17,7 +16,6 @@ from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.state_copier import StateCopier
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
-from shoal.trainers.state.encoding import from_bytes, to_bytes
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step import hand_set_rates
 from shoal.trainers.stopwatch import Stopwatch
@@ -33,7 +31,9 @@ _ACTIVITIES: dict[type, m.Activity] = {
     m.Save: "checkpoint",
     m.SaveBest: "checkpoint",
 }
-_WithMembership = m.Scout | m.Train | m.Exchange | m.Settle | m.CloseEpoch | m.CopyState | m.Finish
+_WithMembership = (
+    m.Scout | m.Train | m.Exchange | m.Settle | m.CloseEpoch | m.Finish | m.GiveState | m.TakeState
+)
 _NOT_AVERAGED = (
     "The registered {name!r} trains a network that is not the loop's, so workers do not average it: all get "
     "the leader's after each epoch. Give Loop both networks in a ModuleDict, and a list of their optimisers."
@@ -62,21 +62,23 @@ class Worker:
 
     def __post_init__(self) -> None:
         self._copier = StateCopier(
-            self.block, self.trainer, self.state, self.role, self.cursor, self._start_epoch
+            self.coordinator, self.block, self.trainer, self.state, self.role, self.cursor, self._start_epoch
         )
 
     def run(self) -> Generator[MicroBatch | LoopEvent, None, None]:
         """Yields whenever the script must run. Raises `SystemExit` when the block retires."""
-        # A newcomer pays for first-time imports now, and not while the job waits for it.
-        from_bytes(to_bytes({"warm": torch.zeros(1)}))
         if self.checkpointer:
             self.state.register_schedules()
             self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
         self.block.connect(self.coordinator.host)
-        self.coordinator.send(m.Ready())
+        with self._copier.serving() if self.checkpointer else nullcontext():
+            self.coordinator.send(m.Ready())
+            yield from self._follow_orders()
+
+    def _follow_orders(self) -> Iterator[MicroBatch | LoopEvent]:
         while True:
             order = self.coordinator.next_order()
-            if isinstance(order, m.CopyState):
+            if isinstance(order, m.GiveState | m.TakeState):
                 self.stopwatch.rename("resize")  # It may have been waiting for workers for hours.
             if isinstance(order, m.Settle | m.Leave | m.Finish):
                 yield LoopEvent.ROUND_BOUNDARY
@@ -89,7 +91,7 @@ class Worker:
                 self.role.await_files()
                 return
             yield from self._obey(order)
-            if not isinstance(order, m.Restore | m.CopyState | m.LoadState):
+            if not isinstance(order, m.Restore | m.GiveState | m.TakeState | m.LoadParts):
                 self.stopwatch.switch("waiting")
 
     def _obey(self, order: m.Order) -> Iterator[MicroBatch | LoopEvent]:
@@ -103,6 +105,7 @@ class Worker:
             case m.Exchange():
                 self.trainer.exchange(order)
             case m.Commit():
+                self._copier.withdraw()
                 self.trainer.commit(order)
             case m.Settle(membership, compare):
                 self._settle(membership, compare)
@@ -123,7 +126,7 @@ class Worker:
                     self.checkpointer,
                 )
                 yield from restoration.run(order, self.budget, self.start)
-            case m.CopyState() | m.LoadState():
+            case m.GiveState() | m.TakeState() | m.LoadParts():
                 yield from self._copier.obey(order)
             case m.Save(name) if self.checkpointer and self.block.rank == 0:
                 started = time.monotonic()

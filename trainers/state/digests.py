@@ -5,17 +5,21 @@ import hashlib
 import torch
 from torch import Tensor
 
+from shoal.trainers.sharding.tensors import local
 from shoal.trainers.state.encoding import Tree, encode
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def digests(parts: Tree, device: torch.device) -> dict[str, str]:
-    """Tensors are summed where they lie, so a GPU is waited for once and copies nothing to the host."""
+    """Tensors are summed where they lie, so a GPU is waited for once and copies nothing to the host.
+
+    Of a DTensor only this worker's shard counts.
+    """
     sums: list[Tensor] = []
 
     def summed(_path: str, tensor: Tensor) -> object:
-        sums.extend(total.to(device) for total in _checksums(tensor))
+        sums.extend(total.to(device) for total in _checksums(local(tensor)))
         return tensor.dtype, tensor.shape
 
     outlines, ends = {}, {}

@@ -84,19 +84,21 @@ def _default_of(mapping: defaultdict[Any, Any], path: str, depth: int) -> list[A
         return []
 
 
-def decode(value: Any, device: torch.device | None = None) -> Any:
-    """Pass a device for a script's own values. Their tensors are then copies, where the originals were."""
+def decode(value: Any, device: torch.device | None = None, *, copy: bool = True) -> Any:
+    """Pass a device for a script's own values. Their tensors are then where the originals were, as copies
+    unless `copy` is off."""
     if type(value) in _ATOMS:
         return value
     if isinstance(value, Tensor):
-        return value if device is None else value.clone()
+        return value.clone() if device and copy else value
+    inner = partial(decode, device=device, copy=copy)
     if isinstance(value, dict):
-        return type(value)({decode(key): decode(item, device) for key, item in value.items()})
+        return type(value)({decode(key): inner(item) for key, item in value.items()})
     if not (isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == _TAG):
-        return type(value)(decode(item, device) for item in value)
+        return type(value)(inner(item) for item in value)
     match value[1:]:
         case "device", tensor:
-            return tensor.to(device, copy=True)
+            return tensor.to(device, copy=copy)
         case "numpy scalar", dtype, item:
             return np.dtype(dtype).type(item)
         case "numpy array", dtype, shape, content:
@@ -106,13 +108,11 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
         case "path", text:
             return Path(text)
         case "defaultdict", items, default:
-            return defaultdict(
-                partial(decode, default[0], device) if default else None, decode(items, device)
-            )
+            return defaultdict(partial(decode, default[0], device) if default else None, inner(items))
         case "deque", items, longest:
-            return deque(decode(items, device), longest)
+            return deque(inner(items), longest)
         case "namedtuple", name, fields, items:
-            return namedtuple(name, fields)(*decode(items, device))
+            return namedtuple(name, fields)(*inner(items))
         case "frozenset", items:
             return frozenset(decode(items))
     raise ValueError(f"The saved state holds a {value[1]}, which this release of Shoal cannot read")

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.trainers.sharding.tensors import local, placement_of
+
 
 class InPlaceLoader:
     """Each old object is overwritten once at most, since the script may have had it in two places.
@@ -36,7 +38,7 @@ class InPlaceLoader:
         self._taken[_address(old)] = old
         match old:
             case Tensor():
-                old.detach().copy_(new)
+                local(old).detach().copy_(local(new))
             case np.ndarray():
                 old[...] = new
             case dict():
@@ -55,9 +57,8 @@ def _fits(old: Any, new: Any) -> bool:
     match old, new:
         case Tensor(), Tensor():
             dense = old.layout == new.layout == torch.strided and 0 not in old.stride()
-            return (
-                dense and (old.shape, old.dtype) == (new.shape, new.dtype) and (new.is_cpu or not old.is_cpu)
-            )
+            alike = (old.shape, old.dtype, placement_of(old)) == (new.shape, new.dtype, placement_of(new))
+            return dense and alike and (new.is_cpu or not old.is_cpu)
         case np.ndarray(), np.ndarray():
             return bool(old.flags.writeable) and (old.shape, old.dtype) == (new.shape, new.dtype)
         case deque(), deque():
@@ -80,4 +81,5 @@ def _on_cpu(value: Any) -> bool:
 
 
 def _address(value: Any) -> int:
-    return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return local(value).data_ptr() if dense else id(value)

@@ -38,7 +38,7 @@ class WorkerState:
     ) -> None:
         self._model = model
         self._stepper = stepper
-        self._device = device
+        self.device = device
         self.weights = ModelWeights(model)
         self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": ModelAttributes(model)}
         self._parts |= {"stepper": stepper, **parts}
@@ -123,7 +123,7 @@ class WorkerState:
         for name, target in self.registered.items():
             if compare == "everything" or self._is_network(target):
                 parts[_label(name)] = _contents(target)
-        return digests(parts, self._device)
+        return digests(parts, self.device)
 
     def networks(self) -> list[str]:
         """The registered parts that hold weights, by the names that `digests` gives them."""
@@ -154,8 +154,15 @@ class WorkerState:
         largest = max(self._model.parameters(), key=Tensor.numel, default=torch.empty(0))
         return any(tensor.shape == largest.shape for tensor in _tensors_in(target))
 
-    def load(self, tree: Tree, *, whole: bool = True) -> None:
-        """A part that the tree lacks stays as it is: an earlier release saved fewer."""
+    def loads_in_place(self, name: str) -> bool:
+        """Whether a registered part's tensors may be overwritten. A script's own class may replace them."""
+        return isinstance(self.registered[name], dict | nn.Module | Optimizer)
+
+    def load(self, tree: Tree, *, whole: bool = True, adopt: bool = False) -> None:
+        """A part that the tree lacks stays as it is: an earlier release saved fewer.
+
+        With `adopt`, the tree's tensors may become the state's own, which saves a copy of each.
+        """
         if whole and (missing := self.registered.keys() - self._optional - tree["registered"].keys()):
             raise RuntimeError(
                 f"{min(missing)!r} is registered on this worker, but is not part of the job's state"
@@ -168,7 +175,9 @@ class WorkerState:
         for name, target in self.registered.items():
             if name not in tree["registered"]:
                 continue
-            contents = decode(tree["registered"][name], self._device)
+            contents = decode(
+                tree["registered"][name], self.device, copy=not (adopt and self.loads_in_place(name))
+            )
             if isinstance(target, dict):
                 in_place.fill(target, contents)
             elif isinstance(target, Optimizer):

@@ -9,8 +9,9 @@ from tests.support.simulated_job import SimulatedJob
 PHASES = [
     None,
     "Restore",
-    "CopyState",
-    "LoadState",
+    "GiveState",
+    "TakeState",
+    "LoadParts",
     "Scout",
     "Train",
     "Exchange",
