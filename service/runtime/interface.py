@@ -74,6 +74,11 @@ class Assignment:
     first_workers: int | None = None
     """The job's `workers.min` at its first start. By default, the spec's."""
 
+    @property
+    def block_is_world(self) -> bool:
+        """Whether the block's workers run as under torchrun: one process group, and a folder to a node."""
+        return self.spec.workers.sharded or not self.spec.elastic
+
 
 @dataclass(frozen=True)
 class BlockView:

@@ -22,25 +22,32 @@ class LeaderRole:
         self.leads = coordinator.welcome.leads and block.rank == 0
         self._may_lead = block.rank == 0 if settings else self.leads
         self._files_due = self._has_files = False
+        self._sharded = bool(settings and settings.sharded)
         self.has_unstored_files = False
         """Whether the job's state names files that a worker which took over would not yet find."""
         if self._folder:
             self._folder.follow()
-            if self.leads:  # The script may look for its files before its loop.
+            if self._keeps_files(
+                coordinator.welcome.leads
+            ):  # The script may look for its files before its loop.
                 with suppress(OSError):  # They are fetched again, more patiently, when it does lead.
                     self._folder.fetch()
 
     def note_first_block(self, first_block: str | None) -> None:
         """The first worker of the oldest block leads."""
         self.leads = first_block == self._block.name and self._may_lead
-        self._files_due = self.leads and not self._has_files
+        self._files_due = self._keeps_files(first_block == self._block.name) and not self._has_files
+
+    def _keeps_files(self, block_leads: bool) -> bool:
+        """Each worker of a sharded block may write its own part of a result, as `dcp.save` does."""
+        return self.leads or (block_leads and self._sharded)
 
     def await_files(self) -> None:
         """On a new leader, waits for the last leader's files. Call it before the script may need them."""
         while self._folder and self._files_due:
             self._coordinator.may_take_files.wait()
             try:
-                self._folder.lead()
+                self._folder.lead(self._block.name if self._sharded else None)
                 self._files_due, self._has_files = False, True
             except OSError as error:
                 self._coordinator.send(m.StorageTrouble(f"Waiting to read the job's output files: {error}"))

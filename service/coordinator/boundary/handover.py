@@ -24,4 +24,4 @@ class LeaderHandover:
             self._waiting_since = self._clock()
         if self._leader is None or self._leader.ended or self._clock() - self._waiting_since >= _PATIENCE_S:
             self._leader, self._waiting_since = block, None
-            block.workers[0].send(TakeOverFiles())
+            block.send(TakeOverFiles())

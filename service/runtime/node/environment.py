@@ -72,7 +72,7 @@ def command_environment(placement: WorkerPlacement, assignment: Assignment) -> d
         defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | defaults
     if missing := [name for name in assignment.spec.secrets if name not in assignment.secrets]:
         raise LookupError(f"the secret {missing[0]} has been removed, or was stored under another key")
-    if assignment.spec.elastic:
+    if not assignment.block_is_world:
         # To torch.distributed each worker is alone, so that a DDP script's set-up can stay as it is.
         placement = replace(
             placement, rank=0, nodes=[""], gpus=[placement.gpus[placement.rank]], master="127.0.0.1:0"

@@ -2,7 +2,8 @@
 
 To `torch.distributed` each worker of an elastic job is alone, and only a training loop of Shoal's joins them:
 `Loop`, `elastic(Trainer)` or `ElasticStrategy`. A script may set up DDP first and make its loop later, so
-what it has done so far does not tell. Its source is read instead.
+what it has done so far does not tell. Its source is read instead. The blocks of a sharded job are alone in
+the same way.
 """
 
 import importlib.util
@@ -76,8 +77,9 @@ _LIGHTNING_DEVICES = (
     '`num_nodes=int(os.environ["GROUP_WORLD_SIZE"])`'
 )
 _COPIES = (
-    "each worker runs an independent copy of it, nothing is averaged, and their output files overwrite each "
-    f"other. For a torchrun script, {FIXED_SIZE_ADVICE}. For a single process, ask for one worker."
+    "each worker, or each sharded block, runs an independent copy of it, nothing is averaged, and their "
+    f"output files overwrite each other. For a torchrun script, {FIXED_SIZE_ADVICE}. "
+    "For a single process, ask for one worker."
 )
 NO_LOOP = f"The script makes no Loop, and uses neither elastic(Trainer) nor ElasticStrategy, so {_COPIES}"
 
@@ -87,7 +89,7 @@ class NeedsProcessGroup(Exception):
 
 
 def may_run_copies(spec: JobSpec) -> bool:
-    return bool(spec.command) and spec.elastic and spec.workers.max > 1
+    return bool(spec.command) and spec.elastic and spec.workers.max > spec.workers.per_replica
 
 
 def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
@@ -100,8 +102,10 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
     if (spec.workers.max if spec.elastic else spec.workers.min) == 1:
         return _idle_gpus_warning(spec, spec.command, folder)
     upload = UploadedCode(folder)
-    if not spec.elastic:
-        return _launcher_warning(list(upload.scripts(spec.command, through_python=False)))
+    if spec.workers.sharded or not spec.elastic:
+        warning = _launcher_warning(list(upload.scripts(spec.command, through_python=False)))
+        if warning or not may_run_copies(spec):
+            return warning
     scripts = []
     for script in upload.scripts(spec.command, through_python=True):
         if _names_a_loop(script.text):
@@ -110,6 +114,11 @@ def examine(spec: JobSpec, folder: Path, module_path: list[str]) -> str | None:
     if not any(script.is_python for script in scripts) or _may_reach_a_loop(scripts, upload, module_path):
         return None
     scripts = list(upload.scripts(spec.command, through_python=True, likeliest=True))
+    if spec.workers.sharded:
+        raise NeedsProcessGroup(
+            f"The script has no training loop of Shoal's, so each block of {spec.workers.per_replica} would "
+            f"train alone. {_ways_to_run(spec, scripts)}"
+        )
     if launcher := _launcher(scripts):
         raise NeedsProcessGroup(
             f"{launcher} would start a separate training run on each worker. Start the script with plain "

@@ -173,9 +173,9 @@ class Supervisor:
             connection.finish(error or None)
 
     def _tensorboard_runs(self, workspace: Workspace) -> TensorBoardRuns | None:
-        """A job that is not elastic has one folder on each node, which the node's first worker reads."""
+        """A folder that a node's workers share is read by the first of them."""
         output, placement = workspace.output, self._placement
-        if not (workspace.assignment.spec.elastic or placement.rank == placement.local_ranks[0]):
+        if workspace.assignment.block_is_world and placement.rank != placement.local_ranks[0]:
             return None
         return TensorBoardRuns(lambda: {} if output.has_loop() else output.own_files())
 

@@ -40,9 +40,9 @@ class Workspace:
         name = hashlib.sha256(f"{assignment.secret} {assignment.id}".encode()).hexdigest()[:12]
         self._own = worker_folder(placement) / name
         self._shared = placement.folder / f"shared-{name}"
-        # Under torchrun a node's workers share their folder, and scripts count on it. Elastic workers start
+        # Under torchrun a node's workers share their folder, and scripts count on it. Other workers start
         # at different times with no barrier between them, so each needs its own.
-        self.cwd = (self._own if assignment.spec.elastic else self._shared) / "work"
+        self.cwd = (self._shared if assignment.block_is_world else self._own) / "work"
         self.env: dict[str, str] = {}
         self.packages: Packages | None = None
         self._writer: FolderWriter | None = None
@@ -115,9 +115,9 @@ class Workspace:
             with Storage(self.assignment.storage).read(upload_key(digest)) as source:
                 extract(source, unpacking)
             mend_line_ends(self.assignment.spec.command or "", unpacking)
-        self._output_folder(unpacking).lay_out(
-            self.assignment.attempt, may_lead=self._placement.rank == 0, kept=self.assignment.spec.outputs
-        )
+        spec = self.assignment.spec
+        may_lead = self._placement.rank == 0 or spec.workers.sharded
+        self._output_folder(unpacking).lay_out(self.assignment.attempt, may_lead=may_lead, kept=spec.outputs)
         unpacking.rename(self.cwd)
 
     def _output_folder(self, code: Path) -> OutputFolder:
@@ -145,6 +145,7 @@ class Workspace:
             tenant=assignment.spec.tenant,
             first_workers=assignment.first_workers or assignment.spec.workers.min,
             elastic=assignment.spec.elastic,
+            sharded=assignment.spec.workers.sharded,
             output_scratch=self.cwd.parent,
             work_dir=self.cwd,
         )

@@ -39,8 +39,9 @@ def keep_output(path: str | os.PathLike[str]) -> bool:
 class OutputFolder:
     """A folder that a job writes its results to, and that is mirrored in storage with the other kept paths.
 
-    An elastic job has a folder for each worker, and storage mirrors the leader's. A job that is not
-    elastic has a folder for each node, and storage mirrors them all.
+    An elastic job has a folder for each worker, and storage mirrors the leader's. A sharded block
+    has a folder on each node, and storage mirrors all of the leading block's. So it does for the one block
+    of a job that is not elastic.
     Methods raise `OSError` while storage is away, and may be called again.
     """
 
@@ -94,11 +95,17 @@ class OutputFolder:
             with locked_index(self.scratch) as index:
                 self._fetch(self._stored(), index)
 
-    def lead(self) -> None:
-        """Downloads the stored files, and makes storage mirror this folder from now on."""
+    def lead(self, block: str | None = None) -> None:
+        """Downloads the stored files, and makes storage mirror this folder from now on.
+
+        Each worker of a sharded block calls it, with the block's name, so that their folders lead together.
+        """
         if self.elastic:
-            stored, token = self._stored(), uuid.uuid4().hex
+            stored = self._stored()
             with locked_index(self.scratch) as index:
+                token = f"{index.attempt} {block}" if block else uuid.uuid4().hex
+                if index.claim == token:
+                    return
                 last = stored.read_claim()
                 first_led_ns = last.first_led_ns if last else time.time_ns()
                 self._fetch(stored, index, first_led_ns)

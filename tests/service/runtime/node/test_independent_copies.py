@@ -171,3 +171,12 @@ def test_a_script_that_runs_long_without_a_loop_gets_a_warning(monkeypatch):
     warned = threading.Event()
     with independent_copies.warning_if_late(lambda: False, lambda _: warned.set()):
         assert warned.wait(60)
+
+
+def test_sharded_blocks_without_a_loop_are_refused_unless_there_is_only_one(examine):
+    one, two = ({"min": 2, "max": most, "sharded": True} for most in (2, 4))
+    assert examine("python t.py", {"t.py": DDP}, workers=one) is None
+    with pytest.raises(independent_copies.NeedsProcessGroup, match="each block of 2 would train alone"):
+        examine("python t.py", {"t.py": DDP}, workers=two)
+    assert examine("python t.py", {"t.py": DDP + LOOP}, workers=two) is None
+    assert "starts its own torchrun" in examine("cd . && torchrun t.py", {"t.py": DDP + LOOP}, workers=two)

@@ -109,10 +109,11 @@ def test_the_command_is_told_which_job_it_is(coordinator, new_block, command, el
     assert variables(None, env={"SHOAL_JOB_NAME": "mine"}) == ["job", "mine", "1e5", "3", None]
 
 
-def test_a_job_that_is_not_elastic_runs_as_under_torchrun(coordinator, new_block):
+def test_a_rigid_job_and_then_a_sharded_one_have_a_block_as_under_torchrun(coordinator, new_block):
     script = f"""
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
+open(f"{{dist.get_rank()}}.ran", "x")
 total = torch.tensor(dist.get_rank() + 1)
 dist.all_reduce(total)
 print(total.item())
@@ -120,13 +121,18 @@ dist.destroy_process_group()
 {SHOW_ENV}
 """
     block = new_block("aab", gpus=[["4"], ["5"], ["0"]], fork_server=shared_fork_server())
-    block.assign(coordinator.assignment("python ddp.py", {"ddp.py": script}, elastic=False))
-    outputs = [call.finish().lines for call in coordinator.answer_all(3)]
-    assert [lines[-2] for lines in outputs] == ["6", "6", "6"]
-    envs = [json.loads(lines[-1]) for lines in outputs]
-    names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "CUDA_VISIBLE_DEVICES")
-    assert [" ".join(env[name] for name in names) for env in envs] == ["0 2 0 4,5", "1 2 0 4,5", "0 1 1 0"]
-    assert envs[0]["CWD"] == envs[1]["CWD"]
+    for spec in ({"elastic": False}, {"workers": {"min": 3, "sharded": True}}):
+        block.assign(coordinator.assignment("python ddp.py", {"ddp.py": script}, **spec))
+        calls = [call.finish() for call in coordinator.answer_all(3)]
+        assert [(call.lines[-2], warnings(call)) for call in calls] == [("6", [])] * 3
+        envs = [json.loads(call.lines[-1]) for call in calls]
+        names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "CUDA_VISIBLE_DEVICES")
+        assert [" ".join(env[name] for name in names) for env in envs] == [
+            "0 2 0 4,5",
+            "1 2 0 4,5",
+            "0 1 1 0",
+        ]
+        assert envs[0]["CWD"] == envs[1]["CWD"]
 
 
 def warnings(call):
