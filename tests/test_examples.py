@@ -19,6 +19,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         "lightning",
         "own-script",
         "tracking",
+        "sharded",
         "shards",
         "trainer",
     ],

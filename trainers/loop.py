@@ -20,7 +20,7 @@ from shoal.trainers import arguments, frameworks
 from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
-from shoal.trainers.sharding.pipeline import Pipeline
+from shoal.trainers.sharding.pipeline import Pipeline, workers_along
 from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
@@ -113,9 +113,9 @@ class Loop:
         )
         self.params = job_params()
         self.device = frameworks.device()
-        self._pipeline = None if pipeline is None else Pipeline(pipeline, model, self.device)
-        stages = self._pipeline.workers if self._pipeline else None
+        stages = None if pipeline is None else workers_along(pipeline)
         self._replica = replica = arguments.replica_for(model, self.device, stages)
+        self._pipeline = Pipeline(pipeline, model, replica, self.device) if stages else None
         lengths = {"epochs": epochs, "steps": steps, "samples": samples}
         budget = arguments.budget(model, source, self._optimizers, steps_per_epoch, replica, **lengths)
         self._batch_size = budget.batch_size

@@ -34,7 +34,7 @@ class Transformer(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(context, device=x.device)
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
-        return self.head(x)
+        return self.head(x.flatten(0, 1))
 
 
 model = fully_shard(Transformer())
@@ -46,7 +46,7 @@ training, validation = windows[:-200], windows[-200:]
 
 
 def loss_of(batch):
-    return cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:])
+    return cross_entropy(model(batch[:, :-1]), batch[:, 1:].flatten())
 
 
 loop = Loop(

@@ -18,7 +18,7 @@ from tests.support.forked_job import keep, preload
 preload(__name__)
 
 KINDS = ["fsdp", "tensor", "fsdp+tensor", "pipeline"]
-WORDS, WIDTH, LENGTH, LAYERS, IGNORED = 11, 7, 6, 4, -100
+BATCH, WORDS, WIDTH, LENGTH, LAYERS, IGNORED = 11, 11, 7, 6, 4, -100
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ def train(script, gate=None):
         else:
             model = shard(script, new_model().to(device), mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, foreach=False)
-    settings = {"batch_size": 11, "epochs": script.epochs, "max_grad_norm": 0.5, "bf16": False}
+    settings = {"batch_size": BATCH, "epochs": script.epochs, "max_grad_norm": 0.5, "bf16": False}
     settings |= {"lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)} | script.loop
     loop = Loop(model, optimizer, corpus(script.samples), pipeline=schedule, **settings)
     predict, history = loop.run_pipeline if schedule else model, loop.register("history", {"losses": []})

@@ -108,7 +108,7 @@ class Session:
         self._seeds = seeds = Seeds(seed, device, model)
         self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
-        self._evaluator = Evaluator(model, collate, seeds, device, loader_workers)
+        self._evaluator = Evaluator(model, collate, seeds, device, loader_workers, replica)
         batcher = MicroBatcher(budget, micro_batch, source.loader_batch, replica)
         self._loader = BatchLoader(source, collate, seeds, device, loader_workers, batcher.loaded_part)
         data = {"data": source.fingerprint()} if settings else {}
@@ -354,10 +354,10 @@ class Session:
         )
 
     def gather(self, key: str, value: Any) -> list[Any]:
-        """After an epoch's batches: the values of all workers that give the same `key`, in one order."""
+        """After an epoch's batches: the values of all replicas that give the same `key`, in one order."""
         if self._worker.workers == 1 or not self._worker.closing_epoch:
             return [value]
-        return gather(self._coordinator, key, value, self._device)
+        return gather(self._coordinator, self._replica, key, value, self._device)
 
     def report(self, values: dict[str, float]) -> None:
         report, worker = m.Report(self._cursor.position, values), self._worker

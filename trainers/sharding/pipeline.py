@@ -8,18 +8,23 @@ from torch import Tensor, nn
 
 from shoal.trainers.sharding import internals
 from shoal.trainers.sharding.gradients import set_aside
+from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.sharding.tensors import local
 from shoal.trainers.sharding.topology import dist
 
 Keywords = dict[str, Any]
 
 
+def workers_along(schedule: Any) -> int:
+    if not any(kind.__name__ == "_PipelineSchedule" for kind in type(schedule).__mro__):
+        raise TypeError(f"pipeline takes a schedule, such as Schedule1F1B, not {schedule!r:.80}")
+    return int(internals.stages_of(schedule)[0].group_size)
+
+
 class Pipeline:
     """A schedule needs equal microbatches, so a batch is filled with repeats that the loss never sees."""
 
-    def __init__(self, schedule: Any, model: nn.Module, device: torch.device) -> None:
-        if not any(kind.__name__ == "_PipelineSchedule" for kind in type(schedule).__mro__):
-            raise TypeError(f"pipeline takes a schedule, such as Schedule1F1B, not {schedule!r:.80}")
+    def __init__(self, schedule: Any, model: nn.Module, replica: Replica, device: torch.device) -> None:
         if (loss := internals.loss_of(schedule)) is None or not schedule.scale_grads:
             raise ValueError(
                 "Give the pipeline's schedule a loss_fn that returns a microbatch's mean loss, "
@@ -31,7 +36,7 @@ class Pipeline:
         own = set(map(id, model.parameters()))
         if any(id(parameter) not in own for stage in stages for parameter in stage.submod.parameters()):
             raise ValueError("Give the Loop this worker's stage as its model, or a ModuleDict of its stages")
-        self._group, self.workers = stages[0].group, stages[0].group_size
+        self._replica, self._group = replica, stages[0].group
         self._has_first = any(stage.is_first for stage in stages)
         self._shapes: object = None
         others = self._gather((any(stage.is_last for stage in stages), list(model.state_dict())))
@@ -84,7 +89,9 @@ class Pipeline:
         samples = _samples_in(args, kwargs)
         rows = torch.arange(samples + -samples % self._count) % samples
         tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
-        if (shapes := (len(rows), [(one.shape[1:], one.dtype) for one in tensors])) != self._shapes:
+        shapes = len(rows), [(one.shape[1:], one.dtype) for one in tensors]
+        # Finding shapes takes a forward pass, in which FSDP's collectives reach the block's other pipelines.
+        if not self._replica.all_say(shapes == self._shapes):
             self._shapes = shapes
             internals.forget_shapes(self._schedule)
         if len(rows) > samples:
@@ -93,7 +100,7 @@ class Pipeline:
         return call(*(args if self._has_first else ()), target=numbers, **how, **kwargs)
 
     def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self.workers
+        values = [None] * workers_along(self._schedule)
         dist.all_gather_object(values, value, self._group)
         return values
 

@@ -70,7 +70,9 @@ class SharedEvaluations:
     """An evaluation begins once each worker has asked for one or closed the epoch, so none can hang."""
 
     def __init__(self, members: list[BlockHandle]) -> None:
-        self._present = {(block.name, rank): one for block in members for rank, one in block.workers.items()}
+        firsts = [(block, ranks[0]) for block in members for ranks in block.replicas]
+        self._present = {(block.name, rank): block.workers[rank] for block, rank in firsts}
+        """A replica's first worker speaks for all of it."""
         self._asking: dict[WorkerId, m.Evaluate] = {}
         self._running: _Evaluation | None = None
 

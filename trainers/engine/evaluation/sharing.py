@@ -11,19 +11,27 @@ import torch
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Span
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.encoding import Tree, as_it_is, decode, encode, from_bytes, noting_devices, to_bytes
 
 _MORE_THAN_WORKERS = 1 << 20
 
 
-def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[range], Tree]) -> list[Tree]:
-    """Returns all workers' results in the data set's order, or none if no other worker takes part."""
+def share(
+    coordinator: CoordinatorClient, replica: Replica, request: m.Evaluate, score: Callable[[range], Tree]
+) -> list[Tree]:
+    """Returns all replicas' results in the data set's order, or none if no other replica takes part."""
+
+    def ask(message: m.Evaluate | m.Scored) -> m.Order | None:
+        if replica.is_first:
+            coordinator.send(message)
+        return replica.gather(coordinator.next_order() if replica.is_first else None)[0]
+
     unsent: Iterator[m.ResultPiece] = iter(())
     arriving: dict[Span, io.BytesIO] = {}
     results: dict[Span, Tree] = {}
-    coordinator.send(request)
+    order = ask(request)
     while True:
-        order = coordinator.next_order()
         assert isinstance(order, m.Score | m.Evaluated)
         for piece in order.pieces:
             if piece.offset == 0:  # This also drops what a lost worker had sent for the same parts.
@@ -35,13 +43,15 @@ def share(coordinator: CoordinatorClient, request: m.Evaluate, score: Callable[[
             return [results[span] for span in sorted(results)]
         if order.span:
             unsent = _pieces(order.span, to_bytes(score(range(*order.span))).numpy().data, order.piece_bytes)
-        coordinator.send(m.Scored(next(unsent, None)))
+        order = ask(m.Scored(next(unsent, None)))
 
 
-def gather(coordinator: CoordinatorClient, key: str, value: Any, device: torch.device) -> list[Any]:
-    """Every worker's value, which it gives as the result of whatever parts it is dealt."""
+def gather(
+    coordinator: CoordinatorClient, replica: Replica, key: str, value: Any, device: torch.device
+) -> list[Any]:
+    """Each replica's value, which it gives as the result of whatever parts it is dealt."""
     own = {"worker": uuid.uuid4().hex, "value": encode(value, key, noting_devices(as_it_is))}
-    results = share(coordinator, m.Evaluate(key, _MORE_THAN_WORKERS), lambda _: own)
+    results = share(coordinator, replica, m.Evaluate(key, _MORE_THAN_WORKERS), lambda _: own)
     # A worker answers twice if it is dealt a lost worker's parts.
     by_worker = {result["worker"]: result["value"] for result in results}
     return [decode(one, device) for one in by_worker.values()] or [value]
