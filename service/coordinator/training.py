@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
+from shoal.protocol.lanes import lanes_of
 from shoal.protocol.progress import Budget
 from shoal.service.coordinator import control
 from shoal.service.coordinator.block import BlockHandle
@@ -107,7 +108,7 @@ class TrainingController:
             case m.Listed() if not state.note_listed(message):
                 self.failure = self.failure or spec_warnings.orders_differ(message.pass_number)
             case m.Exchanged():
-                self.rounds.note_exchange(block, message)
+                self.rounds.note_exchange(block, rank, message)
             case m.Skipped() if not (block.sharded and rank):  # All of a replica's workers say the same.
                 state.note_skipped(message.samples)
                 self.events.skipped(message)
@@ -127,8 +128,9 @@ class TrainingController:
             case m.StateTaken(copy):
                 self.copying.note_taken(who, copy)
             case m.PeerAddress(membership.number):
+                lane = lanes_of(membership)[message.lane]
                 for name in membership.blocks.keys() - {block.name}:
-                    self.blocks[name].workers[0].send(message)
+                    self.blocks[name].workers[lane.carrier(membership.blocks[name])].send(message)
             case m.SkipEpoch():
                 state.skipping_epoch = True
                 self.rounds.cut_short()

@@ -185,7 +185,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Exchanged:
-    """From a block's first worker: it holds the sum over all blocks."""
+    """The answer to an `Exchange`: the worker holds its share of the sum over all blocks."""
 
     membership: int
     round: int
@@ -195,7 +195,7 @@ class Exchanged:
 
 @dataclass(frozen=True)
 class TransportFailed:
-    """From a block's first worker: it could not reach another block."""
+    """The worker could not reach another block."""
 
     membership: int
     error: str
@@ -490,25 +490,12 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class PeerAddress:
-    """How blocks find each other. The coordinator passes each block's on to the other blocks."""
+    """How blocks find each other. The coordinator passes it on to the lane's other carriers."""
 
     membership: int
     key: str
     hex: str
-
-
-@dataclass(frozen=True)
-class CopyState:
-    """No longer sent. It goes with `Exchanger.copy_state`, as does `StateCopied`."""
-
-    membership: Membership
-    receivers: list[str]
-    parts: list[str] | None = None
-
-
-@dataclass(frozen=True)
-class StateCopied:
-    membership: int
+    lane: int = 0
 
 
 _Answer = Restored | StateTaken | Scouted | Trained | Exchanged | Scored | Settled | Saved

@@ -200,7 +200,8 @@ class ModelBlock:
         order, posted = self.link, self._posted()
         self.link = None
         self.received = sum(posted.values(), Counter())
-        self.outboxes[0].append(m.Exchanged(order.membership.number, order.round))
+        for outbox in self.outboxes:
+            outbox.append(m.Exchanged(order.membership.number, order.round))
 
     @property
     def source(self):

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from shoal.spec import Sync
+from shoal.trainers.sharding.tensors import local
 from shoal.trainers.step.stepper import Stepper
+from shoal.trainers.sync.block_group import BlockGroup
 
 _PROBED = 2048
 """About how many of a gradient's values the workers compare."""
@@ -53,19 +55,19 @@ class AdamCorrection:
         self._adams = adams_in(stepper.optimizers.each) if sync.correct_adam else []
         self._between_blocks = not sync.overlap and sync.compression == "none"
         """Whether a commit tells the distance from the mean. With overlap or compression it does not."""
-        self._workers = 1
+        self._replicas = 1
         self._in_block, self._in_round = Stretch(), Stretch()
         self._stride = 1
         self._probes: dict[Tensor, Tensor] = {}
 
-    def begin_round(self, workers: int, parameters: list[Tensor]) -> None:
-        self._workers, self.share = workers, max(self.share, 1 / workers)
+    def begin_round(self, replicas: int, parameters: list[Tensor]) -> None:
+        self._replicas, self.share = replicas, max(self.share, 1 / replicas)
         self._in_block, self._in_round = Stretch(), Stretch()
         self._stride, self._probes = _stride_for(parameters), {}
 
     def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
         """Without momentum, the trick in `_before_step` has nowhere to put the rest of the gradient."""
-        for optimizer in self._adams if self._workers > 1 else ():
+        for optimizer in self._adams if self._replicas > 1 else ():
             yield from ((optimizer, group) for group in optimizer.param_groups if group["betas"][0])
 
     # The second moment.
@@ -78,7 +80,7 @@ class AdamCorrection:
             for parameter in group["params"]:
                 self._in_block.rates[parameter] += rate
                 self._in_round.rates[parameter] += rate
-            if gradients := [parameter.grad for parameter in _about_to_step(optimizer, group)]:
+            if gradients := [local(parameter.grad) for parameter in _about_to_step(optimizer, group)]:
                 torch._foreach_mul_(gradients, self.share**0.5)
         with ExitStack() as hooks:
             for optimizer in self._adams:
@@ -93,8 +95,8 @@ class AdamCorrection:
             beta = float(group["betas"][0])
             rest = (self.share**-0.5 - 1) * (1 - beta) / beta  # The step is about to decay it by beta.
             torch._foreach_add_(
-                [optimizer.state[parameter]["exp_avg"] for parameter in parameters],
-                [parameter.grad for parameter in parameters],
+                [local(optimizer.state[parameter]["exp_avg"]) for parameter in parameters],
+                [local(parameter.grad) for parameter in parameters],
                 alpha=-rest if group["maximize"] else rest,
             )
             for parameter in parameters:
@@ -105,8 +107,8 @@ class AdamCorrection:
 
     def _probe(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         """Some values of a round's first gradient, scaled to within ±1 so that all count alike."""
-        values = gradient.flatten()[:: self._stride].float()
-        squares = state["exp_avg_sq"].flatten()[:: self._stride] + values.square()
+        values = local(gradient).flatten()[:: self._stride].float()
+        squares = local(state["exp_avg_sq"]).flatten()[:: self._stride] + values.square()
         return (values / squares.sqrt()).nan_to_num_(0, 0, 0)
 
     def probe_size(self, parameters: list[Tensor]) -> int:
@@ -123,12 +125,14 @@ class AdamCorrection:
             part[0] = values @ values
             part.mul_(weight)
 
-    def take_probes(self, part: Tensor, total: float) -> None:
+    def take_probes(self, part: Tensor, total: float, block: BlockGroup) -> None:
         """Measures `share`, from the sum of all workers' parts and of their weights."""
         if self._adams:
-            squares, square_of_sum = torch.stack([part[0], part[1:] @ part[1:]]).tolist()
+            squares, square_of_sum = block.sum_over_shards(
+                torch.stack([part[0], part[1:] @ part[1:]])
+            ).tolist()
             if squares:
-                self.share = min(1.0, max(square_of_sum / (squares * total), 1 / self._workers))
+                self.share = min(1.0, max(square_of_sum / (squares * total), 1 / self._replicas))
 
     # The first moment.
 
@@ -155,9 +159,10 @@ class AdamCorrection:
             if parameter not in owners:
                 continue
             (group, state), rate = owners[parameter], stretch.rates[parameter]
-            squares = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-            root = (squares / (1 - group["betas"][1] ** state["step"])).sqrt_()
-            state["exp_avg"].addcmul_((parameter - mean).div_(rate).nan_to_num_().clamp_(-most, most), root)
+            squares = local(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
+            root = (squares / (1 - group["betas"][1] ** local(state["step"]))).sqrt_()
+            offset = (local(parameter) - mean).div_(rate).nan_to_num_().clamp_(-most, most)
+            local(state["exp_avg"]).addcmul_(offset, root)
 
 
 def _about_to_step(optimizer: Optimizer, group: dict[str, Any]) -> list[Any]:
@@ -167,9 +172,9 @@ def _about_to_step(optimizer: Optimizer, group: dict[str, Any]) -> list[Any]:
 
 def _stride_for(parameters: list[Tensor]) -> int:
     """It is odd, so that it does not keep to a few of a matrix's columns."""
-    return sum(parameter.numel() for parameter in parameters) // _PROBED | 1
+    return sum(local(parameter).numel() for parameter in parameters) // _PROBED | 1
 
 
 def _probe_sizes(parameters: list[Tensor]) -> list[int]:
     stride = _stride_for(parameters)
-    return [-(-parameter.numel() // stride) for parameter in parameters]
+    return [-(-local(parameter).numel() // stride) for parameter in parameters]

@@ -51,7 +51,7 @@ class Averager:
         self._anchor: Tensor | None = None
         self._start: Tensor | None = None
         self._buffer_anchor: Tensor | None = None
-        self._vectors: dict[str, Tensor] = {}
+        self._vector: Tensor | None = None
 
     @property
     def _origin(self) -> Tensor:
@@ -70,15 +70,14 @@ class Averager:
         changed = list(map(id, trained)) != list(map(id, self.layout.parameters))
         if changed:
             self.layout = self._lay_out(trained)
-            self._anchor = None
-            self._vectors.clear()
+            self._anchor = self._vector = None
         if self._buffer_anchor is None:
             self._buffer_anchor = _finite(self.layout.flatten(self.layout.floats))
         return changed
 
     def hold_anchor(self) -> None:
         if self._anchor is None:
-            self._anchor = self.layout.flatten(self.layout.parameters)
+            self._anchor = self.layout.flatten(self.layout.weights)
 
     def forget(self, *, buffers: bool) -> None:
         """Drops the anchor, so that the next round takes the model as it then stands."""
@@ -86,50 +85,51 @@ class Averager:
         if buffers:
             self._buffer_anchor = None
 
-    def vector(self, role: str) -> Tensor:
-        """Scratch space, allocated when first needed: each vector costs a copy of the weights."""
-        if role not in self._vectors:
-            self._vectors[role] = self.layout.empty()
-        return self._vectors[role]
+    @property
+    def vector(self) -> Tensor:
+        """Where every sum is made. It is allocated when first needed, as it costs a copy of the weights."""
+        if self._vector is None:
+            self._vector = self.layout.empty()
+        return self._vector
 
     # Inside the block.
 
-    def sum_gradients(self, summing: GradientSum, tally: Tally) -> Tensor:
-        """Completes the block's sum, and returns it."""
-        parts = self.layout.split(summing.vector)
+    def sum_gradients(self, summing: GradientSum, tally: Tally) -> None:
+        """Completes the block's sum."""
+        parts = self.layout.split(self.vector)
         self.layout.gather_used(parts)
         parts.probe.zero_()
         given = [tally.optimizers[index] for index in range(len(self._optimizers.each))]
         parts.losses.copy_(torch.tensor([tally.weight, tally.weighted, *given], dtype=parts.losses.dtype))
         self._gather_buffers(parts, tally.samples)
         summing.finish()
-        return summing.vector
 
-    def sum_weights(self, vector: Tensor, samples: int) -> None:
+    def sum_weights(self, samples: int) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
-        parts, weight = self.layout.split(vector), samples or _IDLE
-        gather(parts.parameters, self.layout.parameters).sub_(self._origin).mul_(weight)
+        parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
+        gather(parts.parameters, weights).sub_(self._origin).mul_(weight)
         parts.used.zero_()
         parts.losses.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
-        self._block.wait(self._block.start_sum(vector))
-        if self._block.size > 1:
-            total, parameters = parts.samples.item(), self.layout.parameters
+        if self._block.replicas > 1:
+            self._block.wait(self._block.start_sum(self.vector))
+            total = parts.samples.item()
             self.adam.note_block_average(self._means(parts.parameters, 1 / total))
-            origins, deltas = views(self._origin, parameters), views(parts.parameters, parameters)
+            origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
             with torch.no_grad():
-                for parameter, origin, delta in zip(parameters, origins, deltas, strict=True):
-                    torch.add(origin, delta, alpha=1 / total, out=parameter)
+                for own, origin, delta in zip(weights, origins, deltas, strict=True):
+                    torch.add(origin, delta, alpha=1 / total, out=own)
             self._set_buffers(parts, total)
 
     def take_gradients(
-        self, vector: Tensor, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
+        self, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
     ) -> tuple[GradientStatus, Tally]:
         """Sets this worker's gradients to the mean. Returns their status, and what lies behind them."""
-        parts = self.layout.split(vector)
+        parts = self.layout.split(self.vector)
+        norms = self._block.sum_over_shards(norm_of([parts.parameters]).view(1))
         # These are read together, so that a GPU is waited for once.
-        scalars = torch.cat([norm_of([parts.parameters]).view(1), parts.samples, parts.losses, parts.used])
+        scalars = torch.cat([norms, parts.samples, parts.losses, parts.used])
         norm, samples, weight, weighted, *flags = scalars.tolist()
         given, users = flags[: len(self._optimizers.each)], flags[len(self._optimizers.each) :]
         optimizers = Counter({index: round(own) for index, own in enumerate(given) if own})
@@ -147,9 +147,11 @@ class Averager:
 
     def _means(self, deltas: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter with its mean. They are made one at a time, and only if they are asked for."""
-        parameters = self.layout.parameters
-        origins = views(self._origin, parameters)
-        for parameter, origin, delta in zip(parameters, origins, views(deltas, parameters), strict=True):
+        weights = self.layout.weights
+        triples = zip(
+            self.layout.parameters, views(self._origin, weights), views(deltas, weights), strict=True
+        )
+        for parameter, origin, delta in triples:
             yield parameter, torch.add(origin, delta, alpha=scale)
 
     def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
@@ -158,7 +160,7 @@ class Averager:
             gather(parts.floats, self.layout.floats).sub_(self._buffer_anchor).mul_(samples)
         else:
             parts.floats.zero_()
-        if self._block.rank == 0:
+        if self._block.rank == 0 or self._block.sharded:
             self.layout.gather_integers(parts.integers)
         else:
             parts.integers.zero_()
@@ -172,42 +174,50 @@ class Averager:
         assert self._buffer_anchor is not None
         return self._buffer_anchor + parts.floats / total
 
-    # Between blocks, given the sum over all of them.
+    # Between blocks. At a commit, the vector holds the sum over all of them.
+
+    def note_sent(self) -> None:
+        """With overlap: later progress is counted from the weights that the block has just contributed."""
+        weights = self.layout.weights
+        self._start = self.layout.flatten(weights) if self._start is None else gather(self._start, weights)
 
     @torch.no_grad()
-    def commit_weights(self, summed: Tensor, blocks: int) -> None:
+    def commit_weights(self, blocks: int) -> None:
         """Moves the anchor, and sets this worker's weights to it.
 
         Buffers get the plain mean, because an outer step could make a variance negative.
         """
         assert self._anchor is not None
-        parts = self.layout.split(summed)
+        parts = self.layout.split(self.vector)
         total = parts.samples.item()
         if blocks > 1:
             self.adam.note_global_average(self._means(parts.parameters, 1 / total))
-        self.adam.take_probes(parts.probe, total)
+        self.adam.take_probes(parts.probe, total, self._block)
         self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
-        scatter(self._anchor, self.layout.parameters)
+        scatter(self._anchor, self.layout.weights)
         self._set_buffers(parts, total)
         self._start, self._buffer_anchor = None, _finite(self._mean_buffers(parts, total))
 
     @torch.no_grad()
-    def commit_overlapped(self, summed: Tensor, blocks: int, sent: Tensor) -> None:
-        """Moves the anchor when training has gone on since the block contributed `sent` to the sum.
+    def commit_overlapped(self, blocks: int) -> None:
+        """Moves the anchor when training has gone on since `note_sent`.
 
         That later progress is kept, on top of a new starting point near the anchor. Buffers are not
         corrected, because that too could make a variance negative.
         """
         assert self._anchor is not None
-        parameters, parts, own = self.layout.parameters, self.layout.split(summed), self.layout.split(sent)
+        assert self._start is not None
+        weights, parts = self.layout.weights, self.layout.split(self.vector)
         total = parts.samples.item()
-        self.adam.take_probes(parts.probe, total)
+        self.adam.take_probes(parts.probe, total, self._block)
         mean = parts.parameters.div_(total)
-        weights_sent = own.parameters.div_(own.samples.item()).add_(self._origin)
-        start = torch.sub(weights_sent, self._anchor, out=self._start).sub_(mean).mul_(_DRIFT_KEPT)
+        # All of this is done in place, because a temporary would be another copy of the weights.
+        distance = self._start.sub_(self._anchor).sub_(mean)
         self.outer.step(self._anchor, mean, blocks)
-        self._start = start.add_(self._anchor)
-        torch._foreach_sub_(parameters, views(weights_sent.sub_(start), parameters))
+        correction = self.outer.beyond(mean, blocks).add_(distance, alpha=_DRIFT_KEPT - 1)
+        if weights:
+            torch._foreach_add_(weights, views(correction, weights))
+        distance.mul_(_DRIFT_KEPT).add_(self._anchor)
         self._buffer_anchor = _finite(self._mean_buffers(parts, total))
 
     def state_dict(self) -> dict[str, Any]:

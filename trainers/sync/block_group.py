@@ -3,6 +3,7 @@
 import os
 import sys
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class BlockGroup:
         self.sharded = bool(settings and settings.sharded)
         self.replicas = 1 if self.sharded else self.size
         """The copies of the model that the block holds."""
+        place = 0 if self.sharded else self.rank
+        self.share = Fraction(place, self.replicas), Fraction(place + 1, self.replicas)
+        """Where the part of a vector that this worker carries between blocks begins and ends."""
         self._settings = settings
         self._group: Any = None
         self._store: Any = None
@@ -71,6 +75,9 @@ class BlockGroup:
             self.wait(self.start_sum(tensor))
         return tensor
 
+    def start_sum_over_replicas(self, tensor: Tensor) -> Pending:
+        return None if self.sharded else self.start_sum(tensor)
+
     def start_sum(self, tensor: Tensor) -> Pending:
         return self._group.allreduce([tensor]) if self._group else None
 
@@ -78,15 +85,6 @@ class BlockGroup:
         """Copies the first worker's tensor to the others."""
         if self._group:
             self.wait(self._group.broadcast([tensor]))
-
-    def broadcast_bytes(self, payload: Tensor | None) -> Tensor:
-        size = torch.tensor([0 if payload is None else len(payload)], device=self.device)
-        self.broadcast(size)
-        if payload is None:
-            payload = torch.empty(int(size.item()), dtype=torch.uint8)
-        payload = payload.to(self.device)
-        self.broadcast(payload)
-        return payload.cpu()
 
     def wait(self, pending: Pending) -> None:
         try:

@@ -20,7 +20,7 @@ class GradientSum:
     def __init__(
         self, layout: VectorLayout, block: BlockGroup, vector: Tensor, unit: float, relay: Relay | None
     ) -> None:
-        self.vector = vector
+        self._vector = vector
         self.repeated = False
         """Whether a gradient came in twice in one backward pass, as under reentrant checkpointing."""
         self._layout = layout
@@ -61,7 +61,7 @@ class GradientSum:
 
     def _send_next(self) -> None:
         bucket = self._unsent.popleft()
-        self._layout.gather_gradients(self.vector, bucket, self._unit)
-        self._pending.append(self._block.start_sum(self.vector[bucket.span]))
+        self._layout.gather_gradients(self._vector, bucket, self._unit)
+        self._pending.append(self._block.start_sum_over_replicas(self._vector[bucket.span]))
         if self._relay:
             self._relay(bucket.span, self._pending[-1])

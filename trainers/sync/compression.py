@@ -24,17 +24,16 @@ class Compressor(ABC):
     feedback = False
     """Whether what it leaves out must be added to the next round's delta. If unbiased, it need not."""
 
-    def __init__(self) -> None:
-        self.random = torch.Generator()
-        """Seeded for each round and block. The global generator is the script's, which draws meanwhile."""
+    random: torch.Generator
+    """Seeded for each round and block. The global generator is the script's, which draws meanwhile."""
 
     @abstractmethod
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         """Returns the sum of what all blocks sent, and this block's `values` as they were sent."""
 
 
-def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
-    """The spec's compressor, for a vector that is made of tensors of these shapes."""
+def compressor_for(sync: Sync, shapes: list[torch.Size], device: torch.device) -> Compressor:
+    """The spec's compressor, for a vector on this device that is made of tensors of these shapes."""
     makers: dict[str, Callable[[], Compressor]] = {
         "bf16": Bf16,
         "qsgd8": lambda: Qsgd(bits=8),
@@ -42,9 +41,11 @@ def compressor_for(sync: Sync, shapes: list[torch.Size]) -> Compressor:
         "terngrad": lambda: TernGrad(shapes),
         "onebit": OneBit,
         "topk": lambda: TopK(sync.density),
-        "powersgd": lambda: PowerSgd(shapes, sync.rank),
+        "powersgd": lambda: PowerSgd(shapes, sync.rank, device),
     }
-    return makers[sync.compression]()
+    compressor = makers[sync.compression]()
+    compressor.random = torch.Generator(device)
+    return compressor
 
 
 class Bf16(Compressor):
@@ -67,7 +68,7 @@ class PackedCompressor(Compressor):
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
         packed, total = self.pack(values.float()), torch.zeros_like(values)
         for piece in transport.all_gather(packed):
-            decoded = self.unpack(piece, len(values))
+            decoded = self.unpack(piece.to(values.device), len(values))
             total += decoded
             if piece is packed:
                 own = decoded.to(values.dtype)
@@ -75,7 +76,7 @@ class PackedCompressor(Compressor):
 
     def _round(self, scaled: Tensor, levels: int) -> Tensor:
         """Rounds values within ±`levels` at random, without bias, to codes from 0 to twice `levels`."""
-        noise = torch.rand(scaled.shape, generator=self.random)
+        noise = torch.rand(scaled.shape, generator=self.random, device=scaled.device)
         return scaled.nan_to_num_(0).add_(noise).add_(levels).clamp_(0, 2 * levels).to(torch.uint8)
 
 
@@ -83,7 +84,6 @@ class Qsgd(PackedCompressor):
     """Rounds at random to evenly spaced levels, up to the largest magnitude in the bucket."""
 
     def __init__(self, bits: int) -> None:
-        super().__init__()
         self._bits, self._levels = bits, 2 ** (bits - 1) - 1
 
     def pack(self, values: Tensor) -> Tensor:
@@ -102,7 +102,6 @@ class TernGrad(PackedCompressor):
     """Clips each tensor at 2.5 times its root mean square, and rounds at random to ± that or to 0."""
 
     def __init__(self, shapes: list[torch.Size]) -> None:
-        super().__init__()
         self._sizes = [shape.numel() for shape in shapes if shape.numel()]
 
     def pack(self, values: Tensor) -> Tensor:
@@ -116,7 +115,7 @@ class TernGrad(PackedCompressor):
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         scales, codes = _split(packed, len(self._sizes))
         values = _unpack_bits(codes, 2)[:size].float().sub_(1)
-        torch._foreach_mul_(values.split_with_sizes(self._sizes), scales.tolist())
+        torch._foreach_mul_(values.split_with_sizes(self._sizes), scales.unbind())
         return values
 
 
@@ -147,7 +146,6 @@ class TopK(PackedCompressor):
     feedback = True
 
     def __init__(self, density: float) -> None:
-        super().__init__()
         self._density = density
 
     def pack(self, values: Tensor) -> Tensor:
@@ -156,7 +154,7 @@ class TopK(PackedCompressor):
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         values, places = _split(packed, math.ceil(self._density * size))
-        return torch.zeros(size).index_put_((places.clone().view(_index_type(size)),), values)
+        return values.new_zeros(size).index_put_((places.clone().view(_index_type(size)),), values)
 
 
 class PowerSgd(Compressor):
@@ -167,12 +165,11 @@ class PowerSgd(Compressor):
 
     feedback = True
 
-    def __init__(self, shapes: list[torch.Size], rank: int) -> None:
-        super().__init__()
+    def __init__(self, shapes: list[torch.Size], rank: int, device: torch.device) -> None:
         self._shapes = shapes
         same_everywhere = torch.Generator().manual_seed(0)
         self._right = {
-            index: torch.randn(shape[1:].numel(), rank, generator=same_everywhere)
+            index: torch.randn(shape[1:].numel(), rank, generator=same_everywhere).to(device)
             for index, shape in enumerate(shapes)
             if len(shape) > 1 and 2 * rank * (shape[0] + shape[1:].numel()) < shape.numel()
         }

@@ -6,11 +6,10 @@ The coordinator's half, in `service/coordinator/rounds/discipline.py`, chooses e
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 
-from torch import Tensor
-
 from shoal.protocol import messages as m
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.sync.exchange import Exchanger
+from shoal.trainers.sync.transport_thread import Deltas
 
 
 class SyncStrategy(ABC):
@@ -22,8 +21,8 @@ class SyncStrategy(ABC):
         self._position = position
         self._open_rounds = open_rounds
         """The worker's uncommitted rounds, oldest first, with this one among them."""
-        self._contribution: Tensor | None = None
-        """The block's sum. It stays None on a worker that has nobody to average with."""
+        self._contributed = False
+        """It stays False on a worker that has nobody to average with."""
 
     @abstractmethod
     def begin(self, order: m.Train) -> None: ...
@@ -66,32 +65,32 @@ class ExactSync(SyncStrategy):
         self.begin(order)  # The script may have frozen or thawed parameters since the round began.
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
-        if order.membership.workers == 1:
+        if order.membership.replicas == 1:
             return nullcontext()
-        return self._exchanger.sending_gradients(self._averager.vector("contribution"), order.membership)
+        return self._exchanger.sending_gradients(order.membership)
 
     def commits_own_gradient(self, order: m.Train) -> bool:
         return self._exchanger.is_alone(order.membership)
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sums afresh, because the gradients have taken in a lost block's samples.
-        self._contribution = None
-        with self._exchanger.timing("block_averaging" if self._block.size > 1 else "global_averaging"):
-            if not self._exchanger.is_alone(order.membership):
-                vector = self._averager.vector("contribution")
-                self._contribution = self._exchanger.sum_gradients(vector, order.membership)
+        self._exchanger.use(order.membership)
+        self._contributed = not self._exchanger.is_alone(order.membership)
+        if self._contributed:
+            with self._exchanger.summing():
+                self._exchanger.sum_gradients(order.membership)
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:
         if order.rates and order.rates != self._stepper.rates:
             self._stepper.use_rates(order.rates)
-        if self._contribution is None:
+        if not self._contributed:
             self._averager.forget(buffers=True)
             with self._exchanger.stopwatch.during("compute"):
                 self._stepper.step_alone(may_wait=True)
         else:
-            summed = self._exchanger.take_sum(self._contribution)
-            status, tally = self._averager.take_gradients(summed, commit=True)
+            self._exchanger.take_sum()
+            status, tally = self._averager.take_gradients(commit=True)
             with self._exchanger.stopwatch.during("compute"):
                 self._stepper.step(status, tally)
 
@@ -106,12 +105,12 @@ class LocalSgdSync(SyncStrategy):
         if self._needs_anchor(order.membership):
             self._exchanger.update_layout()
             self._averager.hold_anchor()
-        self._averager.adam.begin_round(order.membership.workers, self._averager.layout.parameters)
+        self._averager.adam.begin_round(order.membership.replicas, self._averager.layout.parameters)
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
         if not self._averages_gradients(order):
             return nullcontext()
-        return self._exchanger.sending_gradients(self._scratch(), None)
+        return self._exchanger.sending_gradients(None)
 
     def end_stage(self, order: m.Train, step: int, stage: int) -> bool:
         exchanger, stepper, tally = self._exchanger, self._stepper, self._stepper.tally
@@ -125,68 +124,75 @@ class LocalSgdSync(SyncStrategy):
                 stepper.step_alone(may_wait=False, divisor_of=divisor_of)
             return bool(tally.optimizers)
         with exchanger.timing("block_averaging"):
-            summed = exchanger.sum_gradients(self._scratch(), None)
-            status, tally = self._averager.take_gradients(summed, divisor_of=divisor_of)
+            exchanger.sum_gradients(None)
+            status, tally = self._averager.take_gradients(divisor_of=divisor_of)
         with self._averager.adam.stepping():
             stepper.step(status, tally)
         return bool(tally.optimizers)
 
     def end_step(self, order: m.Train, step: int) -> bool:
         due = (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps)
-        if due and self._block.size > 1 and not self._averages_gradients(order):
+        if due and self._block.replicas > 1 and not self._averages_gradients(order):
             with self._exchanger.timing("block_averaging"):
-                self._averager.sum_weights(self._scratch(), self._samples_since_block_average)
+                self._averager.sum_weights(self._samples_since_block_average)
             self._samples_since_block_average = 0
         return True
 
     def exchange(self, order: m.Exchange) -> None:
-        if self._contribution is None:  # A repeated exchange sends the same sum again.
-            with self._exchanger.timing("block_averaging" if self._block.size > 1 else "global_averaging"):
-                if self._needs_anchor(order.membership):
-                    self._contribution = self._averager.vector("contribution")
-                    self._averager.sum_weights(self._contribution, self._samples)
-        if self._contribution is not None:
-            self._exchanger.send_deltas(self._contribution, order.membership, self._position)
+        # A repeated exchange sums afresh, because the last may have left parts of its own sum in the vector.
+        self._exchanger.use(order.membership)
+        self._contributed |= self._needs_anchor(order.membership)
+        if self._contributed:
+            with self._exchanger.summing():
+                self._averager.sum_weights(self._samples)
+            self._exchanger.send_deltas(self._exchanger.deltas(), order.membership, self._position)
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:
-        if self._contribution is None:
+        if not self._contributed:
             self._averager.forget(buffers=True)
         else:
-            summed = self._exchanger.take_sum(self._contribution)
-            self._averager.commit_weights(summed, self._exchanger.blocks)
+            self._exchanger.take_sum()
+            self._averager.commit_weights(self._exchanger.blocks)
 
     def _averages_gradients(self, order: m.Train) -> bool:
         """Only the mean of gradients, not that of weights, makes Adam take the whole block's step."""
-        return self._block.size > 1 and order.plan.local_steps == 1
+        return self._block.replicas > 1 and order.plan.local_steps == 1
 
     def _needs_anchor(self, membership: m.Membership) -> bool:
         """Outer momentum acts even on the delta of a job's only worker."""
         return not (self._exchanger.is_alone(membership) and self._averager.outer.plain)
 
-    def _scratch(self) -> Tensor:
-        return self._averager.vector("contribution")
-
 
 class OverlappedSync(LocalSgdSync):
     """Local SGD in which the next round may be trained while this one's deltas travel."""
+
+    _deltas: Deltas | None = None
 
     def begin(self, order: m.Train) -> None:
         if self is self._open_rounds[0]:  # Otherwise the earlier round still needs its layout and anchor.
             super().begin(order)
         else:
-            self._averager.adam.begin_round(order.membership.workers, self._averager.layout.parameters)
+            self._averager.adam.begin_round(order.membership.replicas, self._averager.layout.parameters)
+
+    def exchange(self, order: m.Exchange) -> None:
+        # A repeated exchange sends the same sum again, because the weights have moved on.
+        self._exchanger.use(order.membership)
+        if self._deltas is None and self._needs_anchor(order.membership):
+            with self._exchanger.summing():
+                self._averager.sum_weights(self._samples)
+                self._averager.note_sent()
+                self._deltas, self._contributed = self._exchanger.lasting_deltas(), True
+        if self._deltas is not None:
+            self._exchanger.send_deltas(self._deltas, order.membership, self._position, keep=True)
+        self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:
-        if self is self._open_rounds[-1] or self._contribution is None:
+        if self is self._open_rounds[-1] or not self._contributed:
             super().commit(order)
         else:
-            summed = self._exchanger.take_sum(self._contribution, keep_contribution=True)
-            self._averager.commit_overlapped(summed, self._exchanger.blocks, self._contribution)
-
-    def _scratch(self) -> Tensor:
-        """An earlier round keeps its contribution until its commit, so that its exchange can be repeated."""
-        return self._averager.vector("contribution" if self is self._open_rounds[0] else "spare")
+            self._exchanger.take_sum()
+            self._averager.commit_overlapped(self._exchanger.blocks)
 
 
 STRATEGIES: dict[m.Discipline, type[SyncStrategy]] = {

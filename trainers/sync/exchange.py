@@ -1,24 +1,22 @@
-"""Moves a worker's vectors and state: within its block, and through its first worker to other blocks."""
+"""Moves a worker's vectors: within its block, and its share of them to the other blocks."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.seeds import Purpose, Seeds
-from shoal.trainers.state.encoding import to_bytes
-from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
-from shoal.trainers.sync.transport_thread import TransportThread
+from shoal.trainers.sync.link_stream import LinkStream
+from shoal.trainers.sync.transport_thread import Deltas, Stretch, TransportThread
 
 
 @dataclass
@@ -37,113 +35,130 @@ class Exchanger:
     _summing: GradientSum | None = None
     _sends_early: bool | None = None
     """Whether buckets may leave during a backward pass. The first pass is only watched, to find out."""
-    _residual: Tensor | None = None
+    _residual: Stretch | None = None
+    _on_host: dict[str, Stretch] = field(default_factory=dict)
+    _shared_spans: list[slice] = field(default_factory=list)
+    """The spans of the vector of which only this worker's share will hold the sum over all blocks."""
+    _summed: Stretch | None = None
+    """Where that share will be, if not in the vector."""
+
+    def __post_init__(self) -> None:
+        self._stream = LinkStream(self.block.device)
 
     def is_alone(self, membership: m.Membership) -> bool:
-        """A job's only worker has nothing to average. A check averages anyway, to test its memory use."""
-        return membership.workers == 1 and not self.coordinator.welcome.check
+        """A job's only replica has nothing to average. A check averages anyway, to test its memory use."""
+        return membership.replicas == 1 and not self.coordinator.welcome.check
 
     def update_layout(self) -> None:
         if self.averager.update_layout():
             self._residual = None
+            self._on_host.clear()
 
     def timing(self, activity: m.Activity) -> AbstractContextManager[None]:
         if self.block.device.type == "cuda" and self.coordinator.welcome.sync.auto:
             torch.cuda.current_stream().synchronize()  # Or the step's own kernels would count as averaging.
         return self.stopwatch.during(activity)
 
+    def summing(self) -> AbstractContextManager[None]:
+        """Wraps the making of the block's contribution to a round."""
+        return self.timing("block_averaging" if self.block.replicas > 1 else "global_averaging")
+
+    def use(self, membership: m.Membership) -> None:
+        """Call it before the vector is written: it takes that back from an earlier membership's exchange."""
+        if self._thread and self._thread.membership != membership:
+            self._thread.abandon()
+            self._thread = None
+
     # Gradients are summed over the block and, if a membership is given, over its other blocks too.
 
     @contextmanager
-    def sending_gradients(self, vector: Tensor, membership: m.Membership | None) -> Iterator[None]:
+    def sending_gradients(self, membership: m.Membership | None) -> Iterator[None]:
         """Wraps a step's last backward pass, so that gradients start on their way as they are computed."""
-        if self._sends_early is False:
+        # A shard's gradient is complete only when the pass is over.
+        if self._sends_early is False or self.block.sharded:
             yield
             return
-        self._summing = self._gradient_sum(vector, membership)
+        self._summing = self._gradient_sum(membership)
         with self._summing.watching(send=bool(self._sends_early)):
             yield
         self._sends_early = not self._summing.repeated
 
-    def sum_gradients(self, vector: Tensor, membership: m.Membership | None) -> Tensor:
-        """Sends the gradients that have not left yet, and returns the block's sum."""
-        summing, self._summing = self._summing or self._gradient_sum(vector, membership), None
-        return self.averager.sum_gradients(summing, self.stepper.tally)
+    def sum_gradients(self, membership: m.Membership | None) -> None:
+        """Sends the gradients that have not left yet."""
+        summing, self._summing = self._summing or self._gradient_sum(membership), None
+        self.averager.sum_gradients(summing, self.stepper.tally)
 
-    def _gradient_sum(self, vector: Tensor, membership: m.Membership | None) -> GradientSum:
-        layout, relay = self.averager.layout, None
-        if membership and len(membership.blocks) > 1 and self.block.rank == 0:
-            relay = partial(self._thread_for(membership).sum, layout, vector)
+    def _gradient_sum(self, membership: m.Membership | None) -> GradientSum:
+        layout, vector, relay = self.averager.layout, self.averager.vector, None
+        if membership:
+            self.use(membership)
+            self._shared_spans, self._summed = [], None
+            if len(membership.blocks) > 1:
+                relay = partial(self._thread_for(membership).sum_bucket, layout, vector)
+                self._shared_spans = [bucket.span for bucket in layout.buckets]
         return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
 
     # Between blocks.
 
-    def send_deltas(self, vector: Tensor, membership: m.Membership, position: int) -> None:
-        if self.block.rank or len(membership.blocks) == 1:
-            return
-        thread, layout = self._thread_for(membership), self.averager.layout
-        if self.coordinator.welcome.sync.compression == "none":
-            thread.sum(layout, vector)
-        else:
+    def deltas(self) -> Deltas:
+        """The block's sum, which the vector holds."""
+        vector = self.averager.vector
+        return Deltas(Stretch(vector), self.averager.layout.split(vector).samples.clone())
+
+    def lasting_deltas(self) -> Deltas:
+        """Like `deltas`, but out of the way of the sums that the block makes in the next round."""
+        deltas = self.deltas()
+        if self.block.replicas == 1:
+            return deltas
+        kept = self._host_share("sent")
+        kept.values.copy_(deltas.share.at(kept.span), non_blocking=True)
+        return deltas._replace(share=kept)
+
+    def send_deltas(
+        self, deltas: Deltas, membership: m.Membership, position: int, *, keep: bool = False
+    ) -> None:
+        """Unless the deltas are to be kept, the sum takes their place."""
+        layout, several = self.averager.layout, len(membership.blocks) > 1
+        target = self._host_share("summed") if keep and several else deltas.share
+        self._summed = None if target.values is self.averager.vector else target
+        self._shared_spans = [layout.whole] if several or self._summed else []
+        if several:
             seed = self.seeds.of(Purpose.COMPRESSION, position)
-            thread.sum_compressed(layout, vector, self._residual, seed)
+            self._thread_for(membership).sum_deltas(layout, deltas, target, self._residual, seed)
 
     def announce(self, order: m.Exchange) -> None:
-        """Has the coordinator told as soon as this block holds the sum of what all blocks have sent."""
+        """Has the coordinator told as soon as this worker holds its share of the sum over all blocks."""
         self.blocks = len(order.membership.blocks)
-        if self.block.rank:
-            return
         if self.blocks > 1:
             self._thread_for(order.membership).announce(order.round)
         else:
-            self._abandon_thread()
             self._residual = None  # It would be stale by the time that another block came.
             self.coordinator.send(m.Exchanged(order.membership.number, order.round))
 
-    def take_sum(self, contribution: Tensor, *, keep_contribution: bool = False) -> Tensor:
-        """At a commit, gives every worker of the block the sum over all blocks."""
-        if self.blocks == 1:
-            return contribution.clone() if keep_contribution else contribution
-        if self.block.rank:
-            summed = self.averager.vector("spare") if keep_contribution else contribution
-        else:
-            assert self._thread is not None
-            assert self._thread.received is not None
-            summed, self._residual = self._thread.received.to(self.block.device), self._thread.residual
-        self.block.broadcast(summed)
-        return summed
+    def take_sum(self) -> None:
+        """At a commit, fills the vector of every worker of the block with the sum over all blocks."""
+        layout, vector = self.averager.layout, self.averager.vector
+        if self._thread:
+            self._residual = self._thread.residual
+        if self._summed:
+            vector[self._summed.span].copy_(self._summed.values, non_blocking=True)
+        if self._shared_spans and self.block.replicas > 1:
+            # Shares differ in size, so they are gathered by one sum, to which the others add zeros.
+            for span in self._shared_spans:
+                own = layout.cut(span, *self.block.share)
+                vector[span.start : own.start].zero_()
+                vector[own.stop : span.stop].zero_()
+            self.block.wait(self.block.start_sum(vector))
 
-    def copy_state(self, order: m.CopyState, state: WorkerState) -> None:
-        # The script may have changed the weights since the last commit, and newcomers get them as they are.
-        self.averager.forget(buffers=False)
-        if self.block.rank:
-            return
-        done = m.StateCopied(order.membership.number)
-        if not order.receivers:
-            self.coordinator.send(done)
-            return
-        thread = self._thread_for(order.membership)
-        if self.block.name == order.membership.first:
-            tree = state.capture(only=order.parts)
-            thread.send(lambda: to_bytes(tree), order.receivers)
-        elif self.block.name in order.receivers:
-            thread.receive()
-        thread.confirm(done)
-
-    def take_state(self) -> Tensor | None:
-        """The state that the leader has sent. Only a block's first worker has it."""
-        if self._thread is None:
-            return None
-        received, self._thread.received = self._thread.received, None
-        return received
+    def _host_share(self, role: str) -> Stretch:
+        if role not in self._on_host:
+            layout = self.averager.layout
+            span = layout.cut(layout.whole, *self.block.share)
+            self._on_host[role] = Stretch.on_host(span, layout.dtype, pinned=self.block.device.type == "cuda")
+        return self._on_host[role]
 
     def _thread_for(self, membership: m.Membership) -> TransportThread:
-        if self._thread is None or self._thread.membership != membership:
-            self._abandon_thread()
-            self._thread = TransportThread(self.coordinator, membership, self.block.name)
+        self.use(membership)
+        if self._thread is None:
+            self._thread = TransportThread(self.coordinator, membership, self.block, self._stream)
         return self._thread
-
-    def _abandon_thread(self) -> None:
-        if self._thread:
-            self._thread.abandon()
-        self._thread = None

@@ -1,9 +1,15 @@
 """Where each of a model's tensors lies in the one flat vector that workers exchange."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from shoal.trainers.sharding.tensors import local
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20  # As in DDP: a small one starts the sending early.
 _SPARSE = 2.0**-20
@@ -35,6 +41,14 @@ class Bucket(NamedTuple):
     span: slice
 
 
+class Piece(NamedTuple):
+    """As much of the vector as goes between blocks at once, which bounds the memory that sending takes."""
+
+    span: slice
+    shapes: list[torch.Size]
+    """Those of the parameters in it, of which it may hold only some rows."""
+
+
 def views(vector: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     pieces = vector.split_with_sizes([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
@@ -54,7 +68,10 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
 
 
 class VectorLayout:
-    """Covers the parameters that are being trained and the buffers that a state dict holds, each once."""
+    """Covers the parameters that are being trained and the buffers that a state dict holds, each once.
+
+    Of a sharded tensor it covers this worker's shard.
+    """
 
     def __init__(
         self,
@@ -74,8 +91,9 @@ class VectorLayout:
         if any(parameter.is_complex() for parameter in parameters):
             raise TypeError("complex parameters cannot be averaged: store them with torch.view_as_real")
         double = any(tensor.dtype == torch.float64 for tensor in parameters + self.floats)
-        self._dtype = torch.float64 if double else torch.float32
+        self.dtype = torch.float64 if double else torch.float32
         self._device = device
+        self._shapes = [weight.shape for weight in self.weights]
         self._sizes = [
             sum(buffer.numel() for buffer in self.floats),
             sum(buffer.nbytes for buffer in self.integers),
@@ -83,10 +101,13 @@ class VectorLayout:
             1,
             2 + optimizers,
             probe,
-            sum(parameter.numel() for parameter in parameters),
+            sum(shape.numel() for shape in self._shapes),
         ]
+        self.whole = slice(0, sum(self._sizes))
+        self.integers_span = slice(self._sizes[0], sum(self._sizes[:2]))
         self.head = slice(0, sum(self._sizes[:-1]))
         """The span of the vector that holds everything but the parameters."""
+        self._starts = list(accumulate((shape.numel() for shape in self._shapes), initial=self.head.stop))
         self.buckets = self._cut_buckets()
         """The buckets come in the order of the backward pass. The last also holds the head."""
 
@@ -95,29 +116,68 @@ class VectorLayout:
         stop, end = len(self.parameters), sum(self._sizes)
         start = end
         for index in range(stop - 1, 0, -1):
-            start -= self.parameters[index].numel()
-            if (end - start) * self._dtype.itemsize >= (_BUCKET_BYTES if buckets else _FIRST_BUCKET_BYTES):
+            start -= self._shapes[index].numel()
+            if (end - start) * self.dtype.itemsize >= (_BUCKET_BYTES if buckets else _FIRST_BUCKET_BYTES):
                 buckets.append(Bucket(range(index, stop), slice(start, end)))
                 stop, end = index, start
         return [*buckets, Bucket(range(stop), slice(0, end))]
+
+    def cut(self, span: slice, start: Fraction, stop: Fraction) -> slice:
+        """What lies between two fractions of a span, in whole rows. The head goes with the first part."""
+        inner = self.past_head(span)
+        size = inner.stop - inner.start
+        first, last = (
+            self._row_start(inner.start + size * f.numerator // f.denominator) for f in (start, stop)
+        )
+        return slice(first if start else span.start, last)
+
+    def past_head(self, span: slice) -> slice:
+        return slice(max(span.start, self.head.stop), span.stop)
+
+    def pieces(self, span: slice) -> Iterator[Piece]:
+        size = span.stop - span.start
+        count = -(-size * self.dtype.itemsize // _BUCKET_BYTES)
+        for index in range(count):
+            part = self.cut(span, Fraction(index, count), Fraction(index + 1, count))
+            if part.start < part.stop:
+                yield Piece(part, list(self._shapes_in(self.past_head(part))))
+
+    def _row_start(self, offset: int) -> int:
+        index = bisect_right(self._starts, offset) - 1
+        if index == len(self._shapes):
+            return offset
+        return offset - (offset - self._starts[index]) % self._shapes[index][1:].numel()
+
+    def _shapes_in(self, span: slice) -> Iterator[torch.Size]:
+        for index in range(bisect_right(self._starts, span.start) - 1, len(self._shapes)):
+            if self._starts[index] >= span.stop:
+                return
+            row = self._shapes[index][1:]
+            if size := min(span.stop, self._starts[index + 1]) - max(span.start, self._starts[index]):
+                yield torch.Size([size // row.numel(), *row])
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The parameters' own memory. It is looked up each time, because FSDP may replace a shard."""
+        return [local(parameter) for parameter in self.parameters]
 
     # Buffers are averaged between two optimisers' turns, when the script may hold a graph that uses them.
     # Autograd would refuse that graph if it noticed the write, which it does not through `data`.
 
     @property
     def floats(self) -> list[Tensor]:
-        return [getattr(module, name).data for module, name in self._floats]
+        return [local(getattr(module, name)).data for module, name in self._floats]
 
     @property
     def integers(self) -> list[Tensor]:
-        return [getattr(module, name).data for module, name in self._integers]
+        return [local(getattr(module, name)).data for module, name in self._integers]
 
     def empty(self) -> Tensor:
-        return torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
+        return torch.empty(sum(self._sizes), dtype=self.dtype, device=self._device)
 
     def flatten(self, tensors: list[Tensor]) -> Tensor:
         size = sum(tensor.numel() for tensor in tensors)
-        return gather(torch.empty(size, dtype=self._dtype, device=self._device), tensors)
+        return gather(torch.empty(size, dtype=self.dtype, device=self._device), tensors)
 
     def split(self, vector: Tensor) -> VectorParts:
         return VectorParts(*vector.split_with_sizes(self._sizes))
@@ -135,12 +195,12 @@ class VectorLayout:
     @torch.no_grad()
     def gather_gradients(self, vector: Tensor, bucket: Bucket, scale: float) -> None:
         parameters = self.parameters[bucket.indices.start : bucket.indices.stop]
-        part = vector[max(bucket.span.start, self.head.stop) : bucket.span.stop]
-        for slot, parameter in zip(views(part, parameters), parameters, strict=True):
+        part = vector[self.past_head(bucket.span)]
+        for slot, parameter in zip(views(part, list(map(local, parameters))), parameters, strict=True):
             if parameter.grad is None:
                 slot.zero_()
             else:
-                slot.copy_(parameter.grad.to_dense())
+                slot.copy_(local(parameter.grad).to_dense())
         part.mul_(scale)
 
     def gather_used(self, parts: VectorParts) -> None:
@@ -150,11 +210,11 @@ class VectorLayout:
 
     def scatter_gradients(self, parts: VectorParts, users: list[float], scale: float) -> None:
         """A parameter that no worker used keeps no gradient, so the optimiser skips it as it would alone."""
-        slots = views(parts.parameters, self.parameters)
+        slots = views(parts.parameters, self.weights)
         for slot, parameter, used in zip(slots, self.parameters, users, strict=True):
             if 0 < used < 1:
                 parameter.grad = (slot * scale).to(parameter.dtype).to_sparse(1)
             elif used:
                 if parameter.grad is None or parameter.grad.is_sparse:
                     parameter.grad = torch.empty_like(parameter)
-                torch.mul(slot, scale, out=parameter.grad)
+                torch.mul(slot, scale, out=local(parameter.grad))

@@ -21,11 +21,21 @@ class OuterOptimizer:
         if self.plain:
             anchor.add_(delta)
             return
-        rate, momentum = (0.7, 0.9) if self._kind == "diloco" else (1.0, 1 - 1 / blocks)
+        rate, momentum = self._rate_and_momentum(blocks)
         if self._velocity is None or self._velocity.shape != delta.shape:
             self._velocity = torch.zeros_like(delta)
         self._velocity = self._velocity.to(delta.device).mul_(momentum).add_(delta)
         anchor.add_(delta, alpha=rate).add_(self._velocity, alpha=rate * momentum)
+
+    def beyond(self, delta: Tensor, blocks: int) -> Tensor:
+        """Overwrites the last step's delta with how much further than that the step went."""
+        if self._velocity is None or self.plain:
+            return delta.zero_()
+        rate, momentum = self._rate_and_momentum(blocks)
+        return delta.mul_(rate - 1).add_(self._velocity, alpha=rate * momentum)
+
+    def _rate_and_momentum(self, blocks: int) -> tuple[float, float]:
+        return (0.7, 0.9) if self._kind == "diloco" else (1.0, 1 - 1 / blocks)
 
     def state_dict(self) -> dict[str, Any]:
         return {"velocity": self._velocity}

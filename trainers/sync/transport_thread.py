@@ -1,126 +1,211 @@
-"""The thread on which a block's first worker uses the transport. Each membership gets a new one."""
+"""The thread on which a worker sums its lanes with the other blocks. Each membership gets a new one."""
 
 import queue
 import threading
 import time
 from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shoal.protocol.lanes import Lane, lanes_of
 from shoal.protocol.messages import Exchanged, Membership, TransportFailed
 from shoal.trainers.coordinator_client import CoordinatorClient
-from shoal.trainers.sync.block_group import Pending
+from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.compression import Compressor, compressor_for
-from shoal.trainers.sync.layout import VectorLayout
+from shoal.trainers.sync.layout import Piece, VectorLayout
+from shoal.trainers.sync.link_stream import LinkStream
 from shoal.trainers.sync.transport import Transport, connect
 
 
+class Stretch(NamedTuple):
+    """A part of the flat vector, which is read and written by the whole vector's offsets."""
+
+    values: Tensor
+    start: int = 0
+
+    @staticmethod
+    def on_host(span: slice, dtype: torch.dtype, *, pinned: bool = False) -> "Stretch":
+        return Stretch(torch.empty(span.stop - span.start, dtype=dtype, pin_memory=pinned), span.start)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+    def at(self, span: slice) -> Tensor:
+        return self.values[span.start - self.start : span.stop - self.start]
+
+
+class Deltas(NamedTuple):
+    """What a worker sends of its block's sum of deltas."""
+
+    share: Stretch
+    samples: Tensor
+    """The block's, which only the first lane has in its share."""
+
+
+class _Abandoned(Exception):
+    pass
+
+
 class TransportThread:
-    """Each method queues a task and returns at once. The thread does the tasks in order.
+    """Each method queues tasks and returns at once. The thread does the tasks in order.
 
     Nothing interrupts a Gloo collective whose peer has frozen. So the training thread never waits for one: it
-    waits for the coordinator, and on a new membership it abandons this thread and its scratch space.
+    waits for the coordinator, and on a new membership it abandons this thread. Collectives work on copies, a
+    piece at a time, and an abandoned thread no longer writes them back.
     """
 
-    def __init__(self, coordinator: CoordinatorClient, membership: Membership, block: str) -> None:
+    def __init__(
+        self, coordinator: CoordinatorClient, membership: Membership, block: BlockGroup, stream: LinkStream
+    ) -> None:
         self.membership = membership
-        self.received: Tensor | None = None
-        """The latest sum over all blocks, or the state that the leader has sent."""
-        self.residual: Tensor | None = None
-        """What compression left out of this block's part of the latest sum."""
+        self.residual: Stretch | None = None
+        """What compression left out of this worker's share of the latest sum."""
         self._coordinator = coordinator
+        self._block = block
+        self._stream = stream
         self._ranks = {name: rank for rank, name in enumerate(membership.blocks)}
-        self._rank = self._ranks[block]
+        self._rank = self._ranks[block.name]
+        self._lanes = [lane for lane in lanes_of(membership) if lane.carrier(block.size) == block.rank]
+        self._transports: dict[Lane, Transport] = {}
         self._layout: VectorLayout | None = None
-        self._scratch = torch.empty(0)
-        self._compressor: Compressor | None = None
+        self._compressors: dict[int, Compressor] = {}
         self._busy_s = 0.0
-        self._tasks: queue.SimpleQueue[Callable[[Transport], object] | None] = queue.SimpleQueue()
+        self._writing = threading.Lock()
+        self._abandoned = False
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         coordinator.addresses.retire_before(membership.number)
         threading.Thread(target=self._work, name=f"transport-{membership.number}", daemon=True).start()
 
-    def sum(
-        self, layout: VectorLayout, vector: Tensor, span: slice = slice(None), pending: Pending = None
+    def sum_bucket(self, layout: VectorLayout, vector: Tensor, span: slice, pending: Pending) -> None:
+        """Sums this worker's share of the span in place, once the block's own sum has filled it."""
+        self._follow(pending)
+        self._tasks.put(partial(self._sum_span, layout, span, Stretch(vector), Stretch(vector)))
+
+    def sum_deltas(
+        self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
     ) -> None:
-        """Sums a copy of a span of the vector over all blocks, once `pending` has filled it."""
-        scratch = self._scratch_for(layout, vector)
-
-        def task(transport: Transport) -> None:
-            if pending:
-                pending.wait()
-            scratch[span].copy_(vector[span])
-            if self._rank and not span.start:
-                layout.split(scratch).integers.zero_()  # Integer buffers are copied from the first block.
-            transport.all_reduce(scratch[span])
-
-        self._tasks.put(task)
-
-    def sum_compressed(
-        self, layout: VectorLayout, vector: Tensor, residual: Tensor | None, seed: int
-    ) -> None:
-        """Like `sum`, for the whole vector. Only the parameters' deltas are compressed."""
-        self.sum(layout, vector, layout.head)
-        parts = layout.split(self._scratch)
-        sync, shapes = self._coordinator.welcome.sync, [parameter.shape for parameter in layout.parameters]
-        compressor = self._compressor = self._compressor or compressor_for(sync, shapes)
-
-        def task(transport: Transport) -> None:
-            # Taken as a share of the mean, a residual is worth as much in a short round as in a long one.
-            samples = parts.samples.item()
-            share = parts.parameters.copy_(layout.split(vector).parameters).div_(samples)
-            if residual is not None:
-                share += residual
-            compressor.random.manual_seed(seed + self._rank)  # Blocks must round differently.
-            mean, sent = compressor.sum(share, transport)
-            self.residual = share - sent if compressor.feedback else None
-            torch.mul(mean, samples, out=parts.parameters)
-
-        self._tasks.put(task)
+        """Sums this worker's share of the whole vector. Only the parameters' deltas are compressed."""
+        self._follow(None)
+        if self._coordinator.welcome.sync.compression == "none":
+            self._tasks.put(partial(self._sum_span, layout, layout.whole, deltas.share, target))
+        else:
+            self._tasks.put(partial(self._sum_compressed, layout, deltas, target, residual, seed))
 
     def announce(self, round: int) -> None:
         """Tells the coordinator when the sums that have been queued are here."""
 
-        def task(transport: Transport) -> None:
-            number = self.membership.number
-            self._coordinator.send(Exchanged(number, round, self._busy_s, transport.sent_bytes))
-            self._busy_s, transport.sent_bytes = 0, 0
+        def task() -> None:
+            transports = self._transports.values()
+            sent_bytes = sum(transport.sent_bytes for transport in transports)
+            self._coordinator.send(Exchanged(self.membership.number, round, self._busy_s, sent_bytes))
+            self._busy_s = 0
+            for transport in transports:
+                transport.sent_bytes = 0
 
+        self._tasks.put(self._stream.drain)
         self._tasks.put(task)
-
-    def send(self, payload: Callable[[], Tensor], blocks: list[str]) -> None:
-        ranks = [self._ranks[block] for block in blocks]
-        self._tasks.put(lambda transport: transport.send_bytes(payload(), ranks))
-
-    def receive(self) -> None:
-        """Puts what the first block sends in `received`."""
-
-        def task(transport: Transport) -> None:
-            self.received = transport.receive_bytes(0)
-
-        self._tasks.put(task)
-
-    def confirm(self, done: object) -> None:
-        """Sends the coordinator a message once the blocks are connected and the earlier tasks are done."""
-        self._tasks.put(lambda _: self._coordinator.send(done))
 
     def abandon(self) -> None:
+        """From its return on, the vectors that this thread was given are the caller's again."""
+        with self._writing:
+            self._abandoned = True
+        self._stream.hand_back()
         self._tasks.put(None)
 
-    def _scratch_for(self, layout: VectorLayout, vector: Tensor) -> Tensor:
-        if layout is not self._layout:
-            self._layout, self._compressor = layout, None
-            self._scratch = torch.empty(vector.shape, dtype=vector.dtype, pin_memory=vector.is_cuda)
-        self.received = self._scratch
-        return self._scratch
+    def _follow(self, pending: Pending) -> None:
+        """Has later tasks wait for the work that this thread has begun, which is none of the link's time."""
+        mark = self._stream.mark()
+
+        def task() -> None:
+            started = time.monotonic()
+            self._stream.follow(mark, pending)
+            self._busy_s -= time.monotonic() - started
+
+        self._tasks.put(task)
+
+    def _ends(self, lane: Lane) -> tuple[Fraction, Fraction]:
+        return (Fraction(0), Fraction(1)) if self._block.sharded else (lane.start, lane.stop)
+
+    # On the thread.
 
     def _work(self) -> None:
-        """The transport lives and dies on this thread, because letting go of one can block."""
+        """The transports live and die on this thread, because letting go of one can block."""
         try:
-            transport = connect(self._coordinator, self.membership, self._rank)
-            while task := self._tasks.get():
-                started = time.monotonic()
-                task(transport)
-                self._busy_s += time.monotonic() - started
+            with self._stream.current():
+                for lane in self._lanes:
+                    self._transports[lane] = connect(self._coordinator, self.membership, lane, self._rank)
+                while task := self._tasks.get():
+                    started = time.monotonic()
+                    task()
+                    self._busy_s += time.monotonic() - started
+        except _Abandoned:
+            pass
         except Exception as error:  # Without an answer the job would wait for this block for ever.
             self._coordinator.send(TransportFailed(self.membership.number, str(error)[:300]))
+        finally:
+            self._transports.clear()
+
+    def _sum_span(self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch) -> None:
+        for lane in self._lanes:
+            for piece in layout.pieces(layout.cut(span, *self._ends(lane))):
+                self._write(target, piece.span, self._sum(layout, piece.span, source, self._transports[lane]))
+
+    def _sum(self, layout: VectorLayout, span: slice, source: Stretch, transport: Transport) -> Tensor:
+        values = source.at(span).clone()
+        if self._rank and not span.start:
+            values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
+        transport.all_reduce(values)
+        return values
+
+    def _sum_compressed(
+        self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
+    ) -> None:
+        self.residual = None
+        for lane in self._lanes:
+            transport, span = self._transports[lane], layout.cut(layout.whole, *self._ends(lane))
+            if not span.start:
+                self._write(target, layout.head, self._sum(layout, layout.head, deltas.share, transport))
+            samples = None
+            for piece in layout.pieces(layout.past_head(span)):
+                compressor = self._compressor_for(layout, piece)
+                # Blocks must round differently, and so must pieces.
+                compressor.random.manual_seed(seed + self._rank + len(self._ranks) * piece.span.start)
+                values = deltas.share.at(piece.span).to(self._block.device)
+                if not compressor.feedback:
+                    self._write(target, piece.span, compressor.sum(values, transport)[0])
+                    continue
+                # Taken as a share of the mean, a residual is worth as much in a short round as in a long one.
+                if samples is None:
+                    transport.all_reduce(samples := deltas.samples.clone())
+                values = values / samples
+                if residual:
+                    values += residual.at(piece.span).to(values.device)
+                mean, sent = compressor.sum(values, transport)
+                self._next_residual(layout).at(piece.span).copy_(values.sub_(sent))
+                self._write(target, piece.span, mean.mul_(samples))
+
+    def _next_residual(self, layout: VectorLayout) -> Stretch:
+        """It is kept on the host, since a device has less memory to spare."""
+        if self.residual is None:
+            span = layout.past_head(layout.cut(layout.whole, *self._block.share))
+            self.residual = Stretch.on_host(span, layout.dtype)
+        return self.residual
+
+    def _compressor_for(self, layout: VectorLayout, piece: Piece) -> Compressor:
+        if layout is not self._layout:
+            self._layout, self._compressors = layout, {}
+        if piece.span.start not in self._compressors:
+            sync = self._coordinator.welcome.sync
+            self._compressors[piece.span.start] = compressor_for(sync, piece.shapes, self._block.device)
+        return self._compressors[piece.span.start]
+
+    def _write(self, target: Stretch, span: slice, values: Tensor) -> None:
+        with self._writing:
+            if self._abandoned:
+                raise _Abandoned
+            target.at(span).copy_(values, non_blocking=True)

@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from task import BATCH, Settings, Task
 from timed_checks import time_checks
@@ -21,16 +22,14 @@ if params.pop("served", False):  # Each block's ranks start from 0, so the worke
     except FileExistsError:
         os.environ["RANK"] = "1"
 if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
-    prompt_sum = TransportThread.sum
+    prompt_sum = TransportThread._sum
 
-    def late_sum(
-        link: TransportThread, layout: VectorLayout, vector: Tensor, span: slice = slice(None), *rest: object
-    ) -> None:
+    def late_sum(link: TransportThread, layout: VectorLayout, span: slice, *rest: Any) -> Tensor:
         if not span.start:  # Once in each round.
-            link._tasks.put(lambda _: time.sleep(delay_s))
-        prompt_sum(link, layout, vector, span, *rest)
+            time.sleep(delay_s)
+        return prompt_sum(link, layout, span, *rest)
 
-    TransportThread.sum = late_sum
+    TransportThread._sum = late_sum
 if params.pop("time_checks", False):
     time_checks(Path(params["results"], f"{os.environ['RANK']}.checks"))
 

@@ -29,6 +29,7 @@ class Rounds:
         self.open: list[Round] = []
         self.dealt = 0
         self._unanswered: dict[WorkerId, deque[SampleLease]] = defaultdict(deque)
+        self._shares_held: defaultdict[str, dict[int, m.Exchanged]] = defaultdict(dict)
 
     @property
     def script_exiting(self) -> bool:
@@ -97,15 +98,21 @@ class Rounds:
         """Orders the oldest open round's exchange, for the first time or again."""
         round = self.open[0]
         round.exchanged.clear()
+        self._shares_held.clear()
         self.broadcast(m.Exchange(self.membership, round.number))
 
     def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: m.Trained) -> None:
         if skipped := self._unanswered[block.name, rank].popleft().note_work(rank, work):
             ledger.give_back(skipped)
 
-    def note_exchange(self, block: BlockHandle, done: m.Exchanged) -> None:
+    def note_exchange(self, block: BlockHandle, rank: int, done: m.Exchanged) -> None:
+        """A block holds the sum when each of its workers holds its share."""
         if self.open and (done.membership, done.round) == (self.membership.number, self.open[0].number):
-            self.open[0].exchanged[block.name] = done
+            (held := self._shares_held[block.name])[rank] = done
+            if len(held) == block.size:
+                link_s = max(one.link_s for one in held.values())
+                sent_bytes = sum(one.sent_bytes for one in held.values())
+                self.open[0].exchanged[block.name] = replace(done, link_s=link_s, sent_bytes=sent_bytes)
 
     @property
     def committable(self) -> bool:

@@ -57,7 +57,7 @@ def test_the_result_is_that_of_one_process(tmp_path, kind, blocks, block_rounds)
 
 
 def test_the_last_layer_leaves_before_the_first_has_its_gradient(tmp_path, monkeypatch):
-    local, real_sum = threading.local(), TransportThread.sum
+    local, real_sum = threading.local(), TransportThread.sum_bucket
 
     def noting_sum(*arguments):
         local.events.append("sent")
@@ -73,6 +73,6 @@ def test_the_last_layer_leaves_before_the_first_has_its_gradient(tmp_path, monke
                 loop.step(toy.loss(model, batch))
         return local.events
 
-    monkeypatch.setattr(TransportThread, "sum", noting_sum)
+    monkeypatch.setattr(TransportThread, "sum_bucket", noting_sum)
     for events in run_in_threads(tmp_path, train, [1, 1], sync={}).values:
         assert events == ["sent", "first layer", "sent"]

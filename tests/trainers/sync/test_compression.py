@@ -44,7 +44,9 @@ class ThreadTransport:
 
 
 def compressor(name, shapes, **options):
-    made = compressor_for(Sync(local_steps=2, compression=name, **options), list(map(torch.Size, shapes)))
+    made = compressor_for(
+        Sync(local_steps=2, compression=name, **options), list(map(torch.Size, shapes)), torch.device("cpu")
+    )
     made.random.manual_seed(0)
     return made
 
@@ -146,7 +148,7 @@ def test_what_was_sent_plus_the_residuals_is_all_that_was_learnt(tmp_path, name,
 
     sync = {"local_steps": 3, "compression": name, "rank": 1, "overlap": overlap, "balance": False}
     first, second = run_in_threads(tmp_path, train, [1, 1], sync=sync).values
-    held_back = sum(residuals)
+    held_back = sum(residual.values for residual in residuals)
     assert torch.equal(first, second)
     assert held_back.norm() > 1e-3
     torch.testing.assert_close(first + held_back, train(), rtol=0, atol=1e-12)

@@ -43,8 +43,8 @@ class Job:
                     }
                     work = m.Trained(sum(map(count, order.steps)), seconds, lr=lr)
                     self.rounds.note_work(self.ledger, block, rank, work)
-                done = m.Exchanged(self.rounds.membership.number, order.round, link_s, 100)
-                self.rounds.note_exchange(block, done)
+                    done = m.Exchanged(self.rounds.membership.number, order.round, link_s, 100)
+                    self.rounds.note_exchange(block, rank, done)
             round = self.rounds.commit(self.ledger)
             self.pacing.note_commit(round, self.rounds.membership)
         plan = self.pacing.plan(self.ledger, None)
@@ -112,4 +112,4 @@ def test_time_and_bytes_are_summed_over_workers():
     job = Job({"local_steps": 2}, blocks=(2, 1))
     job.train(5, block_s=0.001)
     assert job.pacing.time_s == pytest.approx({"compute": 0.3, "block_averaging": 0.015})
-    assert job.pacing.sent_bytes == 1000
+    assert job.pacing.sent_bytes == 1500
