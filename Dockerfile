@@ -7,12 +7,16 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 
+# An index of another CUDA build of torch. The default build is for CUDA 13, and needs driver 580 or later.
+ARG TORCH_INDEX=
+
 # The dependencies are gigabytes and seldom change, so they get a layer of their own.
 COPY pyproject.toml constraints.txt /opt/shoal/
 WORKDIR /opt/shoal
 RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
         > requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt
+    && pip install --constraint constraints.txt --requirement requirements.txt \
+        ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"}
 
 RUN --mount=target=/source pip install --no-deps /source
 

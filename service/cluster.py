@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Literal
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from shoal import wire
 from shoal.access_wire import Role
@@ -43,7 +44,8 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
                 holders[node_id].append(holder)
 
     offered = {node.id: scheduler_inputs.resources(node.offer) for node in nodes}
-    closed = scheduler_inputs.closed_nodes(nodes, time.time())
+    now = time.time()
+    closed = scheduler_inputs.closed_nodes(nodes, now)
     return from_row(
         wire.Cluster,
         cluster,
@@ -55,7 +57,7 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
                 node.offer,
                 capacity=offered[node.id],
                 in_use=used[node.id],
-                closed=_why_closed(caller, node, closed.get(node.id)),
+                closed=_why_closed(caller, node, closed.get(node.id)) or _describe_faults(caller, node, now),
                 blocks=holders[node.id],
             )
             for node in nodes
@@ -64,7 +66,7 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
 
 
 def patch(context: Context, caller: Caller, change: wire.ClusterPatch) -> wire.Cluster:
-    """Changes the policy, the autoscaler's pools and cap, or the prices, while jobs run."""
+    """Changes the policy, the autoscaler's pools and cap, or the prices, or reopens nodes."""
     caller.require_admin()
     with context.database.write() as session:
         cluster = session.scalars(select(tables.Cluster).with_for_update()).one()
@@ -78,7 +80,9 @@ def patch(context: Context, caller: Caller, change: wire.ClusterPatch) -> wire.C
             cluster.pools = change.pools
         if change.prices is not None:
             cluster.prices = cluster.prices.model_copy(update=change.prices.model_dump(exclude_unset=True))
-        if session.is_modified(cluster):
+        for prefix in change.reopen:
+            _reopen(session, prefix)
+        if change.reopen or session.is_modified(cluster):
             audit.record(
                 session, caller, "cluster.update", None, "cluster", change.model_dump_json(exclude_unset=True)
             )
@@ -92,6 +96,22 @@ def checked_policy(name: str) -> str:
     except ValueError as error:
         raise Invalid(str(error)) from None
     return name
+
+
+def _reopen(session: Session, prefix: str) -> None:
+    nodes = [node for node in session.scalars(select(tables.Node)) if node.id.startswith(prefix)]
+    nodes = [node for node in nodes if node.id == prefix] or nodes
+    if len(nodes) != 1:
+        raise Invalid(f"{'Several nodes have' if nodes else 'No node has'} an id that begins {prefix!r}.")
+    nodes[0].faults, nodes[0].losses, nodes[0].avoided_until = [], [], 0
+
+
+def _describe_faults(caller: Caller, node: tables.Node, now: float) -> str | None:
+    faults, to_all = node.recent_faults(now), node.closes_to(None, now)
+    if not (visible := [fault for fault in faults if caller.has(Role.VIEWER, fault.tenant)]):
+        return "Its hardware has failed lately." if to_all else None
+    last, whom = visible[-1], "every tenant" if to_all else f"tenant {visible[-1].tenant}"
+    return f"Closed to {whom}, since its hardware seems to have failed in job {last.job}: {last.reason}"
 
 
 def _why_closed(caller: Caller, node: tables.Node, reason: str | None) -> str | None:

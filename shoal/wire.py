@@ -346,6 +346,9 @@ class ClusterPatch(Section):
     max_nodes: int | None = Field(None, ge=0, le=100_000)
     pools: list[Pool] | None = None
     prices: Prices | None = None
+    reopen: list[Annotated[str, Field(min_length=1)]] = Field(
+        default=[], max_length=1000, description="Nodes whose failures to forget, by the start of their ids."
+    )
 
 
 class Cluster(Reply):

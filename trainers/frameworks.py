@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from shoal.protocol.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import GPU_UNUSABLE, read_worker_settings
 
 
 def first_workers() -> int:
@@ -20,3 +20,18 @@ def device() -> torch.device:
     gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(gpu)
     return gpu
+
+
+def why_not_on_gpu() -> str:
+    """For a worker that has a GPU and is about to train without it. Raises unless its script chose so."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "The script has chosen to train on the CPU, but the job holds GPUs. Set workers.gpus to 0."
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise RuntimeError(
+            f"torch {torch.__version__} has no CUDA. Install one that has, or set workers.gpus to 0"
+        )
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        raise RuntimeError(f"{GPU_UNUSABLE} with torch {torch.__version__}: {error}") from None
+    raise RuntimeError(f"{GPU_UNUSABLE}: torch {torch.__version__} finds none")

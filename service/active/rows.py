@@ -238,7 +238,7 @@ class ActiveRows:
         nodes = {node_id: node for node_id, node in self.nodes.items() if node_id in offers}
         for node_id, offer in offers.items():
             if node_id not in nodes:
-                nodes[node_id] = tables.Node(id=node_id, losses=[], avoided_until=0)
+                nodes[node_id] = tables.Node(id=node_id, losses=[], avoided_until=0, faults=[])
                 self.session.add(nodes[node_id])
             nodes[node_id].offer = offer
         self.nodes = nodes

@@ -20,6 +20,7 @@ from shoal.service.coordinator.control import (
     TrainingStatus,
 )
 from shoal.service.coordinator.outbox import Clock, Outbox
+from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
 from shoal.service.coordinator.status import block_status, training_status
 from shoal.service.coordinator.training import TrainingController
@@ -52,7 +53,9 @@ class Attempt:
         self._warnings: set[str] = set()
         self._ticked_at = clock()
         self._early_exits = 0
-        self._failures = BlockFailures(clock, settings.silence_s)
+        self._has_gpus = bool(settings.spec.workers.gpus)
+        self._overdue = OverdueBlocks(settings.spec.hang_after_s)
+        self._failures = BlockFailures(clock, settings.silence_s, self._has_gpus, self._overdue)
         self._script = None if settings.newest_checkpoint else ScriptMonitor(settings.spec, self._outbox)
         """None once the job is known to have a session."""
 
@@ -74,7 +77,8 @@ class Attempt:
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
-        worker.send(m.Welcome(self._training.rounds.sync, leads, refusal, spec.checkpoints.best, spec.check))
+        sync = self._training.rounds.sync
+        worker.send(m.Welcome(sync, leads, refusal, spec.checkpoints.best, spec.check, gpus=self._has_gpus))
         block.workers.setdefault(hello.rank, worker)
 
     def _refusal(self, hello: m.Hello, block: BlockHandle, training: TrainingController) -> str | None:
@@ -102,13 +106,16 @@ class Attempt:
                 self._notice(block, f"worker {rank} was sent SIGTERM", _GRACE_S)
             case m.NodeUnfit(reason):
                 self._failures.lose(block, reason)
+            case m.Moving():
+                self._overdue.note_moving(name)
+                return
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
             case m.CopyFailed(copy, error) if training.copying.is_current(copy):
                 self._failures.lose(block, f"it could not copy the job's state: {error}")
             case m.TransportFailed(membership, error) if membership == training.rounds.membership.number:
-                self._failures.transport_failed(training, error)
+                self._failures.transport_failed(training, block, rank, error)
             case _:
                 training.handle(block, rank, message)
         self._advance()
@@ -144,6 +151,7 @@ class Attempt:
                 return
             case s.Printed(lines):
                 self._outbox.log(name, rank, lines)
+                self._failures.command_printed(block, rank, lines)
                 if self._script:
                     self._script.note_activity()
                 return
@@ -162,8 +170,8 @@ class Attempt:
                 self._failures.command_exited(block, rank, message)
                 if block.out is None and len(block.exits) == block.size:
                     self._finished_without_loop(block)
-            case s.Closing(error, outputs_stored):
-                supervisor.over, supervisor.error, supervisor.outputs_stored = True, error, outputs_stored
+            case s.Closing(error):
+                supervisor.note_closing(message, has_gpus=self._has_gpus)
                 if supervisor.exit is None:
                     self._failures.lose(block, error or f"worker {rank} was not started")
         self._advance()
@@ -248,6 +256,7 @@ class Attempt:
         """Call it every `TICK_S`."""
         now = self._clock()
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
+        self._failures.check_progress(now - self._ticked_at - deaf_s)
         self._ticked_at = now
         if self._script:
             self._script.tick(deaf_s)

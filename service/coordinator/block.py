@@ -2,20 +2,25 @@
 
 import re
 import signal
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from shoal.protocol.messages import Leave, Stop, ToWorker
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
-from shoal.service.coordinator.control import Ending
-from shoal.service.coordinator.supervision import Exited, Terminate
+from shoal.service.coordinator.control import Ending, HardwareFault
+from shoal.service.coordinator.hardware import Symptom, symptom_in
+from shoal.service.coordinator.supervision import Closing, Exited, Terminate
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
 _SELF_EXIT_S = 5.0
 """How long a broken block's other commands may take to exit by themselves, and so to show the first cause."""
 KILL_GRACE_S = 3.0
 _TRACEBACK = "Traceback (most recent call last)"
+_MOST_ERROR_CHARS = 16_000
+_ABORTING = "terminate called"
+_LAUNCHER_ERROR = re.compile(r"ChildFailedError|ProcessExitedException")
 _CAUSED_BY_SIGTERM = re.compile(
     r"sigterm|terminat|signal|interrupt|exited unexpectedly|BrokenProcessPool|Connection (reset|closed)",
     re.IGNORECASE,
@@ -49,11 +54,36 @@ class SupervisorHandle:
     outputs_stored: bool = True
     over: bool = False
     """Whether it has closed, or is presumed dead."""
+    printed: deque[str] = field(default_factory=lambda: deque(maxlen=200))
+    symptom: Symptom | None = None
+
+    def note_closing(self, closing: Closing, *, has_gpus: bool) -> None:
+        self.over, self.error, self.outputs_stored = True, closing.error, closing.outputs_stored
+        exit, printed = self.exit, list(self.printed)
+        self.printed.clear()
+        if exit is None or exit.code == 0 or (exit.code < 0 and exit.code != -signal.SIGABRT):
+            return
+        lines = (self.error or "").splitlines()
+        # C++ prints its error first, and then more frames than the last lines hold.
+        if exit.code < 0 and (starts := [at for at, line in enumerate(printed) if _ABORTING in line]):
+            lines = printed[starts[-1] :]
+            self.error = "\n".join(lines)[:_MOST_ERROR_CHARS]
+        by_launcher = _LAUNCHER_ERROR.search(self.error or "")
+        # After a CUDA error finalisers fail too, and the last traceback may be one of theirs.
+        masked = by_launcher or any(line.startswith("Exception ignored") for line in printed)
+        symptom = symptom_in(printed if masked and exit.code > 0 else lines, has_gpus=has_gpus)
+        # In these cases a failed collective is the consequence of something else.
+        if symptom and (symptom.of == "device" or not (by_launcher or exit.code == EXIT_CUT_OFF)):
+            self.symptom = symptom
 
     @property
     def clean(self) -> bool:
         """Whether nothing has gone wrong so far."""
         return not (self.exit.code or self.error) if self.exit else not self.over
+
+    @property
+    def failed_by_itself(self) -> bool:
+        return self.exit is not None and not self.exit.terminated and self.exit.code not in (0, EXIT_CUT_OFF)
 
     @property
     def raised_own_error(self) -> bool:
@@ -82,6 +112,8 @@ class BlockHandle:
     reason: str = ""
     external_fault: bool = False
     """Whether something outside broke it. Errors that its workers then raise are not the script's fault."""
+    found_fault: HardwareFault | None = None
+    """A fault that was seen while its commands were running."""
     stopping: bool = False
     """Its script has no session, and has been told to stop by SIGTERM. Dying of that is finishing."""
     terminate_at: float | None = None
@@ -95,7 +127,39 @@ class BlockHandle:
         return [range(self.size)] if self.sharded else [range(rank, rank + 1) for rank in range(self.size)]
 
     @property
+    def fault(self) -> HardwareFault | None:
+        """Set if the block seems to have been lost to its hardware."""
+        if self.found_fault or self.out == "dismissed":
+            return self.found_fault
+        collective = None
+        for rank in self.exits:
+            supervisor = self.supervisors[rank]
+            if symptom := supervisor.symptom:
+                # A collective may have failed for any of its ranks.
+                blamed = rank if symptom.of == "device" else None
+                fault = HardwareFault(blamed, f"worker {rank}: {symptom.line}", self._error_of(rank))
+                if symptom.of == "device":
+                    return fault
+                collective = collective or fault
+            elif supervisor.failed_by_itself:
+                return None
+        explained = self.external_fault or self.stopping or self._one_exited_cleanly
+        return collective if self.ended and not explained else None
+
+    @property
+    def _one_exited_cleanly(self) -> bool:
+        return any(one.exit == Exited(0, terminated=False) for one in self.supervisors.values())
+
+    def _error_of(self, rank: int) -> str:
+        supervisor = self.supervisors[rank]
+        assert supervisor.exit is not None
+        ending = f"Block {self.name}: {describe_exit(rank, supervisor.exit)}"
+        return "\n\n".join(filter(None, [supervisor.error, ending]))
+
+    @property
     def cause(self) -> str:
+        if fault := self.fault:
+            return fault.reason
         return self.reason or next((s.error for s in self.supervisors.values() if s.error), "")
 
     @property
@@ -167,20 +231,18 @@ class BlockHandle:
 
     def script_error(self) -> str | None:
         """The first error that is the script's own."""
-        if self.external_fault or self.out == "dismissed":
+        if self.external_fault or self.out == "dismissed" or self.fault:
             return None
-        for rank in self.exits:
+        # A worker whose collective has failed may well exit before the one that caused it.
+        for rank in sorted(self.exits, key=lambda rank: self.supervisors[rank].symptom is not None):
             supervisor = self.supervisors[rank]
             exit = supervisor.exit
             stopped = self.stopping and exit is not None and exit.terminated
             if stopped and not supervisor.raised_own_error:
                 return None  # The other ranks may fail for want of this one.
             if exit and (stopped or not exit.terminated) and exit.code not in (0, EXIT_CUT_OFF):
-                return "\n\n".join(
-                    filter(None, [supervisor.error, f"Block {self.name}: {describe_exit(rank, exit)}"])
-                )
-        exits = [supervisor.exit for supervisor in self.supervisors.values()]
-        if self.out == "broken" and self.entered_loop and Exited(0, terminated=False) in exits:
+                return self._error_of(rank)
+        if self.out == "broken" and self.entered_loop and self._one_exited_cleanly:
             return f"Block {self.name}: a worker's command exited in the middle of training"
         return None
 
@@ -190,6 +252,8 @@ class BlockHandle:
             return None
         if self.script_error():
             return "failed"
+        if self.fault and not self.was_stopped:
+            return "lost"
         if self.out == "dismissed":
             return "retired"
         if self.out == "finishing" and all(s.clean for s in self.supervisors.values()):

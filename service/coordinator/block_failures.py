@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from shoal.protocol.worker_settings import GPU_UNUSABLE
 from shoal.service.coordinator.block import BlockHandle, describe_exit
+from shoal.service.coordinator.control import HardwareFault
+from shoal.service.coordinator.hardware import fallback_in, symptom_in
 from shoal.service.coordinator.outbox import Clock
+from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.supervision import Exited
 from shoal.service.coordinator.training import TrainingController
 
@@ -14,6 +18,8 @@ _TRANSPORT_TRIES = 3
 class BlockFailures:
     clock: Clock
     silence_s: float
+    has_gpus: bool
+    overdue: OverdueBlocks
     training: TrainingController | None = None
     """None until a worker has built its `Loop`."""
     _transport_failures: tuple[int, int] = (0, 0)
@@ -31,6 +37,23 @@ class BlockFailures:
         # A block whose script missed a step must not lead, or all workers would copy its stale state.
         if training and (members := training.rounds.members) and members[0].name in training.state.behind:
             self.lose(members[0], "it had no samples in a step, and so could not take the lead")
+
+    def lose_to_hardware(self, block: BlockHandle, rank: int | None, reason: str) -> None:
+        if block.out is None:
+            block.found_fault = HardwareFault(rank, reason, f"Block {block.name}: {reason}")
+            self.lose(block, reason)
+
+    def command_printed(self, block: BlockHandle, rank: int, lines: list[str]) -> None:
+        if not (supervisor := block.supervisors[rank]).over:
+            supervisor.printed.extend(lines)
+        if self.has_gpus and (why := fallback_in(lines)):
+            self.lose_to_hardware(block, rank, f"worker {rank}: {GPU_UNUSABLE}: {why}")
+
+    def check_progress(self, elapsed_s: float) -> None:
+        if training := self.training:
+            for name, still_s in self.overdue.after(elapsed_s, training.rounds).items():
+                reason = f"it has not moved for {still_s:.0f} s, in a round that other blocks have finished"
+                self.lose_to_hardware(training.blocks[name], None, reason)
 
     def command_exited(self, block: BlockHandle, rank: int, exit: Exited) -> None:
         block.note_exit(rank, exit)
@@ -50,8 +73,15 @@ class BlockFailures:
                 self.lose(block, f"worker {rank} was silent for {silent_s:.1f} s")
                 supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
 
-    def transport_failed(self, training: TrainingController, error: str) -> None:
+    def transport_failed(
+        self, training: TrainingController, block: BlockHandle, rank: int, error: str
+    ) -> None:
         """The blocks try again. If that keeps failing in one round, the youngest is given up."""
+        symptom = symptom_in(error.splitlines(), has_gpus=self.has_gpus)
+        # Its link has failed because its own GPU has. NCCL may say the same of another block's.
+        if symptom and symptom.of == "device" and "nccl" not in error.lower():
+            self.lose_to_hardware(block, rank, f"worker {rank}: {symptom.line}")
+            return
         rounds = training.rounds
         # Timing out on a peer that is still computing is no sign of a broken link.
         if all(round.trained for round in rounds.open):

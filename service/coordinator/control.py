@@ -70,6 +70,17 @@ Ending = Literal["finished", "retired", "lost", "failed"]
 
 
 @dataclass(frozen=True)
+class HardwareFault:
+    """A block seems to have been lost to its hardware. That rests on what its script did and printed."""
+
+    rank: int | None
+    """The worker whose node is suspected, if one can be singled out."""
+    reason: str
+    error: str
+    """The job's error, should the fault follow it."""
+
+
+@dataclass(frozen=True)
 class BlockStatus:
     block: str
     state: BlockState
@@ -82,6 +93,7 @@ class BlockStatus:
     reason: str
     notice: str | None
     """Why it is being taken away. It retires by itself; its replacement is up to the control plane."""
+    fault: HardwareFault | None = None
 
 
 @dataclass(frozen=True)

@@ -39,4 +39,6 @@ def block_status(block: BlockHandle, training: TrainingController | None) -> Blo
         state = "ready" if block.ready else "starting"
         working = len(pids) == block.size and not (installing or (training and training.rounds.dealt))
     by_rank = [pid for _, pid in sorted(pids.items())]
-    return BlockStatus(block.name, state, by_rank, working, block.ending(), block.cause, block.notice)
+    ending = block.ending()
+    fault = block.fault if ending == "lost" else None
+    return BlockStatus(block.name, state, by_rank, working, ending, block.cause, block.notice, fault)

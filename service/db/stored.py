@@ -11,6 +11,8 @@ from pydantic import BeforeValidator
 
 BlockState = Literal["starting", "ready", "training", "ending", "ended"]
 
+FAULT_MEMORY_S = 3600
+
 
 @dataclass(frozen=True)
 class Node:
@@ -30,6 +32,33 @@ class Node:
     @property
     def why_closed(self) -> str | None:
         return self.mismatch or ("It is draining." if self.draining else None)
+
+
+@dataclass(frozen=True)
+class _Fault:
+    at: float
+
+    def is_recent(self, now: float) -> bool:
+        return now - self.at < FAULT_MEMORY_S
+
+
+@dataclass(frozen=True)
+class NodeFault(_Fault):
+    """The last time that a tenant's job lost a block to a node's hardware."""
+
+    tenant: str
+    job: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class JobFault(_Fault):
+    """One of a job's tries that has ended in a hardware fault."""
+
+    samples: int
+    nodes: list[str]
+    verdict: tuple[str, str] | None = None
+    """If the job is to be given up: the last fault's reason, and its whole error."""
 
 
 @dataclass(frozen=True)

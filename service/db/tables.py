@@ -59,6 +59,17 @@ class Node(Base):
     """The times at which it recently lost a block."""
     avoided_until: Mapped[float] = mapped_column("shunned_until", default=0)
     avoided_for: Mapped[str] = mapped_column("shunned_for", default="")
+    faults: Mapped[list[stored.NodeFault]] = mapped_column(
+        Json(list[stored.NodeFault]), default=list, server_default="[]"
+    )
+
+    def recent_faults(self, now: float) -> list[stored.NodeFault]:
+        return [fault for fault in self.faults if fault.is_recent(now)]
+
+    def closes_to(self, tenant: str | None, now: float) -> bool:
+        """A script can print any error, so it closes a node to others only if another tenant's agrees."""
+        tenants = {fault.tenant for fault in self.recent_faults(now)}
+        return tenant in tenants or len(tenants) > 1
 
 
 class Tenant(Base):
@@ -220,6 +231,9 @@ class Job(Submitted):
     """How many of its blocks or coordinators have been lost with no progress between the losses."""
     last_loss: Mapped[str] = mapped_column("last_setback", default="")
     retry_at: Mapped[float] = mapped_column(default=0)
+    faults: Mapped[list[stored.JobFault]] = mapped_column(
+        Json(list[stored.JobFault]), default=list, server_default="[]"
+    )
 
     # What the scheduler decided, and what its moves have cost.
     planned_workers: Mapped[int] = mapped_column(default=0)

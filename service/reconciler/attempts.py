@@ -4,7 +4,7 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Status
 from shoal.service.coordinator.plain_script.monitor import FINISHED
 from shoal.service.db import tables
-from shoal.service.reconciler import backoff, diagnosis
+from shoal.service.reconciler import backoff, diagnosis, hardware_faults
 from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import ClusterView
 from shoal.wire import JobState
@@ -25,6 +25,9 @@ def _end_if_over(rows: ActiveRows, job: tables.Job, view: ClusterView | None, po
     status = poll.status if poll.status and not poll.status.records.more else None
     if status and status.outcome:
         _record_outcome(rows, job, status)
+    elif status and (verdict := hardware_faults.give_up(rows, job)):
+        rows.end_attempt(job, "failed")
+        _fail_or_retry(rows, job, *verdict, job.spec.retries)
     elif attempt and view and (reason := _why_lost(attempt, view, poll, rows.now)):
         rows.add_event(job, "lost", f"Attempt {attempt.number} ended: {reason}.")
         backoff.count_job_loss(rows, job, reason, rows.assignments(job))
@@ -54,8 +57,12 @@ def _record_outcome(rows: ActiveRows, job: tables.Job, status: Status) -> None:
         reason = "The check passed." if job.spec.check else status.conclusion or reason
         rows.set_state(job, JobState.SUCCEEDED, reason)
         return
-    job.error, job.failures = status.error, job.failures + 1
     reason, retries = diagnosis.diagnose(status.error or "", job.spec.retries)
+    _fail_or_retry(rows, job, reason, status.error, retries)
+
+
+def _fail_or_retry(rows: ActiveRows, job: tables.Job, reason: str, error: str | None, retries: int) -> None:
+    job.error, job.failures, job.faults = error, job.failures + 1, []
     if job.failures > retries:
         rows.set_state(job, JobState.FAILED, reason)
     else:

@@ -13,7 +13,9 @@ _NODE_MEMORY_S = 600
 _SHORTEST_AVOIDANCE_S = 30
 
 
-def count_block_loss(rows: ActiveRows, assignment: tables.Assignment, reason: str) -> None:
+def count_block_loss(
+    rows: ActiveRows, assignment: tables.Assignment, reason: str, *, against_node: bool = True
+) -> None:
     """Counts the loss of a block against its job and its node, unless the block was to leave anyway."""
     if assignment.phase not in ("wanted", "superseded"):
         return
@@ -23,7 +25,7 @@ def count_block_loss(rows: ActiveRows, assignment: tables.Assignment, reason: st
     for superseded in rows.assignments(job, "superseded"):
         rows.set_phase(superseded, "wanted", "")
     # For a block that spans nodes, nobody knows which was to blame.
-    if len(set(assignment.nodes)) == 1 and (node := rows.nodes.get(assignment.nodes[0])):
+    if against_node and len(set(assignment.nodes)) == 1 and (node := rows.nodes.get(assignment.nodes[0])):
         _count_node_loss(node, reason, rows.now)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import BlockStatus, Status
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.reconciler import backoff, records, to_stored
+from shoal.service.reconciler import backoff, hardware_faults, records, to_stored
 from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import BlockView, ClusterView
 from shoal.service.telemetry import prometheus
@@ -88,8 +88,10 @@ def _record_block_status(
         took_s, assignment.launched_at = rows.now - assignment.launched_at, None
         job.start_cost_s = (min(took_s, START_DEADLINE_S) + (job.start_cost_s or took_s)) / 2
     if status.ending == "lost":
+        if status.fault and assignment.phase != "dead":
+            hardware_faults.record(rows, job, assignment, status.fault)
         if not rows.is_concluding(job):
-            backoff.count_block_loss(rows, assignment, status.reason)
+            backoff.count_block_loss(rows, assignment, status.reason, against_node=not status.fault)
         rows.kill(assignment, status.reason)
     if status.state == "ended":
         rows.end_assignment(assignment, keep_block=assignment.phase != "dead")
@@ -179,7 +181,10 @@ def _update_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None,
     elif block.idle_since is not None and seen:
         idle_s = rows.now - block.idle_since
         broken = seen.state == "dead" or (seen.state == "busy" and idle_s > _KILL_DEADLINE_S)
-        if broken or idle_s >= idle_block_s or any(not node or node.offer.why_closed for node in nodes):
+        closed = any(
+            not one or one.offer.why_closed or one.closes_to(block.tenant, rows.now) for one in nodes
+        )
+        if broken or closed or idle_s >= idle_block_s:
             rows.stop_block(block)
 
 

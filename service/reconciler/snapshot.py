@@ -10,6 +10,7 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
+from shoal.service.reconciler import hardware_faults
 from shoal.service.reconciler.curve_cache import CurveCache
 
 _SAVE_AND_RESTORE_S = 2.0
@@ -54,6 +55,8 @@ def _job(
     job = replace(
         job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, timings=timings
     )
+    if avoided := hardware_faults.avoided_by(rows, row, job):
+        job = replace(job, avoided=avoided)
     if row.start_cost_s is not None:
         restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))

@@ -425,7 +425,7 @@ class Client:
         return self._api.get(wire.Cluster, route("cluster"))
 
     def update_cluster(self, patch: wire.ClusterPatch) -> wire.Cluster:
-        """Changes the policy, the autoscaler's pools and cap, or the prices."""
+        """Changes the policy, the autoscaler's pools and cap, or the prices, or reopens nodes."""
         return self._api.send(wire.Cluster, "PATCH", route("cluster"), patch)
 
     def _submit(

@@ -274,6 +274,11 @@ class Preempted:
 
 
 @dataclass(frozen=True)
+class Moving:
+    """The training thread gets on, or compiles. It is said about ten times in each `hang_after_s`."""
+
+
+@dataclass(frozen=True)
 class Stuck:
     stack: str
 
@@ -317,6 +322,8 @@ class Welcome:
     refusal: str | None = None
     best: Goal | None = None
     check: bool = False
+    gpus: bool = False
+    """Whether the job's workers are given any."""
 
 
 @dataclass(frozen=True)
@@ -498,7 +505,7 @@ class PeerAddress:
     lane: int = 0
 
 
-_Answer = Restored | StateTaken | Scouted | Trained | Exchanged | Scored | Settled | Saved
+_Answer = Restored | StateTaken | Scouted | Trained | Exchanged | Scored | Settled | Saved | Moving
 _Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
 FromWorker = _Answer | _Request | _Trouble

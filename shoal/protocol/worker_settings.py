@@ -17,6 +17,9 @@ PARAMS_READ = "params-read"
 EXIT_CUT_OFF = 75
 """How a worker exits when it has lost its block or its coordinator, which is not the script's fault."""
 
+GPU_UNUSABLE = "This worker cannot use its GPU"
+"""How the error of a worker begins that was given a GPU which does not work."""
+
 
 class WorkerSettings(BaseModel):
     protocol: int = PROTOCOL

@@ -33,6 +33,7 @@ from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
+from shoal.trainers.frameworks import why_not_on_gpu
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.sharding.replica import WHOLE, Replica
 from shoal.trainers.state.checkpointing import Checkpointer
@@ -117,6 +118,8 @@ class Session:
         coordinator = (
             RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget, replica)
         )
+        if coordinator.welcome.gpus and device.type != "cuda":
+            coordinator.send(m.Warned(why_not_on_gpu()))
         if source.sampler:
             source.sampler.announce = lambda number, checksum: coordinator.send(m.Listed(number, checksum))
 

@@ -1,4 +1,4 @@
-"""Tells the coordinator what the training thread cannot: that it is stuck, or that SIGTERM has come."""
+"""Tells the coordinator what the training thread cannot: whether it moves, and that SIGTERM has come."""
 
 import gc
 import os
@@ -11,7 +11,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from shoal.protocol.messages import Preempted, Stuck
+from shoal.protocol.messages import Moving, Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.engine.script import LoopCursor
@@ -19,6 +19,8 @@ from shoal.trainers.sync.block_group import BlockGroup
 
 _WAITING_MODULES = {CoordinatorClient.__module__, BlockGroup.__module__}
 """A thread that stays in one of these is waiting for other workers, and is not stuck."""
+_COMPILERS = {"torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler.compiler"}
+"""A thread under one of these may wait on one line for as long as another process compiles."""
 _LOOKING = threading.Lock()
 
 
@@ -69,6 +71,7 @@ class Watchdog:
     def _watch(self) -> None:
         seen: object = None
         since, flagged = time.monotonic(), False
+        told_at = since
         while True:
             try:
                 self._coordinator.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
@@ -78,12 +81,20 @@ class Watchdog:
                     continue
                 lines = [(id(caller.f_code), line) for caller, line in traceback.walk_stack(frame)]
                 now = (self._cursor.position, lines)
-                if now != seen or frame.f_globals.get("__name__") in _WAITING_MODULES:
+                moved = now != seen or _is_compiling(frame)
+                if moved and time.monotonic() - told_at >= self._hang_after_s / 10:
+                    told_at = time.monotonic()
+                    self._coordinator.send(Moving())
+                if moved or frame.f_globals.get("__name__") in _WAITING_MODULES:
                     seen, since, flagged = now, time.monotonic(), False
                 elif not flagged and time.monotonic() - since >= self._hang_after_s:
                     flagged = True
                     self._coordinator.send(Stuck("".join(traceback.format_stack(frame))))
                 del frame  # Or the script's tensors would be kept alive until the next look.
+
+
+def _is_compiling(frame: FrameType) -> bool:
+    return any(caller.f_globals.get("__name__") in _COMPILERS for caller, _ in traceback.walk_stack(frame))
 
 
 def _frame_of(thread: int) -> FrameType | None:

@@ -124,14 +124,19 @@ def set_cluster(
     file: Annotated[
         Path | None, typer.Option(help="YAML or JSON with any of these, pools and prices.")
     ] = None,
+    reopen: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="Reopen a node that failures have closed.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the policy, the autoscaler's pools and cap, or the prices."""
+    """Change the policy, the autoscaler's pools and cap, or the prices, or reopen nodes."""
     fields = parse_file(file).data if file else {}
     if not isinstance(fields, dict):
         raise Invalid(f"{file} should hold a mapping")
     if policy is not None:
         fields["policy"] = policy
+    if reopen:
+        fields["reopen"] = reopen
     if max_nodes is not None:
         fields["max_nodes"] = parse(max_nodes.encode(), what="--max-nodes").data
     _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, **fields)), as_json)

@@ -15,6 +15,7 @@ from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node.command import Command
 from shoal.service.runtime.node.coordinator_connection import CoordinatorConnection, OutputRelay
 from shoal.service.runtime.node.environment import WorkerPlacement
+from shoal.service.runtime.node.gpu_check import check_gpus
 from shoal.service.runtime.node.independent_copies import NO_LOOP, examine, may_run_copies, warning_if_late
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
@@ -75,6 +76,7 @@ class Supervisor:
         """Installs the job's requirements unless the node has them, and then runs its command."""
         try:
             workspace.prepare()
+            check_gpus(tuple(self._placement.gpus[self._placement.rank]))
             reports = cleanup.enter_context(closing(ReportFile(worker_folder(self._placement))))
             workspace.env[reporting.VARIABLE] = str(reports.path)
             installer = workspace.packages.installer() if workspace.packages else None
@@ -200,7 +202,7 @@ class Supervisor:
 
 
 def _report_no_start(connection: CoordinatorConnection, error: Exception) -> None:
-    # Storage that does not answer, or a full disk, is not the job's fault.
+    # Storage that does not answer, a full disk or a GPU that does not work is not the job's fault.
     transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
     connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
     connection.finish(f"The command could not be started: {error}")

@@ -1,4 +1,5 @@
 import io
+import os
 import secrets
 import socket
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from shoal.service.runtime.interface import Assignment
 from shoal.spec import JobSpec
 from shoal.storage.stores import Storage, upload_key
 from shoal.upload import archive
+from tests.support import gpu_driver
 
 DECODE = Decoder(FromSupervisor)
 
@@ -90,6 +92,15 @@ class ScriptedCoordinator:
 
     def answer_all(self, count):
         return sorted((self.answer() for _ in range(count)), key=lambda call: call.hello.rank)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pretend_gpus(tmp_path_factory):
+    """A machine's real driver would refuse the GPUs that these tests make up."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if os.path.exists("/dev/nvidiactl"):
+            gpu_driver.install(tmp_path_factory.mktemp("driver"), monkeypatch)
+        yield
 
 
 @pytest.fixture
