@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shoal.protocol.channel import MAX_LINE_BYTES, Decoder, encode
+from shoal.protocol.channel import MAX_LINE_BYTES, Decoder, Encoder
 from shoal.protocol.messages import FromWorker, Hello
 from shoal.protocol.version import ProtocolMismatch
 from shoal.service.coordinator.attempt import TICK_S, Attempt
@@ -43,11 +43,12 @@ class _Peer:
         self._reader = reader
         self._writer = writer
         self._unsent: list[bytes] = []
+        self._encode = Encoder()
 
     def send(self, message: object) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(encode(message))
+        self._unsent.append(self._encode(message))
 
     def hang_up(self) -> None:
         self._flush()

@@ -1,4 +1,8 @@
-"""Messages over a socket: a line each, with the protocol, the message's class, and its fields as JSON."""
+"""Messages over a socket: a line each, with the protocol, the message's class, and its fields as JSON.
+
+A membership grows with the job, and most orders hold one. So it is sent once, in a line of its own, and
+the orders that follow leave it out.
+"""
 
 import socket
 import threading
@@ -8,16 +12,34 @@ from typing import Any, Generic, TypeVar, get_args
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from shoal.protocol.messages import Membership
 from shoal.protocol.version import PROTOCOL, ProtocolMismatch, describe_mismatch
 
 MAX_LINE_BYTES = 16 << 20
+_MEMBERSHIP = b"%d %b " % (PROTOCOL, Membership.__name__.encode())
+_SAME_MEMBERSHIP = b"="
+"""Begins the line of a message that has left its membership out."""
 
 Incoming = TypeVar("Incoming")
 
 
-def encode(message: object) -> bytes:
-    fields = to_json(message, inf_nan_mode="constants")
+def encode(message: object, without: set[str] | None = None) -> bytes:
+    fields = to_json(message, exclude=without, inf_nan_mode="constants")
     return b"%d %b %b\n" % (PROTOCOL, type(message).__name__.encode(), fields)
+
+
+class Encoder:
+    """Encodes what is sent on one connection to a `Channel`."""
+
+    def __init__(self) -> None:
+        self._membership: Membership | None = None
+
+    def __call__(self, message: object) -> bytes:
+        if not isinstance(membership := getattr(message, "membership", None), Membership):
+            return encode(message)
+        news = b"" if membership == self._membership else encode(membership)
+        self._membership = membership
+        return news + _SAME_MEMBERSHIP + encode(message, without={"membership"})
 
 
 class Decoder(Generic[Incoming]):
@@ -50,6 +72,7 @@ class Channel(Generic[Incoming]):
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._lines = self._socket.makefile("rb")
         self._decode = decode
+        self._membership = b"null"
         self._sending = threading.Lock()
         self.local_host: str = self._socket.getsockname()[0]
         """This end's address, which is one that the rest of the cluster can reach."""
@@ -59,10 +82,19 @@ class Channel(Generic[Incoming]):
             self._socket.sendall(encode(message))
 
     def receive(self) -> Incoming:
+        while (line := self._next_line()).startswith(_MEMBERSHIP):
+            self._membership = line.removeprefix(_MEMBERSHIP)
+        if line.startswith(_SAME_MEMBERSHIP):
+            head, _, fields = line.removeprefix(_SAME_MEMBERSHIP).partition(b"{")
+            comma = b"" if fields.startswith(b"}") else b","
+            line = b'%b{"membership":%b%b%b' % (head, self._membership, comma, fields)
+        return self._decode(line)
+
+    def _next_line(self) -> bytes:
         line = self._lines.readline(MAX_LINE_BYTES)
         if not line.endswith(b"\n"):
             raise ConnectionError("the coordinator closed the connection")
-        return self._decode(line)
+        return line
 
     def close(self) -> None:
         # Closing alone would not wake a thread that is receiving.
