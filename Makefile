@@ -22,8 +22,13 @@ test: setup
 quick: setup
 	$(BIN)/pytest -m "not slow and not ray" $(PARALLEL) --dist worksteal $(ARGS)
 
-gpu: setup
-	$(BIN)/pytest -m gpu tests/trainers --numprocesses logical --maxprocesses 8 $(ARGS)
+# With BIN=/some/bin it uses the python3 there, which needs neither Ray nor Shoal, and installs nothing.
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: $(if $(filter file,$(origin BIN)),setup)
+	@$(BIN)/python3 scripts/check-gpu
+	$(BIN)/python3 -m pytest -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) --timeout 200 \
+		--numprocesses logical --maxprocesses 8 --dist worksteal $(ARGS); \
+	tests=$$?; $(BIN)/python3 -m benchmarks.gpu --repeats 1 && exit $$tests
 
 # The tests that need no Ray, with each direct dependency at its lower bound.
 floors: setup
