@@ -69,9 +69,7 @@ class SupervisorHandle:
             lines = printed[starts[-1] :]
             self.error = "\n".join(lines)[:_MOST_ERROR_CHARS]
         by_launcher = _LAUNCHER_ERROR.search(self.error or "")
-        # After a CUDA error finalisers fail too, and the last traceback may be one of theirs.
-        masked = by_launcher or any(line.startswith("Exception ignored") for line in printed)
-        symptom = symptom_in(printed if masked and exit.code > 0 else lines, has_gpus=has_gpus)
+        symptom = symptom_in(printed if by_launcher else lines, has_gpus=has_gpus)
         # In these cases a failed collective is the consequence of something else.
         if symptom and (symptom.of == "device" or not (by_launcher or exit.code == EXIT_CUT_OFF)):
             self.symptom = symptom

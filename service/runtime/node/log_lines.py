@@ -15,6 +15,7 @@ MASK = "[secret]"
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _TRACEBACK = "Traceback (most recent call last):"
+_IGNORED = "Exception ignored"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
 
@@ -86,6 +87,9 @@ def _last_drawn(line: str) -> str:
 def error_in(lines: Sequence[str], *, signalled: bool) -> str:
     """The last traceback in a failed command's output, with its causes; or else the very last lines."""
     starts = [index for index, line in enumerate(lines) if line.endswith(_TRACEBACK)]
+    # Finalisers often fail after the script has, and their errors are not the cause.
+    while len(starts) > 1 and _IGNORED in lines[starts[-1] - 1] and not signalled:
+        lines = lines[: starts.pop() - 1]
     # A signal leaves no traceback, so one that was printed earlier is not the cause.
     if signalled or not starts:
         return "\n".join(lines[-20:]).strip()[-MAX_ERROR_CHARS:]

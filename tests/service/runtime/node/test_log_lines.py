@@ -55,6 +55,12 @@ except KeyError as error: raise RuntimeError("effect") from error
     assert "handled" not in error
 
 
+def test_the_error_is_not_that_of_a_finaliser():
+    script = "import atexit; atexit.register(lambda: 1 / 0); atexit.register(lambda: [][0]); {}['cause']"
+    lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()
+    assert error_in(lines, signalled=False).endswith("KeyError: 'cause'")
+
+
 def test_without_a_traceback_the_error_is_the_last_lines():
     assert error_in([str(n) for n in range(99)], signalled=False).split() == [str(n) for n in range(79, 99)]
 
