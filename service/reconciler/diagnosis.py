@@ -9,6 +9,10 @@ from shoal.service.coordinator.supervision import INSTALL_FAILED
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|DefaultCPUAllocator|Cannot allocate memory|is killed by signal: Killed"
 )
+_BCE_UNDER_AUTOCAST = (
+    "BCELoss cannot run under autocast, which a Loop turns on by default on GPUs. "
+    "Use BCEWithLogitsLoss, or give the Loop bf16=False."
+)
 
 
 def diagnose(error: str, retries: int) -> tuple[str, int]:
@@ -22,6 +26,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
         return error, 0
     if error.startswith(HUNG):
         return error, retries
+    if any("are unsafe to autocast" in line for line in lines[-8:]):
+        return _BCE_UNDER_AUTOCAST, 0
     if cause := next((line for line in (ending, *lines[:-7:-1]) if _OUT_OF_MEMORY.search(line)), None):
         advice = (
             "Lower the batch (with a Loop, `micro_batch`), or raise `workers.memory_gb` if it is not a GPU's."

@@ -9,8 +9,9 @@ from torch import nn
 
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import Loop
-from tests.support.forked_job import keep, run_forked
-from tests.support.scenes import linear_loop
+from tests.support.forked_job import keep, run_alone, run_forked
+from tests.support.gate import Gate
+from tests.support.scenes import linear_loop, pause_at, resume
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,23 @@ def test_a_seeded_job_repeats_whatever_loads_its_batches_and_another_seed_does_n
     torch.testing.assert_close(weights, again, rtol=0, atol=0)
     assert numbers == numbers_again
     assert not set(numbers[0][0]) & set(others[0][0])
+
+
+def draws_in_each_step(gate):
+    model, loop = linear_loop()
+    drawn = loop.register("drawn", {})
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            gate.wait(loop)
+            drawn[loop.global_step] = draw()
+            loop.step(model(batch).mean())
+    keep(loop, drawn)
+
+
+def test_a_resumed_job_draws_on_and_does_not_repeat_its_first_steps(tmp_path):
+    drawn = resume(pause_at(tmp_path, draws_in_each_step, 40), draws_in_each_step).result()
+    assert len({number for step in drawn.values() for number in step}) == 12 * 3
+    assert drawn == run_alone(tmp_path / "alone", draws_in_each_step, Gate())
 
 
 def unseeded_split():

@@ -1,6 +1,7 @@
 """A worker's own optimiser steps: accumulating gradients, and stepping on their mean."""
 
 import math
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -20,6 +21,9 @@ from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.tally import BatchWeightEstimate, Tally
+
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
+"""torch imports this for the first graph of `mode="reduce-overhead"`."""
 
 Update = Callable[[list[Optimizer], list[Tensor]], None]
 """Called with optimisers and their parameters, which hold mean gradients. It clips, steps and clears."""
@@ -137,6 +141,8 @@ class Stepper:
             self._hidden = [(p, p.grad) for p in self.trained() if p.grad is not None]
             for parameter, _ in self._hidden:
                 parameter.grad = None
+            if _CUDA_GRAPHS in sys.modules:  # A graph's next run overwrites the gradients that it made.
+                self._hidden = [(parameter, gradient.clone()) for parameter, gradient in self._hidden]
 
     def show_gradients(self) -> None:
         while self._hidden:

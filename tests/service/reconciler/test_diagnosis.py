@@ -1,6 +1,8 @@
 import signal
 
 import pytest
+import torch
+from torch._subclasses import FakeTensorMode
 
 from shoal.service.coordinator.block import BlockHandle, SupervisorHandle
 from shoal.service.coordinator.supervision import Exited
@@ -25,6 +27,19 @@ ENDING = "\n\nBlock b1: worker 0 exited with status 1"
 def test_a_failure_is_named(words, reason, retries):
     found, allowed = diagnose(words + ENDING, 9)
     assert (found[: len(reason)], allowed) == (reason, retries)
+
+
+def test_a_loss_that_works_only_without_the_gpus_default_autocast_is_named_with_its_cure():
+    with FakeTensorMode():
+        chances = torch.empty(2, device="cuda")
+        torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would not, for want of a GPU.
+        try:
+            with pytest.raises(RuntimeError) as raised:
+                torch.nn.BCELoss()(chances, chances)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    reason, retries = diagnose(f"Traceback\nRuntimeError: {raised.value}{ENDING}", 9)
+    assert ("bf16=False" in reason, retries) == (True, 0)
 
 
 def test_a_kill_is_the_scripts_failure_only_if_it_was_for_want_of_memory():
