@@ -55,6 +55,7 @@ class SizeRequest(NamedTuple):
     holds_up_guarantee: bool = False  # If the guarantee is too small for it, later requests may not use it.
     holds_up_queue: bool = False  # If there is no room for it, no later job starts.
     guarantee_only: bool = False  # It is dropped unless the guarantee covers it.
+    yields_to: tuple[str, ...] = ()  # The waiting jobs for whose sake a running job's minimum is not `KEEP`.
 
 
 NextRequest = Callable[[Job, int, int], SizeRequest | None]
@@ -82,15 +83,26 @@ class Allocation:
 def allocate(snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fairness: Fairness) -> Allocation:
     """Decides how many workers each job gets."""
     never_held_up: set[str] = set()
+    never_yield: set[str] = set()
+
+    def ask_again(job: Job, granted: int, at_most: int) -> SizeRequest | None:
+        request = ask(job, granted, at_most)
+        if request and request.yields_to and job.id in never_yield:
+            return request._replace(tier=Tier.KEEP, yields_to=())
+        return request
+
     while True:
-        allocator = _Allocator(snapshot, eligible, ask, fairness)
+        allocator = _Allocator(snapshot, eligible, ask_again if never_yield else ask, fairness)
         holding_up = allocator.serve_guarantees(never_held_up) if fairness is Fairness.GUARANTEES else {}
         allocator.serve_the_rest()
         # A tenant whose guarantee was held up by a job that then found no room must get it after all.
         in_vain = {tenant for tenant, job in holding_up.items() if not allocator.grants[job.id].workers}
-        if not in_vain:
+        # Nor may a job be stopped for one that found no room, or it would swap with a third job for ever.
+        stopped = allocator.stopped_in_vain()
+        if not (in_vain or stopped):
             return Allocation(allocator.grants, allocator.claims)
         never_held_up |= in_vain
+        never_yield |= stopped
 
 
 @dataclass
@@ -114,6 +126,7 @@ class _Allocator:
         self._used = dict.fromkeys(self._tenants, Resources())
         self._held = [job.workers for job in snapshot.jobs]
         self._turns = 0
+        self._yields_to: dict[str, tuple[str, ...]] = {}
 
     def serve_guarantees(self, never_held_up: set[str]) -> dict[str, Job]:
         """Serves what guarantees cover. Returns, by tenant, the job that held its guarantee up."""
@@ -122,6 +135,14 @@ class _Allocator:
 
     def serve_the_rest(self) -> None:
         self._serve(range(len(self._jobs)), guaranteed=False, never_held_up=set())
+
+    def stopped_in_vain(self) -> set[str]:
+        """The running jobs that got no workers, although no job that they yield to got any."""
+        return {
+            job
+            for job, overdue in self._yields_to.items()
+            if not any(self.grants[one].workers for one in (job, *overdue))
+        }
 
     def _serve(self, indices: Iterable[int], guaranteed: bool, never_held_up: set[str]) -> dict[str, Job]:
         queues: dict[str, _Queue] = {}
@@ -168,6 +189,8 @@ class _Allocator:
         job = self._jobs[index]
         granted = self.grants[job.id].workers
         if at_most > granted and at_most >= job.min_workers and (request := self._ask(job, granted, at_most)):
+            if request.yields_to:
+                self._yields_to[job.id] = request.yields_to
             if job.sharded:  # A request for a part of a block is one for the whole.
                 request = request._replace(workers=job.usable(request.workers + job.stride - 1))
             heapq.heappush(queue.requests, (request.tier, request.rank, index, request))

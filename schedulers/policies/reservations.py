@@ -44,8 +44,9 @@ class Reservations:
         if job.blocks:
             if head and head.priority > job.priority:  # The job queues again, behind the higher priority.
                 return SizeRequest(Tier.START, rank, job.min_workers, holds_up_guarantee=True)
-            tier = Tier.BACKFILL if ahead and job.elastic else Tier.KEEP
-            return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True)
+            yields_to = tuple(large.id for large in ahead if job.elastic)
+            tier = Tier.BACKFILL if yields_to else Tier.KEEP
+            return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True, yields_to=yields_to)
 
         blocking = [] if job.elastic else [large for large in ahead if not self._ends_in_time(job, large)]
         if any(large is head for large in blocking):

@@ -259,7 +259,6 @@ def test_nonsense_reports_cost_no_other_tenant_its_share(policy):
 def test_an_undisturbed_cluster_comes_to_rest(mixed, sharded):
     for seed in SEEDS:
         *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed, sharded=sharded)
-        snapshot = replace(snapshot, now_s=0) if sharded else snapshot  # No job is overdue.
         for _ in range(4):
             snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
             plan = policy_named("shoal").plan(snapshot)

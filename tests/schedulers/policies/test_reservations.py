@@ -52,3 +52,12 @@ def test_a_heavy_users_reservation_does_not_stop_a_light_users_job():
     assert sizes(decide([BIG, small], now_s=LATE_S)) == {"big": 4, "small": 0}
     heavy = (Tenant("default", usage=0.9),)
     assert sizes(decide([BIG, small], now_s=LATE_S, tenants=heavy)) == {"big": 0, "small": 1}
+
+
+def test_a_job_is_not_stopped_for_an_overdue_one_that_does_not_fit_yet():
+    """Or it and `low`, which its priority outranks, would take the same room from each other for ever."""
+    high = Job("high", "b", priority=1, submitted_at_s=3, blocks=holding({"n0": 1}))
+    low = Job("low", "b", min_workers=3, max_workers=3, submitted_at_s=2)
+    small = Job("small", "b", submitted_at_s=4, blocks=holding({"n1": 1}))
+    plan = decide([OLD, BIG, high, low, small], now_s=2 * LATE_S)
+    assert sizes(plan) == {"old": 1, "big": 0, "high": 1, "low": 0, "small": 1}
