@@ -19,6 +19,11 @@ from shoal.trainers.sharding.sharded import ShardedReplica
 from shoal.trainers.sharding.tensors import is_distributed
 from shoal.trainers.sync.adam import adams_in
 
+NEEDS_SHARDED_BLOCKS = (
+    "A sharded model is resized in whole blocks, which takes a spec such as "
+    "`workers: {min: 2, max: 8, per_block: 2, sharded: true}`"
+)
+
 
 class NotResizable(TypeError):
     """An adapter gives the `reason` with advice of its own."""
@@ -96,10 +101,7 @@ def replica_for(model: nn.Module, device: torch.device, stages: int | None = Non
     """Moves the model to the device. `stages` is the number of workers along its pipeline, if it has one."""
     settings, sharded = read_worker_settings(), is_sharded(model) or stages is not None
     if settings and sharded and not settings.sharded:
-        raise NotResizable(
-            "A sharded model is resized in whole blocks, which takes a spec such as "
-            "`workers: {min: 2, max: 8, per_block: 2, sharded: true}`"
-        )
+        raise NotResizable(NEEDS_SHARDED_BLOCKS)
     if settings and settings.sharded and settings.size > 1 and not sharded:
         raise ValueError(
             "The job has `workers.sharded`, and its model is not sharded. Before training, call fully_shard "

@@ -48,9 +48,11 @@ class Replica:
     def gradient_norm(self, parameters: list[Tensor]) -> Tensor:
         return norm_of(gradients_of(parameters))
 
-    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> None:
+    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> Tensor:
+        """Returns their norm before clipping."""
         norm = nn.utils.get_total_norm(gradients_of(parameters))
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
 
     def reshard(self) -> None:
         """Drops the gathered weights that a forward pass has left, before they can go stale."""

@@ -78,10 +78,12 @@ class ShardedReplica(Replica):
         dist.all_reduce(squares)
         return squares.sqrt()
 
-    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> None:
-        factor = (max_norm / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1)  # As torch has it.
+    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> Tensor:
+        norm = self.gradient_norm(parameters)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # As torch has it.
         for gradient in gradients_of(parameters):
             gradient.mul_(factor)
+        return norm
 
     def reshard(self) -> None:
         for module in self._fsdp:

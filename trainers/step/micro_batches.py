@@ -44,7 +44,10 @@ class MicroBatcher:
             else:
                 runs.append(run)
         parts = self._replica.parts
+        # The samples of a short last batch weigh more in a mean for each batch, so no part may mix the two.
+        apart = [runs.pop()] if parts > 1 and runs and self._is_in_short_batch(runs[-1][0]) else []
         runs = [list(itertools.chain(*runs[start : start + parts])) for start in range(0, len(runs), parts)]
+        runs += apart
         return [part for run in runs for part in self._cut_evenly(run, order, halves=halves and not runs[1:])]
 
     def own_part(self, samples: int) -> slice:
@@ -61,12 +64,17 @@ class MicroBatcher:
         own = self.own_part(samples)
         return own if own.stop else slice(0, min(2, self._micro_batch or 2))
 
+    def _is_in_short_batch(self, position: int) -> bool:
+        size, micro_batch = self._budget.dataset_size, self._micro_batch
+        return micro_batch is not None and position % size >= size - size % micro_batch
+
     def _cut_evenly(self, positions: list[int], order: m.Train, *, halves: bool) -> list[list[int]]:
         half = -(-len(positions) // 2) if halves else None
         asked = self._micro_batch and self._micro_batch * self._replica.parts
         known_to_fit = order.plan.largest_pass and order.plan.largest_pass * self._replica.workers
         limits = [len(positions), asked, known_to_fit, half]
-        size = max(min(filter(None, limits), default=1), self._budget.grain)
+        grain = self._budget.grain
+        size = max(min(filter(None, limits), default=1) // grain, 1) * grain
         if self._budget.batch_norm_1d and self._micro_batch != 1:
             size = max(size, 2)
         parts = [positions[start : start + size] for start in range(0, len(positions), size)]
