@@ -121,7 +121,7 @@ class _NewNodes:
     def blocks(self, job: Job, shape: Shape, workers: int, claims: NodeClaims) -> list[dict[_Place, int]]:
         """Where more blocks of a sharded job would go. A part of one may lie on a present node."""
         most = workers // job.stride
-        room: dict[_Place, int] = {node: slots for node, slots in claims.unclaimed(job).items() if slots}
+        room: dict[_Place, int] = dict(claims.unclaimed(job).items())
         cost = dict.fromkeys(room, 0)
         for i, (pool, free) in enumerate(self._spare):
             if job.accepts(pool):

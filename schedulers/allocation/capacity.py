@@ -99,7 +99,8 @@ class NodeClaims:
     def available(self, job: Job, enough: int) -> int:
         """How many more workers of the job fit, counting no further than `enough`."""
         if job.sharded:
-            return sum(map(len, self._next_blocks(job, enough))) * job.stride
+            own, new = self._next_blocks(job, enough)
+            return (len(own) + len(new)) * job.stride
         kind, found = self._kind[job.id], 0
         for node, count in self._own[job.id].items():
             if node not in self._open[kind]:
@@ -143,8 +144,11 @@ class NodeClaims:
                 free.popleft()
 
     def unclaimed(self, job: Job) -> dict[str, int]:
-        """The job's workers that still fit on each open node."""
-        return {node: self._free[node].fits(job.worker) for node in self._with_free[self._kind[job.id]]}
+        """The job's workers that still fit on each open node that is not full."""
+        kind = self._kind[job.id]
+        room = {node: count for node in self._with_free[kind] if (count := self._free[node].fits(job.worker))}
+        self._with_free[kind] = deque(room)
+        return room
 
     def claim_at(self, job: Job, layout: Layout) -> None:
         """Claims places that are not yet the job's own."""

@@ -1,6 +1,7 @@
 import pytest
 
 from shoal.errors import Invalid
+from shoal.schedulers.simulator import workloads
 from shoal.schedulers.simulator.workloads import NodeChange, read_spot_trace, read_workload, within_days
 
 PHILLY = "timestamp,duration,num_gpus,cluster\n2017-10-02 00:00:00,66.0,2,b\n2017-10-01 00:00:00,10,1,a\n"
@@ -45,6 +46,15 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_the_same(tmp_path, encoding):
 def test_a_bad_file_is_refused_with_the_place_and_the_cause(tmp_path, text, message):
     with pytest.raises(Invalid, match=message):
         read(tmp_path, text)
+
+
+def test_a_pollux_workload_may_say_over_how_many_gpus_a_model_is_sharded(tmp_path, monkeypatch):
+    application = workloads.generated(jobs=1)[0].application
+    monkeypatch.setattr(workloads, "_profile", lambda *_: application)
+    text = POLLUX.replace("\n", ",shards\n") + f"a,0,x,4,{application.base_batch},"
+    assert [job.shards for job in read(tmp_path, f"{text}2")] == [2]
+    with pytest.raises(Invalid, match="4 replicas, which is no multiple of its 3 shards"):
+        read(tmp_path, f"{text}3")
 
 
 def test_spot_traces_are_in_milliseconds_and_sorted(tmp_path):
