@@ -158,6 +158,11 @@ class Job:
         """The fewest workers by which it can grow or shrink. All its sizes are multiples of this."""
         return (self.per_block or self.min_workers) if self.sharded else 1
 
+    @property
+    def merges_blocks(self) -> bool:
+        """Whether it keeps to the fewest blocks on each node, since GPUs talk far faster within a block."""
+        return self.worker.gpus > 0 and self.elastic and not self.sharded
+
     def usable(self, workers: int) -> int:
         """As many of these workers as make whole strides."""
         return workers - workers % self.stride if self.sharded else workers

@@ -306,7 +306,7 @@ class JobSpec(Section):
         if workers.sharded:
             block = workers.per_replica
             return workers.model_copy(update={"min": block, "max": min(2 * block, most), "per_block": block})
-        per_block = 2 if (workers.per_block or 1) >= most else 1
+        per_block = 2 if (workers.per_block or (most if workers.gpus else 1)) >= most else 1
         return workers.model_copy(update={"min": 1, "max": min(2, most), "per_block": per_block})
 
     @field_validator("command")

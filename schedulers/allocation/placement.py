@@ -1,5 +1,6 @@
 """Turns sizes into blocks on nodes. Existing blocks are kept, and new ones go on the fewest nodes."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -31,10 +32,10 @@ class PlacedBlocks:
 
 
 def largest_block(job: Job, per_node: int) -> int:
-    """The most workers in one block: by default half the job, so that it can lose one and train on."""
+    """The most workers in one block. Without GPUs that is half the job, so it can lose one and train on."""
     if job.sharded:
         return job.stride
-    return min(per_node, job.per_block or -(-job.max_workers // 2))
+    return min(per_node, job.per_block or (per_node if job.merges_blocks else -(-job.max_workers // 2)))
 
 
 def blocks_to_keep(job: Job, workers: int, among: Sequence[Block]) -> list[Block]:
@@ -76,6 +77,8 @@ def place(
             if placed.workers < grant.workers:  # Room for most of a block would be of no use to it.
                 pending.extend(placer.pin_whole_blocks(job, allocation.claims.blocks[job.id]))
             continue
+        if job.merges_blocks and placer.move_only_block(job, grant.workers):
+            continue
         placer.start(job, placer.choose_nodes(job, grant.workers - placed.workers))
         # The free room is in the wrong places. Others are moved only for a minimum or a guarantee.
         if placed.workers < max(job.min_workers, min(grant.guaranteed, grant.workers)):
@@ -109,8 +112,25 @@ class _Placer:
             blocks += [layout] if layout else []
             return
         largest = largest_block(job, self._eligible.per_node(job))
-        for node, count in layout.items():
+        for node, new in layout.items():
+            count = new + (self._absorb(job, node, new, largest) if job.merges_blocks else 0)
             blocks += [{node: min(largest, count - done)} for done in range(0, count, largest)]
+
+    def move_only_block(self, job: Job, workers: int) -> bool:
+        """Replaces a job's only block by one of this size on another node. Returns whether one had room.
+
+        The old block can then train until the new one has its state. In place, it would have to stop first.
+        """
+        if len(job.blocks) != 1 or job.blocks[0].starting or job.costs.always_restarts:
+            return False
+        slots, ((node, held),) = self._slots(job), job.blocks[0].layout.items()
+        slots[self._row[node]] = 0
+        if workers == held or workers > min(slots.max(), largest_block(job, self._eligible.per_node(job))):
+            return False
+        self._remove(job, self.placed[job.id].layouts)
+        row = int(np.where(slots >= workers, slots, np.inf).argmin())
+        self.start(job, {self._snapshot.nodes[row].id: workers})
+        return True
 
     def start_whole_blocks(self, job: Job, count: int) -> None:
         """Adds to a sharded job as many blocks as there is room for, up to `count` workers."""
@@ -175,6 +195,16 @@ class _Placer:
         for layout in rest:
             self.start(job, layout)
         return [moved for layout in claims for node in layout for moved in self._evict_from(node)]
+
+    def _absorb(self, job: Job, node: str, new: int, largest: int) -> int:
+        """Gives up the node's small blocks if new workers then make fewer in all. Returns their workers."""
+        small = [layout for layout in self.placed[job.id].layouts if 0 < layout.get(node, 0) < largest]
+        workers = sum(layout[node] for layout in small)
+        if math.ceil((new + workers) / largest) >= len(small) + math.ceil(new / largest):
+            return 0
+        self._remove(job, small)
+        self._occupy(job, {node: workers}, 1)
+        return workers
 
     def _slots(self, job: Job) -> NDArray[np.float64]:
         """The job's workers that each node still has room for."""

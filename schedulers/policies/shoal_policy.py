@@ -18,6 +18,7 @@ from collections import defaultdict
 from functools import cached_property
 
 from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
+from shoal.schedulers.allocation.placement import largest_block
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.policies.base import Policy
 from shoal.schedulers.policies.reservations import Reservations
@@ -87,6 +88,9 @@ class Utilities:
         self._block_sums = 1  # Bit n is set if some of the job's blocks add up to n workers.
         for block in self._job.blocks:
             self._block_sums |= self._block_sums << block.workers
+        # On GPUs, a job grows by replacing a block that is not full with a larger one.
+        largest = largest_block(self._job, forecast.per_node) if self._job.merges_blocks else 0
+        self._outgrown = max((b.workers for b in self._job.blocks if b.workers < largest), default=0)
         times_s = list(zip(forecast.sizes, forecast.nominal_times_s, strict=True))
         self.cost_s = min([(1 + price * size) * time_s for size, time_s in times_s])
         self._by_size = {size: self._compute(size, time_s) for size, time_s in times_s}
@@ -150,4 +154,6 @@ class Utilities:
 
     def _workers_kept(self, size: int) -> int:
         """The most workers in whole blocks that the job could keep at this size."""
+        if size > self._held:
+            return self._held - self._outgrown
         return (self._block_sums & ((2 << size) - 1)).bit_length() - 1

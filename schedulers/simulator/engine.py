@@ -146,7 +146,6 @@ class _Simulation:
             min_workers=submission.gpus,
             max_workers=submission.gpus,
             worker=Resources(gpus=1),
-            per_block=setup.gpus_per_node,
             elastic=False,
             costs=setup.costs,
             min_worker_batch=app.worker_batches[0],

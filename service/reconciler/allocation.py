@@ -106,9 +106,22 @@ def _make_room(
             rows.stop_block(idle.pop(0))
         if _is_overbooked(rows, node, claimed[node]):
             for other in rows.all_assignments():
-                if other.phase == "superseded" and node in other.nodes:
+                in_the_way = other.phase == "superseded" and node in other.nodes
+                if in_the_way and not (other.job_id == assignment.job_id and _awaits_relief(rows, other)):
                     rows.retire(other, other.reason)
     return False
+
+
+def _awaits_relief(rows: ActiveRows, superseded: tables.Assignment) -> bool:
+    """Whether the job's last working block should train on until one that is starting elsewhere has joined.
+
+    The job's state then passes from block to block, and need not go through a checkpoint.
+    """
+    job = rows.jobs[superseded.job_id]
+    others = [one for one in rows.assignments(job, "wanted", "superseded") if one is not superseded]
+    return not any(one.working for one in others) and any(
+        set(one.nodes).isdisjoint(superseded.nodes) for one in others if one.phase == "wanted"
+    )
 
 
 def _is_overbooked(rows: ActiveRows, node: str, claimed: Resources) -> bool:
@@ -141,10 +154,12 @@ def _move_to_idle_blocks(rows: ActiveRows, waiting: list[tables.Assignment]) -> 
             continue
         planned, request = rows.nodes[node].offer, scheduler_inputs.request(job.id, job.spec)
         workers = sum(len(one.nodes) for one in group)
+        # On GPUs the job must not come to have a second block on a node.
+        own = {node for one in rows.assignments(job) for node in one.nodes if request.merges_blocks}
         others = [
             other.id
             for other in (row.offer for row in rows.nodes.values())
-            if other.id in with_idle_blocks
+            if other.id in with_idle_blocks - own
             and (other.spot, other.gpu_type) == (planned.spot, planned.gpu_type)
             and request.accepts(scheduler_inputs.node(other, rows.cluster))
             and _unplanned_room(rows, other.id).fits(request.worker) >= workers

@@ -187,6 +187,15 @@ def test_plans_keep_to_capacity_ceilings_sizes_and_constraints(policy):
 
 
 @pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_on_gpus_a_job_has_one_block_on_a_node_however_it_has_been_resized(policy):
+    for seed in SEEDS:
+        for snapshot, plan in history(seed, policy, mixed=True):
+            for job in carried_out(snapshot.jobs, plan):
+                nodes = [node for block in job.blocks for node in block.layout]
+                assert job.per_block or not job.worker.gpus or len(nodes) == len(set(nodes)), (seed, job.id)
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
 def test_sharded_jobs_get_whole_blocks_of_one_shape(policy):
     spanning = resized = 0
     for seed in SEEDS:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from shoal.schedulers import Job, Node, Resources
-from tests.support.snapshots import GPU, cpu_nodes, decide, holding, sizes
+from shoal.schedulers import Job, Node, Resources, StepTiming
+from tests.support.snapshots import GPU, cpu_nodes, decide, holding, measured, sizes
 
 
 def test_blocks_are_at_most_a_node_and_half_the_job_unless_it_says_otherwise():
@@ -72,3 +72,40 @@ def test_a_node_that_one_job_avoids_keeps_its_blocks_and_is_open_to_others():
     plan = decide([wary, Job("other", min_workers=3, max_workers=3, per_block=3)], cpu_nodes(2, 4), "drf")
     assert (plan.jobs["wary"].keep, plan.jobs["wary"].start) == (("b0",), ({"n1": 4},))
     assert plan.jobs["other"].start == ({"n0": 3},)
+
+
+def on_gpus(workers, *layouts, nodes=1, others=(), **fields):
+    """What is kept and started for a job of this size that holds these blocks, on nodes of 8 GPUs."""
+    job = Job("a", min_workers=workers, max_workers=workers, worker=GPU, blocks=holding(*layouts), **fields)
+    decided = decide([*others, job], tuple(Node(f"n{i}", Resources(8, 8)) for i in range(nodes))).jobs["a"]
+    return decided.keep, decided.start
+
+
+def test_on_gpus_a_job_has_one_block_on_each_node():
+    assert on_gpus(2) == ((), ({"n0": 2},))
+    assert on_gpus(12, nodes=2) == ((), ({"n0": 8}, {"n1": 4}))
+    assert on_gpus(6, {"n0": 4}) == on_gpus(6, {"n0": 8}) == ((), ({"n0": 6},))
+    assert on_gpus(14, {"n0": 8}, {"n1": 4}, nodes=2) == (("b0",), ({"n1": 6},))
+    assert on_gpus(10, {"n0": 8}, {"n1": 4}, nodes=2) == (("b0",), ({"n1": 2},))
+
+
+def test_on_gpus_a_jobs_only_block_is_resized_on_another_node_if_one_has_room():
+    assert on_gpus(6, {"n0": 4}, nodes=2) == on_gpus(6, {"n0": 8}, nodes=2) == ((), ({"n1": 6},))
+    other = Job("other", min_workers=3, max_workers=3, worker=GPU, blocks=holding({"n1": 3}))
+    assert on_gpus(6, {"n0": 4}, nodes=2, others=[other]) == ((), ({"n0": 6},))
+
+
+def test_on_gpus_per_block_buys_cheap_resizing_with_more_blocks():
+    assert on_gpus(6, {"n0": 4}, per_block=4) == (("b0",), ({"n0": 2},))
+    assert on_gpus(8, {"n0": 4}, {"n0": 2}, per_block=4) == (("b0",), ({"n0": 4},))
+    assert on_gpus(6, {"n0": 3}, per_block=4) == (("b0",), ({"n0": 3},))
+    assert on_gpus(4, {"n0": 4}, {"n0": 4}, per_block=4) == (("b0",), ())
+
+
+def test_a_block_of_gpus_is_restarted_only_for_growth_that_pays_for_it():
+    def size(held, left_s):
+        timings = (StepTiming(held, 1, 100, step_s=1.0),)
+        job = measured("a", left_s, max_workers=8, worker=GPU, timings=timings, blocks=holding({"n0": held}))
+        return sizes(decide([job], (Node("n0", Resources(8, 8)),)))["a"]
+
+    assert [size(2, left_s=3600), size(2, left_s=60), size(7, left_s=300)] == [8, 2, 7]
