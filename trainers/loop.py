@@ -21,9 +21,9 @@ from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
 from shoal.trainers.sharding.pipeline import Pipeline, workers_along
-from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.optimizer_state import move_optimizer
+from shoal.trainers.step.plain_update import clip_and_step
 
 Kept = TypeVar("Kept", bound=Stateful | dict[Any, Any])
 Hook = TypeVar("Hook", bound=Callable[[], object])
@@ -130,7 +130,8 @@ class Loop:
             self._optimizers,
             source,
             budget,
-            update=partial(_clip_and_step, replica, max_grad_norm),
+            update=partial(clip_and_step, replica, max_grad_norm),
+            max_grad_norm=max_grad_norm,
             device=self.device,
             schedules=schedules,
             scale_losses=fp16,
@@ -265,19 +266,6 @@ class Loop:
             return nullcontext()
         # Cached casts would outlive the optimiser step, which happens inside this context.
         return torch.autocast(self.device.type, self._half, enabled=enabled, cache_enabled=False)
-
-
-def _clip_and_step(
-    replica: Replica, max_grad_norm: float | None, optimizers: list[Optimizer], parameters: list[Tensor]
-) -> None:
-    if max_grad_norm is not None:
-        replica.clip_gradients(parameters, max_grad_norm)
-    if all(parameter.grad is None for parameter in parameters):  # The script passed over the whole batch.
-        return
-    for optimizer in optimizers:
-        optimizer.step()
-    for optimizer in optimizers:
-        optimizer.zero_grad()
 
 
 def _has_bf16(device: torch.device) -> bool:

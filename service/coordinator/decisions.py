@@ -1,6 +1,7 @@
 """Decides what a job's members do next: another round, or one of the things that happen between rounds."""
 
 from shoal.protocol import messages as m
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.rounds.discipline import discipline_for
 from shoal.service.coordinator.training import Phase, TrainingController
 
@@ -47,8 +48,8 @@ def _at_boundary(training: TrainingController) -> None:
             training.restore(rounds.members)
     elif over:
         training.finish()
-    elif newcomers:
-        training.admit(newcomers)
+    elif joining := _due_to_join(training):
+        training.admit(joining)
     elif training.saver.secure_best(rounds.members[0], state):
         _retire_or_train(training)
 
@@ -58,8 +59,26 @@ def _comparison_due(training: TrainingController, *, over: bool) -> m.Comparison
     members = training.rounds.members
     if over or members[0].retiring:
         return "everything"
-    changing = training.newcomers or any(block.retiring for block in members) or _short_of_workers(training)
+    changing = (
+        _due_to_join(training) or any(block.retiring for block in members) or _short_of_workers(training)
+    )
     return "nothing" if changing or training.saver.due or training.check else None
+
+
+def _due_to_join(training: TrainingController) -> list[BlockHandle]:
+    """The newcomers for which the job is to stand still now. The others follow its rounds first."""
+    rounds, following = training.rounds, training.copying.following
+    if not (newcomers := training.newcomers):
+        return []
+    idle = not rounds.dealt or training.check or _short_of_workers(training) or _awaits_verdict(training)
+    # A member that is retiring may have little time left, and may be the last.
+    if (
+        idle
+        or any(block.retiring for block in rounds.members)
+        or not all(map(following.can_follow, newcomers))
+    ):
+        return newcomers
+    return list(rounds.followers) if following.complete else []
 
 
 def _retire_or_train(training: TrainingController) -> None:

@@ -99,7 +99,7 @@ class TrainingController:
     # What happened.
 
     def handle(self, block: BlockHandle, rank: int, message: m.FromWorker) -> None:
-        state, who, membership = self.state, (block.name, rank), self.rounds.membership
+        state, who, membership = self.state, (block.name, rank), self.rounds.linked
         match message:
             case m.Trained():
                 self.rounds.note_work(state.ledger, block, rank, message)
@@ -109,6 +109,8 @@ class TrainingController:
                 self.failure = self.failure or spec_warnings.orders_differ(message.pass_number)
             case m.Exchanged():
                 self.rounds.note_exchange(block, rank, message)
+            case m.Skipped() if block not in self.rounds.members:
+                pass
             case m.Skipped() if not (block.sharded and rank):  # All of a replica's workers say the same.
                 state.note_skipped(message.samples)
                 self.events.skipped(message)
@@ -123,8 +125,10 @@ class TrainingController:
                 self._evaluations.note_scores(who, message)
             case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
-            case m.Listening(address):
-                self.copying.note_listening(who, address)
+            case m.Listening():
+                self.copying.note_listening(block, rank, message)
+            case m.LaidOut() if not self.copying.following.note_laid_out(who, message):
+                self.retry_under_new_membership()
             case m.StateTaken(copy):
                 self.copying.note_taken(who, copy)
             case m.PeerAddress(membership.number):
@@ -162,8 +166,11 @@ class TrainingController:
             self.copying.cancel()
             self.phase = Phase.BOUNDARY
         self._transfer.awaited.discard(block.name)
+        if block in self.rounds.followers:
+            self.retry_under_new_membership()
         if not member:
             return
+        self.copying.following.drop()
         self.saver.forget(block)
         self._scouting.forget(block)
         self._barrier.remove(block)
@@ -176,7 +183,8 @@ class TrainingController:
             self.waiting.note_no_members()
 
     def retry_under_new_membership(self) -> None:
-        """Repeats whatever the blocks were doing together, under a new membership."""
+        """Repeats whatever the blocks were doing together, under a new membership and without followers."""
+        self.copying.following.drop()
         self.rounds.renumber()
         if self.rounds.open:
             self.rounds.exchange()
@@ -244,6 +252,7 @@ class TrainingController:
         self.failure = self.failure or ledger.failure
         if not self._scouted:
             self.phase = Phase.ROUNDS
+            self.copying.following.send_slice(self.newcomers, exact=plan.steps == 1)
             self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
 
     def _commit(self) -> None:
@@ -327,7 +336,7 @@ class TrainingController:
 
     def admit(self, newcomers: list[BlockHandle]) -> None:
         self.phase = Phase.COPYING
-        self.copying.admit(newcomers, self._held_up_since())
+        self.copying.admit(newcomers, self._held_up_since(), exact=self.next_plan().steps == 1)
 
     def copy_differing_parts(self) -> None:
         self.phase = Phase.COPYING

@@ -113,6 +113,16 @@ class Listening:
     """Comes before `Ready`: where other workers can fetch this one's state."""
 
     address: str
+    trained_bytes: int
+    """The size of the parameters that it trains."""
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """Follows `Trained` in a round with a slice: a hash of the layout of the vector that it will exchange."""
+
+    round: int
+    layout: str
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,7 @@ class StateTaken:
 
 @dataclass(frozen=True)
 class CopyFailed:
-    """The other answer to a `TakeState`: it was cancelled, or made no progress for too long."""
+    """A `TakeState` or a `TakeSlice` was cancelled, or made no progress for too long."""
 
     copy: int
     error: str
@@ -337,6 +347,36 @@ class Restore:
 
 
 @dataclass(frozen=True)
+class Prepare:
+    """The answer to `Listening`: connect to these members and warm up, before `Ready`."""
+
+    sources: list[str]
+
+
+@dataclass(frozen=True)
+class GiveSlice:
+    """Before a `Train`: let followers fetch a span of the state, as it now is, while the round is trained."""
+
+    copy: int
+    span: tuple[float, float]
+    """From one share of the state to another."""
+    place: int
+    """This block's place among the `givers`, which divide the slice between them."""
+    givers: int
+    exact: bool
+    """Whether the round is."""
+
+
+@dataclass(frozen=True)
+class TakeSlice:
+    """Fetch the slice, and then follow the round: take its commit, without running the script."""
+
+    copy: int
+    sources: list[str]
+    exact: bool
+
+
+@dataclass(frozen=True)
 class GiveState:
     """At a round boundary: let other workers fetch the state, or these parts of it."""
 
@@ -354,6 +394,8 @@ class TakeState:
     sources: list[str]
     """The addresses of the leader, and then of other workers that may hold the same bytes."""
     parts: list[str] | None = None
+    exact: bool = True
+    """Whether the next round is, so that even the optimiser's moments must be the leader's."""
 
 
 @dataclass(frozen=True)
@@ -365,7 +407,7 @@ class LoadParts:
 
 @dataclass(frozen=True)
 class CancelCopy:
-    """Give up this `TakeState` and those before. It acts on arrival."""
+    """Give up this copy and those before. It acts on arrival."""
 
     copy: int
 
@@ -505,13 +547,14 @@ class PeerAddress:
     lane: int = 0
 
 
-_Answer = Restored | StateTaken | Scouted | Trained | Exchanged | Scored | Settled | Saved | Moving
+_Answer = Restored | StateTaken | LaidOut | Scouted | Trained | Exchanged | Scored | Settled | Saved | Moving
 _Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
 FromWorker = _Answer | _Request | _Trouble
 
 _RoundOrder = Scout | Train | Exchange | Commit
-_StateOrder = Restore | GiveState | TakeState | LoadParts | Save | SaveBest
+CopyOrder = GiveSlice | TakeSlice | GiveState | TakeState | LoadParts
+_StateOrder = Restore | Prepare | CopyOrder | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder
 ToWorker = Welcome | Order | CutShort | CancelCopy | TakeOverFiles | PeerAddress

@@ -4,6 +4,7 @@ A block's weights are modelled as the multiset of samples behind them, so a lost
 the weights themselves. Messages keep their order on one connection, and nothing else is promised.
 Its data is read by index, or comes in shards or a sampler's batches, and it may step two optimisers in turn.
 Its script evaluates and reports a score after each epoch, and may stop, exit, or let its state drift.
+Its state may be large enough for newcomers to follow the rounds.
 """
 
 import math
@@ -19,8 +20,11 @@ from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import TICK_S, Attempt
 from shoal.service.coordinator.block import WorkerHandle
+from shoal.service.coordinator.boundary.following import SMALL_BYTES
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll
 from shoal.spec import JobSpec
+
+_FOR_FOLLOWERS = m.TakeSlice | m.Train | m.Exchange | m.Commit | m.TakeState | m.Leave
 
 Final = namedtuple("Final", "membership anchor notes")
 """What a block held when it went on to the code after the loop."""
@@ -32,7 +36,9 @@ class ModelBlock:
     def __init__(self, job, name, size):
         self.job, self.name, self.size = job, name, size
         self.inboxes = [deque() for _ in range(size)]
-        self.outboxes = [deque([m.Listening(f"{name}/{rank}"), m.Ready()]) for rank in range(size)]
+        self.outboxes = [
+            deque([m.Listening(f"{name}/{rank}", job.trained_bytes), m.Ready()]) for rank in range(size)
+        ]
         self.evaluated, self.unsent = [[] for _ in range(size)], [[] for _ in range(size)]
         """For each worker, the pieces of an evaluation's results that it has got, and has yet to send."""
         self.alive = True
@@ -48,6 +54,10 @@ class ModelBlock:
         self.offer, self.taking, self.leaders_notes, self.cancelled = (0, None), None, None, 0
         """The copy that it has given state for, with that state, and the `TakeState` that it is busy with."""
         self.overwritten = False
+        self.followed = None
+        """On a follower, the share of the state that it has been sent."""
+        self.has_followers = False
+        self.layout = 0
         self.received = None
         self.saving = None
         self.last_order = None
@@ -78,7 +88,7 @@ class ModelBlock:
             assert parts == list(range(7)) or not pieces, "an evaluation lost or doubled a part"
             report = m.Report(self.anchor.total(), {"score": self.job.scores[self.epoch]})
             self.outboxes[rank].extend([report, m.Settled({"notes": str(self.notes)})])
-        elif not isinstance(message, m.Welcome | m.TakeOverFiles):
+        elif not isinstance(message, m.Welcome | m.Prepare | m.TakeOverFiles):
             self.inboxes[rank].append(message)
 
     def run_script(self):
@@ -100,6 +110,8 @@ class ModelBlock:
         assert len({type(order) for order in orders}) == 1, "a block's workers got different orders"
         job, order, say = self.job, orders[0], self.outboxes[0].append
         self.last_order = type(order).__name__
+        if self.followed is not None:
+            assert isinstance(order, _FOR_FOLLOWERS), f"a follower was sent {order}"
         if isinstance(order, m.Scout | m.Train | m.Settle) and self.exit_code is None:
             self.leads = order.membership.first == self.name
         match order:
@@ -108,8 +120,13 @@ class ModelBlock:
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     outbox.append(m.Scouted([min(end, job.end_of(start)) for start, end in own.spans]))
             case m.Train():
-                self.run_script()
-                self.epoch = order.epoch
+                if self.followed is None:
+                    self.run_script()
+                    self.epoch, self.layout = order.epoch, order.epoch * job.thaws
+                else:
+                    assert not any(step for own in orders for step in own.steps), (
+                        "a follower was dealt samples"
+                    )
                 work = self.open.setdefault(order.round, Counter())
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     steps = own.steps
@@ -133,9 +150,13 @@ class ModelBlock:
                             optimizers=stepped,
                         )
                     )
+                if self.has_followers or self.followed is not None:
+                    self.say(m.LaidOut(order.round, str(self.layout)))
                 assert order.positions[-1] <= job.size * job.budget.epochs
             case m.Exchange(membership, round):
                 assert round == min(self.open)
+                layout = job.layouts.setdefault((membership.number, round), self.layout)
+                assert layout == self.layout, "vectors of different lengths met"
                 job.posted.setdefault((membership.number, round), {})[self.name] = self.open[round].copy()
                 self.link, self.received = order, None
             case m.Commit(ends_step=False):
@@ -144,7 +165,7 @@ class ModelBlock:
                 assert self.first_stage
             case m.Commit(samples, global_step):
                 assert self.first_stage in (None, self.received), "a step's stages had different samples"
-                self.first_stage, job.global_step = None, global_step
+                self.first_stage, job.global_step, self.has_followers = None, global_step, False
                 unfinished = samples < job.size * job.budget.epochs
                 assert not unfinished or global_step < job.steps_per_epoch * job.budget.epochs
                 round = min(self.open)
@@ -168,9 +189,18 @@ class ModelBlock:
                 say(m.Restored(newest.name, newest.progress, newest.verdicts) if newest else m.Restored())
             case m.GiveState(copy=copy):
                 assert not self.open, "state was given inside a round"
-                self.offer, self.leaders_notes = (copy, (self.anchor, self.notes)), None
+                self.offer, self.leaders_notes = (copy, self.anchor, self.notes, self.layout), None
+            case m.GiveSlice(copy, span):
+                assert not self.open, "a slice was given inside a round"
+                self.offer, self.has_followers = (copy, self.anchor, span, self.layout), True
+            case m.TakeSlice():
+                self.taking, self.overwritten, self.followed = order, True, self.followed or 0
+                self.open, self.first_stage = {}, None
             case m.TakeState():
                 self.taking, self.overwritten = order, self.overwritten or order.parts is None
+                if self.followed is not None:
+                    job.joins.add("followed" if self.followed >= 1 else "cut short")
+                    self.open, self.first_stage, self.followed = {}, None, None
             case m.LoadParts():
                 if self.leaders_notes is not None:
                     self.notes, self.leaders_notes = self.leaders_notes, None
@@ -178,7 +208,7 @@ class ModelBlock:
                 assert not self.open
                 self.saving = (name, self.anchor)
             case m.Leave() | m.Finish():
-                assert not self.open, "a block left with uncommitted work"
+                assert not self.open or self.followed is not None, "a block left with uncommitted work"
                 if isinstance(order, m.Finish):
                     self.finish(order.membership)
                 self.exit(self.exit_code or 0)
@@ -214,13 +244,20 @@ class ModelBlock:
         )
 
     def finish_copy(self):
-        order, (copy, state) = self.taking, self.source.offer
+        order, (copy, *state) = self.taking, self.source.offer
         if copy != order.copy or (self.cancelled >= copy and self.job.random.random() < 0.5):
             assert self.cancelled >= order.copy or self.cut_off or self.leaving, "a giver moved on too soon"
             self.fail_copy()
             return
+        if isinstance(order, m.TakeSlice):
+            anchor, (start, end), self.layout = state
+            assert start == 0 or (start, anchor) == (self.followed, self.anchor), (
+                "a follower fell out of step"
+            )
+            self.anchor, self.followed, self.taking = anchor, end, None
+            return
         if order.parts is None:
-            self.anchor, self.notes = state
+            self.anchor, self.notes, self.layout = state
         else:
             self.leaders_notes = state[1]
         self.taking = None
@@ -274,6 +311,10 @@ class SimulatedJob:
         self.size = rng.randint(1, 40)
         self._draw_budget()
         self.global_step = 0
+        self.trained_bytes = rng.choice([1, 2, 3, 9]) * SMALL_BYTES
+        self.thaws = rng.random() < 0.3
+        """Whether each epoch trains other parameters."""
+        self.joins, self.layouts = set(), {}
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),
@@ -362,13 +403,17 @@ class SimulatedJob:
             self.attempt.worker_called(m.Hello("", block.name, rank, block.size, 0, self.budget), worker)
 
     def inject_fault(self):
-        fault = self.random.choice(["kill", "silence", "zombie", "notice", "retire", "join", "link", "exit"])
+        fault = self.random.choice(
+            ["kill", "silence", "zombie", "notice", "retire", "link", "exit", *["join"] * 3]
+        )
         living = [block for block in self.blocks if block.alive]
         if fault == "join" or not living:
             self.add_block()
             return
         block = self.random.choice(living)
         self.injected.add((fault, block.last_order))
+        if block.followed is not None:
+            self.injected.add((fault, "following"))
         if fault == "kill":
             block.exit(-9)
         elif fault == "silence":

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from shoal.trainers.copying import wire
+from shoal.trainers.copying.landing import Landing
 from shoal.trainers.copying.outline import Outline
 from shoal.trainers.copying.pieces import Piece, Pieces, finish_kernels, own_stream
 
@@ -132,6 +134,18 @@ class Fetcher:
         while self._links:
             self._links.popitem()[1].close()
 
+    def approach(self, sources: list[str]) -> Tensor | None:
+        """Connects, and returns an example of the model's inputs. A source may have left by now."""
+        example = None
+        for link in map(self._link, sources):
+            with suppress(CopyError):
+                link.run(link.connect, lambda: False, persist=False)
+                if example is None:
+                    example = link.run(
+                        partial(link.whole, wire.Request("example")), lambda: False, persist=False
+                    )
+        return example
+
     def outline(self, copy: int, leader: str) -> Outline:
         link, cancelled = self._link(leader), partial(self._is_cancelled, copy)
         content = link.run(partial(link.whole, wire.Request("outline", copy)), cancelled, persist=True)
@@ -140,7 +154,7 @@ class Fetcher:
         return Outline.from_bytes(content)
 
     def fill(
-        self, copy: int, sources: Sequence[str], wanted: list[Piece], pieces: Pieces, outline: Outline
+        self, copy: int, sources: Sequence[str], bundles: list[list[Piece]], landing: Landing
     ) -> set[Piece]:
         """Returns the pieces that it has filled. No thread writes to any once it has returned or raised."""
         filled: set[Piece] = set()
@@ -148,13 +162,15 @@ class Fetcher:
         failed = threading.Event()
 
         def fill_from(link: Link, share: list[Piece]) -> None:
-            asked = {piece: None if link is leader else outline.checksums.get(piece) for piece in share}
+            asked = {
+                piece: None if link is leader else landing.outline.checksums.get(piece) for piece in share
+            }
             with own_stream(self._device):
-                task = partial(link.fill, copy, asked, pieces, filled)
+                task = partial(link.fill, copy, asked, landing.pieces, filled)
                 link.run(task, lambda: failed.is_set() or self._is_cancelled(copy), persist=link is leader)
 
         finish_kernels(self._device)
-        shares = [wanted[index :: len(sources)] for index in range(len(sources))]
+        shares = [list(chain(*bundles[index :: len(sources)])) for index in range(len(sources))]
         with ThreadPoolExecutor(len(sources), "taking") as threads:
             helping = [
                 threads.submit(fill_from, *one) for one in zip(others, shares[1:], strict=True) if one[1]
@@ -167,7 +183,7 @@ class Fetcher:
         for help in helping:
             with suppress(CopyError):
                 help.result()
-        if rest := [piece for piece in wanted if piece not in filled]:
+        if rest := [piece for piece in chain(*bundles) if piece not in filled]:
             fill_from(leader, rest)
         return filled
 

@@ -13,6 +13,7 @@ from shoal.trainers.copying.pieces import Piece, Pieces, checksums, cut, is_dens
 from shoal.trainers.sharding.tensors import local, placement_of
 from shoal.trainers.state.encoding import Tree, encode
 from shoal.trainers.state.worker_state import WorkerState
+from shoal.trainers.step.model_state import memory_of
 
 _CPU = torch.device("cpu")
 
@@ -22,9 +23,12 @@ class Landing:
 
     A tensor that this worker lacks, such as a new optimiser's moment, is made where it will stay. Unless
     `in_place`, none of the worker's tensors is written to, and those that differ land in host memory.
+    Pieces that are `kept` stay as they are, if they are still the worker's own.
     """
 
-    def __init__(self, outline: Outline, state: WorkerState, *, in_place: bool = True) -> None:
+    def __init__(
+        self, outline: Outline, state: WorkerState, *, in_place: bool = True, kept: Pieces | None = None
+    ) -> None:
         self.outline = outline
         self.pieces: Pieces = {}
         self._tensors: dict[str, Tensor] = {}
@@ -32,14 +36,19 @@ class Landing:
         fitting = {path: own[path] for path, kind in outline.tensors.items() if _fits(own.get(path), *kind)}
         for path, tensor in fitting.items():
             self._use(path, tensor)
-        same = self._same_as_outlines(self.pieces)
+        same = {piece for piece, one in (kept or {}).items() if _is_same_memory(self.pieces.get(piece), one)}
+        same |= self._same_as_outlines(
+            [one for one in outline.checksums if one in self.pieces and one not in same]
+        )
         differing = {path for path, _ in self.pieces.keys() - same}
         for path, (dtype, shape, strides, on_device) in outline.tensors.items():
             if path not in fitting or (path in differing and (path in guarded or not in_place)):
                 device = state.device if on_device and in_place and path not in own else _CPU
                 self._use(path, tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))
                 same -= cut(path, tensor).keys()
-        self.missing = [piece for piece in self.pieces if piece not in same]
+                if not outline.checksums:  # Most of it is for later slices, and steps read it meanwhile.
+                    tensor.zero_()
+        self.missing = [piece for piece in outline.offered if piece not in same]
 
     @property
     def tree(self) -> Tree:
@@ -52,6 +61,10 @@ class Landing:
     def _same_as_outlines(self, pieces: Collection[Piece]) -> set[Piece]:
         own = checksums(self.pieces[piece] for piece in pieces)
         return {piece for piece, one in zip(pieces, own, strict=True) if one == self.outline.checksums[piece]}
+
+
+def _is_same_memory(own: Tensor | None, other: Tensor) -> bool:
+    return own is not None and memory_of(own) == memory_of(other)
 
 
 def _fits(own: Tensor | None, dtype: torch.dtype, shape: Any, strides: Any, on_device: bool) -> bool:

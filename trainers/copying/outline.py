@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,13 @@ class Outline:
     tensors: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """The dtype, shape and strides of each, and whether it is on a device."""
     checksums: dict[Piece, int] = field(default_factory=dict)
+    """Of every piece, unless only a slice is offered."""
+    bundles: list[list[Piece]] = field(default_factory=list)
+    """A slice's pieces. Those of one bundle are to come from one worker."""
+
+    @property
+    def offered(self) -> list[Piece]:
+        return [*self.checksums, *chain(*self.bundles)]
 
     def to_bytes(self) -> Tensor:
         return to_bytes(vars(self))
@@ -58,6 +66,11 @@ class CutState:
     def with_checksums(self) -> Outline:
         self.outline.checksums = dict(zip(self.pieces, checksums(self.pieces.values()), strict=True))
         return self.outline
+
+    def pieces_of(self, tensor: Tensor) -> list[Piece]:
+        """None, unless the state holds this very tensor, in memory that can be written to in place."""
+        path = self._paths.get(memory_of(shard := local(tensor).detach()))
+        return list(cut(path, shard)) if path and is_dense(shard) else []
 
     def _set_apart(self, path: str, tensor: Tensor) -> object:
         if not is_plain(shard := local(tensor)):

@@ -5,6 +5,7 @@ import json
 import secrets
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,8 +25,8 @@ class Offer:
 class StateServer:
     """It only reads, and nothing waits for it, so a taker that fails or stalls costs this worker nothing."""
 
-    def __init__(self, host: str, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, host: str, device: torch.device, example: Callable[[], Tensor | None]) -> None:
+        self._device, self._example = device, example
         self._listener = socket.create_server((host, 0), backlog=256)
         self._token = secrets.token_hex(wire.TOKEN_BYTES // 2)
         self.address = f"{self._token}@{host}:{self._listener.getsockname()[1]}"
@@ -73,8 +74,8 @@ class StateServer:
 
     def _answer(self, connection: socket.socket, request: wire.Request) -> None:
         offer = self._await(connection, request.copy)
-        if request.what == "outline":
-            _send(connection, offer.outline)
+        if request.what != "pieces":
+            _send(connection, offer.outline if request.what == "outline" else self._example())
         for path, number, checksum in request.pieces:
             piece = offer.pieces.get((path, number))
             wanted = piece is not None and (checksum is None or checksums([piece]) == [checksum])

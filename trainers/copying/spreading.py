@@ -1,31 +1,40 @@
 """Gives the workers of an unsharded block the state of its first, through the block's own group."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from shoal.trainers.copying.landing import Landing
-from shoal.trainers.copying.outline import Outline
+from shoal.trainers.copying.outline import CutState, Outline
 from shoal.trainers.copying.pieces import Pieces
+from shoal.trainers.state.encoding import Tree
+from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.sync.block_group import BlockGroup
+
+
+def spread(block: BlockGroup, state: WorkerState, parts: list[str] | None = None) -> Tree | None:
+    """Returns the first worker's state, or these parts of it, on the workers that are to load it."""
+    if block.replicas == 1:
+        return None
+    if block.rank:
+        return take(block, state).tree
+    own = CutState(state.capture(only=parts))
+    give(block, own.with_checksums(), own.pieces)
+    return None
 
 
 def give(block: BlockGroup, outline: Outline, pieces: Pieces) -> None:
     """On the first worker, while the others call `take`. It sends only the pieces that one of them misses."""
     broadcast_bytes(block, outline.to_bytes())
-    for piece, missed in zip(
-        outline.checksums, _for_any(block, [False] * len(outline.checksums)), strict=True
-    ):
+    offered = outline.offered
+    for piece, missed in zip(offered, _for_any(block, [False] * len(offered)), strict=True):
         if missed:
             block.broadcast(pieces[piece].to(block.device))
 
 
-def take(block: BlockGroup, land: Callable[[Outline], Landing]) -> Landing:
-    landing = land(outline := Outline.from_bytes(broadcast_bytes(block, None)))
-    own = set(landing.missing)
-    by_any = _for_any(block, [piece in own for piece in outline.checksums])
-    for piece, missed in zip(outline.checksums, by_any, strict=True):
+def take(block: BlockGroup, state: WorkerState) -> Landing:
+    landing = Landing(Outline.from_bytes(broadcast_bytes(block, None)), state)
+    offered, own = landing.outline.offered, set(landing.missing)
+    for piece, missed in zip(offered, _for_any(block, [piece in own for piece in offered]), strict=True):
         if missed:
             space = landing.pieces[piece]
             direct = piece in own and space.device.type == block.device.type
@@ -41,6 +50,7 @@ def on_any_worker(block: BlockGroup, own: bool) -> bool:
 
 
 def broadcast_bytes(block: BlockGroup, content: Tensor | None) -> Tensor:
+    """For what is small, since all of it is on the device at once."""
     size = torch.tensor([0 if content is None else len(content)], device=block.device)
     block.broadcast(size)
     content = torch.empty(int(size.item()), dtype=torch.uint8) if content is None else content

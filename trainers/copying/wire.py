@@ -20,7 +20,7 @@ LACKING = -2
 
 @dataclass(frozen=True)
 class Request:
-    what: Literal["outline", "pieces"]
+    what: Literal["example", "outline", "pieces"]
     copy: int = 0
     pieces: list[tuple[str, int, int | None]] = field(default_factory=list)
     """Each comes with the checksum that it must have, if the giver might hold other bytes."""

@@ -84,6 +84,10 @@ class RoundTrainer:
         self._step.over = order.ends_step
         self.clock.move_to(cursor.position if self._open_rounds else order.samples, order.global_step)
 
+    def abandon_rounds(self) -> None:
+        """For a follower that was dropped from a round, which it will never be told to commit."""
+        self._open_rounds.clear()
+
     def _begin(self, order: m.Train) -> None:
         self._round = order.round
         strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)

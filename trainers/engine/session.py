@@ -26,11 +26,13 @@ from shoal.trainers.engine.accumulation import Accumulator
 from shoal.trainers.engine.evaluation.evaluator import Evaluator
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.evaluation.sharing import gather
+from shoal.trainers.engine.follower import Follower
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.engine.step_clock import StepClock
+from shoal.trainers.engine.warm_up import WarmUp
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.engine.worker import Worker
 from shoal.trainers.frameworks import why_not_on_gpu
@@ -43,6 +45,7 @@ from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.micro_batches import MicroBatcher
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.plain_update import clip_and_step
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper, Update
 from shoal.trainers.step.tally import SAME_ORDER, BatchWeightEstimate
@@ -83,6 +86,7 @@ class Session:
 
     The session calls `update` when an optimiser step is due. The loop cannot take the step in line, because
     one also falls due on a worker that was dealt no samples, or whose script has left the loop.
+    While a newcomer follows the job it steps without `update`, so `max_grad_norm` says how that clips.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class Session:
         loader_workers: int = 0,
         seed: int = 0,
         replica: Replica = WHOLE,
+        max_grad_norm: float | None = None,
     ) -> None:
         self._replica = replica
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
@@ -140,8 +145,20 @@ class Session:
         self._clock = StepClock(cursor, budget, stepper.schedules, stopwatch)
         self._trainer = RoundTrainer(coordinator, stepper, exchanger, self._accumulator, self._clock)
         role = LeaderRole(coordinator, block, settings)
+        follower = Follower(self._trainer, partial(clip_and_step, replica, max_grad_norm))
+        warm_up = WarmUp(model, stepper, device)
         self._worker = Worker(
-            coordinator, block, source, self._trainer, state, role, budget, cursor, stopwatch
+            coordinator,
+            block,
+            source,
+            self._trainer,
+            state,
+            role,
+            budget,
+            cursor,
+            stopwatch,
+            follower,
+            warm_up,
         )
         if settings:
             self._worker.checkpointer = Checkpointer(state, settings, coordinator)

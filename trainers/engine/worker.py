@@ -9,11 +9,13 @@ from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Progress
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.data.source import SampleSource
+from shoal.trainers.engine.follower import Follower
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.restoration import Restoration
 from shoal.trainers.engine.round_trainer import RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.state_copier import StateCopier
+from shoal.trainers.engine.warm_up import WarmUp
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import WorkerState
@@ -51,6 +53,8 @@ class Worker:
     budget: Budget
     cursor: LoopCursor
     stopwatch: Stopwatch
+    follower: Follower
+    warm_up: WarmUp
     checkpointer: Checkpointer | None = None
     watchdog: Watchdog | None = None
     start: Progress | None = None
@@ -71,15 +75,15 @@ class Worker:
             self.state.register_schedules()
             self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
         self.block.connect(self.coordinator.host)
-        with self._copier.serving() if self.checkpointer else nullcontext():
-            self.coordinator.send(m.Ready())
-            yield from self._follow_orders()
-
-    def _follow_orders(self) -> Iterator[MicroBatch | LoopEvent]:
+        if self.checkpointer:
+            self._copier.prepare(self.warm_up)
+        self.coordinator.send(m.Ready())
         while True:
             order = self.coordinator.next_order()
-            if isinstance(order, m.GiveState | m.TakeState):
+            if isinstance(order, m.GiveState | m.TakeState | m.TakeSlice):
                 self.stopwatch.rename("resize")  # It may have been waiting for workers for hours.
+            if isinstance(order, m.Leave | m.Finish):
+                self._copier.close()
             if isinstance(order, m.Settle | m.Leave | m.Finish):
                 yield LoopEvent.ROUND_BOUNDARY
             if isinstance(order, _WithMembership):
@@ -91,7 +95,9 @@ class Worker:
                 self.role.await_files()
                 return
             yield from self._obey(order)
-            if not isinstance(order, m.Restore | m.GiveState | m.TakeState | m.LoadParts):
+            if isinstance(order, m.Train):
+                self._copier.note_trained(order.round)
+            if not isinstance(order, m.Restore | m.CopyOrder):
                 self.stopwatch.switch("waiting")
 
     def _obey(self, order: m.Order) -> Iterator[MicroBatch | LoopEvent]:
@@ -100,12 +106,14 @@ class Worker:
                 yield from self._enter_epoch(epoch, position)
                 reached = self.source.scout(self.trainer.exchanger.seeds.order, spans, still_open)
                 self.coordinator.send(m.Scouted(reached))
+            case m.Train() | m.Exchange() | m.Commit() if self._copier.is_following:
+                self.follower.obey(order)
             case m.Train():
                 yield from self._train(order)
             case m.Exchange():
                 self.trainer.exchange(order)
             case m.Commit():
-                self._copier.withdraw()
+                self._copier.note_commit(order)
                 self.trainer.commit(order)
             case m.Settle(membership, compare):
                 self._settle(membership, compare)
@@ -126,7 +134,7 @@ class Worker:
                     self.checkpointer,
                 )
                 yield from restoration.run(order, self.budget, self.start)
-            case m.GiveState() | m.TakeState() | m.LoadParts():
+            case m.GiveSlice() | m.TakeSlice() | m.GiveState() | m.TakeState() | m.LoadParts():
                 yield from self._copier.obey(order)
             case m.Save(name) if self.checkpointer and self.block.rank == 0:
                 started = time.monotonic()
@@ -147,7 +155,9 @@ class Worker:
         if self.checkpointer:
             self.checkpointer.best_score = order.plan.best_score
         yield from self._enter_epoch(order.epoch, order.positions[0])
-        yield from self.trainer.train(order)
+        for event in self.trainer.train(order):
+            with self.warm_up.watching() if self.checkpointer else nullcontext():
+                yield event
         if beginning := self.trainer.accumulator.hand_set_rates.restarted:
             # Workers take the oldest one's rates, which mends a restarted schedule unless this one leads.
             may_be_meant = self._copier.restart_may_be_meant or self.trainer.clock.was_read

@@ -70,6 +70,7 @@ class Run:
             samples.loader.source,
             budget,
             update=self._update,
+            max_grad_norm=args.max_grad_norm if args.max_grad_norm > 0 else None,
             device=args.device,
             scale_losses=trainer.accelerator.scaler is not None,
             micro_batch=samples.loader.micro_batch,

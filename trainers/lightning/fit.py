@@ -41,6 +41,9 @@ class Fit:
             plan.data.source,
             plan.budget(start),
             update=self._step_optimizer,
+            max_grad_norm=None
+            if trainer.gradient_clip_algorithm == "value"
+            else trainer.gradient_clip_val or None,
             device=trainer.strategy.root_device,
             scale_losses=scale_losses,
             micro_batch=plan.data.micro_batch,

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.messages import Comparison
@@ -21,6 +21,7 @@ from shoal.trainers.step.stepper import Stepper
 
 _COMPARED = {"the model": "model", "the optimiser's settings": "stepper"}
 """The loop's own parts that workers compare, by the names that a job's events give them."""
+_STEPPED = ("model", "model_settings", "stepper", "averager", "seeds")
 
 
 @runtime_checkable
@@ -102,6 +103,23 @@ class WorkerState:
             if only is None or _label(name) in only
         }
         return tree
+
+    def capture_stepped(self) -> Tree:
+        """The parts that a commit reads or changes."""
+        return {name: encode(self._parts[name].state_dict(), name) for name in _STEPPED} | {"registered": {}}
+
+    def trained(self) -> list[list[Tensor]]:
+        """Each parameter that is trained, followed by the tensors that its optimiser keeps for it."""
+        states = [getattr(optimizer, "state", {}) for optimizer in self._stepper.optimizers.each]
+        return [
+            [parameter, *(one for state in states for one in _tensors_in(state.get(parameter, {})))]
+            for parameter in self._stepper.trained()
+        ]
+
+    def moments(self) -> list[Tensor]:
+        """The state of the optimisers that are known to keep only averages of gradients, and counts."""
+        known = [one for one in self._stepper.optimizers.each if type(one) in (SGD, Adam, AdamW, RMSprop)]
+        return [one for optimizer in known for own in optimizer.state.values() for one in _tensors_in(own)]
 
     def undo_point(self) -> Callable[[], None]:
         """Returns a way to bring the registered state, and the optimiser's settings, back to the present."""

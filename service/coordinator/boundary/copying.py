@@ -1,14 +1,17 @@
-"""Copies the leader's state to newcomers, which makes members of them, and to members that differ from it."""
+"""Copies the leader's state to newcomers, which makes members of them, and to members that differ from it.
+
+The job stands still meanwhile. Only what differs travels, which for a newcomer that has followed is little.
+"""
 
 from shoal.protocol import messages as m
 from shoal.service.coordinator.block import BlockHandle, WorkerId
+from shoal.service.coordinator.boundary.following import Following
+from shoal.service.coordinator.boundary.sources import MOST_SOURCES, Sources
 from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.outbox import Clock
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
 from shoal.text import counted
-
-_MOST_SOURCES = 8
 
 
 class StateCopying:
@@ -16,15 +19,14 @@ class StateCopying:
 
     def __init__(self, rounds: Rounds, events: EventRecorder, clock: Clock) -> None:
         self._rounds, self._events, self._clock = rounds, events, clock
-        self._addresses: dict[WorkerId, str] = {}
+        self._sources = Sources()
+        self.following = Following(rounds, self._sources, clock)
         self._copy = 0
         self._since = 0.0
         """When the job stopped training for the copy."""
         self._takers: list[BlockHandle] = []
         self._awaited: set[WorkerId] = set()
         self._parts: list[str] | None = None
-        self._overwritten: list[BlockHandle] = []
-        """The newcomers that have begun to take state, and so no longer have their scripts' initial one."""
 
     @property
     def done(self) -> bool:
@@ -33,50 +35,61 @@ class StateCopying:
     @property
     def stranded(self) -> list[BlockHandle]:
         """With no members left, a job may start afresh, which a block that is partly overwritten cannot."""
-        return [] if self._rounds.members else self._overwritten
+        return [] if self._rounds.members else sorted(self._sources.overwritten, key=lambda block: block.name)
 
-    def admit(self, newcomers: list[BlockHandle], since: float) -> None:
-        self._overwritten += [block for block in newcomers if block not in self._overwritten]
-        self._begin(self._rounds.members, newcomers, None, since)
+    def admit(self, newcomers: list[BlockHandle], since: float, *, exact: bool) -> None:
+        # Their scripts may now enter the epoch, so a copy that fails must be repeated at this very boundary.
+        self.following.give_up(newcomers)
+        waited_s = self.following.waited_s if self._rounds.followers else 0
+        self._begin(self._rounds.members, newcomers, since - waited_s, None, exact=exact)
 
     def copy_differing_parts(self, parts: set[str]) -> None:
         leader, *others = self._rounds.members
-        self._begin([leader], others, sorted(parts), self._clock())
+        self._begin([leader], others, self._clock(), sorted(parts), exact=True)
 
     def _begin(
-        self, givers: list[BlockHandle], takers: list[BlockHandle], parts: list[str] | None, since: float
+        self,
+        givers: list[BlockHandle],
+        takers: list[BlockHandle],
+        since: float,
+        parts: list[str] | None,
+        *,
+        exact: bool,
     ) -> None:
-        self._copy += 1
+        self._copy = self._sources.next_copy(takers)
         self._takers, self._parts, self._since = list(takers), parts, since
         self._awaited = {(block.name, rank) for block in takers for rank in range(block.size)}
         membership = self._rounds.membership
         for block in givers:
             block.send(m.GiveState(membership, self._copy, parts))
-        for place, block in enumerate(takers):
-            for rank, worker in block.workers.items():
-                worker.send(m.TakeState(membership, self._copy, self._sources(givers, place, rank), parts))
-
-    def _sources(self, givers: list[BlockHandle], place: int, rank: int) -> list[str]:
-        """The leader, and then other givers, which differ from one taker to the next if there are many."""
         leader, *others = givers
-        first = place * (_MOST_SOURCES - 1) % (len(others) or 1)
-        chosen = [leader, *others[first:], *others[:first]][:_MOST_SOURCES]
-        return [self._addresses[block.name, rank if block.sharded else 0] for block in chosen]
+        for place, block in enumerate(takers):
+            # If there are many givers, each taker has others besides the leader.
+            first = place * (MOST_SOURCES - 1) % (len(others) or 1)
+            chosen = [leader, *others[first:], *others[:first]][:MOST_SOURCES]
+            for rank, worker in block.workers.items():
+                sources = self._sources.addresses(chosen, rank)
+                worker.send(m.TakeState(membership, self._copy, sources, parts, exact))
 
-    def note_listening(self, who: WorkerId, address: str) -> None:
-        self._addresses[who] = address
+    def note_listening(self, block: BlockHandle, rank: int, message: m.Listening) -> None:
+        self._sources.note_listening((block.name, rank), message)
+        block.workers[rank].send(
+            m.Prepare(self._sources.addresses(self._rounds.members[:MOST_SOURCES], rank))
+        )
 
     def note_taken(self, who: WorkerId, copy: int) -> None:
         if copy == self._copy:
             self._awaited.discard(who)
 
     def is_current(self, copy: int) -> bool:
-        return copy == self._copy and bool(self._awaited)
+        return (copy == self._copy and bool(self._awaited)) or self.following.is_current(copy)
 
     def forget(self, block: BlockHandle) -> None:
-        self._takers = [taker for taker in self._takers if taker is not block]
+        if block in self._takers:
+            self._takers.remove(block)
+            block.send(m.CancelCopy(self._copy))
         self._awaited = {who for who in self._awaited if who[0] != block.name}
-        self._overwritten = [newcomer for newcomer in self._overwritten if newcomer is not block]
+        self._sources.overwritten.discard(block)
 
     def cancel(self) -> None:
         """Pieces that have arrived in a newcomer's own tensors need not come again."""
@@ -91,11 +104,11 @@ class StateCopying:
             rounds.broadcast(m.LoadParts(self._parts))
             state.settle(compared, set())
             return
+        workers = rounds.membership.workers
         for block in takers:
-            self._overwritten.remove(block)
-            rounds.members.append(block)
-            state.unsettle()
-            workers = counted(sum(member.size for member in rounds.members), "worker")
-            self._events.add("joined", f"Block {block.name} joined: now {workers}", waited_s)
+            workers += block.size
+            message = f"Block {block.name} joined: now {counted(workers, 'worker')}"
+            self._events.add("joined", message, waited_s)
         if takers:
-            rounds.renumber()
+            rounds.admit(takers)
+            state.unsettle()

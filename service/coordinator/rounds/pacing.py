@@ -28,7 +28,7 @@ class Pacing:
         self.sent_bytes = 0
         self._periods = Periods(spec.sync)
         self._stragglers = Stragglers()
-        self._setting: tuple[int, int, str] | None = None
+        self._setting: tuple[Membership, int, str] | None = None
         self._since = 0.0
         self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         self._variance, self._squared_norm, self._estimates = 0.0, 0.0, 0
@@ -88,7 +88,7 @@ class Pacing:
         now, plan = self._outbox.clock(), round.plan
         elapsed_s, self._since = now - self._since, now
         compute_s = max(work.compute_s for work in round.works)
-        setting = (membership.number, plan.batch_size, round.discipline)
+        setting = (membership, plan.batch_size, round.discipline)
         if setting != self._setting:
             # The first round after a change pays for connecting and for cold caches.
             self._setting = setting

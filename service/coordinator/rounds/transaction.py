@@ -25,7 +25,10 @@ class Rounds:
     def __init__(self, sync: Sync) -> None:
         self.sync = sync
         self.members: list[BlockHandle] = []
-        self.membership = m.Membership(0, {})
+        self.followers: list[BlockHandle] = []
+        """Newcomers that take part in exchanges and commits, but are dealt no samples."""
+        self.membership = self.linked = m.Membership(0, {})
+        """The members, and the members with the followers, under one number."""
         self.open: list[Round] = []
         self.dealt = 0
         self._unanswered: dict[WorkerId, deque[SampleLease]] = defaultdict(deque)
@@ -36,11 +39,21 @@ class Rounds:
         """Whether some member's script has left its loop."""
         return any(worker.exiting for block in self.members for worker in block.workers.values())
 
-    def renumber(self, newcomers: list[BlockHandle] | None = None) -> None:
+    def renumber(self) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
-        blocks = self.members + (newcomers or [])
-        sizes, sharded = {block.name: block.size for block in blocks}, any(block.sharded for block in blocks)
-        self.membership = m.Membership(self.membership.number + 1, sizes, sharded)
+        number, blocks = self.membership.number + 1, self.members + self.followers
+        sharded = any(block.sharded for block in blocks)
+        self.membership = m.Membership(number, {block.name: block.size for block in self.members}, sharded)
+        self.linked = replace(self.membership, blocks={block.name: block.size for block in blocks})
+
+    def admit(self, newcomers: list[BlockHandle]) -> None:
+        """If they are just the followers, the blocks keep the connections that they have."""
+        followers, self.followers = self.followers, []
+        self.members += newcomers
+        if newcomers == followers:
+            self.membership = self.linked
+        else:
+            self.renumber()
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
@@ -73,13 +86,15 @@ class Rounds:
     def _train(self, round: Round, ledger: Ledger, shares: list[_Shares]) -> None:
         sizes = (sum(map(count, step.values())) for step in shares)
         positions = list(accumulate(sizes, initial=round.position + round.samples))
-        replicas = [(block, ranks) for block in self.members for ranks in block.replicas]
+        replicas = [(block, ranks) for block in self.members + self.followers for ranks in block.replicas]
         for place, (block, ranks) in enumerate(replicas):
             steps = [step.get((block.name, ranks[0]), []) for step in shares]
             spans = [span for step in steps for span in step]
-            round.leases.append(lease := SampleLease(block.name, ranks, spans, sum(map(bool, steps))))
+            lease = SampleLease(block.name, ranks, spans, sum(map(bool, steps)))
+            if block not in self.followers:
+                round.leases.append(lease)
             order = m.Train(
-                self.membership,
+                self.linked,
                 round.number,
                 round.discipline,
                 round.plan,
@@ -99,7 +114,7 @@ class Rounds:
         round = self.open[0]
         round.exchanged.clear()
         self._shares_held.clear()
-        self.broadcast(m.Exchange(self.membership, round.number))
+        self.broadcast(m.Exchange(self.linked, round.number))
 
     def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: m.Trained) -> None:
         if skipped := self._unanswered[block.name, rank].popleft().note_work(rank, work):
@@ -116,7 +131,7 @@ class Rounds:
 
     @property
     def committable(self) -> bool:
-        return bool(self.open) and self.open[0].can_commit(self.membership)
+        return bool(self.open) and self.open[0].can_commit(self.linked)
 
     def commit(self, ledger: Ledger) -> Round | None:
         """Returns the round, unless it was only a stage of its step. The ledger waits for the last stage."""
@@ -134,7 +149,7 @@ class Rounds:
 
     def _send_commit(self, round: Round, commit: m.Commit) -> None:
         orders = [replace(commit, rates=rates) for rates in round.rates]
-        for block in self.members:
+        for block in self.members + self.followers:
             for rank, worker in block.workers.items():
                 worker.send(orders[rank % len(orders)])
 

@@ -9,6 +9,9 @@ from tests.support.simulated_job import SimulatedJob
 PHASES = [
     None,
     "Restore",
+    "GiveSlice",
+    "TakeSlice",
+    "following",
     "GiveState",
     "TakeState",
     "LoadParts",
@@ -73,7 +76,7 @@ def check(seeds):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-        injected |= job.injected
+        injected |= job.injected | job.joins
     return injected, endings
 
 
@@ -86,3 +89,4 @@ def test_no_schedule_splits_anchors_miscounts_a_sample_deadlocks_or_succeeds_wit
     injected, _ = check(range(200, 4200))
     faults = ["kill", "silence", "zombie", "notice", "retire", "link", "exit"]
     assert {(fault, phase) for fault in faults for phase in PHASES} <= injected
+    assert {"followed", "cut short"} <= injected

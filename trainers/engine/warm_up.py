@@ -1,0 +1,128 @@
+"""Takes a newcomer's model through one forward and backward pass, before the job has to wait for it.
+
+A first pass loads kernels, tunes cuDNN, compiles, and connects a sharded model's groups. The script's own
+loop body would have effects, so the model is called directly, with the inputs of a member's first call.
+"""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.trainers.copying.pieces import is_plain
+from shoal.trainers.sharding.internals import fsdp_modules
+from shoal.trainers.state.encoding import decode, encode, from_bytes, noting_devices, to_bytes
+from shoal.trainers.step.stepper import Stepper
+
+_LARGEST_EXAMPLE_BYTES = 64 << 20
+
+
+class WarmUp:
+    def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device) -> None:
+        self._model, self._stepper, self._device = model, stepper, device
+        self.example: Tensor | None = None
+        """The arguments of a call of the model, and its autocast."""
+        self._has_watched = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps each of the script's passes. Only the first is watched, and then the model has no hook."""
+        watched, self._has_watched = None if self._has_watched else self._entry(), True
+        if watched is None or self.example is not None:
+            yield
+            return
+
+        def keep(_module: nn.Module, args: Any, kwargs: Any) -> None:
+            if torch.is_grad_enabled():
+                hook.remove()
+                self.example = self._described(args, kwargs)
+
+        with watched.register_forward_pre_hook(keep, with_kwargs=True, prepend=True) as hook:
+            yield
+
+    def run(self, example: Tensor) -> None:
+        """All of a sharded block's workers call it. If the model fails here, it merely stays cold."""
+        self.example, call, replica = (
+            example,
+            decode(from_bytes(example), self._device),
+            self._stepper.replica,
+        )
+        names = replica.gather([name for name, _ in self._model.named_parameters()])
+        # Only a pipeline's workers have different parameters, and only its schedule can call its stages.
+        if (entry := self._entry()) is None or names.count(names[0]) < len(names):
+            return
+        with _leaving_as_it_is(self._model):
+            try:
+                with torch.autocast(self._device.type, call["dtype"], call["autocast"], cache_enabled=False):
+                    outputs = _needing_gradients(entry(*call["args"], **call["kwargs"]))
+                with replica.summing_gradients(self._stepper.trained):
+                    torch.autograd.backward(outputs, [torch.zeros_like(one) for one in outputs])
+            except Exception as error:
+                print(f"[shoal] This worker joins without warming up: {error!r}", file=sys.stderr)
+                for root in fsdp_modules(self._model)[:1]:
+                    root.reset_iter_state()
+            replica.reshard()
+        for parameter in (*self._model.parameters(), *self._stepper.trained()):
+            parameter.grad = None
+
+    def _described(self, args: Any, kwargs: Any) -> Tensor | None:
+        sizes: list[int] = []
+
+        def on_host(path: str, tensor: Tensor) -> Tensor:
+            sizes.append(tensor.nbytes if is_plain(tensor) else sys.maxsize)
+            if sum(sizes) > _LARGEST_EXAMPLE_BYTES:
+                raise TypeError(f"{path} is too large, or is not a plain tensor")
+            return tensor.to("cpu", copy=True)
+
+        kind = self._device.type
+        call = {"args": args, "kwargs": kwargs}
+        call |= {"autocast": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+        try:
+            return to_bytes(encode(call, "", noting_devices(on_host)))
+        except TypeError:
+            return None
+
+    def _entry(self) -> nn.Module | None:
+        """The module that the script calls, if its first call is slow and can be watched.
+
+        A hook that comes and goes inside compiled code would make that compile again.
+        """
+        model, replica = self._model, self._stepper.replica
+        if model._compiled_call_impl is not None:
+            return None
+        if any(hasattr(one, "_orig_mod") or one._compiled_call_impl for one in model.modules()):
+            return model
+        # `isinstance` would wake other libraries' lazy objects.
+        kinds = {"OptimizedModule", "OptimizeContext"}
+        if compiled := [one for one in gc.get_objects() if type(one).__name__ in kinds]:
+            return next((one for one in compiled if getattr(one, "_orig_mod", None) is model), None)
+        return model if self._device.type == "cuda" or replica.workers > 1 else None
+
+
+def _needing_gradients(output: Any) -> list[Tensor]:
+    if isinstance(output, dict | list | tuple):
+        items = output.values() if isinstance(output, dict) else output
+        return [tensor for item in items for tensor in _needing_gradients(item)]
+    return [output] if isinstance(output, Tensor) and output.requires_grad else []
+
+
+@contextmanager
+def _leaving_as_it_is(model: nn.Module) -> Iterator[None]:
+    """Puts back the buffers and plain attributes, such as counts and caches, which a pass may change."""
+    plain = (int, float, bool, str, tuple, type(None), Tensor)
+    attributes = [
+        (vars(module), {name: one for name, one in vars(module).items() if isinstance(one, plain)})
+        for module in model.modules()
+    ]
+    attributes += [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    yield
+    for own, before in attributes:
+        own.update(before)
+    for buffer, value in values:
+        if not torch.equal(buffer, value):  # One that is expanded cannot be written to.
+            buffer.data.copy_(value)
