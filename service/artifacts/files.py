@@ -19,7 +19,15 @@ from shoal.service.db.paging import paginate_names
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_job, find_tenant
-from shoal.storage.checkpoints import WEIGHTS, WEIGHTS_PART, CheckpointStore, DamagedCheckpoint, NewerFormat
+from shoal.storage import shards
+from shoal.storage.checkpoints import (
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    WEIGHTS_PART,
+    CheckpointStore,
+    DamagedCheckpoint,
+    NewerFormat,
+)
 from shoal.storage.stores import output_prefix, upload_key
 
 _CHUNK_BYTES = 1 << 20
@@ -99,7 +107,7 @@ def of_checkpoint(context: Context, job_id: str, name: str, file: str) -> Downlo
     store = CheckpointStore(context.storage, job_id)
     folder = store.key(name, "").rstrip("/")
     with outage_reported():
-        if file == WEIGHTS and WEIGHTS_PART in context.storage.sizes(folder):
+        if file == WEIGHTS and store.sizes(name).keys() & {WEIGHTS_PART, WEIGHTS_INDEX}:
             return _whole_weights(store, name)
     return _download(context, folder, file, f"Checkpoint {name}")
 
@@ -133,9 +141,11 @@ def _describe(row: tables.Checkpoint, best: tables.Checkpoint | None) -> wire.Ch
 
 
 def _whole_weights(store: CheckpointStore, name: str) -> Download:
-    """Weights whose frozen tensors are stored apart, as one file."""
+    """Weights that are in shards, or whose frozen tensors are stored apart, as one file."""
     try:
         manifest = store.manifest(name)
+        if manifest.sharded:
+            return Download(*shards.whole_weights(store, manifest))
         return Download(store.whole_size(manifest), store.chunks(manifest, WEIGHTS))
     except NewerFormat as error:
         raise Unavailable(f"The weights cannot be read: {error}.") from error

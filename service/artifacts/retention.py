@@ -68,7 +68,7 @@ def register(session: Session, job_id: str, manifest: Manifest) -> None:
                 samples=manifest.progress.samples,
                 metrics=manifest.metrics,
                 size_bytes=manifest.size_bytes,
-                files=sorted(manifest.sha256),
+                files=manifest.files,
             )
         )
 

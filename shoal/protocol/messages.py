@@ -305,7 +305,11 @@ class Saved:
     """The earliest format of checkpoints whose readers understand these files."""
     frozen: list[tuple[str, int]] | None = None
     """Set if frozen tensors are stored apart: the checksum and size of each one cut out of the weights."""
+    shards: dict[str, int] | None = None
+    """From a sharded block: the size of each of its workers' files."""
     error: str | None = None
+    refused: bool = False
+    """Whether the error is that a sharded block's workers do not all hold the best weights."""
     diverged: bool = False
     """Whether the error is that the weights are not finite."""
     held: Report | None = None

@@ -4,6 +4,7 @@ A worker writes a checkpoint's files, and the job's coordinator then adds the ma
 manifest is not a checkpoint, so neither a crash halfway nor a worker presumed dead can produce one.
 
 Frozen tensors are cut out of the weights' file and stored once for the tenant. Reading puts them back.
+A sharded block's weights lie in pieces, which `shards.py` joins.
 """
 
 import hashlib
@@ -11,24 +12,29 @@ import io
 import json
 import sys
 from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from shoal.protocol.progress import Progress, Verdicts
 from shoal.storage.frozen import FrozenStore
 from shoal.storage.stores import Storage
 
 FORMAT = 2
-"""The newest format. It has frozen tensors stored apart, and weights that are an average."""
+"""The newest format. It has frozen tensors stored apart, weights that are an average, and shards."""
 PLAIN_FORMAT = 1
 """A checkpoint that needs nothing newer keeps this format, which every release reads."""
 WEIGHTS = "model.safetensors"
 WEIGHTS_PART = "model.part"
 """It is stored in place of `WEIGHTS`, and is that file without the frozen tensors that follow its header."""
 STATE = "state.pt"
+WEIGHTS_INDEX, STATE_INDEX = "weights.json", "state.json"
+"""In a sharded checkpoint, they say where the pieces of the weights, and of all other tensors, lie."""
 _MANIFEST = "manifest.json"
+_FROZEN = "frozen/"
+_SEEKING_BUFFER_BYTES = 256 << 10
 _CHUNK_BYTES = 1 << 20
 
 
@@ -69,7 +75,9 @@ class Manifest(BaseModel):
     size_bytes: int
     """What it stores for itself, without the frozen tensors."""
     sha256: dict[str, str]
-    """The checksum of each file, as it is downloaded."""
+    """The checksum of each file, as it is downloaded. Shards have theirs in the indexes."""
+    shards: dict[str, int] | None = Field(None, exclude_if=lambda shards: shards is None)
+    """Set if a sharded block saved it: the size of each of its workers' files."""
     frozen: FrozenPart | None = None
     verdicts: Verdicts = Verdicts()
     resume_from: str | None = None
@@ -78,6 +86,17 @@ class Manifest(BaseModel):
     Should that exit be an error, or be cut short, the script has to come to the same decision again.
     """
 
+    @property
+    def sharded(self) -> bool:
+        return self.shards is not None
+
+    @property
+    def files(self) -> list[str]:
+        """What a download of the checkpoint has. The weights are one file, however they are stored."""
+        of_weights = Path(WEIGHTS_INDEX).stem
+        stored = [*self.sha256, *(self.shards or ())]
+        return sorted({WEIGHTS if file.startswith(of_weights) else file for file in stored})
+
     def stored_as(self, file: str) -> str:
         return WEIGHTS_PART if file == WEIGHTS and self.frozen and self.frozen.in_weights else file
 
@@ -85,6 +104,16 @@ class Manifest(BaseModel):
 def resumable(files: Container[str]) -> bool:
     """Whether training can go on from these files. A best checkpoint from mid-epoch has only weights."""
     return STATE in files
+
+
+def shard_file(index: str, rank: int) -> str:
+    """The file in which a worker stores its pieces of an index's tensors."""
+    return f"{Path(index).stem}-{rank:05d}.safetensors"
+
+
+def frozen_file(checksum: str) -> str:
+    """The name by which `CheckpointStore.open` finds a frozen tensor."""
+    return _FROZEN + checksum
 
 
 def checkpoint_name(attempt: int, number: int) -> str:
@@ -133,6 +162,16 @@ class CheckpointStore:
             self._storage.put(self.key(name, path.name), file)
         return checksum
 
+    def sizes(self, name: str) -> dict[str, int]:
+        """Of the files that are stored in a checkpoint's folder."""
+        return self._storage.sizes(f"{self._prefix}/{name}")
+
+    def open(self, manifest: Manifest, file: str) -> AbstractContextManager[BinaryIO]:
+        """A stored file, unchecked, for reading here and there."""
+        if file.startswith(_FROZEN):
+            return self._frozen(manifest).read(file.removeprefix(_FROZEN), _SEEKING_BUFFER_BYTES)
+        return self._storage.read(self.key(manifest.name, file), _SEEKING_BUFFER_BYTES)
+
     def get(self, manifest: Manifest, file: str) -> bytes:
         """Reads one of a checkpoint's files, and checks it."""
         content = io.BytesIO()
@@ -152,7 +191,7 @@ class CheckpointStore:
 
     def whole_size(self, manifest: Manifest) -> int:
         """The size of the weights' file with its frozen tensors, all of which must be in storage."""
-        size = self._storage.sizes(f"{self._prefix}/{manifest.name}").get(manifest.stored_as(WEIGHTS))
+        size = self.sizes(manifest.name).get(manifest.stored_as(WEIGHTS))
         if size is None:
             raise MissingFile(f"{WEIGHTS} is missing")
         if manifest.frozen:
@@ -191,8 +230,9 @@ class CheckpointStore:
         self._storage.delete(f"{self._prefix}/{name}")
 
     def _missing_files(self, manifest: Manifest) -> set[str]:
-        stored = self._storage.sizes(f"{self._prefix}/{manifest.name}")
+        stored = self.sizes(manifest.name)
         missing = {file for file in manifest.sha256 if manifest.stored_as(file) not in stored}
+        missing |= {file for file, size in (manifest.shards or {}).items() if stored.get(file) != size}
         if manifest.frozen:
             frozen = self._frozen(manifest)
             needed = frozen.referred_to(self._job_id, manifest.name)

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from typing import BinaryIO, cast
 from urllib.parse import quote
 
-from shoal.storage.stores import FileVersion, Storage
+from shoal.storage.stores import CHUNK_BYTES, FileVersion, Storage
 
 _DELETION_PATIENCE_S = 10.0
 _POLL_S = 0.1
@@ -36,8 +36,8 @@ class FrozenStore:
         """The stored tensors, by checksum."""
         return self._storage.listing(self._tensors)
 
-    def read(self, checksum: str) -> AbstractContextManager[BinaryIO]:
-        return self._storage.read(f"{self._tensors}/{checksum}")
+    def read(self, checksum: str, buffer_bytes: int = CHUNK_BYTES) -> AbstractContextManager[BinaryIO]:
+        return self._storage.read(f"{self._tensors}/{checksum}", buffer_bytes)
 
     def is_intact(self, checksum: str) -> bool:
         try:

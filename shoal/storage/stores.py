@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from pyarrow import fs
 
-_CHUNK_BYTES = 10 << 20
+CHUNK_BYTES = 10 << 20
 """The size of pyarrow's parts on S3, so that it buffers nothing of an upload that is abandoned."""
 _PARTIAL = ".shoal-partial"
 _S3_OPTIONS = ("endpoint", "region", "endpoint_override", "scheme")
@@ -57,9 +57,9 @@ class Storage:
             raise ValueError(f"storage is a directory or an s3:// URL, not {scheme}://")
 
     @contextmanager
-    def read(self, key: str) -> Iterator[BinaryIO]:
+    def read(self, key: str, buffer_bytes: int = CHUNK_BYTES) -> Iterator[BinaryIO]:
         # On S3 each read is a request.
-        with io.BufferedReader(self._fs.open_input_file(self._path(key)), _CHUNK_BYTES) as file:
+        with io.BufferedReader(self._fs.open_input_file(self._path(key)), buffer_bytes) as file:
             yield file
 
     def put(self, key: str, source: BinaryIO) -> None:
@@ -141,12 +141,12 @@ def _setting(*names: str) -> str | None:
 
 
 def _put_on_s3(s3: fs.S3FileSystem, path: str, source: BinaryIO) -> None:
-    chunk = source.read(_CHUNK_BYTES)
+    chunk = source.read(CHUNK_BYTES)
     file = s3.open_output_stream(path, compression=None)
     try:
         while chunk:
             file.write(chunk)
-            chunk = source.read(_CHUNK_BYTES)
+            chunk = source.read(CHUNK_BYTES)
     except BaseException:
         # pyarrow cannot abort an upload: closing the stream, or just dropping it, publishes what there is
         # over the old object. So the stream is never freed, not even at exit, and S3 never completes it.
@@ -160,7 +160,7 @@ def _put_on_disk(path: Path, source: BinaryIO) -> None:
     partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         with partial.open("wb") as file:
-            shutil.copyfileobj(source, file, _CHUNK_BYTES)
+            shutil.copyfileobj(source, file, CHUNK_BYTES)
             file.flush()
             os.fsync(file.fileno())
         if path.is_dir():  # Deleted files leave their folders behind, which a bucket would not have.

@@ -84,8 +84,8 @@ def _run(folder, script, arguments, settings, variables):
 
 
 class ForkedJob(Poller):
-    def __init__(self, folder, script, *arguments, attempt=1, newest_checkpoint=None, **spec):
-        super().__init__(folder / "storage", attempt, newest_checkpoint, **spec)
+    def __init__(self, folder, script, *arguments, attempt=1, newest_checkpoint=None, storage=None, **spec):
+        super().__init__(storage or folder / "storage", attempt, newest_checkpoint, **spec)
         self.folder = folder
         self.processes = {}
         """Of each block, by rank."""
@@ -144,6 +144,7 @@ class ForkedJob(Poller):
             block_dir=self.folder / block,
             first_workers=self.spec.workers.min,
             hang_after_s=self.spec.hang_after_s,
+            start_from=(source := self.spec.start_from) and (source.job, source.checkpoint),
             sharded=self.spec.workers.sharded,
         )
         OutputFolder.of_worker(settings).lay_out(self.settings.attempt, may_lead=rank == 0)

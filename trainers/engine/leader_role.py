@@ -19,7 +19,8 @@ class LeaderRole:
         self._coordinator = coordinator
         self._block = block
         self._folder = OutputFolder.of_worker(settings) if settings else None
-        self.leads = coordinator.welcome.leads and block.rank == 0
+        self.block_leads = coordinator.welcome.leads
+        self.leads = self.block_leads and block.rank == 0
         self._may_lead = block.rank == 0 if settings else self.leads
         self._files_due = self._has_files = False
         self._sharded = bool(settings and settings.sharded)
@@ -35,8 +36,9 @@ class LeaderRole:
 
     def note_first_block(self, first_block: str | None) -> None:
         """The first worker of the oldest block leads."""
-        self.leads = first_block == self._block.name and self._may_lead
-        self._files_due = self._keeps_files(first_block == self._block.name) and not self._has_files
+        self.block_leads = first_block == self._block.name
+        self.leads = self.block_leads and self._may_lead
+        self._files_due = self._keeps_files(self.block_leads) and not self._has_files
 
     def _keeps_files(self, block_leads: bool) -> bool:
         """Each worker of a sharded block may write its own part of a result, as `dcp.save` does."""

@@ -161,7 +161,7 @@ class Session:
             warm_up,
         )
         if settings:
-            self._worker.checkpointer = Checkpointer(state, settings, coordinator)
+            self._worker.checkpointer = Checkpointer(state, settings, coordinator, block)
             self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, cursor)
             reporting.send_to_session(self.report)
 
@@ -383,7 +383,7 @@ class Session:
         report, worker = m.Report(self._cursor.position, values), self._worker
         # After an epoch the coordinator judges first, and saves the whole state if it is the best.
         within_epoch = self._cursor.in_epoch and not (worker.closing_epoch or self._ended)
-        if within_epoch and worker.checkpointer and worker.role.leads:
+        if within_epoch and worker.checkpointer and worker.role.block_leads:
             report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
         self._coordinator.send(report)
 

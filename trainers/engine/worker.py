@@ -136,11 +136,11 @@ class Worker:
                 yield from restoration.run(order, self.budget, self.start)
             case m.GiveSlice() | m.TakeSlice() | m.GiveState() | m.TakeState() | m.LoadParts():
                 yield from self._copier.obey(order)
-            case m.Save(name) if self.checkpointer and self.block.rank == 0:
+            case m.Save(name) if self.checkpointer and self.checkpointer.saves:
                 started = time.monotonic()
                 self.role.store_files()
                 self.checkpointer.save(name, started)
-            case m.SaveBest(name) if self.checkpointer and self.block.rank == 0:
+            case m.SaveBest(name) if self.checkpointer and self.checkpointer.saves:
                 self.checkpointer.save_held(name)
             case m.Leave():
                 # A leader that has not got the files never will, so its SIGTERM handler must not wait.

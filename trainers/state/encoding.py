@@ -32,6 +32,15 @@ def noting_devices(keep: TensorMapper) -> TensorMapper:
     return lambda path, tensor: keep(path, tensor) if tensor.is_cpu else (_TAG, "device", keep(path, tensor))
 
 
+def device_mark_of(value: Any) -> tuple[str, str] | None:
+    """What `noting_devices` has put before a tensor, if this is one of its tuples."""
+    return (_TAG, "device") if _is_tagged(value, "device") else None
+
+
+def _is_tagged(value: Any, kind: str) -> bool:
+    return type(value) is tuple and all(type(one) is str for one in value[:2]) and value[:2] == (_TAG, kind)
+
+
 def encode(value: Any, path: str, keep: TensorMapper = as_it_is, depth: int = 0) -> Any:
     if type(value) is bytes and not value:  # Its pickle calls `bytes`, which `weights_only` refuses.
         return _TAG, "empty bytes"
@@ -123,11 +132,17 @@ def stored_apart(checksum: str, tensor: Tensor) -> tuple[Any, ...]:
     return _TAG, "frozen", checksum, tensor.dtype, tensor.shape
 
 
+def frozen_reference(value: Any) -> tuple[str, torch.dtype, torch.Size] | None:
+    """The checksum, type and shape, if this stands for a tensor that is `stored_apart`."""
+    return value[2:] if _is_tagged(value, "frozen") else None
+
+
 def with_frozen(value: Any, read: Callable[[str], bytes]) -> Any:
     """Puts back the tensors that were `stored_apart`. `read` takes a checksum."""
+    if reference := frozen_reference(value):
+        checksum, dtype, shape = reference
+        return torch.frombuffer(bytearray(read(checksum)), dtype=dtype).view(shape)
     match value:
-        case (str(tag), "frozen", checksum, dtype, shape) if tag == _TAG:
-            return torch.frombuffer(bytearray(read(checksum)), dtype=dtype).view(shape)
         case dict():
             return type(value)({key: with_frozen(item, read) for key, item in value.items()})
         case list() | tuple() | set():

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from shoal.storage.frozen import FrozenStore
+from shoal.storage.shards import ALIGNMENT
 from shoal.storage.stores import FileVersion
-from shoal.trainers.state.safetensors_files import ALIGNMENT, content_of, fits_safetensors
+from shoal.trainers.state.safetensors_files import content_of, fits_safetensors
 from shoal.trainers.step.model_state import memory_of
 
 _LEAST_TENSOR_BYTES = 16 << 10

@@ -1,6 +1,6 @@
-"""Finds the state that a job resumes from."""
+"""Finds the state that a job resumes from, or the weights that it starts from."""
 
-from collections.abc import Callable
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import safetensors.torch
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
+from shoal.protocol.worker_settings import WorkerSettings
 from shoal.storage.checkpoints import (
     STATE,
     WEIGHTS,
@@ -18,71 +19,133 @@ from shoal.storage.checkpoints import (
     MissingFile,
     resumable,
 )
+from shoal.storage.frozen import FrozenStore
+from shoal.storage.stores import Storage
+from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.state.encoding import Tree, from_bytes, with_frozen
+from shoal.trainers.state.frozen import FrozenCopies, ensure_stored
+from shoal.trainers.state.peers import Block, CheckpointsUnreachable, Peers
+from shoal.trainers.state.sharded.resharding import Resharder
+from shoal.trainers.state.worker_state import WorkerState
 
 _NOT_SHARED = "Does it share the job's storage?"
+_RETRY_S = 2.0
 
 
-class CheckpointsUnreachable(Exception):
-    """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
+class CheckpointReader:
+    """A block's first worker reads for it. In a sharded block all do, and come to the same verdicts."""
 
+    def __init__(
+        self, state: WorkerState, settings: WorkerSettings, coordinator: CoordinatorClient, block: Block
+    ) -> None:
+        self._state = state
+        self._settings = settings
+        self._coordinator = coordinator
+        self._sharded = block.sharded
+        self._peers = Peers(block, "restoring")
+        self._resharder = Resharder(state, self._peers, settings.block_dir)
 
-def newest_intact(
-    store: CheckpointStore, order: m.Restore, budget: Budget, mend: Callable[[str], None]
-) -> tuple[m.Restored, Tree | None]:
-    """Raises `OSError` while storage is unreachable.
+    def restore(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
+        """Waits for an outage of storage to end, because starting afresh would lose the job's work."""
+        while True:
+            try:
+                restored, tree = (
+                    self._newest_intact(order, budget) if order.from_storage else (m.Restored(), None)
+                )
+                if self._settings.start_from and tree is None:
+                    self._start_from(*self._settings.start_from)
+                return restored, tree
+            except OSError as error:
+                self._coordinator.send(m.StorageTrouble(f"Waiting to read checkpoints: {error}"))
+                time.sleep(_RETRY_S)
 
-    `mend` takes a checkpoint's name, and stores again those of its frozen tensors that this worker has.
-    """
-    names, restored = store.names(), m.Restored()
-    if order.newest and not any(name >= order.newest for name in names):
-        raise CheckpointsUnreachable(f"its node cannot see checkpoint {order.newest}. {_NOT_SHARED}")
-    # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
-    try:
-        store.claim(order.attempt)
-    except OSError as error:
-        restored.problems.append(f"Earlier attempts could not be barred from saving: {error}")
-    missing = None
-    for name in store.names():  # Listed again, now that no earlier attempt can add one.
+    def _start_from(self, job_id: str, name: str) -> None:
+        store = self._store(job_id)
         try:
-            manifest = store.manifest(name)
-            if not resumable(manifest.sha256) or manifest.resume_from in ("", *names):
+            manifest = self._peers.own(partial(store.manifest, name))
+            if self._sharded or manifest.sharded:
+                tensors = self._resharder.read_weights(store, manifest)
+            else:
+                tensors = safetensors.torch.load(store.get(manifest, WEIGHTS))
+            self._state.weights.load_tensors(tensors)
+        except (DamagedCheckpoint, RuntimeError) as error:
+            cause = " ".join(str(error).split())
+            raise RuntimeError(f"The weights of start_from cannot be used: {cause}") from None
+        if self._state.average:
+            self._state.average.start_from_model()
+
+    def _newest_intact(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
+        peers, store, restored = self._peers, self._store(self._settings.job_id), m.Restored()
+        names = peers.each(partial(_visible_names, store, order.newest))[0]
+        # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
+        try:
+            peers.first(partial(store.claim, order.attempt))
+        except OSError as error:
+            restored.problems.append(f"Earlier attempts could not be barred from saving: {error}")
+        missing = None
+        # They are listed again, now that no earlier attempt can add one.
+        for name in sorted({name for own in peers.each(store.names) for name in own}, reverse=True):
+            try:
+                manifest = peers.own(partial(store.manifest, name))
+                if not resumable(manifest.sha256) or manifest.resume_from in ("", *names):
+                    continue
+                tree, losses = self._read(store, manifest)
+            except MissingFile as error:
+                missing = f"its node cannot read checkpoint {name}: {error}. {_NOT_SHARED}"
+                restored.problems.append(f"Checkpoint {name} was passed over: {error}")
                 continue
-            tree = _read_or_mend(store, manifest, mend)
-        except MissingFile as error:
-            missing = f"its node cannot read checkpoint {name}: {error}. {_NOT_SHARED}"
-            restored.problems.append(f"Checkpoint {name} was passed over: {error}")
-            continue
-        except DamagedCheckpoint as error:
-            restored.problems.append(f"Checkpoint {name} is damaged and was passed over: {error}")
-            restored.damaged.append(name)
-            continue
-        if manifest.progress.dataset_size != budget.dataset_size:
-            raise RuntimeError(
-                f"The data set has {budget.dataset_size} samples, "
-                f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
-            )
-        if "place" in tree:  # Shoal 0.1.0 did not count steps.
-            tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).committed_step)
-        found = replace(restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts)
-        return found, tree
-    if missing:
-        raise CheckpointsUnreachable(missing)
-    return restored, None
+            except DamagedCheckpoint as error:
+                restored.problems.append(f"Checkpoint {name} is damaged and was passed over: {error}")
+                restored.damaged.append(name)
+                continue
+            if manifest.progress.dataset_size != budget.dataset_size:
+                raise RuntimeError(
+                    f"The data set has {budget.dataset_size} samples, "
+                    f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
+                )
+            if "place" in tree:  # Shoal 0.1.0 did not count steps.
+                tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).committed_step)
+            restored.problems.extend(losses)
+            return replace(
+                restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts
+            ), tree
+        if missing:
+            raise CheckpointsUnreachable(missing)
+        return restored, None
+
+    def _read(self, store: CheckpointStore, manifest: Manifest) -> tuple[Tree, list[str]]:
+        if self._sharded or manifest.sharded:
+            return self._resharder.read_state(store, manifest)
+        try:
+            return _read_whole(store, manifest), []
+        except DamagedCheckpoint:
+            if not manifest.frozen:
+                raise
+        self._mend(manifest.name)
+        return _read_whole(store, manifest), []
+
+    def _mend(self, name: str) -> None:
+        """Stores again those of a checkpoint's frozen tensors that this worker has.
+
+        A job's checkpoints share their frozen tensors, so one bad file would otherwise cost them all.
+        """
+        store = FrozenStore(Storage(self._settings.storage), self._settings.tenant)
+        needed = store.referred_to(self._settings.job_id, name)
+        copies = set(FrozenCopies().refresh(self._state.frozen()).values())
+        ensure_stored(store, [copy for copy in copies if copy.checksum in needed])
+
+    def _store(self, job_id: str) -> CheckpointStore:
+        return self._peers.own(lambda: CheckpointStore(Storage(self._settings.storage), job_id))
 
 
-def _read_or_mend(store: CheckpointStore, manifest: Manifest, mend: Callable[[str], None]) -> Tree:
-    """A job's checkpoints share their frozen tensors, so one bad file would otherwise cost them all."""
-    try:
-        return _read(store, manifest)
-    except DamagedCheckpoint:
-        if not manifest.frozen:
-            raise
-    mend(manifest.name)
-    return _read(store, manifest)
+def _visible_names(store: CheckpointStore, newest: str | None) -> list[str]:
+    names = store.names()
+    if newest and not any(name >= newest for name in names):
+        raise CheckpointsUnreachable(f"its node cannot see checkpoint {newest}. {_NOT_SHARED}")
+    return names
 
 
-def _read(store: CheckpointStore, manifest: Manifest) -> Tree:
+def _read_whole(store: CheckpointStore, manifest: Manifest) -> Tree:
     weights, tree = store.get(manifest, WEIGHTS), from_bytes(store.get(manifest, STATE))
     if manifest.frozen:
         tree = with_frozen(tree, partial(store.frozen_tensor, manifest))

@@ -7,8 +7,9 @@ place; and the tensors' bytes, without gaps. The frozen tensors come first.
 import hashlib
 import io
 import json
+import re
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,9 +18,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-ALIGNMENT = 8
-"""Readers map the file into memory, so a tensor may need to begin at a multiple of this many bytes."""
+from shoal.storage.shards import Piece, StoredTensor, encode_header
+
 _CHUNK_BYTES = 1 << 20
+_USUAL_TYPES = r"bool|u?int(8|16|32|64)|b?float\d\w*|complex64"
 
 
 def fits_safetensors(value: object) -> bool:
@@ -28,7 +30,32 @@ def fits_safetensors(value: object) -> bool:
 
 def content_of(tensor: Tensor) -> memoryview:
     """The bytes of a contiguous tensor in host memory, without a copy."""
-    return tensor.view(-1).view(torch.uint8).numpy().data
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def describe(dtype: torch.dtype, shape: Sequence[int], pieces: list[Piece]) -> StoredTensor:
+    probe = _probe(dtype)
+    return StoredTensor(
+        dtype=probe["dtype"],
+        item_bytes=dtype.itemsize,
+        values_per_item=probe["shape"][0],
+        shape=tuple(shape),
+        pieces=pieces,
+    )
+
+
+@cache
+def torch_type(name: str) -> torch.dtype:
+    """The type that safetensors gives this name."""
+    # torch warns when a tensor of one of its other types is made.
+    usual = [getattr(torch, one) for one in dir(torch) if re.fullmatch(_USUAL_TYPES, one)]
+    held = [one for one in usual if isinstance(one, torch.dtype) and _holds_type(one)]
+    return next(one for one in held if _probe(one)["dtype"] == name)
+
+
+def torch_shape(dtype: torch.dtype, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a tensor to which a safetensors file gives this one."""
+    return *shape[:-1], *(last // _probe(dtype)["shape"][0] for last in shape[-1:])
 
 
 def write_whole(tensors: dict[str, Tensor], path: Path) -> None:
@@ -73,9 +100,7 @@ def _header_with(frozen: dict[str, Tensor], own_header: dict[str, Any]) -> bytes
         end += tensor.nbytes
     for name, entry in own_header.items():
         header[name] = entry | {"data_offsets": [end + offset for offset in entry["data_offsets"]]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text
+    return encode_header(header)
 
 
 def _read_header(file: BinaryIO) -> dict[str, Any]:

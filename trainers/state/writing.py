@@ -3,20 +3,23 @@
 import tempfile
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from shoal.protocol import divergence
 from shoal.protocol.messages import Saved
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.storage.checkpoints import FORMAT, PLAIN_FORMAT, STATE, WEIGHTS, WEIGHTS_PART, CheckpointStore
 from shoal.storage.frozen import FrozenStore
 from shoal.storage.stores import Storage
 from shoal.trainers.state.encoding import Tree, encode, stored_apart
-from shoal.trainers.state.frozen import FrozenCopy, ensure_stored
+from shoal.trainers.state.frozen import FrozenCopies, FrozenCopy, ensure_stored
 from shoal.trainers.state.safetensors_files import PartWriter, fits_safetensors, write_whole
+from shoal.trainers.state.snapshots import DivergenceCheck, HostCopies, Write
+from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step.model_state import memory_of
 
 
@@ -45,12 +48,43 @@ class Snapshot:
 
 
 class CheckpointWriter:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, state: WorkerState, settings: WorkerSettings) -> None:
+        self._state = state
         self._settings = settings
+        self._frozen = FrozenCopies()
+        self._check = DivergenceCheck(state.weights)
         self._parts = PartWriter()
 
-    def write(self, saved: Saved, snapshot: Snapshot) -> Saved:
-        """Stores the files, and returns `saved` with all that the manifest says about them."""
+    def snapshot(self, copies: HostCopies, *, whole: bool) -> Write:
+        """Copies the weights that are to be downloaded and, if `whole`, all of the state."""
+        frozen, used = self._frozen.refresh(self._state.frozen()), set()
+
+        def keep(path: str, tensor: Tensor) -> object:
+            if (kept := frozen.get(memory_of(tensor))) is None:
+                return copies.copy(path, tensor)
+            copies.drop(path)
+            used.add(kept)
+            return kept.tensor
+
+        average = self._state.average
+        averaged = average.tensors() if average and average.is_updated() else {}
+        if whole:
+            state = self._state.capture(keep)
+            weights = state["model"] | encode(averaged, "average", keep)
+        else:
+            state, weights = None, encode(self._state.weights.state_dict() | averaged, "model", keep)
+        return partial(self._write_if_finite, Snapshot(weights, state, list(used)))
+
+    def _write_if_finite(self, snapshot: Snapshot, saved: Saved) -> Saved:
+        trained = snapshot.state["model"] if snapshot.state else {}
+        averaged = {name: value for name, value in snapshot.weights.items() if value is not trained.get(name)}
+        for weights in (trained, averaged):
+            unchecked = {name: value for name, value in weights.items() if not snapshot.is_stored(value)}
+            if diverged := self._check.first_diverged(unchecked):
+                return replace(saved, error=divergence.in_weights(diverged), diverged=True)
+        return self._write(snapshot, saved)
+
+    def _write(self, snapshot: Snapshot, saved: Saved) -> Saved:
         settings, storage = self._settings, Storage(self._settings.storage)
         if snapshot.frozen:
             frozen = FrozenStore(storage, settings.tenant)

@@ -141,11 +141,16 @@ class CheckpointSaver:
     def note_saved(self, saved: Saved) -> None:
         if not self._pending or self._pending.order.name != saved.name:
             return
+        if saved.error and saved.refused:
+            self.best.forget(self._pending.writer)
+            self._end()
+            self._events.once("warning", saved.error)
+            return
         if saved.error:
             self._fail(saved.error)
             return
         self._pending.saved, manifest = saved, self._pending.manifest
-        manifest.size_bytes, manifest.sha256 = saved.size_bytes, saved.sha256
+        manifest.size_bytes, manifest.sha256, manifest.shards = saved.size_bytes, saved.sha256, saved.shards
         manifest.format = max(manifest.format, saved.format)
         if saved.frozen is not None:
             manifest.frozen = FrozenPart(tenant=self._settings.spec.tenant, in_weights=saved.frozen)
