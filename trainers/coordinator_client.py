@@ -12,6 +12,7 @@ from shoal.protocol import messages as m
 from shoal.protocol.channel import Channel, Decoder
 from shoal.protocol.progress import Budget
 from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
+from shoal.trainers.network import own_address
 
 _DECODER: Decoder[m.ToWorker] = Decoder(m.ToWorker)
 
@@ -80,7 +81,7 @@ class RemoteCoordinator(CoordinatorClient):
         if welcome.refusal:
             raise RuntimeError(f"This worker cannot join its job: {welcome.refusal}")
         self.welcome = welcome
-        self.host = self._channel.local_host
+        self.host = own_address(self._channel.local_host)
         threading.Thread(target=self._listen, name="coordinator", daemon=True).start()
 
     def send(self, message: object) -> None:

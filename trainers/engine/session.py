@@ -128,7 +128,7 @@ class Session:
         if source.sampler:
             source.sampler.announce = lambda number, checksum: coordinator.send(m.Listed(number, checksum))
 
-        block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(), HandSetRates()
+        block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(device), HandSetRates()
         guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
         together = Optimizers(model, optimizers)
         rules = Schedules(schedules, together)

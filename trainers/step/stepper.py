@@ -78,7 +78,8 @@ class Stepper:
     _batch: tuple[int, float | None] | None = None
     """The batch in force and the gradient noise scale, if that batch is not the script's."""
     _hidden: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    _norm_read: float | None = None
+    norm_read: float | None = None
+    """The norm of the step's gradient, if `read_back` has read it."""
 
     def trained(self) -> list[Tensor]:
         return self.optimizers.trained()
@@ -126,7 +127,7 @@ class Stepper:
 
     def expect(self, samples: int) -> None:
         """Picks the unit so that, when these samples make the whole step, the gradients are their mean."""
-        self._norm_read = None
+        self.norm_read = None
         if not self.tally.samples:
             self._expected = max(samples, 1)
             self.unit = self._expected / self.loss_factor
@@ -172,7 +173,7 @@ class Stepper:
         flags = self.guard.unread
         norms = [self._norm()] if with_norm and self.tally.samples else []
         values = _read([*losses, *flags, *norms])
-        self._norm_read = values.pop() if norms else None
+        self.norm_read = values.pop() if norms else None
         self.guard.note_read(values[len(losses) :])
         return values[: len(losses)]
 
@@ -191,7 +192,7 @@ class Stepper:
         gradients = gradients_of(self.trained())
         if divisor != self.unit and gradients:
             torch._foreach_mul_(gradients, self.unit / divisor)
-        norm = self._norm() if self._norm_read is None else self._norm_read
+        norm = self._norm() if self.norm_read is None else self.norm_read
         if isinstance(norm, Tensor) and not (may_wait or norm.is_cpu or self.loss_scale):
             self.guard.mask(norm.isfinite(), gradients, tally.samples)
             self._begin_turn(tally)
@@ -240,7 +241,7 @@ class Stepper:
     def _clear(self, *, gradients: bool) -> None:
         for parameter in self.trained() if gradients else ():
             parameter.grad = None
-        self.tally, self._norm_read = Tally(), None
+        self.tally, self.norm_read = Tally(), None
 
     # State.
 

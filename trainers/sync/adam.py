@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from shoal.spec import Sync
 from shoal.trainers.sharding.tensors import local
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync.block_group import BlockGroup
+from shoal.trainers.sync.layout import in_pieces
 
 _PROBED = 2048
 """About how many of a gradient's values the workers compare."""
@@ -22,6 +23,15 @@ _PROBED = 2048
 def adams_in(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """A subclass may keep its moments differently, and is left alone."""
     return [optimizer for optimizer in optimizers if type(optimizer) in (Adam, AdamW)]
+
+
+class Mean(NamedTuple):
+    """A parameter's mean, which is `origin + deltas / total`."""
+
+    parameter: Tensor
+    origin: Tensor
+    deltas: Tensor
+    total: Tensor
 
 
 @dataclass
@@ -125,28 +135,27 @@ class AdamCorrection:
             part[0] = values @ values
             part.mul_(weight)
 
-    def take_probes(self, part: Tensor, total: float, block: BlockGroup) -> None:
+    def take_probes(self, part: Tensor, total: Tensor, block: BlockGroup) -> None:
         """Measures `share`, from the sum of all workers' parts and of their weights."""
         if self._adams:
-            squares, square_of_sum = block.sum_over_shards(
-                torch.stack([part[0], part[1:] @ part[1:]])
-            ).tolist()
+            sums = torch.stack([part[0], part[1:] @ part[1:] / total])
+            squares, square_of_sum = block.sum_over_shards(sums).tolist()
             if squares:
-                self.share = min(1.0, max(square_of_sum / (squares * total), 1 / self._replicas))
+                self.share = min(1.0, max(square_of_sum / squares, 1 / self._replicas))
 
     # The first moment.
 
-    def note_block_average(self, means: Iterator[tuple[Tensor, Tensor]]) -> None:
+    def note_block_average(self, means: Iterator[Mean]) -> None:
         """Takes each parameter with the mean that is about to replace it."""
         self._pull(means, self._in_block)
         self._in_block = Stretch()
 
-    def note_global_average(self, means: Iterator[tuple[Tensor, Tensor]]) -> None:
+    def note_global_average(self, means: Iterator[Mean]) -> None:
         if self._between_blocks:
             self._pull(means, self._in_round)
 
     @torch.no_grad()
-    def _pull(self, means: Iterator[tuple[Tensor, Tensor]], stretch: Stretch) -> None:
+    def _pull(self, means: Iterator[Mean], stretch: Stretch) -> None:
         owners = {
             parameter: (group, optimizer.state[parameter])
             for optimizer, group in self._groups()
@@ -155,14 +164,16 @@ class AdamCorrection:
         }
         # No moment is off by more than this many √v. More is rounding, divided by a rate of nearly 0.
         most = self.share**-0.5
-        for parameter, mean in means if owners else ():
+        for parameter, origins, deltas, total in means if owners else ():
             if parameter not in owners:
                 continue
             (group, state), rate = owners[parameter], stretch.rates[parameter]
             squares = local(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
-            root = (squares / (1 - group["betas"][1] ** local(state["step"]))).sqrt_()
-            offset = (local(parameter) - mean).div_(rate).nan_to_num_().clamp_(-most, most)
-            local(state["exp_avg"]).addcmul_(offset, root)
+            debiasing = 1 - group["betas"][1] ** local(state["step"])
+            alike = local(parameter), origins, deltas, squares, local(state["exp_avg"])
+            for own, origin, delta, square, moment in in_pieces(*alike):
+                offset = torch.addcdiv(origin, delta, total).neg_().add_(own).div_(rate)
+                moment.addcmul_(offset.nan_to_num_().clamp_(-most, most), (square / debiasing).sqrt_())
 
 
 def _about_to_step(optimizer: Optimizer, group: dict[str, Any]) -> list[Any]:

@@ -1,7 +1,5 @@
 """The arithmetic of hierarchical local SGD, on flat vectors. Gradients are weighted as their losses are."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +10,10 @@ from shoal.trainers.sharding.gradients import norm_of
 from shoal.trainers.step.optimizers import Optimizers
 from shoal.trainers.step.stepper import GradientStatus
 from shoal.trainers.step.tally import Tally
-from shoal.trainers.sync.adam import AdamCorrection
+from shoal.trainers.sync.adam import AdamCorrection, Mean
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
+from shoal.trainers.sync.counts import Counts
 from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
@@ -94,47 +93,49 @@ class Averager:
 
     # Inside the block.
 
-    def sum_gradients(self, summing: GradientSum, tally: Tally) -> None:
-        """Completes the block's sum."""
+    def sum_gradients(self, summing: GradientSum, tally: Tally, *, finite: bool) -> Tensor:
+        """Completes the block's sum. Returns this worker's part of its counts, on the host."""
         parts = self.layout.split(self.vector)
-        self.layout.gather_used(parts)
+        counts = Counts.of(tally, finite, self.layout.parameters).pack(
+            len(self._optimizers.each), parts.counts
+        )
+        parts.counts.copy_(counts, non_blocking=True)
         parts.probe.zero_()
-        given = [tally.optimizers[index] for index in range(len(self._optimizers.each))]
-        parts.losses.copy_(torch.tensor([tally.weight, tally.weighted, *given], dtype=parts.losses.dtype))
         self._gather_buffers(parts, tally.samples)
         summing.finish()
+        return counts
 
     def sum_weights(self, samples: int) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
         parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
         gather(parts.parameters, weights).sub_(self._origin).mul_(weight)
-        parts.used.zero_()
-        parts.losses.zero_()
+        parts.counts.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
         if self._block.replicas > 1:
             self._block.wait(self._block.start_sum(self.vector))
-            total = parts.samples.item()
-            self.adam.note_block_average(self._means(parts.parameters, 1 / total))
+            total = parts.samples[0]
+            self.adam.note_block_average(self._means(parts.parameters, total))
             origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
             with torch.no_grad():
                 for own, origin, delta in zip(weights, origins, deltas, strict=True):
-                    torch.add(origin, delta, alpha=1 / total, out=own)
+                    torch.addcdiv(origin, delta, total, out=own)
             self._set_buffers(parts, total)
 
+    def read_counts(self) -> Tensor:
+        """The counts of the vector's own sum, with one wait for the device."""
+        parts = self.layout.split(self.vector)
+        Counts.note_norm(parts.counts, norm_of([parts.parameters]))
+        return parts.counts.cpu()
+
     def take_gradients(
-        self, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
+        self, packed: Tensor, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
     ) -> tuple[GradientStatus, Tally]:
         """Sets this worker's gradients to the mean. Returns their status, and what lies behind them."""
         parts = self.layout.split(self.vector)
-        norms = self._block.sum_over_shards(norm_of([parts.parameters]).view(1))
-        # These are read together, so that a GPU is waited for once.
-        scalars = torch.cat([norms, parts.samples, parts.losses, parts.used])
-        norm, samples, weight, weighted, *flags = scalars.tolist()
-        given, users = flags[: len(self._optimizers.each)], flags[len(self._optimizers.each) :]
-        optimizers = Counter({index: round(own) for index, own in enumerate(given) if own})
-        tally = Tally(round(samples), weight, bool(weighted), optimizers)
-        if not math.isfinite(norm):
+        tally, finite, users = Counts.unpack(packed, len(self._optimizers.each))
+        samples = tally.samples
+        if not finite:
             return GradientStatus.NOT_FINITE, tally
         if samples:
             self._set_buffers(parts, samples)
@@ -145,14 +146,11 @@ class Averager:
         self.layout.scatter_gradients(parts, users, 1 / divisor)
         return GradientStatus.FINITE, tally
 
-    def _means(self, deltas: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter with its mean. They are made one at a time, and only if they are asked for."""
+    def _means(self, deltas: Tensor, total: Tensor) -> Iterator[Mean]:
         weights = self.layout.weights
-        triples = zip(
-            self.layout.parameters, views(self._origin, weights), views(deltas, weights), strict=True
-        )
-        for parameter, origin, delta in triples:
-            yield parameter, torch.add(origin, delta, alpha=scale)
+        origins, sums = views(self._origin, weights), views(deltas, weights)
+        for parameter, origin, summed in zip(self.layout.parameters, origins, sums, strict=True):
+            yield Mean(parameter, origin, summed, total)
 
     def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
         assert self._buffer_anchor is not None
@@ -166,11 +164,11 @@ class Averager:
             parts.integers.zero_()
         parts.samples.fill_(samples)
 
-    def _set_buffers(self, parts: VectorParts, total: float) -> None:
+    def _set_buffers(self, parts: VectorParts, total: Tensor | float) -> None:
         scatter(self._mean_buffers(parts, total), self.layout.floats)
         self.layout.scatter_integers(parts.integers)
 
-    def _mean_buffers(self, parts: VectorParts, total: float) -> Tensor:
+    def _mean_buffers(self, parts: VectorParts, total: Tensor | float) -> Tensor:
         assert self._buffer_anchor is not None
         return self._buffer_anchor + parts.floats / total
 
@@ -189,9 +187,9 @@ class Averager:
         """
         assert self._anchor is not None
         parts = self.layout.split(self.vector)
-        total = parts.samples.item()
+        total = parts.samples[0].clone()
         if blocks > 1:
-            self.adam.note_global_average(self._means(parts.parameters, 1 / total))
+            self.adam.note_global_average(self._means(parts.parameters, total))
         self.adam.take_probes(parts.probe, total, self._block)
         self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
         scatter(self._anchor, self.layout.weights)
@@ -208,7 +206,7 @@ class Averager:
         assert self._anchor is not None
         assert self._start is not None
         weights, parts = self.layout.weights, self.layout.split(self.vector)
-        total = parts.samples.item()
+        total = parts.samples[0].clone()
         self.adam.take_probes(parts.probe, total, self._block)
         mean = parts.parameters.div_(total)
         # All of this is done in place, because a temporary would be another copy of the weights.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
+from shoal.trainers.network import check_nccl_interface
 
 # torch's type stubs leave out most of its stores and process groups.
 dist: Any = torch.distributed
@@ -45,6 +46,7 @@ class BlockGroup:
         """Where the part of a vector that this worker carries between blocks begins and ends."""
         self._settings = settings
         self._group: Any = None
+        self._on_host: Any = None
         self._store: Any = None
         self._host = "127.0.0.1"
 
@@ -59,9 +61,14 @@ class BlockGroup:
             self._store = dist.FileStore(str(self._settings.block_dir / "rendezvous"), self.size)
             self._store.set_timeout(_TIMEOUT)
         if self.device.type == "cuda":
+            check_nccl_interface()
             self._group = dist.ProcessGroupNCCL(self._store, self.rank, self.size, _TIMEOUT)
+            # NCCL connects at its first collective, which must not be one that the job waits for.
+            self.wait(self.start_sum(torch.zeros(1, device=self.device)))
+            torch.cuda.synchronize(self.device)
+            self._on_host = self.host_group("block")
         else:
-            self._group = self.host_group("block")
+            self._group = self._on_host = self.host_group("block")
 
     def host_group(self, purpose: str) -> Any:
         """A new Gloo group of the block's workers, or None in a block of one. All must ask for it."""
@@ -73,6 +80,12 @@ class BlockGroup:
         """Completes, in place, a sum of which each worker of a sharded block has a part."""
         if self.sharded:
             self.wait(self.start_sum(tensor))
+        return tensor
+
+    def sum_on_host(self, tensor: Tensor) -> Tensor:
+        """Sums a host tensor over the block's replicas in place, with no wait for their devices."""
+        if self.replicas > 1:
+            self.wait(self._on_host.allreduce([tensor]))
         return tensor
 
     def start_sum_over_replicas(self, tensor: Tensor) -> Pending:

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from shoal.spec import Sync
 from shoal.trainers.sync.layout import scatter
+from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.transport import Transport
 
 _BUCKET = 512
@@ -29,7 +30,10 @@ class Compressor(ABC):
 
     @abstractmethod
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
-        """Returns the sum of what all blocks sent, and this block's `values` as they were sent."""
+        """Returns the sum of what all blocks sent, and this block's `values` as they were sent.
+
+        Without feedback nothing reads the second, which may then be the values as they came.
+        """
 
 
 def compressor_for(sync: Sync, shapes: list[torch.Size], device: torch.device) -> Compressor:
@@ -50,10 +54,7 @@ def compressor_for(sync: Sync, shapes: list[torch.Size], device: torch.device) -
 
 class Bf16(Compressor):
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
-        half = values.to(torch.bfloat16, copy=True)
-        own = half.to(values.dtype)
-        transport.all_reduce(half)
-        return half.to(values.dtype), own
+        return sum_in_16_bits(values, torch.bfloat16, transport), values
 
 
 class PackedCompressor(Compressor):

@@ -3,6 +3,7 @@
 The coordinator's half, in `service/coordinator/rounds/discipline.py`, chooses each round's discipline.
 """
 
+import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 
@@ -39,6 +40,7 @@ class SyncStrategy(ABC):
 
     def end_step(self, order: m.Train, step: int) -> bool:
         """Returns whether the step is done with, and not left for the commit."""
+        self._exchanger.stopwatch.lap()
         return False
 
     def commits_own_gradient(self, order: m.Train) -> bool:
@@ -70,7 +72,7 @@ class ExactSync(SyncStrategy):
         return self._exchanger.sending_gradients(order.membership)
 
     def commits_own_gradient(self, order: m.Train) -> bool:
-        return self._exchanger.is_alone(order.membership)
+        return True
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sums afresh, because the gradients have taken in a lost block's samples.
@@ -78,7 +80,8 @@ class ExactSync(SyncStrategy):
         self._contributed = not self._exchanger.is_alone(order.membership)
         if self._contributed:
             with self._exchanger.summing():
-                self._exchanger.sum_gradients(order.membership)
+                finite = math.isfinite(self._stepper.norm_read or 0)
+                self._exchanger.sum_gradients(order.membership, finite=finite)
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:
@@ -90,7 +93,7 @@ class ExactSync(SyncStrategy):
                 self._stepper.step_alone(may_wait=True)
         else:
             self._exchanger.take_sum()
-            status, tally = self._averager.take_gradients(commit=True)
+            status, tally = self._averager.take_gradients(self._exchanger.take_counts(), commit=True)
             with self._exchanger.stopwatch.during("compute"):
                 self._stepper.step(status, tally)
 
@@ -123,9 +126,9 @@ class LocalSgdSync(SyncStrategy):
             with self._averager.adam.stepping():
                 stepper.step_alone(may_wait=False, divisor_of=divisor_of)
             return bool(tally.optimizers)
-        with exchanger.timing("block_averaging"):
+        with exchanger.stopwatch.during("block_averaging"):
             exchanger.sum_gradients(None)
-            status, tally = self._averager.take_gradients(divisor_of=divisor_of)
+            status, tally = self._averager.take_gradients(self._averager.read_counts(), divisor_of=divisor_of)
         with self._averager.adam.stepping():
             stepper.step(status, tally)
         return bool(tally.optimizers)
@@ -133,9 +136,11 @@ class LocalSgdSync(SyncStrategy):
     def end_step(self, order: m.Train, step: int) -> bool:
         due = (step + 1) % order.plan.local_steps == 0 and step + 1 < len(order.steps)
         if due and self._block.replicas > 1 and not self._averages_gradients(order):
-            with self._exchanger.timing("block_averaging"):
+            with self._exchanger.stopwatch.during("block_averaging"):
                 self._averager.sum_weights(self._samples_since_block_average)
             self._samples_since_block_average = 0
+        if step + 1 == len(order.steps):
+            self._exchanger.stopwatch.lap()
         return True
 
     def exchange(self, order: m.Exchange) -> None:

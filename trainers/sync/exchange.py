@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from shoal.protocol import messages as m
 from shoal.trainers.coordinator_client import CoordinatorClient
@@ -35,6 +36,7 @@ class Exchanger:
     _summing: GradientSum | None = None
     _sends_early: bool | None = None
     """Whether buckets may leave during a backward pass. The first pass is only watched, to find out."""
+    _own_counts: Tensor | None = None
     _residual: Stretch | None = None
     _on_host: dict[str, Stretch] = field(default_factory=dict)
     _shared_spans: list[slice] = field(default_factory=list)
@@ -54,14 +56,9 @@ class Exchanger:
             self._residual = None
             self._on_host.clear()
 
-    def timing(self, activity: m.Activity) -> AbstractContextManager[None]:
-        if self.block.device.type == "cuda" and self.coordinator.welcome.sync.auto:
-            torch.cuda.current_stream().synchronize()  # Or the step's own kernels would count as averaging.
-        return self.stopwatch.during(activity)
-
     def summing(self) -> AbstractContextManager[None]:
         """Wraps the making of the block's contribution to a round."""
-        return self.timing("block_averaging" if self.block.replicas > 1 else "global_averaging")
+        return self.stopwatch.during("block_averaging" if self.block.replicas > 1 else "global_averaging")
 
     def use(self, membership: m.Membership) -> None:
         """Call it before the vector is written: it takes that back from an earlier membership's exchange."""
@@ -83,10 +80,18 @@ class Exchanger:
             yield
         self._sends_early = not self._summing.repeated
 
-    def sum_gradients(self, membership: m.Membership | None) -> None:
-        """Sends the gradients that have not left yet."""
+    def sum_gradients(self, membership: m.Membership | None, *, finite: bool = True) -> None:
+        """Sends the gradients that have not left yet. `finite` tells of this replica's own."""
         summing, self._summing = self._summing or self._gradient_sum(membership), None
-        self.averager.sum_gradients(summing, self.stepper.tally)
+        self._own_counts = self.averager.sum_gradients(summing, self.stepper.tally, finite=finite)
+
+    def take_counts(self) -> Tensor:
+        """At an exact round's commit: the counts of the whole job, with no wait for the device."""
+        counts = self._own_counts
+        assert counts is not None
+        if self._thread:
+            counts = torch.zeros_like(counts) if self._thread.counts is None else self._thread.counts
+        return self.block.sum_on_host(counts.clone())  # The device may have yet to read the original.
 
     def _gradient_sum(self, membership: m.Membership | None) -> GradientSum:
         layout, vector, relay = self.averager.layout, self.averager.vector, None

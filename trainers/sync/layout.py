@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from shoal.trainers.sharding.tensors import local
+from shoal.trainers.sync.counts import Counts
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20  # As in DDP: a small one starts the sending early.
-_SPARSE = 2.0**-20
-"""What a sparse gradient adds to `used`, so that the sum stays below 1 unless some worker's is dense."""
 
 
 class VectorParts(NamedTuple):
@@ -23,11 +22,9 @@ class VectorParts(NamedTuple):
     """The deltas of floating buffers, such as BatchNorm's statistics, times the samples."""
     integers: Tensor
     """The other buffers, a byte to an element. Only one worker fills them in, so the sum is a copy."""
-    used: Tensor
-    """For each parameter, whether it has a gradient."""
     samples: Tensor
-    losses: Tensor
-    """With gradients: their losses' weight, whether the script gave it, and each optimiser's samples."""
+    counts: Tensor
+    """With gradients: what else lies behind them. See `counts.py`."""
     probe: Tensor
     """With deltas: what `AdamCorrection` compares between workers. It is empty where that is not in use."""
     parameters: Tensor
@@ -67,6 +64,12 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, views(vector, tensors))
 
 
+def in_pieces(*alike: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Goes through tensors of one shape some rows at a time, so that temporaries stay small."""
+    count = max(1, -(-alike[0].nbytes // _BUCKET_BYTES))
+    return zip(*(torch.atleast_1d(tensor).chunk(count) for tensor in alike), strict=True)
+
+
 class VectorLayout:
     """Covers the parameters that are being trained and the buffers that a state dict holds, each once.
 
@@ -92,22 +95,23 @@ class VectorLayout:
             raise TypeError("complex parameters cannot be averaged: store them with torch.view_as_real")
         double = any(tensor.dtype == torch.float64 for tensor in parameters + self.floats)
         self.dtype = torch.float64 if double else torch.float32
-        self._device = device
+        self.device = device
         self._shapes = [weight.shape for weight in self.weights]
         self._sizes = [
             sum(buffer.numel() for buffer in self.floats),
             sum(buffer.nbytes for buffer in self.integers),
-            len(parameters),
             1,
-            2 + optimizers,
+            Counts.size(optimizers, len(parameters)),
             probe,
             sum(shape.numel() for shape in self._shapes),
         ]
         self.whole = slice(0, sum(self._sizes))
         self.integers_span = slice(self._sizes[0], sum(self._sizes[:2]))
+        self.counts_span = slice(sum(self._sizes[:3]), sum(self._sizes[:4]))
         self.head = slice(0, sum(self._sizes[:-1]))
         """The span of the vector that holds everything but the parameters."""
         self._starts = list(accumulate((shape.numel() for shape in self._shapes), initial=self.head.stop))
+        self._precisions = [one.dtype if one.element_size() == 2 else self.dtype for one in parameters]
         self.buckets = self._cut_buckets()
         """The buckets come in the order of the backward pass. The last also holds the head."""
 
@@ -140,7 +144,7 @@ class VectorLayout:
         for index in range(count):
             part = self.cut(span, Fraction(index, count), Fraction(index + 1, count))
             if part.start < part.stop:
-                yield Piece(part, list(self._shapes_in(self.past_head(part))))
+                yield Piece(part, [self._rows(*one) for one in self._parameters_in(part)])
 
     def _row_start(self, offset: int) -> int:
         index = bisect_right(self._starts, offset) - 1
@@ -148,13 +152,28 @@ class VectorLayout:
             return offset
         return offset - (offset - self._starts[index]) % self._shapes[index][1:].numel()
 
-    def _shapes_in(self, span: slice) -> Iterator[torch.Size]:
-        for index in range(bisect_right(self._starts, span.start) - 1, len(self._shapes)):
-            if self._starts[index] >= span.stop:
+    def by_precision(self, span: slice) -> dict[torch.dtype, list[slice]]:
+        """The span's parts, by the precision that they go between blocks in: a 16-bit parameter's own."""
+        if all(precision == self.dtype for precision in self._precisions):
+            return {self.dtype: [span]}
+        runs = {self.dtype: [self.head]} if span.start < self.head.stop else {}
+        for index, part in self._parameters_in(span):
+            same = runs.setdefault(self._precisions[index], [])
+            start = same.pop().start if same and same[-1].stop == part.start else part.start
+            same.append(slice(start, part.stop))
+        return runs
+
+    def _parameters_in(self, span: slice) -> Iterator[tuple[int, slice]]:
+        for index in range(max(0, bisect_right(self._starts, span.start) - 1), len(self._shapes)):
+            start, stop = max(span.start, self._starts[index]), min(span.stop, self._starts[index + 1])
+            if start >= span.stop:
                 return
-            row = self._shapes[index][1:]
-            if size := min(span.stop, self._starts[index + 1]) - max(span.start, self._starts[index]):
-                yield torch.Size([size // row.numel(), *row])
+            if start < stop:
+                yield index, slice(start, stop)
+
+    def _rows(self, index: int, span: slice) -> torch.Size:
+        row = self._shapes[index][1:]
+        return torch.Size([(span.stop - span.start) // row.numel(), *row])
 
     @property
     def weights(self) -> list[Tensor]:
@@ -173,11 +192,11 @@ class VectorLayout:
         return [local(getattr(module, name)).data for module, name in self._integers]
 
     def empty(self) -> Tensor:
-        return torch.empty(sum(self._sizes), dtype=self.dtype, device=self._device)
+        return torch.empty(sum(self._sizes), dtype=self.dtype, device=self.device)
 
     def flatten(self, tensors: list[Tensor]) -> Tensor:
         size = sum(tensor.numel() for tensor in tensors)
-        return gather(torch.empty(size, dtype=self.dtype, device=self._device), tensors)
+        return gather(torch.empty(size, dtype=self.dtype, device=self.device), tensors)
 
     def split(self, vector: Tensor) -> VectorParts:
         return VectorParts(*vector.split_with_sizes(self._sizes))
@@ -202,11 +221,6 @@ class VectorLayout:
             else:
                 slot.copy_(local(parameter.grad).to_dense())
         part.mul_(scale)
-
-    def gather_used(self, parts: VectorParts) -> None:
-        gradients = (parameter.grad for parameter in self.parameters)
-        used = [0.0 if one is None else _SPARSE if one.is_sparse else 1.0 for one in gradients]
-        parts.used.copy_(torch.tensor(used))
 
     def scatter_gradients(self, parts: VectorParts, users: list[float], scale: float) -> None:
         """A parameter that no worker used keeps no gradient, so the optimiser skips it as it would alone."""

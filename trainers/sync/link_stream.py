@@ -16,7 +16,7 @@ class LinkStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     # For the training thread.
 

@@ -19,11 +19,15 @@ _TIMEOUT = timedelta(seconds=120)
 class Transport(Protocol):
     """Blocking calls between one lane's carriers. A block's rank is its place in the membership."""
 
+    size: int
     sent_bytes: int
     """A running count of what this block has sent in collectives."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replaces the tensor with its sum over all blocks."""
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Sends each block one of the tensor's equal parts, and returns those received, in one tensor."""
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every block's tensor, by rank, on any device. This block's own is the very object passed."""
@@ -38,21 +42,27 @@ class GlooTransport:
     """A device's tensors go through pinned memory, so that Gloo never holds a stream up."""
 
     def __init__(self, coordinator: CoordinatorClient, membership: Membership, lane: Lane, rank: int) -> None:
-        self._rank, self._size = rank, len(membership.blocks)
+        self._rank, self.size = rank, len(membership.blocks)
         self._store = _Rendezvous(coordinator, membership.number, lane.number)
-        self._group = gloo_group(self._store, rank, self._size, coordinator.host, _TIMEOUT)
+        self._group = gloo_group(self._store, rank, self.size, coordinator.host, _TIMEOUT)
         self.sent_bytes = 0
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._group.allreduce([staged := _on_host(tensor)]).wait()
         if staged is not tensor:
             tensor.copy_(staged, non_blocking=True)
-        self.sent_bytes += 2 * tensor.nbytes * (self._size - 1) // self._size  # Gloo sums in a ring.
+        self.sent_bytes += 2 * tensor.nbytes * (self.size - 1) // self.size  # Gloo sums in a ring.
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        received = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        self._group.alltoall_base(received, _on_host(tensor), [], []).wait()
+        self.sent_bytes += tensor.nbytes * (self.size - 1) // self.size
+        return received.to(tensor.device, non_blocking=True)
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        pieces = [torch.empty_like(tensor, device="cpu") for _ in range(self._size)]
+        pieces = [torch.empty_like(tensor, device="cpu") for _ in range(self.size)]
         self._group.allgather([pieces], [_on_host(tensor)]).wait()
-        self.sent_bytes += tensor.nbytes * (self._size - 1)
+        self.sent_bytes += tensor.nbytes * (self.size - 1)
         pieces[self._rank] = tensor
         return pieces
 

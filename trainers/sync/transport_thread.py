@@ -18,6 +18,7 @@ from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.compression import Compressor, compressor_for
 from shoal.trainers.sync.layout import Piece, VectorLayout
 from shoal.trainers.sync.link_stream import LinkStream
+from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.transport import Transport, connect
 
 
@@ -29,7 +30,8 @@ class Stretch(NamedTuple):
 
     @staticmethod
     def on_host(span: slice, dtype: torch.dtype, *, pinned: bool = False) -> "Stretch":
-        return Stretch(torch.empty(span.stop - span.start, dtype=dtype, pin_memory=pinned), span.start)
+        values = torch.empty(span.stop - span.start, dtype=dtype, device="cpu", pin_memory=pinned)
+        return Stretch(values, span.start)
 
     @property
     def span(self) -> slice:
@@ -63,6 +65,8 @@ class TransportThread:
         self, coordinator: CoordinatorClient, membership: Membership, block: BlockGroup, stream: LinkStream
     ) -> None:
         self.membership = membership
+        self.counts: Tensor | None = None
+        """Those of the latest sum of gradients, on the host, if they are in this worker's share."""
         self.residual: Stretch | None = None
         """What compression left out of this worker's share of the latest sum."""
         self._coordinator = coordinator
@@ -85,6 +89,8 @@ class TransportThread:
         """Sums this worker's share of the span in place, once the block's own sum has filled it."""
         self._follow(pending)
         self._tasks.put(partial(self._sum_span, layout, span, Stretch(vector), Stretch(vector)))
+        if span.start == 0 == self._block.share[0]:
+            self._tasks.put(partial(self._read_counts, vector[layout.counts_span]))
 
     def sum_deltas(
         self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
@@ -150,17 +156,27 @@ class TransportThread:
         finally:
             self._transports.clear()
 
+    def _read_counts(self, counts: Tensor) -> None:
+        self.counts = counts.to("cpu", copy=True)
+
     def _sum_span(self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch) -> None:
         for lane in self._lanes:
             for piece in layout.pieces(layout.cut(span, *self._ends(lane))):
-                self._write(target, piece.span, self._sum(layout, piece.span, source, self._transports[lane]))
+                self._sum(layout, piece.span, source, target, self._transports[lane])
 
-    def _sum(self, layout: VectorLayout, span: slice, source: Stretch, transport: Transport) -> Tensor:
-        values = source.at(span).clone()
-        if self._rank and not span.start:
-            values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
-        transport.all_reduce(values)
-        return values
+    def _sum(
+        self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch, transport: Transport
+    ) -> None:
+        for precision, runs in layout.by_precision(span).items():
+            values = torch.cat([source.at(run) for run in runs])
+            if self._rank and not runs[0].start:
+                values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
+            if precision == layout.dtype:
+                transport.all_reduce(values)
+            else:
+                values = sum_in_16_bits(values.to(self._block.device), precision, transport)
+            for run, part in zip(runs, values.split([run.stop - run.start for run in runs]), strict=True):
+                self._write(target, run, part)
 
     def _sum_compressed(
         self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
@@ -169,7 +185,7 @@ class TransportThread:
         for lane in self._lanes:
             transport, span = self._transports[lane], layout.cut(layout.whole, *self._ends(lane))
             if not span.start:
-                self._write(target, layout.head, self._sum(layout, layout.head, deltas.share, transport))
+                self._sum(layout, layout.head, deltas.share, target, transport)
             samples = None
             for piece in layout.pieces(layout.past_head(span)):
                 compressor = self._compressor_for(layout, piece)

@@ -7,7 +7,6 @@ from typing import Any
 
 from task import BATCH, Settings, Task
 from timed_checks import time_checks
-from torch import Tensor
 
 from shoal.trainers import Loop, job_params
 from shoal.trainers.sync.layout import VectorLayout
@@ -24,10 +23,10 @@ if params.pop("served", False):  # Each block's ranks start from 0, so the worke
 if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
     prompt_sum = TransportThread._sum
 
-    def late_sum(link: TransportThread, layout: VectorLayout, span: slice, *rest: Any) -> Tensor:
+    def late_sum(link: TransportThread, layout: VectorLayout, span: slice, *rest: Any) -> None:
         if not span.start:  # Once in each round.
             time.sleep(delay_s)
-        return prompt_sum(link, layout, span, *rest)
+        prompt_sum(link, layout, span, *rest)
 
     TransportThread._sum = late_sum
 if params.pop("time_checks", False):

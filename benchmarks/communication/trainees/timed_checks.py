@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.trainers.engine import round_trainer
+from shoal.trainers.engine import accumulation
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.seeds import Seeds
 from shoal.trainers.state.worker_state import WorkerState
@@ -19,12 +19,12 @@ from shoal.trainers.sync.exchange import Exchanger
 
 CHECKS: dict[object, list[str]] = {
     averaging: ["norm_of"],
-    round_trainer: ["refuse_scaled"],
+    accumulation: ["refuse_scaled"],
     Exchanger: ["update_layout"],
     HandSetRates: ["before_step", "note_step"],
     LeaderRole: ["note_first_block", "await_files"],
     Seeds: ["use"],
-    NonFiniteGuard: ["begin_step", "note"],
+    NonFiniteGuard: ["begin_step", "note_finite"],
     WorkerState: ["check", "digests"],
     Stepper: ["hide_gradients", "show_gradients", "read_back"],
 }

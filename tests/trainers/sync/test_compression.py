@@ -11,6 +11,7 @@ from shoal.spec import Sync
 from shoal.trainers import Loop
 from shoal.trainers.sync.compression import compressor_for
 from tests.support import toy
+from tests.support.thread_transport import ThreadTransport
 from tests.support.threaded_job import run_in_threads
 
 BITS_A_VALUE = {
@@ -22,25 +23,6 @@ BITS_A_VALUE = {
     "topk": 0.65,
     "powersgd": 1.1,
 }
-
-
-class ThreadTransport:
-    """One of several ends, each on its own thread."""
-
-    def __init__(self, rank=0, slots=None, barrier=None):
-        self.rank, self.slots, self.barrier = rank, slots or [None], barrier or threading.Barrier(1)
-        self.bytes = 0
-
-    def all_gather(self, tensor):
-        self.bytes += tensor.nbytes
-        self.slots[self.rank] = tensor.clone()
-        self.barrier.wait(10)
-        pieces = [tensor if rank == self.rank else piece for rank, piece in enumerate(self.slots)]
-        self.barrier.wait(10)
-        return pieces
-
-    def all_reduce(self, tensor):
-        tensor.copy_(sum(self.all_gather(tensor)))
 
 
 def compressor(name, shapes, **options):
