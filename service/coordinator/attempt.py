@@ -171,7 +171,7 @@ class Attempt:
                 if block.out is None and len(block.exits) == block.size:
                     self._finished_without_loop(block)
             case s.Closing(error):
-                supervisor.note_closing(message, has_gpus=self._has_gpus)
+                supervisor.note_closing(message, has_gpus=self._has_gpus, training=block.entered_loop)
                 if supervisor.exit is None:
                     self._failures.lose(block, error or f"worker {rank} was not started")
         self._advance()

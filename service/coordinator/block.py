@@ -10,7 +10,7 @@ from typing import Literal
 from shoal.protocol.messages import Leave, Stop, ToWorker
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator.control import Ending, HardwareFault
-from shoal.service.coordinator.hardware import Symptom, symptom_in
+from shoal.service.coordinator.hardware import ABORTING, Symptom, silent_abort, symptom_in
 from shoal.service.coordinator.supervision import Closing, Exited, Terminate
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
@@ -19,7 +19,6 @@ _SELF_EXIT_S = 5.0
 KILL_GRACE_S = 3.0
 _TRACEBACK = "Traceback (most recent call last)"
 _MOST_ERROR_CHARS = 16_000
-_ABORTING = "terminate called"
 _LAUNCHER_ERROR = re.compile(r"ChildFailedError|ProcessExitedException")
 _CAUSED_BY_SIGTERM = re.compile(
     r"sigterm|terminat|signal|interrupt|exited unexpectedly|BrokenProcessPool|Connection (reset|closed)",
@@ -57,7 +56,7 @@ class SupervisorHandle:
     printed: deque[str] = field(default_factory=lambda: deque(maxlen=200))
     symptom: Symptom | None = None
 
-    def note_closing(self, closing: Closing, *, has_gpus: bool) -> None:
+    def note_closing(self, closing: Closing, *, has_gpus: bool, training: bool) -> None:
         self.over, self.error, self.outputs_stored = True, closing.error, closing.outputs_stored
         exit, printed = self.exit, list(self.printed)
         self.printed.clear()
@@ -65,11 +64,13 @@ class SupervisorHandle:
             return
         lines = (self.error or "").splitlines()
         # C++ prints its error first, and then more frames than the last lines hold.
-        if exit.code < 0 and (starts := [at for at, line in enumerate(printed) if _ABORTING in line]):
+        if exit.code < 0 and (starts := [at for at, line in enumerate(printed) if ABORTING in line]):
             lines = printed[starts[-1] :]
             self.error = "\n".join(lines)[:_MOST_ERROR_CHARS]
         by_launcher = _LAUNCHER_ERROR.search(self.error or "")
         symptom = symptom_in(printed if by_launcher else lines, has_gpus=has_gpus)
+        if exit.code < 0 and (training or has_gpus):
+            symptom = symptom or silent_abort(lines)
         # In these cases a failed collective is the consequence of something else.
         if symptom and (symptom.of == "device" or not (by_launcher or exit.code == EXIT_CUT_OFF)):
             self.symptom = symptom

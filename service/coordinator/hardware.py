@@ -15,7 +15,7 @@ _SCRIPTS = re.compile(
 )
 """Errors that would be the same on any node."""
 _DEVICE = re.compile(
-    r"CUDA (driver )?error:|Triton Error \[CUDA\]|CUDA_ERROR_(ECC|LAUNCH_FAILED|NVLINK|HARDWARE)"
+    r"AcceleratorError:|CUDA (driver )?error:|Triton Error \[CUDA\]|CUDA_ERROR_(ECC|LAUNCH_FAILED|NVLINK|HARDWARE)"
     r"|(CUBLAS|CUDNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|NOT_INITIALIZED|MAPPING_ERROR)"
     r"|ncclUnhandledCudaError|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost"
 )
@@ -29,6 +29,8 @@ _COLLECTIVE = re.compile(
     r"|[Gg]loo.*(Connection (closed|reset|refused)|Broken pipe|[Tt]imed out|(Read|Write) error)"
     r"|connectFullMesh failed"
 )
+ABORTING = "terminate called"
+"""How C++ begins to print the exception for which it aborts."""
 _FALLS_BACK = "UserWarning: CUDA initialization: "
 _RANK = re.compile(r"^\[rank\d+\]: ?")
 
@@ -50,6 +52,12 @@ def symptom_in(output: Iterable[str], *, has_gpus: bool) -> Symptom | None:
         if _DEVICE.search(line) or (has_gpus and _NO_GPU.search(line)):
             return Symptom("device", line[:500])
     return next((Symptom("collective", line[:500]) for line in said if _COLLECTIVE.search(line)), None)
+
+
+def silent_abort(output: list[str]) -> Symptom | None:
+    """For a command that SIGABRT has ended. Drivers and NCCL may abort without a word of why."""
+    explained = any(ABORTING in line or _SCRIPTS.search(line) for line in output)
+    return None if explained else Symptom("device", "it was ended by SIGABRT, and gave no cause")
 
 
 def fallback_in(output: Iterable[str]) -> str | None:

@@ -17,6 +17,9 @@ def watchdog():
     print("terminate called after throwing an instance of 'c10::DistBackendError'")
     print("  what():  [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)")
     print(*(f"frame #{{number}}: <unknown function>" for number in range(30)), sep="\\n")
+    abort()
+
+def abort():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.abort()
 
@@ -48,7 +51,12 @@ def run_two_blocks(folder, fault):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("ecc", "uncorrectable ECC"), ("watchdog", "Watchdog caught"), ("hang", "has not moved")],
+    [
+        ("ecc", "uncorrectable ECC"),
+        ("watchdog", "Watchdog caught"),
+        ("abort", "SIGABRT"),
+        ("hang", "has not moved"),
+    ],
 )
 def test_a_bad_gpu_costs_its_block_and_not_the_job(tmp_path, fault, reason):
     block = run_two_blocks(tmp_path, fault)
