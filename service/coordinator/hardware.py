@@ -15,7 +15,8 @@ _SCRIPTS = re.compile(
 )
 """Errors that would be the same on any node."""
 _DEVICE = re.compile(
-    r"AcceleratorError:|CUDA (driver )?error:|Triton Error \[CUDA\]|CUDA_ERROR_(ECC|LAUNCH_FAILED|NVLINK|HARDWARE)"
+    r"AcceleratorError:|CUDA (driver )?error:|Triton Error \[CUDA\]"
+    r"|CUDA_ERROR_(ECC|LAUNCH_FAILED|NVLINK|HARDWARE)"
     r"|(CUBLAS|CUDNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|NOT_INITIALIZED|MAPPING_ERROR)"
     r"|ncclUnhandledCudaError|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost"
 )
