@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,7 +18,8 @@ from tests.support.forked_job import keep, preload
 
 preload(__name__)
 
-KINDS = ["fsdp", "tensor", "fsdp+tensor", "pipeline"]
+needs_pipelines = pytest.mark.skipif(torch.__version__ < "2.14", reason="pipelines need torch 2.14")
+KINDS = ["fsdp", "tensor", "fsdp+tensor", pytest.param("pipeline", marks=needs_pipelines)]
 BATCH, WORDS, WIDTH, LENGTH, LAYERS, IGNORED = 11, 11, 7, 6, 4, -100
 
 

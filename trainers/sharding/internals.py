@@ -15,7 +15,11 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
 def data_parallel_groups(model: nn.Module) -> Iterator[Any]:
     """A DTensor does not say which of its mesh's dimensions are FSDP's."""
     for module in fsdp_modules(model):
-        for parameters in module._get_fsdp_state()._fsdp_param_groups:
+        state = module._get_fsdp_state()
+        groups = (
+            state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        )
+        for parameters in filter(None, groups):  # In torch 2.11 a module has one group, or None.
             for name in ("replicate_process_group", "shard_process_group"):
                 if (group := getattr(parameters.mesh_info, name, None)) is not None:
                     yield group

@@ -18,6 +18,8 @@ Keywords = dict[str, Any]
 def workers_along(schedule: Any) -> int:
     if not any(kind.__name__ == "_PipelineSchedule" for kind in type(schedule).__mro__):
         raise TypeError(f"pipeline takes a schedule, such as Schedule1F1B, not {schedule!r:.80}")
+    if torch.__version__ < "2.14":  # Earlier stages cannot take a batch of another size.
+        raise RuntimeError(f"A pipeline needs torch 2.14 or later, and this is {torch.__version__}")
     return int(internals.stages_of(schedule)[0].group_size)
 
 

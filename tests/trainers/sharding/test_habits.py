@@ -14,7 +14,7 @@ from torch.distributed.tensor import parallel as tp
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import Gather, Loop, Shards
 from tests.support.forked_job import keep, run_alone, run_forked, run_under_torchrun
-from tests.support.sharded_script import whole_weights
+from tests.support.sharded_script import needs_pipelines, whole_weights
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +129,7 @@ def mistakes():
         torch.save(errors, read_worker_settings().output_dir / "result.pt")
 
 
+@needs_pipelines
 def test_what_would_train_wrongly_is_refused_with_the_cause(tmp_path):
     job = run_forked(tmp_path, mistakes, **blocks_of_two(1))
     assert job.last.outcome == "succeeded", job.last.error

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.forked_job import ForkedJob, run_alone, run_forked, run_under_torchrun
 from tests.support.gate import Gate
-from tests.support.sharded_script import BATCH, KINDS, Script, train
+from tests.support.sharded_script import BATCH, KINDS, Script, needs_pipelines, train
 
 pytestmark = pytest.mark.slow
 
@@ -25,9 +25,9 @@ def assert_like_one_process(result, script, folder):
         (4, Script("hybrid", epochs=1)),
         (2, Script("sequence", epochs=1, loop={"micro_batch": 4})),
         (4, Script("fsdp+tensor", epochs=1)),
-        (2, Script("interleaved", epochs=1, by_tokens=False)),
-        (4, Script("pipeline+fsdp", epochs=1, loop={"micro_batch": 4})),
-        (4, Script("pipeline+tensor", epochs=1)),
+        pytest.param(2, Script("interleaved", epochs=1, by_tokens=False), marks=needs_pipelines),
+        pytest.param(4, Script("pipeline+fsdp", epochs=1, loop={"micro_batch": 4}), marks=needs_pipelines),
+        pytest.param(4, Script("pipeline+tensor", epochs=1), marks=needs_pipelines),
     ],
     ids=lambda value: getattr(value, "kind", value),
 )
@@ -81,7 +81,7 @@ def test_two_blocks_of_two_through_a_join_a_kill_and_a_pause(tmp_path, kind):
     [
         ("fsdp", {"local_steps": 2, "block_rounds": 2, "outer": "diloco"}),
         ("tensor", {"local_steps": 2, "overlap": True}),
-        ("pipeline", {"block_rounds": 3}),
+        pytest.param("pipeline", {"block_rounds": 3}, marks=needs_pipelines),
     ],
 )
 def test_under_local_sgd_a_sharded_block_trains_as_one_worker_would(tmp_path, kind, sync):
