@@ -2,31 +2,34 @@
 
 import os
 from contextlib import chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EarlyStoppingCallback, Seq2SeqTrainer, Trainer, TrainerCallback
 
 import shoal.trainers.huggingface.trainer  # noqa: F401
 from shoal.protocol.worker_settings import read_worker_settings
+from shoal.storage.stores import Storage, output_prefix
 from shoal.trainers.huggingface import elastic
 from tests.support.forked_job import ForkedJob, preload
 from tests.support.gate import Gate
+from tests.support.polling import JOB_ID
 
 preload(__name__, "peft")
 
 WORDS = 30
-_SMALL = {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
-_LAYERS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL = {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+LAYERS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def gpt():
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=16, **dropouts, **_SMALL)
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=16, **dropouts, **SMALL)
     return transformers.GPT2LMHeadModel(config)
 
 
@@ -39,20 +42,18 @@ def lora():
 def experts():
     """Its loss is a mean over tokens, plus a term for each batch."""
     router = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.1}
-    config = transformers.MixtralConfig(num_key_value_heads=2, **router, **_LAYERS, **_SMALL)
+    config = transformers.MixtralConfig(num_key_value_heads=2, **router, **LAYERS, **SMALL)
     return transformers.MixtralForCausalLM(config)
 
 
 def classifier():
     dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return transformers.BertForSequenceClassification(
-        transformers.BertConfig(**dropouts, **_LAYERS, **_SMALL)
-    )
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**dropouts, **LAYERS, **SMALL))
 
 
 def t5():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes, **_SMALL)
+    config = transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes, **SMALL)
     return transformers.T5ForConditionalGeneration(config)
 
 
@@ -101,6 +102,20 @@ class TwoBackwardPasses(Trainer):
         return sum(Trainer.training_step(self, model, one, num_items_in_batch) for one in (inputs, backwards))
 
 
+class Scores(TrainerCallback):
+    """The best score is at step 4."""
+
+    def on_evaluate(self, args, state, control, metrics, **_):
+        metrics["eval_score"] = -abs(state.global_step - 4)
+
+
+class ScoresFirst(Trainer):
+    def evaluate(self, *arguments, **options):
+        if not isinstance(self.callback_handler.callbacks[1], Scores):
+            self.callback_handler.callbacks.insert(1, Scores())
+        return super().evaluate(*arguments, **options)
+
+
 class Recorder(TrainerCallback):
     """Notes each event. Like many callbacks, it opens a file when training begins on the main process."""
 
@@ -138,11 +153,13 @@ class Script:
     resume: str | None = None
 
     def with_arguments(self, **arguments):
-        return Script(**vars(self) | {"arguments": self.arguments | arguments})
+        return replace(self, arguments=self.arguments | arguments)
 
     def build(self, wrap=elastic, gate=None):
+        if "RANK" in os.environ:  # As torchrun does. accelerate would give each process all the cores.
+            os.environ["OMP_NUM_THREADS"] = "1"
         transformers.set_seed(0)
-        model, classes = self.model(), self.model is classifier
+        model, classes = self.model(), self.model.__name__ == "classifier"
         kind = transformers.Seq2SeqTrainingArguments if self.trainer is Seq2SeqTrainer else None
         arguments = {
             "output_dir": "out",
@@ -192,11 +209,15 @@ class Script:
 
 
 def weights_of(model):
-    return {name: one.detach().to("cpu", copy=True) for name, one in model.state_dict().items()}
+    return {
+        name: (one.full_tensor() if isinstance(one, DTensor) else one).to("cpu", copy=True)
+        for name, one in model.state_dict().items()
+    }
 
 
 def work(script, gate):
-    if not script.arguments.get("use_cpu", True):  # As a supervisor does, which makes accelerate use DDP.
+    # As a supervisor does, which makes accelerate use DDP.
+    if not (script.arguments.get("use_cpu", True) or "RANK" in os.environ):
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.save(script.run(gate=gate), read_worker_settings().output_dir.with_name("result.pt"))
 
@@ -233,6 +254,14 @@ class TrainerJob(ForkedJob):
 
     def results(self):
         return [torch.load(path, weights_only=False) for path in sorted(self.folder.glob("b*/*/result.pt"))]
+
+
+def stored(job):
+    return set(Storage(job.settings.storage).sizes(output_prefix(JOB_ID)))
+
+
+def warnings_of(job):
+    return [event.message for event in job.of_kind("warning") + job.of_kind("differed")]
 
 
 def logged(result, name):

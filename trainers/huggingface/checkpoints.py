@@ -12,17 +12,19 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shoal.trainers.engine.session import Session
 from shoal.trainers.huggingface.internals import model_of
+from shoal.trainers.huggingface.sharding import Sharding
+from shoal.trainers.sharding.tensors import local
 
 
 class Checkpoints:
-    """For `load_best_model_at_end` every worker keeps the best weights, as part of the job's state.
+    """For `load_best_model_at_end` every worker keeps its part of the best weights, in the job's state.
 
     Their folder may be lost with a leader, or have been rotated away by the time that the job goes back to
     an earlier state. And workers that do not lead never have it.
     """
 
-    def __init__(self, trainer: Trainer, session: Session) -> None:
-        self._trainer, self._session = trainer, session
+    def __init__(self, trainer: Trainer, session: Session, sharding: Sharding) -> None:
+        self._trainer, self._session, self._sharding = trainer, session, sharding
         self._best: dict[str, Tensor] = {}
         self._written: set[str] = set()
 
@@ -35,12 +37,12 @@ class Checkpoints:
                 self._best = {
                     name: one.detach().to("cpu", copy=True) for name, one in self._changing().items()
                 }
-        if trainer.is_world_process_zero():
-            write()
+        if self._sharding.save_with(write):
             self._written.add(folder)
-            self._session.secure_files()
         else:
             trainer.store_flos()
+        if trainer.is_world_process_zero():
+            self._session.secure_files()
 
     def load_best(self, read: Callable[[], None]) -> None:
         trainer, folder = self._trainer, str(self._trainer.state.best_model_checkpoint)
@@ -49,9 +51,14 @@ class Checkpoints:
             with torch.no_grad():
                 for name, tensor in model_of(trainer).state_dict(keep_vars=True).items():
                     if name in self._best:
-                        tensor.copy_(self._best[name])
+                        local(tensor).copy_(local(self._best[name]))
             if folder not in self._written:
                 trainer.save_model(folder, True)
+        elif self._sharding.is_sharded:
+            raise RuntimeError(
+                "load_best_model_at_end cannot load a sharded model whose optimiser has gained parameters "
+                f"since its best step. Load {folder} with from_pretrained"
+            )
         elif os.path.isdir(folder):  # It is from before `resume_from_checkpoint`, or more is trained by now.
             read()
         elif trainer.is_world_process_zero():
@@ -75,10 +82,11 @@ class Checkpoints:
         return self._best
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._best = state
+        self._best = {name: one.cpu() for name, one in state.items()}
 
     def _changing(self) -> dict[str, Tensor]:
         """The model's trained parameters and its buffers, with each tied one under its first name."""
+        self._sharding.replica.reshard()
         model, optimizer = model_of(self._trainer), self._trainer.optimizer
         assert optimizer is not None
         trained = {id(one) for group in optimizer.param_groups for one in group["params"]}

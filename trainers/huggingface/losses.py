@@ -15,6 +15,7 @@ from transformers import Trainer
 from shoal.trainers.huggingface.internals import model_of, prepared
 from shoal.trainers.huggingface.samples import Samples
 from shoal.trainers.seeds import preserving_random_state, seed_all
+from shoal.trainers.sharding.replica import Replica
 
 _MEANS_OVER_SAMPLES = (
     "ForAudioClassification",
@@ -42,30 +43,47 @@ class Loss(ABC):
 
     def __init__(self, trainer: Trainer, samples: Samples) -> None:
         self._trainer, self._samples = trainer, samples
-        self._batches = 1
+        self._batches = self._divisor = 1
 
-    def terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
-        """`first` says that this worker has had no other samples in this step."""
-        if first:
-            self._batches = self._samples.batches_in_step(positions[0])
-        return self._terms(inputs, positions, first=first)
+    def begin_step(self, inputs: Any, positions: list[int], replica: Replica) -> int:
+        """Takes the step's first pass, and returns the step's size. A replica's workers share a divisor."""
+        samples, own = self._samples, None
+        if positions:
+            batches, size = samples.batches_in_step(positions[0]), samples.step_size(positions[0])
+            own = batches, size, self._divisor_for(inputs, positions, batches, size)
+        self._batches, size, self._divisor = next(filter(None, replica.gather(own)))
+        return size
+
+    def terms(self, inputs: Any, positions: list[int]) -> Terms:
+        """Without positions, the pass only keeps this worker in step with the others of its replica."""
+        if positions:
+            return self._terms(inputs, positions)
+        return Terms(_count(self._trainer, [inputs]), self._batches, 0, self._divisor)
+
+    def _divisor_for(self, inputs: Any, positions: list[int], batches: int, step_size: int) -> int:
+        return batches
 
     @abstractmethod
-    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms: ...
+    def _terms(self, inputs: Any, positions: list[int]) -> Terms: ...
 
 
 class MeanOverTokens(Loss):
-    """Any divisor will do, since the session divides by the true count. One near it suits float16."""
+    """Any divisor will do, since the session divides by the true count. One near it suits float16.
+
+    It is a power of two, which stays exact if FSDP casts the model's inputs to half precision.
+    """
 
     _tokens = _seen = 0.0
-    _divisor = 1
 
-    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+    def _divisor_for(self, inputs: Any, positions: list[int], batches: int, step_size: int) -> int:
+        if not self._seen:
+            self._terms(inputs, positions)
+        return 1 << round(math.log2(max(1, self._tokens / self._seen * step_size)))
+
+    def _terms(self, inputs: Any, positions: list[int]) -> Terms:
         count = _count(self._trainer, [inputs])
         tokens = float(count)
         self._tokens, self._seen = self._tokens + tokens, self._seen + len(positions)
-        if first:
-            self._divisor = max(1, round(self._tokens / self._seen * self._samples.step_size(positions[0])))
         return Terms(torch.full_like(count, self._divisor), self._batches, tokens, self._divisor)
 
 
@@ -77,7 +95,7 @@ class MeanOverSamples(Loss):
         super().__init__(trainer, samples)
         self._summed = summed
 
-    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+    def _terms(self, inputs: Any, positions: list[int]) -> Terms:
         share = self._samples.share_of_batch(positions)
         return Terms(None, (1 if self._summed else self._batches) / share, share, self._batches)
 
@@ -98,7 +116,7 @@ class WholeBatches(Loss):
                 "A loss that divides by it is exact only if all batches have as many."
             )
 
-    def _terms(self, inputs: Any, positions: list[int], *, first: bool) -> Terms:
+    def _terms(self, inputs: Any, positions: list[int]) -> Terms:
         if not self._counts_step:
             own = _count(self._trainer, [inputs])
             return Terms(None if own is None else own * self._batches, self._batches, 1, self._batches)

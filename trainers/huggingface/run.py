@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from shoal.protocol.worker_settings import read_worker_settings
+from shoal.trainers import arguments
 from shoal.trainers.engine.session import Session
 from shoal.trainers.huggingface import internals
 from shoal.trainers.huggingface.checkpoints import Checkpoints
@@ -22,11 +23,15 @@ from shoal.trainers.huggingface.internals import StockLoop
 from shoal.trainers.huggingface.leader_callbacks import LeaderCallbacks
 from shoal.trainers.huggingface.loss_scaler import SessionScaler
 from shoal.trainers.huggingface.losses import loss_of
-from shoal.trainers.huggingface.refusals import not_resizable
+from shoal.trainers.huggingface.refusals import as_the_trainers, not_resizable
 from shoal.trainers.huggingface.samples import Samples
+from shoal.trainers.huggingface.sharding import Sharding
 from shoal.trainers.huggingface.shared_state import SharedState
+from shoal.trainers.sharding.gradients import silenced
+from shoal.trainers.sharding.replica import WHOLE
 
 _NEED_AVERAGED_WEIGHTS = ("should_evaluate", "should_save")
+_TOGETHER = (*_NEED_AVERAGED_WEIGHTS, "should_log", "should_epoch_stop", "should_training_stop")
 
 
 @dataclass
@@ -50,16 +55,20 @@ class Run:
     _loop: StockLoop
     _callbacks: LeaderCallbacks
 
-    def __init__(self, trainer: Trainer, loader: Any) -> None:
+    def __init__(self, trainer: Trainer, loader: Any, sharding: Sharding) -> None:
         self._trainer, args = trainer, trainer.args
+        self._replica = replica = sharding.replica
         self.in_job, self.over = read_worker_settings() is not None, False
         self._samples = samples = Samples(trainer, loader)
         self._loss = loss_of(trainer, samples)
+        replica.reshard()
         if self._loss.needs_whole_batches and samples.vary:
             raise not_resizable("This loss needs each batch whole, and workers would cut a batch sampler's")
         accelerated: Any = trainer.optimizer
+        with as_the_trainers():
+            arguments.check_optimizers([accelerated.optimizer])
         budget = replace(
-            samples.budget(accelerated.optimizer),
+            samples.budget(accelerated.optimizer, replica),
             grain=(samples.loader.micro_batch or 1) if self._loss.needs_whole_batches else 1,
             average_every=_periods(trainer),
             keeps_up_when_idle=True,
@@ -71,18 +80,19 @@ class Run:
             budget,
             update=self._update,
             max_grad_norm=args.max_grad_norm if args.max_grad_norm > 0 else None,
-            device=args.device,
+            device=sharding.device,
             scale_losses=trainer.accelerator.scaler is not None,
             micro_batch=samples.loader.micro_batch,
             collate=samples.loader.collate,
             loader_workers=samples.loader.loader_workers,
             seed=args.seed,
+            replica=replica,
         )
         samples.loading_seed = session.loading_seed
         if trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler = SessionScaler(session, trainer.accelerator.scaler)
             accelerated.scaler = None
-        self._shared, self.checkpoints = SharedState(trainer), Checkpoints(trainer, session)
+        self._shared, self.checkpoints = SharedState(trainer), Checkpoints(trainer, session, sharding)
         if (resumed := trainer.state.global_step) and not budget.order:
             session.start_at(start := samples.start_at(resumed, budget))
             self._shared.steps_before_epoch = start.epoch_start[1]
@@ -134,7 +144,7 @@ class Run:
         with closing(self.session.batches()) as batches:
             for inputs in batches:
                 # A stream's short batches can take a job to `max_steps` before its samples are used up.
-                if self._trainer.control.should_training_stop:
+                if not self._replica.all_say(not self._trainer.control.should_training_stop):
                     self.session.stop()
                     break
                 self._train_on(inputs)
@@ -142,21 +152,24 @@ class Run:
 
     def _train_on(self, inputs: Any) -> None:
         trainer, positions, step = self._trainer, self.session.positions, self._begin_step()
-        if step.samples:
+        if step.size:
             self._tell_callbacks("on_substep_end")
-        terms = self._loss.terms(inputs, positions, first=not step.samples)
-        step.size, step.samples = self._samples.step_size(positions[0]), step.samples + len(positions)
+        else:
+            step.size = self._loss.begin_step(inputs, positions, self._replica)
+        terms = self._loss.terms(inputs, positions)
+        step.samples += len(positions)
 
         def backward() -> Tensor:
             model = self._loop.model
             trainer.current_gradient_accumulation_steps = terms.accumulation  # type: ignore[assignment]
             # On a GPU accelerate wraps the model in a DistributedDataParallel, which has no peers.
-            with trainer.accelerator.no_sync(model):
+            with trainer.accelerator.no_sync(model), nullcontext() if positions else _adding_no_gradient():
                 loss = trainer.training_step(model, inputs, terms.num_items_in_batch)
-            step.loss_sum += loss.detach().float().mean() * terms.divisor
-            step.weight += terms.weight
-            step.flos += float(trainer.floating_point_ops(inputs))
-            step.tokens += internals.tokens_in(trainer, inputs)
+            if positions:
+                step.loss_sum += loss.detach().float().mean() * terms.divisor
+                step.weight += terms.weight
+                step.flos += float(trainer.floating_point_ops(inputs))
+                step.tokens += internals.tokens_in(trainer, inputs)
             return loss
 
         self.session.add_gradients(backward, terms.divisor, weight=terms.weight)
@@ -168,12 +181,17 @@ class Run:
             self._tell_callbacks("on_step_begin")
         return self._step
 
-    def _update(self, _optimizers: list[Optimizer], _parameters: list[Tensor]) -> None:
+    def _update(self, _optimizers: list[Optimizer], parameters: list[Tensor]) -> None:
         trainer, step = self._trainer, self._begin_step()
         accelerated: Any = trainer.optimizer
         accelerated.train()  # Evaluating puts a schedule-free optimiser in another mode.
-        step.grad_norm = internals.clip_gradients(trainer, self._loop.model)
+        if self._replica is WHOLE:
+            step.grad_norm = internals.clip_gradients(trainer, self._loop.model)
+        else:
+            limit = trainer.args.max_grad_norm
+            step.grad_norm = self._replica.clip_gradients(parameters, limit if limit > 0 else math.inf)
         self._tell_callbacks("on_pre_optimizer_step")
+        self._replica.reshard()
         accelerated.step()
         self._tell_callbacks("on_optimizer_step")
         self._loop.model.zero_grad()
@@ -198,17 +216,22 @@ class Run:
             session.skip_epoch()
 
     def _count(self, step: _Step) -> None:
-        """What only this worker knows of the step stands for the other workers' parts too."""
-        trainer = self._trainer
-        whole = 1 if self.session.is_alone or not step.samples else step.size / step.samples
-        trainer.current_flos += step.flos * whole  # type: ignore[assignment]
-        trainer.state.num_input_tokens_seen += round(step.tokens * whole)
-        own = step.loss_sum / step.weight if step.weight else math.nan
-        loss = own if self.session.step_loss is None else self.session.step_loss
-        internals.add_step_loss(trainer, torch.zeros((), device=trainer.args.device) + loss)
+        """What only this replica knows of the step stands for the other replicas' parts too."""
+        trainer, replica = self._trainer, self._replica
+        counts = replica.gather((step.samples, step.weight, step.flos, step.tokens))
+        samples, weight, flos, tokens = map(sum, zip(*counts, strict=True))
+        whole = 1 if self.session.is_alone or not samples else step.size / samples
+        trainer.current_flos += flos * whole  # type: ignore[assignment]
+        trainer.state.num_input_tokens_seen += round(tokens * whole)
+        zero = torch.zeros((), device=trainer.args.device)
+        loss: Tensor | float | None = self.session.step_loss
+        if loss is None:
+            loss = replica.total_loss(zero + step.loss_sum) / weight if weight else math.nan
+        internals.add_step_loss(trainer, zero + loss)
 
     def _log_save_evaluate(self, grad_norm: Any, rate: float | None, *, weights_agree: bool) -> None:
         trainer, shared = self._trainer, self._shared
+        self._agree_on_control()
         due = [
             flag
             for flag in _NEED_AVERAGED_WEIGHTS
@@ -219,8 +242,15 @@ class Run:
             setattr(trainer.control, flag, weights_agree)
         with self.session.timing("evaluation"):
             self._loop.log_save_evaluate(grad_norm=grad_norm, epoch=self._epoch, learning_rate=rate)
+        self._replica.reshard()
         if trainer.control.should_training_stop and trainer.state.global_step < trainer.state.max_steps:
             self.session.stop()
+
+    def _agree_on_control(self) -> None:
+        """What a callback asks for on one of a replica's workers, as on the leader or by a clock, all do."""
+        control = self._trainer.control
+        for flag in set().union(*self._replica.gather({one for one in _TOGETHER if getattr(control, one)})):
+            setattr(control, flag, True)
 
     def _note_leader(self) -> None:
         if self.session.is_leader and not self._trainer.state.is_world_process_zero:
@@ -232,6 +262,24 @@ class Run:
         trainer.control = getattr(trainer.callback_handler, event)(
             trainer.args, trainer.state, trainer.control
         )
+
+
+@contextmanager
+def _adding_no_gradient() -> Iterator[None]:
+    """A script's `training_step` may start its backward passes in any way, and all ways lead to this one."""
+    stock = torch.autograd.backward
+
+    def backward(tensors: Any, *arguments: Any, **options: Any) -> None:
+        with ExitStack() as silence:
+            for loss in [tensors] if isinstance(tensors, Tensor) else tensors:
+                silence.enter_context(silenced(loss))
+            stock(tensors, *arguments, **options)
+
+    torch.autograd.backward = backward
+    try:
+        yield
+    finally:
+        torch.autograd.backward = stock
 
 
 def _periods(trainer: Trainer) -> tuple[int, ...]:

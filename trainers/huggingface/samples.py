@@ -17,6 +17,7 @@ from shoal.trainers.data.script_loader import script_loader
 from shoal.trainers.huggingface.internals import model_of
 from shoal.trainers.huggingface.refusals import not_resizable
 from shoal.trainers.seeds import preserving_random_state, seed_all
+from shoal.trainers.sharding.replica import Replica
 
 
 class Samples:
@@ -34,7 +35,7 @@ class Samples:
         """Whether a batch sampler decides each batch's size."""
         self.is_stream = self.loader.place is None
 
-    def budget(self, optimizer: Optimizer) -> Budget:
+    def budget(self, optimizer: Optimizer, replica: Replica) -> Budget:
         args, steps = self._trainer.args, self._trainer.state.max_steps
         if self._source.order:
             length = {"steps": steps}
@@ -42,7 +43,7 @@ class Samples:
             length = {"epochs": int(args.num_train_epochs)}
         else:
             length = {"samples": self.progress_at(steps).samples}
-        return arguments.budget(model_of(self._trainer), self._source, [optimizer], None, **length)
+        return arguments.budget(model_of(self._trainer), self._source, [optimizer], None, replica, **length)
 
     def progress_at(self, steps: int) -> Progress:
         """Where the job stands after so many steps. That is known only if the batches are even."""

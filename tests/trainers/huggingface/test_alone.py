@@ -143,7 +143,8 @@ class OwnTrain(Trainer):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        (Script(arguments={"fsdp": True}), "FSDP cannot be resized"),
+        (Script(arguments={"fsdp": True, "fsdp_config": {"version": 1}}), "FSDP1 cannot be resized"),
+        (Script(arguments={"fsdp": "full_shard offload"}), "cpu_offload cannot be resized"),
         (Script(arguments={"auto_find_batch_size": True}), "auto_find_batch_size"),
         (Script(arguments={"optim": "lomo"}), "optim='lomo'"),
         (Script(trainer=OwnEpochs), "overrides _run_epoch"),

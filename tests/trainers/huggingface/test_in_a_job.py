@@ -9,24 +9,24 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from shoal.storage.stores import Storage, output_prefix
+from shoal.storage.stores import output_prefix
 from tests.support import hugging_face as hf
 from tests.support.gate import Gate
-from tests.support.hugging_face import Script, TrainerJob, assert_same, logged
+from tests.support.hugging_face import (
+    ScoresFirst,
+    Script,
+    TrainerJob,
+    assert_same,
+    logged,
+    stored,
+    warnings_of,
+)
 from tests.support.polling import JOB_ID
 
 pytestmark = pytest.mark.slow
 
 EXACT = {"sync": {"local_steps": 1}}
 KEPT = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
-
-
-def stored(job):
-    return set(Storage(job.settings.storage).sizes(output_prefix(JOB_ID)))
-
-
-def warnings_of(job):
-    return [event.message for event in job.of_kind("warning") + job.of_kind("differed")]
 
 
 @pytest.mark.parametrize(
@@ -65,20 +65,6 @@ def test_the_global_batch_is_multiplied_by_the_first_workers(tmp_path):
         status = job.succeed()
     assert (status.training.batch_size, status.training.samples) == (16, 150)
     assert_same(job.results()[0], script.with_arguments(gradient_accumulation_steps=4).stock(tmp_path))
-
-
-class Scores(TrainerCallback):
-    """The best score is at step 4."""
-
-    def on_evaluate(self, args, state, control, metrics, **_):
-        metrics["eval_score"] = -abs(state.global_step - 4)
-
-
-class ScoresFirst(hf.Trainer):
-    def evaluate(self, *arguments, **options):
-        if not isinstance(self.callback_handler.callbacks[1], Scores):
-            self.callback_handler.callbacks.insert(1, Scores())
-        return super().evaluate(*arguments, **options)
 
 
 def test_early_stopping_and_the_best_model_outlast_a_kill_and_a_pause(tmp_path):

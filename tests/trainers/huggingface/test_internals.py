@@ -3,11 +3,10 @@
 import ast
 import inspect
 import re
-import textwrap
 from pathlib import Path
 
 import pytest
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback, distributed
 
 from shoal.trainers.huggingface import internals
 from tests.support.hugging_face import Script
@@ -54,8 +53,8 @@ def test_every_private_name_is_still_in_transformers():
     names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     names |= {name for name in vars(internals.OpenTrainer) if not name.endswith("__")}
     names |= {*internals.LOOP_METHODS, *internals._LOSS_SUMS}
-    source = textwrap.dedent(inspect.getsource(Trainer))
-    assert [name for name in names if name.startswith("_") and not re.search(rf"\.{name}\b", source)] == []
+    source = "".join(map(inspect.getsource, (Trainer, PreTrainedModel, distributed.fsdp)))
+    assert [name for name in names if name.startswith("_") and not re.search(rf"[.\"]{name}\b", source)] == []
 
 
 def test_no_other_module_uses_a_private_name():

@@ -28,14 +28,19 @@ def joined(weights):
 @pytest.mark.parametrize(
     "half", ["bf16", pytest.param("fp16", marks=pytest.mark.skipif(not ON_GPU, reason="needs a GPU"))]
 )
-def test_two_workers_follow_the_stock_trainer(tmp_path, half):
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "FSDP"])
+def test_two_replicas_follow_the_stock_trainer(tmp_path, half, sharded):
     saving = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
     script = Script(arguments={half: True, "use_cpu": not ON_GPU, "logging_steps": 1, **saving})
-    stock = start(tmp_path / "stock", train_stock, [script])
-    with TrainerJob(tmp_path, script, Gate(0), sync={"local_steps": 1}) as job:
-        job.add()
+    size = 2 if sharded else 1
+    whole = script.with_arguments(gradient_accumulation_steps=3 * size)
+    stock = start(tmp_path / "stock", train_stock, [whole])
+    workers = {"min": size, "max": 2 * size, "per_block": size, "sharded": sharded}
+    script = script.with_arguments(fsdp=sharded)
+    with TrainerJob(tmp_path, script, Gate(0), sync={"local_steps": 1}, workers=workers) as job:
+        job.add(size)
         job.run_to(2)
-        job.grow()
+        job.grow(size)
         job.succeed()
     stock.join()
     assert stock.exitcode == 0, (tmp_path / "stock/log").read_text()
@@ -43,7 +48,7 @@ def test_two_workers_follow_the_stock_trainer(tmp_path, half):
         torch.load(tmp_path / f"stock/{name}.pt", weights_only=False) for name in ("start", "result")
     )
 
-    found, other = job.results()
+    found, *_, other = job.results()
     torch.testing.assert_close(found["weights"], other["weights"], rtol=0, atol=0)
     moved = (joined(expected["weights"]) - joined(first)).norm()
     assert (joined(found["weights"]) - joined(expected["weights"])).norm() < 0.03 * moved
