@@ -50,7 +50,7 @@ def original_of(stored: JobSpec, settings: Mapping[str, Any]) -> JobSpec:
     """A job's stored spec, without the defaults that a clone's `settings` replace."""
     data = without_implied_max(stored)
     if settings.keys() & _PERIODS and stored.sync.is_default:
-        data["sync"] = {"balance": stored.sync.balance}
+        data["sync"] = {"balance": stored.sync.balance, "transport": stored.sync.transport}
     return JobSpec.model_validate(data)
 
 

@@ -114,6 +114,9 @@ def exactly(workers: Any) -> dict[str, int] | None:
     return {"min": int(workers), "max": int(workers)} if is_count else None
 
 
+TransportName = Literal["gloo", "nccl"]
+
+
 class Sync(Section):
     """How workers average, by hierarchical local SGD. Periods of 1 and 1 are exact synchronous training."""
 
@@ -148,11 +151,16 @@ class Sync(Section):
         "It is on for a job without a `sync` section.",
         exclude_if=lambda correct: correct is None,
     )
+    transport: TransportName = Field(
+        "gloo",
+        description="How blocks reach each other. A job that cannot use `nccl` falls back to `gloo`.",
+        exclude_if=lambda transport: transport == "gloo",
+    )
 
     @property
     def is_default(self) -> bool:
         """Stored specs have their defaults filled in, and earlier versions stored another for `balance`."""
-        return self.model_dump(exclude={"balance"}) == default_sync().model_dump()
+        return self.model_dump(exclude={"balance", "transport"}) == default_sync().model_dump()
 
     def for_adam(self) -> "Sync":
         """What a script with Adam gets. In the default's 8 steps its workers would drift too far apart."""

@@ -33,12 +33,17 @@ class AddressBook:
     def read(self, membership: int, key: str) -> bytes:
         with self._changed:
             self._changed.wait_for(lambda: membership < self._current or (membership, key) in self._entries)
-            if membership < self._current:
-                raise TimeoutError(f"membership {membership} is over")
+            self.raise_if_over(membership)
             return self._entries[membership, key]
+
+    def raise_if_over(self, membership: int) -> None:
+        if membership < self._current:
+            raise TimeoutError(f"membership {membership} is over")
 
     def retire_before(self, membership: int) -> None:
         with self._changed:
+            if membership <= self._current:
+                return
             self._current = membership
             self._entries = {key: value for key, value in self._entries.items() if key[0] >= membership}
             self._changed.notify_all()
@@ -97,6 +102,10 @@ class RemoteCoordinator(CoordinatorClient):
                 match message := self._channel.receive():
                     case m.PeerAddress():
                         self.addresses.post(message)
+                    case m.Exchange(membership):
+                        # The training thread may be stuck behind an earlier membership's NCCL kernel.
+                        self.addresses.retire_before(membership.number)
+                        self._orders.put(message)
                     case m.CutShort(round):
                         self.cut_short = round
                     case m.CancelCopy(copy):

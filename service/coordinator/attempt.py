@@ -114,8 +114,8 @@ class Attempt:
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
             case m.CopyFailed(copy, error) if training.copying.is_current(copy):
                 self._failures.lose(block, f"it could not copy the job's state: {error}")
-            case m.TransportFailed(membership, error) if membership == training.rounds.membership.number:
-                self._failures.transport_failed(training, block, rank, error)
+            case m.TransportFailed(membership) if membership == training.rounds.membership.number:
+                self._failures.transport_failed(training, block, rank, message)
             case _:
                 training.handle(block, rank, message)
         self._advance()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shoal.protocol.messages import TransportFailed
 from shoal.protocol.worker_settings import GPU_UNUSABLE
 from shoal.service.coordinator.block import BlockHandle, describe_exit
 from shoal.service.coordinator.control import HardwareFault
@@ -74,9 +75,10 @@ class BlockFailures:
                 supervisor.hang_up()  # Should it wake, it must not store its outputs over newer ones.
 
     def transport_failed(
-        self, training: TrainingController, block: BlockHandle, rank: int, error: str
+        self, training: TrainingController, block: BlockHandle, rank: int, failure: TransportFailed
     ) -> None:
         """The blocks try again. If that keeps failing in one round, the youngest is given up."""
+        error = failure.error
         symptom = symptom_in(error.splitlines(), has_gpus=self.has_gpus)
         # Its link has failed because its own GPU has. NCCL may say the same of another block's.
         if symptom and symptom.of == "device" and "nccl" not in error.lower():
@@ -84,7 +86,14 @@ class BlockFailures:
             return
         rounds = training.rounds
         # Timing out on a peer that is still computing is no sign of a broken link.
-        if all(round.trained for round in rounds.open):
+        all_trained = all(round.trained for round in rounds.open)
+        if rounds.transport.name == "nccl":  # No block is given up until Gloo has failed too.
+            notice = rounds.transport.note_failure(
+                failure, rounds.linked, rounds.dealt, all_trained=all_trained
+            )
+            if notice:
+                training.events.add("warning", notice)
+        elif all_trained:
             round, failures = self._transport_failures
             self._transport_failures = (rounds.dealt, failures + 1 if round == rounds.dealt else 1)
         if self._transport_failures == (rounds.dealt, _TRANSPORT_TRIES):

@@ -252,6 +252,8 @@ class TrainingController:
         self.failure = self.failure or ledger.failure
         if not self._scouted:
             self.phase = Phase.ROUNDS
+            if notice := self.rounds.choose_transport(plan):
+                self.events.add("warning", notice)
             self.copying.following.send_slice(self.newcomers, exact=plan.steps == 1)
             self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
 

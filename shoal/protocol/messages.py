@@ -11,7 +11,7 @@ from typing import Literal
 
 from shoal.protocol.progress import Budget, Progress, Span, Verdicts
 from shoal.protocol.version import PROTOCOL
-from shoal.spec import Goal, Sync
+from shoal.spec import Goal, Sync, TransportName
 
 Activity = Literal[
     "compute", "input", "block_averaging", "global_averaging", "waiting", "evaluation", "checkpoint", "resize"
@@ -33,6 +33,7 @@ class Membership:
     number: int
     blocks: dict[str, int]
     sharded: bool = False
+    transport: TransportName = "gloo"
 
     @property
     def first(self) -> str:
@@ -209,6 +210,8 @@ class TransportFailed:
 
     membership: int
     error: str
+    lasting: bool = False
+    """Whether the worker cannot use the membership's transport at all."""
 
 
 @dataclass(frozen=True)

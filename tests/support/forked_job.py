@@ -66,7 +66,7 @@ def _run(folder, script, arguments, settings, variables):
         (folder / "settings.json").write_text(settings.model_dump_json())
         os.environ[VARIABLE] = str(folder / "settings.json")
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-        os.environ.update(NCCL_HOSTID=str(settings.rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         seed_what_is_unseeded()
     code = 0
     atexit._clear()

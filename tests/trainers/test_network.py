@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from shoal.trainers.network import check_nccl_interface, own_address
-from shoal.trainers.sync import transport
+from shoal.trainers.sync import gloo
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 
@@ -50,13 +50,13 @@ def test_nccls_variable_is_checked_by_nccls_rules(monkeypatch, right, wrong):
 
 @pytest.mark.slow
 def test_blocks_listen_on_that_address(tmp_path, monkeypatch):
-    hosts, real_group = set(), transport.gloo_group
+    hosts, real_group = set(), gloo.gloo_group
 
     def gloo_group(store, rank, size, host, timeout):
         hosts.add(host)
         return real_group(store, rank, size, host, timeout)
 
-    monkeypatch.setattr(transport, "gloo_group", gloo_group)
+    monkeypatch.setattr(gloo, "gloo_group", gloo_group)
     monkeypatch.setattr("shoal.trainers.coordinator_client.own_address", lambda _: "127.0.0.2")
     run_in_threads(tmp_path, toy.script(8, 8, 1), [1, 1], sync={})
     assert hosts == {"127.0.0.2"}

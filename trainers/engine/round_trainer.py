@@ -38,6 +38,7 @@ class RoundTrainer:
     def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
         stepper, resumed = self.stepper, order.round == self._round
+        self.exchanger.use(order.membership)
         if not resumed:
             self._begin(order)
         self.accumulator.noise = None
@@ -69,6 +70,7 @@ class RoundTrainer:
         return self.in_lockstep or not self._open_rounds
 
     def exchange(self, order: m.Exchange) -> None:
+        self.exchanger.use(order.membership)
         self._open_rounds[0].exchange(order)
 
     def commit(self, order: m.Commit) -> None:
@@ -86,6 +88,8 @@ class RoundTrainer:
 
     def abandon_rounds(self) -> None:
         """For a follower that was dropped from a round, which it will never be told to commit."""
+        if self._open_rounds:
+            self.exchanger.disconnect()
         self._open_rounds.clear()
 
     def _begin(self, order: m.Train) -> None:

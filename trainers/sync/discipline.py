@@ -76,7 +76,6 @@ class ExactSync(SyncStrategy):
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sums afresh, because the gradients have taken in a lost block's samples.
-        self._exchanger.use(order.membership)
         self._contributed = not self._exchanger.is_alone(order.membership)
         if self._contributed:
             with self._exchanger.summing():
@@ -145,7 +144,6 @@ class LocalSgdSync(SyncStrategy):
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sums afresh, because the last may have left parts of its own sum in the vector.
-        self._exchanger.use(order.membership)
         self._contributed |= self._needs_anchor(order.membership)
         if self._contributed:
             with self._exchanger.summing():
@@ -182,7 +180,6 @@ class OverlappedSync(LocalSgdSync):
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sends the same sum again, because the weights have moved on.
-        self._exchanger.use(order.membership)
         if self._deltas is None and self._needs_anchor(order.membership):
             with self._exchanger.summing():
                 self._averager.sum_weights(self._samples)

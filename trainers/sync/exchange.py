@@ -63,8 +63,12 @@ class Exchanger:
     def use(self, membership: m.Membership) -> None:
         """Call it before the vector is written: it takes that back from an earlier membership's exchange."""
         if self._thread and self._thread.membership != membership:
-            self._thread.abandon()
-            self._thread = None
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread:
+            thread.abandon()
 
     # Gradients are summed over the block and, if a membership is given, over its other blocks too.
 
@@ -84,6 +88,11 @@ class Exchanger:
         """Sends the gradients that have not left yet. `finite` tells of this replica's own."""
         summing, self._summing = self._summing or self._gradient_sum(membership), None
         self._own_counts = self.averager.sum_gradients(summing, self.stepper.tally, finite=finite)
+        if membership and self._shared_spans and self._takes_turns(membership):
+            for span in self._shared_spans:
+                self._thread_for(membership).sum_bucket(
+                    self.averager.layout, self.averager.vector, span, None
+                )
 
     def take_counts(self) -> Tensor:
         """At an exact round's commit: the counts of the whole job, with no wait for the device."""
@@ -96,12 +105,15 @@ class Exchanger:
     def _gradient_sum(self, membership: m.Membership | None) -> GradientSum:
         layout, vector, relay = self.averager.layout, self.averager.vector, None
         if membership:
-            self.use(membership)
-            self._shared_spans, self._summed = [], None
-            if len(membership.blocks) > 1:
+            several = len(membership.blocks) > 1
+            self._shared_spans, self._summed = [bucket.span for bucket in layout.buckets if several], None
+            if several and not self._takes_turns(membership):
                 relay = partial(self._thread_for(membership).sum_bucket, layout, vector)
-                self._shared_spans = [bucket.span for bucket in layout.buckets]
         return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
+
+    def _takes_turns(self, membership: m.Membership) -> bool:
+        """Two NCCL communicators at work on one GPU can deadlock, so the link waits for the block's."""
+        return membership.transport == "nccl" and self.block.size > 1
 
     # Between blocks.
 
@@ -163,7 +175,6 @@ class Exchanger:
         return self._on_host[role]
 
     def _thread_for(self, membership: m.Membership) -> TransportThread:
-        self.use(membership)
         if self._thread is None:
             self._thread = TransportThread(self.coordinator, membership, self.block, self._stream)
         return self._thread

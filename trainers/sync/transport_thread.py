@@ -12,14 +12,19 @@ import torch
 from torch import Tensor
 
 from shoal.protocol.lanes import Lane, lanes_of
-from shoal.protocol.messages import Exchanged, Membership, TransportFailed
+from shoal.protocol.messages import Exchanged, Membership, NodeUnfit, TransportFailed
+from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.compression import Compressor, compressor_for
 from shoal.trainers.sync.layout import Piece, VectorLayout
 from shoal.trainers.sync.link_stream import LinkStream
+from shoal.trainers.sync.nccl import NcclUnusable
 from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.transport import Transport, connect
+
+_ABORT_S = 90.0
+"""Longer than torch may wait for a communicator to connect, during which none can be aborted."""
 
 
 class Stretch(NamedTuple):
@@ -58,7 +63,7 @@ class TransportThread:
 
     Nothing interrupts a Gloo collective whose peer has frozen. So the training thread never waits for one: it
     waits for the coordinator, and on a new membership it abandons this thread. Collectives work on copies, a
-    piece at a time, and an abandoned thread no longer writes them back.
+    piece at a time, and an abandoned thread no longer writes them back. It aborts NCCL's, as it must.
     """
 
     def __init__(
@@ -82,8 +87,8 @@ class TransportThread:
         self._writing = threading.Lock()
         self._abandoned = False
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        coordinator.addresses.retire_before(membership.number)
-        threading.Thread(target=self._work, name=f"transport-{membership.number}", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name=f"transport-{membership.number}", daemon=True)
+        self._thread.start()
 
     def sum_bucket(self, layout: VectorLayout, vector: Tensor, span: slice, pending: Pending) -> None:
         """Sums this worker's share of the span in place, once the block's own sum has filled it."""
@@ -120,8 +125,15 @@ class TransportThread:
         """From its return on, the vectors that this thread was given are the caller's again."""
         with self._writing:
             self._abandoned = True
-        self._stream.hand_back()
+        self._coordinator.addresses.retire_before(self.membership.number + 1)
         self._tasks.put(None)
+        if self.membership.transport == "nccl":
+            # Until it is aborted, its kernel can hold up any other communicator on this GPU.
+            self._thread.join(_ABORT_S)
+            if self._thread.is_alive():
+                self._coordinator.send(NodeUnfit(f"NCCL could not be aborted within {_ABORT_S:g} s"))
+                raise SystemExit(EXIT_CUT_OFF)
+        self._stream.hand_back()
 
     def _follow(self, pending: Pending) -> None:
         """Has later tasks wait for the work that this thread has begun, which is none of the link's time."""
@@ -144,7 +156,9 @@ class TransportThread:
         try:
             with self._stream.current():
                 for lane in self._lanes:
-                    self._transports[lane] = connect(self._coordinator, self.membership, lane, self._rank)
+                    self._transports[lane] = connect(
+                        self._coordinator, self.membership, lane, self._rank, self._block.device
+                    )
                 while task := self._tasks.get():
                     started = time.monotonic()
                     task()
@@ -152,9 +166,11 @@ class TransportThread:
         except _Abandoned:
             pass
         except Exception as error:  # Without an answer the job would wait for this block for ever.
-            self._coordinator.send(TransportFailed(self.membership.number, str(error)[:300]))
+            lasting = isinstance(error, NcclUnusable)
+            self._coordinator.send(TransportFailed(self.membership.number, str(error)[:300], lasting))
         finally:
-            self._transports.clear()
+            for transport in self._transports.values():
+                transport.close()
 
     def _read_counts(self, counts: Tensor) -> None:
         self.counts = counts.to("cpu", copy=True)

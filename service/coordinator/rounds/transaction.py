@@ -11,6 +11,7 @@ from shoal.protocol.spans import count, share_batch
 from shoal.service.coordinator.block import BlockHandle, WorkerId
 from shoal.service.coordinator.rounds.discipline import Round, SampleLease, discipline_for
 from shoal.service.coordinator.rounds.stragglers import participants
+from shoal.service.coordinator.rounds.transport_choice import TransportChoice
 from shoal.spec import Sync
 
 _Batch = tuple[list[Span], list[BlockHandle]]
@@ -24,6 +25,7 @@ class Rounds:
 
     def __init__(self, sync: Sync) -> None:
         self.sync = sync
+        self.transport = TransportChoice(sync.transport)
         self.members: list[BlockHandle] = []
         self.followers: list[BlockHandle] = []
         """Newcomers that take part in exchanges and commits, but are dealt no samples."""
@@ -43,7 +45,8 @@ class Rounds:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
         number, blocks = self.membership.number + 1, self.members + self.followers
         sharded = any(block.sharded for block in blocks)
-        self.membership = m.Membership(number, {block.name: block.size for block in self.members}, sharded)
+        sizes = {block.name: block.size for block in self.members}
+        self.membership = m.Membership(number, sizes, sharded, self.transport.name)
         self.linked = replace(self.membership, blocks={block.name: block.size for block in blocks})
 
     def admit(self, newcomers: list[BlockHandle]) -> None:
@@ -54,6 +57,14 @@ class Rounds:
             self.membership = self.linked
         else:
             self.renumber()
+
+    def choose_transport(self, plan: m.RoundPlan) -> str | None:
+        """Before a round is dealt. NCCL's kernels must not run beside the next round's own collectives."""
+        if self.transport.name == "gloo" or not discipline_for(self.sync, plan).overlaps:
+            return None
+        notice = self.transport.give_up_nccl("their rounds overlap")
+        self.renumber()
+        return notice
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1

@@ -13,8 +13,8 @@ from shoal.protocol.lanes import lanes_of
 from shoal.protocol.messages import Exchanged, Membership
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.sync import layout
+from shoal.trainers.sync.gloo import GlooTransport
 from shoal.trainers.sync.layout import VectorLayout
-from shoal.trainers.sync.transport import GlooTransport
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 

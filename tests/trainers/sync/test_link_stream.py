@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shoal.trainers.sync import exchange, link_stream
-from shoal.trainers.sync.transport import GlooTransport
+from shoal.trainers.sync.gloo import GlooTransport
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
 
