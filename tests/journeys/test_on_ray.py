@@ -24,6 +24,7 @@ from shoal.wire import ClusterPatch, TenantPatch
 from tests.support.journey import PATIENCE_S, SCRIPTS, Counting, Run, ServeProcess, finish_search
 from tests.support.processes import is_gone, wait_until
 from tests.support.ray_cluster import RayCluster
+from tests.support.sharded_example import ShardedExample
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
 
@@ -286,6 +287,22 @@ def test_an_unchanged_script_saves_before_a_preemption_and_its_secret_is_kept_no
     assert [path for path in kept if path.is_file() and SECRET.encode() in path.read_bytes()] == []
     assert SECRET not in records + job.model_dump_json()
     cluster.kill_node(second.node)
+
+
+def test_a_sharded_job_whose_blocks_span_nodes_gains_one_and_outlives_the_other(
+    cluster, client, nodes, tmp_path
+):
+    nodes(4)
+    run = ShardedExample(client, tmp_path, workers={"min": 2, "sharded": True})
+    first = run.trains(2).workers
+    assert len({worker.node for worker in first}) == 2
+    run.scale(min=4)
+    second = run.trains(4).workers[2:]
+    run.scale(min=2)
+    cluster.kill_node(first[1].node)
+    assert run.trains(2, without=first).workers == second
+    run.finish()
+    assert (run.events("restored"), run.events("retry")) == ([], [])
 
 
 def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinator_and_the_head(
