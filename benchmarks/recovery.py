@@ -15,19 +15,30 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.elasticity.contenders import Contender, RayTrain, Shoal, Torchft
-from benchmarks.elasticity.steps import ROUND, Step, nodes_with, pause_s, repeated_samples
+from benchmarks.elasticity.steps import (
+    ROUND,
+    Step,
+    extra_memory_mb,
+    nodes_with,
+    pause_s,
+    repeated_samples,
+    round_s,
+)
 from benchmarks.harness import note, print_table, running, wait_for
 
 WORKERS = 3
 MODELS = {"small": {"step_s": 0.025}, "100 MB": {"step_s": 0.1, "ballast_mb": 100}}
+MODELS["1 GB"] = {"step_s": 0.1, "ballast_mb": 500, "ballast_momentum": True}
 EVENTS = ["join", "retire", "drain", "kill", "busy", "freeze"]
 SKIPPED = {
     # torchft takes no notices, and Ray Train cannot be asked to shrink.
     (Torchft.name, "small"): {"drain", "busy"},
     (Torchft.name, "100 MB"): {"drain", "busy"},
+    (Torchft.name, "1 GB"): {"drain", "busy"},
     (RayTrain.name, "small"): {"retire", "busy"},
     # A drain or a freeze takes Ray Train minutes, whatever the model.
     (RayTrain.name, "100 MB"): {"retire", "busy", "drain", "freeze"},
+    (RayTrain.name, "1 GB"): {"retire", "busy", "drain", "freeze"},
 }
 SETTLED_ROUNDS = 4
 """An event is over after this many rounds, which then serve as the baseline for the next event."""
@@ -40,6 +51,9 @@ GIVE_UP_S = 90
 class Outcome:
     pause_s: float
     repeated_samples: int
+    round_s: float
+    """A normal round, before the event."""
+    extra_memory_mb: float
 
 
 def measure(contender: Contender, events: list[str]) -> Iterator[tuple[str, Outcome]]:
@@ -63,7 +77,10 @@ def observe(contender: Contender, event: Callable[[dict[str, int]], set[str]]) -
     survivors = event(workers)
     steps = contender.log.read()
     pause = pause_s(steps, survivors, event_at) if survivors else math.inf
-    return Outcome(pause, repeated_samples(steps) - repeated_before)
+    normal_s = round_s(steps, next(iter(workers)), event_at)
+    return Outcome(
+        pause, repeated_samples(steps) - repeated_before, normal_s, extra_memory_mb(steps, event_at)
+    )
 
 
 def workers_now(contender: Contender) -> dict[str, int]:
@@ -142,13 +159,21 @@ def describe(outcomes: list[Outcome]) -> str:
     return f"{median(pauses):.2f} s{worst}; {median(o.repeated_samples for o in outcomes):.0f}"
 
 
+def describe_joins(joins: list[Outcome]) -> list[str]:
+    """The median round, the median pause in such rounds, and the most extra memory."""
+    rounds = median(join.pause_s / join.round_s for join in joins)
+    memory_mb = max(join.extra_memory_mb for join in joins)
+    return [f"{median(join.round_s for join in joins):.2f} s", f"{rounds:.2f}", f"{memory_mb:.0f} MB"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torchft-python", type=Path, help="the Python of an environment that has torchft")
     parser.add_argument("--kills", type=int, default=5, help="how many workers are killed on the small model")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--retires", type=int, default=1, help="how many retire; one joins before each")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["small", "100 MB"])
     parser.add_argument("--events", nargs="+", choices=EVENTS, default=EVENTS)
-    parser.add_argument("--only", choices=[Shoal.name, Torchft.name, RayTrain.name])
+    parser.add_argument("--only", nargs="+", choices=[Shoal.name, Torchft.name, RayTrain.name])
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the logs")
     args = parser.parse_args()
 
@@ -156,14 +181,17 @@ def main() -> None:
     if args.torchft_python:
         contenders[Torchft.name] = partial(Torchft, python=args.torchft_python)
     if args.only:
-        if args.only not in contenders:
+        if not contenders.keys() >= set(args.only):
             parser.error("torchft needs --torchft-python")
-        contenders = {args.only: contenders[args.only]}
+        contenders = {name: contenders[name] for name in args.only}
 
     rows = [["model", "event", *contenders]]
+    joins = [
+        ["model", "contender", "a normal round", "pause at a join, in rounds", "a worker's extra memory"]
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         for model in args.models:
-            repeats = {"kill": args.kills} if model == "small" else {}
+            repeats = {"retire": args.retires, "kill": args.kills if model == "small" else 1}
             events = [event for event in EVENTS if event in args.events for _ in range(repeats.get(event, 1))]
             outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
             for name, make in contenders.items():
@@ -172,9 +200,12 @@ def main() -> None:
                     for event, outcome in measure(job, its_events):
                         note(f"{model}, {name}, {event}: {describe([outcome])}")
                         outcomes[event, name].append(outcome)
+                if outcomes["join", name]:
+                    joins.append([model, name, *describe_joins(outcomes["join", name])])
             for event in dict.fromkeys(events):
                 rows.append([model, event, *(describe(outcomes[event, name]) for name in contenders)])
     print_table(rows)
+    print_table(joins)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ class Step:
     node: str
     pid: int
     samples: list[int]
+    peak_mb: float = 0
+    """The most memory that the worker has held since its last step, or since it started."""
 
 
 class StepLog:
@@ -48,13 +50,35 @@ def pause_s(steps: list[Step], survivors: set[str], event_at: float) -> float:
     Any `ROUND` steps in a row hold one global average, so its cost cancels, while stalls that follow each
     other add up. A normal round is the median of the survivor's last few before the event.
     """
-    pauses = []
-    for node in survivors:
-        times = [step.at for step in steps if step.node == node]
-        rounds = [(end, end - start) for start, end in zip(times, times[ROUND:], strict=False)]
-        normal = median([took for end, took in rounds if end < event_at][-3 * ROUND :])
-        pauses.append(max(took for end, took in rounds if end >= event_at) - normal)
+    pauses = [
+        max(took for end, took in _rounds(steps, node) if end >= event_at) - round_s(steps, node, event_at)
+        for node in survivors
+    ]
     return max(0, *pauses)
+
+
+def round_s(steps: list[Step], node: str, before: float) -> float:
+    """A normal round on this node."""
+    return median([took for end, took in _rounds(steps, node) if end < before][-3 * ROUND :])
+
+
+def _rounds(steps: list[Step], node: str) -> list[tuple[float, float]]:
+    """When each round's worth of steps ended, and how long it took."""
+    times = [step.at for step in steps if step.node == node]
+    return [(end, end - start) for start, end in zip(times, times[ROUND:], strict=False)]
+
+
+def extra_memory_mb(steps: list[Step], event_at: float) -> float:
+    """The most that any worker has held since the event, beyond the most that it holds in normal rounds.
+
+    Those are its last two before the event. For a newcomer they are its latest.
+    """
+    extras = []
+    for pid in {step.pid for step in steps if step.at >= event_at}:
+        before = [step.peak_mb for step in steps if step.pid == pid and step.at < event_at]
+        since = [step.peak_mb for step in steps if step.pid == pid and step.at >= event_at]
+        extras.append(max(since) - max((before or since)[-2 * ROUND :]))
+    return max(0, *extras)
 
 
 def distinct_samples(steps: list[Step]) -> int:

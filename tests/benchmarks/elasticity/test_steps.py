@@ -2,7 +2,15 @@ from itertools import accumulate
 
 import pytest
 
-from benchmarks.elasticity.steps import ROUND, Step, StepLog, distinct_samples, pause_s, repeated_samples
+from benchmarks.elasticity.steps import (
+    ROUND,
+    Step,
+    StepLog,
+    distinct_samples,
+    extra_memory_mb,
+    pause_s,
+    repeated_samples,
+)
 
 
 def timeline(node, stalls):
@@ -19,6 +27,16 @@ def test_a_pause_is_the_worst_survivors_stall_beyond_a_normal_round(stalls, expe
     event_at = timeline("stalled", stalls)[45].at
 
     assert pause_s(steps, {"calm", "stalled"}, event_at) == pytest.approx(expected_s, abs=1e-9)
+
+
+@pytest.mark.parametrize(("survivors_mb", "newcomers_mb", "expected_mb"), [(130, 110, 30), (110, 150, 50)])
+def test_extra_memory_is_the_highest_peak_beyond_a_workers_normal_rounds(
+    survivors_mb, newcomers_mb, expected_mb
+):
+    steps = [Step(at, "old", 1, [], {0: 999, 45: survivors_mb}.get(at, 100)) for at in range(80)]
+    steps += [Step(at, "new", 2, [], newcomers_mb if at == 50 else 100) for at in range(50, 80)]
+
+    assert extra_memory_mb(steps, event_at=40) == expected_mb
 
 
 def test_a_line_counts_once_it_is_whole(tmp_path):
