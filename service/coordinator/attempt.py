@@ -112,6 +112,8 @@ class Attempt:
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
+                if training.copying.waits_for(block):
+                    self._failures.lose(block, "it stopped moving while it was joining")
             case m.CopyFailed(copy, error) if training.copying.is_current(copy):
                 self._failures.lose(block, f"it could not copy the job's state: {error}")
             case m.TransportFailed(membership) if membership == training.rounds.membership.number:

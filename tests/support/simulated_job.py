@@ -53,7 +53,7 @@ class ModelBlock:
         """The order that its first worker's link is working on."""
         self.offer, self.taking, self.leaders_notes, self.cancelled = (0, None), None, None, 0
         """The copy that it has given state for, with that state, and the `TakeState` that it is busy with."""
-        self.overwritten = False
+        self.overwritten = self.hung = False
         self.followed = None
         """On a follower, the share of the state that it has been sent."""
         self.has_followers = False
@@ -298,7 +298,7 @@ class ModelBlock:
         moves = [lambda rank=rank: self.deliver(rank) for rank in range(self.size) if self.outboxes[rank]]
         if self.alive:
             moves += [self.obey] if all(self.inboxes) and not self.taking else []
-            moves += [self.finish_copy] if self.taking and self.copy_can_finish() else []
+            moves += [self.finish_copy] if self.taking and not self.hung and self.copy_can_finish() else []
             moves += [self.finish_link] if self.link_can_finish() else []
             moves += [self.finish_saving] if self.saving else []
             moves += [partial(self.exit, EXIT_CUT_OFF)] if self.cut_off and self.job.finishing else []
@@ -428,8 +428,11 @@ class SimulatedJob:
             self.retire[block.name] = "shrink"
         elif fault == "exit":
             block.will_exit_with = self.random.choice([0, 1])
-        elif block.taking:
+        elif block.taking and self.random.random() < 0.5:
             block.fail_copy()
+        elif block.taking and block.followed is not None:
+            block.hung = True
+            block.outboxes[0].append(m.Stuck(""))
         elif block.link:
             block.break_link()
 

@@ -136,15 +136,15 @@ class Fetcher:
 
     def approach(self, sources: list[str]) -> Tensor | None:
         """Connects, and returns an example of the model's inputs. A source may have left by now."""
-        example = None
+        connected = []
         for link in map(self._link, sources):
             with suppress(CopyError):
                 link.run(link.connect, lambda: False, persist=False)
-                if example is None:
-                    example = link.run(
-                        partial(link.whole, wire.Request("example")), lambda: False, persist=False
-                    )
-        return example
+                connected.append(link)
+        for link in connected:
+            with suppress(CopyError):
+                return link.run(partial(link.whole, wire.Request("example")), lambda: False, persist=False)
+        return None
 
     def outline(self, copy: int, leader: str) -> Outline:
         link, cancelled = self._link(leader), partial(self._is_cancelled, copy)

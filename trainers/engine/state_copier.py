@@ -63,8 +63,12 @@ class StateCopier:
             self._giver.close()
 
     def obey(self, order: m.CopyOrder) -> Iterator[LoopEvent]:
+        averager = self.trainer.exchanger.averager
         if isinstance(order, m.GiveSlice):
             self._has_followers = True
+            # An anchor can be more precise than the weights, from which a follower makes its own.
+            if any(one.dtype != averager.layout.dtype for one in averager.layout.parameters):
+                averager.forget(buffers=False)
             if self._giver:
                 self._giver.offer_slice(order)
             return
@@ -72,7 +76,7 @@ class StateCopier:
             self.trainer.abandon_rounds()
         self.is_following = isinstance(order, m.TakeSlice)
         # The script may have changed the weights since the last commit, and others get them as they are.
-        self.trainer.exchanger.averager.forget(buffers=False)
+        averager.forget(buffers=False)
         try:
             match order:
                 case m.GiveState():

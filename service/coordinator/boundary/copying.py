@@ -84,6 +84,10 @@ class StateCopying:
     def is_current(self, copy: int) -> bool:
         return (copy == self._copy and bool(self._awaited)) or self.following.is_current(copy)
 
+    def waits_for(self, block: BlockHandle) -> bool:
+        """Whether it is a newcomer that holds up the members."""
+        return block not in self._rounds.members and block in self._takers + self._rounds.followers
+
     def forget(self, block: BlockHandle) -> None:
         if block in self._takers:
             self._takers.remove(block)

@@ -10,7 +10,7 @@ import torch
 from shoal.service.coordinator.boundary import following
 from shoal.trainers import Loop
 from shoal.trainers.copying import fetching, pieces
-from tests.support import toy
+from tests.support import sharded_script, toy
 from tests.support.forked_job import ForkedJob, keep, run_alone
 from tests.support.gate import Gate
 
@@ -168,3 +168,23 @@ def test_under_local_sgd_a_follower_keeps_up_with_the_anchor_and_keeps_its_momen
     assert len(job.of_kind("joined")) == 2
     assert sum("exp_avg_sq" in path for path in fetched(job, newcomer, "slice")) == 4
     assert fetched(job, newcomer, "catch-up") <= {"['registered']['own']['average']", "['model']['3.bias']"}
+
+
+def test_each_worker_of_a_sharded_block_follows_its_own_rank(tmp_path):
+    script, gate = sharded_script.Script("fsdp"), Gate(11)
+    workers = {"min": 2, "max": 4, "per_block": 2, "sharded": True}
+    with ForkedJob(
+        tmp_path, noting_fetches, sharded_script.train, script, gate, sync={}, workers=workers
+    ) as job:
+        job.join(2)
+        newcomer = arrive(job, gate, 2)
+        gate.move_to()
+        assert (status := job.finish()).outcome == "succeeded", status.error
+
+    expected = run_alone(tmp_path / "alone", sharded_script.train, sharded_script.Script("whole"))
+    torch.testing.assert_close(job.result(), expected, rtol=0, atol=1e-8)
+    assert len(job.of_kind("joined")) == 1
+    for rank in (0, 1):
+        assert fetched(job, newcomer, "slice", rank)
+        assert not fetched(job, newcomer, "catch-up", rank)
+        assert "without warming up" not in (tmp_path / newcomer / str(rank) / "log").read_text()
