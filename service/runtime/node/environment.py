@@ -70,6 +70,9 @@ def command_environment(placement: WorkerPlacement, assignment: Assignment) -> d
         # Left alone, Gloo and NCCL look the machine's name up and listen on its outward address.
         loopback = socket.if_indextoname(1)
         defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | defaults
+    if assignment.spec.sync.transport == "nccl":
+        # torch reads it only once, and by default waits 30 minutes for a block that died while connecting.
+        defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"} | defaults
     if missing := [name for name in assignment.spec.secrets if name not in assignment.secrets]:
         raise LookupError(f"the secret {missing[0]} has been removed, or was stored under another key")
     if not assignment.block_is_world:

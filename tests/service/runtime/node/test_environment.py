@@ -28,3 +28,9 @@ def test_a_command_can_do_without_torchruns_variables_and_keeps_its_gpus(environ
 def test_without_torchruns_variables_the_job_may_set_its_own(environment):
     assert environment(env={"MASTER_PORT": "1234"}, elastic=False)["MASTER_PORT"] == "29500"
     assert environment(env={"MASTER_PORT": "1234"}, torchrun_env=False)["MASTER_PORT"] == "1234"
+
+
+def test_nccl_between_blocks_gives_up_on_a_dead_one_after_a_minute_unless_the_job_says_otherwise(environment):
+    name, nccl = "TORCH_NCCL_NONBLOCKING_TIMEOUT", {"transport": "nccl"}
+    assert name not in environment()
+    assert (environment(sync=nccl)[name], environment(sync=nccl, env={name: "5"})[name]) == ("60", "5")
