@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from shoal.client import Client
 from shoal.errors import NotFound, ShoalError
@@ -27,6 +28,7 @@ from tests.support.gate import Gate
 from tests.support.people import add_user
 from tests.support.polling import JOB_ID
 from tests.support.s3 import s3  # noqa: F401
+from tests.support.scenes import epochs_of
 from tests.support.served import served, start_job
 
 pytestmark = pytest.mark.slow
@@ -90,6 +92,17 @@ def test_a_checkpoint_from_blocks_of_2_goes_on_in_blocks_of_3_and_of_1(tmp_path,
     with pytest.warns(UserWarning, match="single process"):
         dcp.load(by_torch, storage_reader=dcp.HuggingFaceStorageReader(str(folder_of(first))))
     torch.testing.assert_close(model.state_dict(), by_torch, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_shards_on_a_gpu_go_on_in_a_block_of_1(tmp_path):
+    script = lm.Script("fsdp", epochs=1)
+    attempt(tmp_path, 1, 2, lm.train, script, until=STEP)
+    job = attempt(tmp_path, 2, 1, lm.train, script)
+    assert_close(
+        download(job), run_alone(tmp_path / "alone", lm.train, replace(script, kind="whole"))["weights"]
+    )
 
 
 @dataclass(frozen=True)
@@ -280,6 +293,35 @@ def test_the_outer_optimisers_momentum_is_kept_at_the_same_size_and_its_loss_is_
     assert_close(same.result(), straight.result())
     said = [any("momentum" in event.message for event in job.events) for job in (same, resized)]
     assert (said, resized.last.outcome) == ([False, True], "succeeded")
+
+
+def keeps_state_by_hand(_, gate):
+    """Its optimiser has a DTensor of a shape of its own, and a plain tensor for each shard."""
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(4, 4, bias=False).double())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loop = Loop(model, optimizer, torch.randn(33, 4).double(), batch_size=STEP, epochs=1, bf16=False)
+    first = loop.register("first", {})
+
+    @loop.after_step
+    def remember():
+        if loop.global_step == 1:
+            weight = model.weight.detach()
+            first["weight"], first["shard"] = weight.clone(), local(weight).clone()
+            optimizer.state[model.weight] = {"rows": weight.sum(1), "flat": local(weight).flatten().clone()}
+
+    for _ in epochs_of(model, loop, gate):
+        state = optimizer.state[model.weight]
+        assert torch.equal(first["shard"], local(first["weight"]))
+        assert torch.equal(state["flat"], local(first["weight"]).flatten())
+        assert torch.equal(state["rows"].full_tensor(), first["weight"].full_tensor().sum(1))
+
+
+def test_plain_tensors_that_follow_a_shard_go_back_to_their_worker_or_fail_the_job(tmp_path):
+    attempt(tmp_path, 1, 2, keeps_state_by_hand, None, until=0)
+    assert "Each worker had its own" in attempt(tmp_path, 2, 1, keeps_state_by_hand, None).last.error
+    assert attempt(tmp_path, 3, 2, keeps_state_by_hand, None).last.outcome == "succeeded"
 
 
 def test_a_check_saves_and_restores(tmp_path):

@@ -47,9 +47,9 @@ def own_box(tensor: Any) -> Box:
 
 def assign_writes(offers: list[dict[str, Offer]]) -> list[set[str]]:
     """Gives a part that several workers hold to the first. Raises `ValueError` unless parts tile tensors."""
-    from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+    from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
     kinds: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
     plans = []

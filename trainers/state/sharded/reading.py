@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ class Unread:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.source.shape)
 
+    @property
+    def checksums(self) -> list[str | None]:
+        assert isinstance(self.source, StoredTensor)
+        return [piece.sha256 for piece in self.source.pieces]
+
     def read(self, files: PieceFiles, box: Box) -> Tensor:
         if isinstance(self.source, Tensor):
             return self.source[box.slices].clone(memory_format=torch.contiguous_format)
@@ -61,13 +66,21 @@ class Unread:
         return tensor
 
 
+class UnreadWorker(NamedTuple):
+    """The state of one worker that is of use only with its layout."""
+
+    layout: str
+    own: Tree
+    by_hand: dict[str, Unread]
+    """Plain tensors that may follow its shards, by `key_of` their paths."""
+
+
 @dataclass
 class UnreadState:
     stages: list[Tree]
     """The state of each of a pipeline's stages. Any other model is one stage."""
     average_updated: bool
-    workers: list[tuple[str, Tree]] = field(default_factory=list)
-    """Each worker's layout, and the state that is of use only with that layout."""
+    workers: list[UnreadWorker] = field(default_factory=list)
 
 
 def open_weights(store: CheckpointStore, manifest: Manifest, files: PieceFiles) -> dict[str, Unread]:
@@ -90,15 +103,14 @@ def open_state(store: CheckpointStore, manifest: Manifest, files: PieceFiles, sc
 
     def resolve(_path: trees.Path, value: object) -> Unread | None:
         match value:
-            case (str(tag), file, key, placements) if tag == trees.REFERENCE:
+            case (str(tag), str(file), str(key), placements) if tag == trees.REFERENCE:
                 return Unread(indexes[file][key], placements)
         return None
 
     state = trees.map_leaves(from_bytes(store.get(manifest, STATE)), resolve)
     stages = [worker["stage"] for worker in state["workers"] if worker["stage"]]
-    return UnreadState(
-        stages, state["average_updated"], [(one["layout"], one["own"]) for one in state["workers"]]
-    )
+    workers = [UnreadWorker(one["layout"], one["own"], one["by_hand"]) for one in state["workers"]]
+    return UnreadState(stages, state["average_updated"], workers)
 
 
 def _open_unsharded(
@@ -140,7 +152,7 @@ def _index_of_file(manifest: Manifest, files: PieceFiles) -> Index:
         place = (
             (frozen[start, end], 0) if (start, end) in frozen else (file, 8 + header_size + start - cut_out)
         )
-        index[name] = describe(dtype, shape, [Piece(*place, *Box.whole(shape), None)])
+        index[name] = describe(dtype, shape, [Piece(place[0], place[1], *Box.whole(shape), None)])
     return index
 
 

@@ -46,9 +46,9 @@ class Resharder:
         with PieceFiles(store, manifest) as files:
             saved = peers.own(lambda: open_state(store, manifest, files, self._scratch))
             self._check_names({name for stage in saved.stages for name in stage["model"]}, live["model"])
-            same = peers.each(lambda: trees.layout_of(live["model"])) == [one for one, _ in saved.workers]
+            same = peers.each(lambda: trees.layout_of(live["model"])) == [one.layout for one in saved.workers]
             tree = peers.own(lambda: self._own_state(saved, live, files, same_layout=same))
-        averagers = [own for _, own in saved.workers] or saved.stages
+        averagers = [one.own for one in saved.workers] or saved.stages
         lost = not same and any(trees.leaves(own[trees.OWN_PART]["outer"], Unread) for own in averagers)
         return tree, [_MOMENTUM_LOST] if lost else []
 
@@ -56,7 +56,13 @@ class Resharder:
         tree = stages.state_for(saved.stages, live)
         tree.pop(trees.OWN_PART, None)
         if same_layout:
-            tree |= saved.workers[self._peers.rank][1]
+            _, own, by_hand = saved.workers[self._peers.rank]
+            tree = trees.map_leaves(
+                tree | own,
+                lambda path, one: by_hand.get(trees.key_of(path)) if isinstance(one, Unread) else None,
+            )
+        else:
+            _check_nothing_is_sharded_by_hand(saved)
         tree = _read(tree, live, files)
         trees.key_optimizers_by_index(tree)
         # An average knows its first value by a digest of one worker's shards.
@@ -73,6 +79,17 @@ class Resharder:
             raise RuntimeError(
                 f"The checkpoint has {min(unexpected)}, and the model has nothing of that name"
             )
+
+
+def _check_nothing_is_sharded_by_hand(saved: UnreadState) -> None:
+    first: dict[str, Unread] = {}
+    for worker in saved.workers:
+        for key, tensor in worker.by_hand.items():
+            if first.setdefault(key, tensor).checksums != tensor.checksums:
+                raise RuntimeError(
+                    f"Each worker had its own {key}, a plain tensor that seems to follow its shards. "
+                    "Only a DTensor can be sharded anew. Resume with the block size that saved the checkpoint"
+                )
 
 
 def _read(tree: Tree, live: Tree, files: PieceFiles) -> Tree:

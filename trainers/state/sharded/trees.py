@@ -37,6 +37,10 @@ def leaves(tree: Any, kind: type) -> dict[Path, Any]:
     return found
 
 
+def key_of(path: Path) -> str:
+    return "/".join(map(repr, path))
+
+
 def optimizers_in(stepper: Tree) -> list[Tree]:
     return [stepper, *stepper.get("other_optimizers", [])]
 

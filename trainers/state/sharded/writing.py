@@ -4,10 +4,10 @@ import hashlib
 import io
 import json
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -50,6 +50,16 @@ class _Snapshot:
     layout: str
 
 
+class _Summary(NamedTuple):
+    """What a worker tells the others of its snapshot."""
+
+    names: list[str]
+    meshes: set[int | None]
+    """By their first ranks."""
+    average_updated: bool
+    pause_s: float
+
+
 _Shards = dict[str, dict[str, _Shard]]
 """By the file of their index, and then by their key in it."""
 
@@ -89,24 +99,20 @@ class ShardWriter:
     def _write(self, snapshot: _Snapshot, saved: Saved) -> Saved:
         """All that can fail on one worker is inside `peers.each`, or the others would wait for ever."""
         peers, store = self._peers, partial(self._store, saved.name)
-        names, updates, pauses = zip(
-            *peers.each(lambda: (list(snapshot.trained), snapshot.average_updated, saved.pause_s)),
-            strict=True,
-        )
-        averaged = snapshot.averaged if any(updates) else {}
+        summaries = peers.each(lambda: _summary(snapshot, saved.pause_s))
+        updated = any(one.average_updated for one in summaries)
+        averaged = snapshot.averaged if updated else {}
         for diverged in peers.each(lambda: self._diverged(snapshot.trained) or self._diverged(averaged)):
             if diverged:
                 return replace(saved, error=divergence.in_weights(diverged), diverged=True)
-        # Workers whose models have the same names are one stage. Only a pipeline has several.
-        stage = names.index(names[peers.rank])
-        shards, outline = peers.own(lambda: self._lay_out(snapshot, averaged, stage))
+        shards, outline = peers.own(lambda: self._lay_out(snapshot, averaged, summaries))
         offers = peers.each(lambda: {file: _offers(own) for file, own in shards.items()})
         written = peers.each(lambda: (self._write_shards(store, shards, offers), outline))
         if peers.rank:
             return saved
         files = {file: INDEX.dump_json(_joined([own[file][0] for own, _ in written])) for file in shards}
         if snapshot.state:
-            whole = {"workers": [outline for _, outline in written], "average_updated": any(updates)}
+            whole = {"workers": [outline for _, outline in written], "average_updated": updated}
             files[STATE] = to_bytes(whole).numpy().tobytes()
         for file, content in files.items():
             store(file, [memoryview(content)])
@@ -118,7 +124,7 @@ class ShardWriter:
         }
         return replace(
             saved,
-            pause_s=max(pauses),
+            pause_s=max(one.pause_s for one in summaries),
             size_bytes=sum(sizes.values()) + sum(map(len, files.values())),
             sha256={file: hashlib.sha256(content).hexdigest() for file, content in files.items()},
             format=FORMAT,
@@ -129,7 +135,9 @@ class ShardWriter:
         contents = {name: one.content if isinstance(one, _Shard) else one for name, one in weights.items()}
         return self._check.first_diverged(contents)
 
-    def _lay_out(self, snapshot: _Snapshot, averaged: Tree, stage: int) -> tuple[_Shards, Tree | None]:
+    def _lay_out(
+        self, snapshot: _Snapshot, averaged: Tree, summaries: list[_Summary]
+    ) -> tuple[_Shards, Tree | None]:
         """Gives each shard its key. Also returns this worker's entry in `STATE`, which refers to the keys."""
         weights = {
             name: one for name, one in (snapshot.trained | averaged).items() if isinstance(one, _Shard)
@@ -137,6 +145,10 @@ class ShardWriter:
         if snapshot.state is None:
             return {WEIGHTS_INDEX: weights}, None
         rank, rest = self._peers.rank, {}
+        # Workers whose models have the same names are one stage, for which its first worker speaks.
+        names = [one.names for one in summaries]
+        stage = names.index(names[rank])
+        meshes = {mesh for first in set(map(names.index, names)) for mesh in summaries[first].meshes}
 
         def refer(owner: int, path: trees.Path, value: object) -> object:
             if not isinstance(value, _Shard):
@@ -144,16 +156,21 @@ class ShardWriter:
             if path[0] == "model" and weights.get(str(path[-1])) is value:
                 return trees.REFERENCE, WEIGHTS_INDEX, path[-1], value.placements
             owner = owner if value.first_rank is None else value.first_rank
-            key = "/".join([str(owner), *(repr(part) for part in path)])
-            if value.first_rank is not None or owner == rank:
+            key = f"{owner}/{trees.key_of(path)}"
+            if owner == rank if value.first_rank is None else value.first_rank in meshes:
                 rest[key] = value
             return trees.REFERENCE, STATE_INDEX, key, value.placements
 
         shared = {name: part for name, part in snapshot.state.items() if name != trees.OWN_PART}
         shared = trees.map_leaves(shared, partial(refer, stage))
         own = trees.map_leaves({trees.OWN_PART: snapshot.state[trees.OWN_PART]}, partial(refer, rank))
-        outline = {"stage": shared if rank == stage else None, "own": own, "layout": snapshot.layout}
-        return {WEIGHTS_INDEX: weights, STATE_INDEX: rest}, outline
+        by_hand = {
+            trees.key_of(path): refer(rank, path, one) for path, one in _sharded_by_hand(snapshot.state)
+        }
+        outline = {"layout": snapshot.layout, "own": own, "by_hand": by_hand}
+        return {WEIGHTS_INDEX: weights, STATE_INDEX: rest}, outline | {
+            "stage": shared if rank == stage else None
+        }
 
     def _write_shards(
         self, store: Any, shards: _Shards, offers: list[dict[str, dict[str, Offer]]]
@@ -179,6 +196,23 @@ class ShardWriter:
         storage = Storage(self._settings.storage)
         key = CheckpointStore(storage, self._settings.job_id).key(name, file)
         storage.put(key, io.BufferedReader(_Concatenation(contents)))
+
+
+def _summary(snapshot: _Snapshot, pause_s: float) -> _Summary:
+    meshes = {one.first_rank for one in trees.leaves(snapshot.state, _Shard).values()}
+    return _Summary(list(snapshot.trained), meshes, snapshot.average_updated, pause_s)
+
+
+def _sharded_by_hand(state: Tree) -> Iterator[tuple[trees.Path, _Shard]]:
+    """Plain tensors that may follow this worker's shards, such as copies of `to_local()`."""
+    weights = {name: one for name, one in state["model"].items() if isinstance(one, _Shard)}
+    split = {name: one.box.sizes for name, one in weights.items() if one.box.sizes != one.shape}
+    shapes = set(split.values())
+    for path, one in trees.leaves(state, _Shard).items():
+        if one.placements is None and one.shape and path[0] in ("stepper", "registered"):
+            of_split_weight = path[0] == "stepper" and trees.model_name_in(path, split)
+            if of_split_weight or one.shape in shapes:
+                yield path, one
 
 
 def _summed_if_partial(tensor: Any) -> Any:
