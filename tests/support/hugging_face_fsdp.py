@@ -35,10 +35,10 @@ def gpt():
     return model
 
 
-def lora_on(*targets, **options):
+def lora_on(target, **options):
     import peft  # The tests on a GPU do without it.
 
-    return peft.LoraConfig(r=1, target_modules=list(targets), task_type="CAUSAL_LM", **options)
+    return peft.LoraConfig(r=1, target_modules=[target], task_type="CAUSAL_LM", **options)
 
 
 def with_adapter(model, config):
@@ -78,13 +78,19 @@ def pretrained_lora():
     """Each process reads only its own shards of the base model, and the adapters are not sharded."""
     config = transformers.DistributedConfig(fsdp_size=int(os.environ.get("WORLD_SIZE", 1)))
     base = AutoModelForCausalLM.from_pretrained(Path.cwd().parents[1] / "base", distributed_config=config)
-    return with_adapter(base, lora_on("q_proj", "v_proj"))
+    return with_adapter(base, lora_on("v_proj"))
 
 
 def accuracy(output):
     predictions = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
     guesses = predictions.argmax(-1) if predictions.dtype.kind == "f" else predictions
     return {"accuracy": guesses.sum() / guesses.size}
+
+
+class ScoresAStream(Trainer):
+    def __init__(self, eval_dataset, **given):
+        given["preprocess_logits_for_metrics"] = lambda logits, _: logits.argmax(-1)
+        super().__init__(eval_dataset=hf.Stream(eval_dataset), **given)
 
 
 class SavesOnTheLeaderAlone(TrainerCallback):

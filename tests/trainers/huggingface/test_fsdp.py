@@ -1,6 +1,8 @@
 """An elastic Trainer with FSDP, against the stock Trainer with the whole model in one process."""
 
 import json
+from contextlib import chdir
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,10 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Seq2SeqTrainer
 
+from shoal.protocol.messages import RoundPlan
+from shoal.protocol.progress import Budget
+from shoal.trainers.sharding.replica import Replica
+from shoal.trainers.step.micro_batches import MicroBatcher
 from tests.support import hugging_face as hf
 from tests.support import hugging_face_fsdp as fsdp
 from tests.support.forked_job import run_under_torchrun
@@ -41,7 +47,11 @@ UNDER_TORCHRUN = {
     "own fully_shard": (2, Script(fsdp.sharded_by_the_script, fsdp=None), 1e-8),
     "classifier": (2, Script(fsdp.classifier, fsdp={"transformer_layer_cls_to_wrap": "BertLayer"}), 1e-8),
     "own training_step": (3, Script(trainer=hf.TwoBackwardPasses), 1e-8),
-    "stream": (2, Script(stream=True, samples=64, arguments={"max_steps": 3}), 1e-8),
+    "stream": (
+        2,
+        Script(fsdp.gpt, fsdp.ScoresAStream, {"max_steps": 3}, stream=True),
+        1e-8,
+    ),
     # These compute their losses in float32.
     "label smoothing": (2, Script(hf.gpt, arguments={"label_smoothing_factor": 0.1}), 1e-5),
     "experts": (2, Script(hf.experts), 1e-5),
@@ -153,6 +163,31 @@ def test_a_job_that_cannot_be_right_fails_with_the_reason(tmp_path, script, spec
     with TrainerJob(tmp_path, script, Gate(), **spec) as job:
         job.add(2 if spec else 1)
         assert reason in job.finish().error
+
+
+def test_a_checkpoint_of_the_trainers_that_is_passed_over_is_warned_of(tmp_path):
+    script = Script(resume="out/checkpoint-2", arguments={"max_steps": 1})
+    with TrainerJob(tmp_path, script, Gate(), **BLOCKS) as job:
+        job.add(2)
+        job.succeed()
+    assert ["training starts at step 0" in message for message in warnings_of(job)] == [True]
+
+
+def test_an_optimiser_of_the_unsharded_parameters_is_refused(tmp_path):
+    with chdir(tmp_path):
+        trainer = Script().build()
+        trainer.create_optimizer()
+        with pytest.raises(ValueError, match="already has an optimiser"):
+            trainer.train()
+
+
+def test_a_pass_that_is_halved_keeps_its_batches_whole():
+    replica, order = Replica(), SimpleNamespace(plan=RoundPlan(12))
+    replica.parts = 3
+    batcher = MicroBatcher(Budget(24, 12, 1, "epochs", grain=4), 4, lambda position: position // 4, replica)
+    passes = batcher.cut(list(range(12)), order, halves=True)
+    assert len(passes) > 1
+    assert all(len(one) % 4 == 0 for one in passes)
 
 
 def test_in_one_process_the_script_trains_unsharded(tmp_path):
