@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +38,8 @@ SYNCS = {
     # Its rounds are held to four steps, or they would depend on the machine's speed.
     "auto": AUTO_SYNC | {"local_steps": 2, "block_rounds": 2, "max_period": 4, "balance": False},
 }
-_WIDTH, _LAYERS, _BATCH, _STEPS = 256, 2, 8, 16
-_COUNTED_STEPS = range(6, 14)
+_WIDTH, _LAYERS, _BATCH, _STEPS = 256, 2, 8, 13
+_ROUND_STEPS = 4
 _INNARDS = re.compile("/torch/(?!optim/)")
 _READS = {"item", "tolist", "__float__", "__int__", "__bool__", "numpy", "cpu"}
 
@@ -143,8 +144,10 @@ def _train(results: Path, sharded: bool) -> None:
             for batch in loop.batches():
                 counts.append(waits.count)
                 loop.step(model(batch).square().mean())
-    window = counts[_COUNTED_STEPS.start : _COUNTED_STEPS.stop + 1]
-    use = Use(memory.peak / size, (window[-1] - window[0]) / (len(window) - 1) if window else 0)
+    # The first round has the warm-up in it, and one of the others may have a checkpoint.
+    rounds = pairwise(counts[_ROUND_STEPS::_ROUND_STEPS])
+    fewest = min((later - earlier for earlier, later in rounds), default=0)
+    use = Use(memory.peak / size, fewest / _ROUND_STEPS)
     with tempfile.NamedTemporaryFile("w", dir=results, delete=False) as file:
         json.dump(use, file)
 

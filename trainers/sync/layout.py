@@ -67,7 +67,7 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
 def in_pieces(*alike: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Goes through tensors of one shape some rows at a time, so that temporaries stay small."""
     count = max(1, -(-alike[0].nbytes // _BUCKET_BYTES))
-    return zip(*(torch.atleast_1d(tensor).chunk(count) for tensor in alike), strict=True)
+    return zip(*((one if one.dim() else one[None]).chunk(count) for one in alike), strict=True)
 
 
 class VectorLayout:
@@ -112,6 +112,7 @@ class VectorLayout:
         """The span of the vector that holds everything but the parameters."""
         self._starts = list(accumulate((shape.numel() for shape in self._shapes), initial=self.head.stop))
         self._precisions = [one.dtype if one.element_size() == 2 else self.dtype for one in parameters]
+        self._all_wide = set(self._precisions) <= {self.dtype}
         self.buckets = self._cut_buckets()
         """The buckets come in the order of the backward pass. The last also holds the head."""
 
@@ -154,7 +155,7 @@ class VectorLayout:
 
     def by_precision(self, span: slice) -> dict[torch.dtype, list[slice]]:
         """The span's parts, by the precision that they go between blocks in: a 16-bit parameter's own."""
-        if all(precision == self.dtype for precision in self._precisions):
+        if self._all_wide:
             return {self.dtype: [span]}
         runs = {self.dtype: [self.head]} if span.start < self.head.stop else {}
         for index, part in self._parameters_in(span):

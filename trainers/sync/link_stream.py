@@ -36,7 +36,7 @@ class LinkStream:
     def current(self) -> AbstractContextManager[object]:
         if self._stream is None:
             return nullcontext()
-        cuda.set_device(self._device)  # Each thread starts on the first device.
+        cuda.set_device(self._stream.device)  # Each thread starts on the first device.
         return cuda.stream(self._stream)  # type: ignore[no-any-return]
 
     def follow(self, mark: Any, pending: Pending) -> None:

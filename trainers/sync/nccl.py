@@ -72,7 +72,7 @@ class NcclTransport:
         sent = tensor.to(self._device)
         self._run(self._group._allgather_base, received := sent.new_empty(self.size * len(sent)), sent)
         self.sent_bytes += tensor.nbytes * (self.size - 1)
-        pieces = list(received.chunk(self.size))
+        pieces = [piece.clone() for piece in received.chunk(self.size)]  # So that each is aligned.
         pieces[self._rank] = tensor
         return pieces
 

@@ -191,7 +191,8 @@ class TransportThread:
                 transport.all_reduce(values)
             else:
                 values = sum_in_16_bits(values.to(self._block.device), precision, transport)
-            for run, part in zip(runs, values.split([run.stop - run.start for run in runs]), strict=True):
+            parts = values.split_with_sizes([run.stop - run.start for run in runs])
+            for run, part in zip(runs, parts, strict=True):
                 self._write(target, run, part)
 
     def _sum_compressed(

@@ -1,4 +1,4 @@
-"""The link's use of CUDA streams, as the order of its calls on streams that only take notes."""
+"""The order of calls on CUDA streams and on a block's NCCL group, which here only take notes."""
 
 import threading
 from collections import defaultdict
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shoal.trainers.sync import exchange, link_stream
+from shoal.trainers.sync import block_group, exchange, link_stream
 from shoal.trainers.sync.gloo import GlooTransport
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads
@@ -19,6 +19,8 @@ def test_the_link_reads_on_its_own_stream_only_what_its_producer_has_finished(tm
     own, notes, real_sum = threading.local(), defaultdict(list), GlooTransport.all_reduce
 
     class Stream:
+        device = 0
+
         def __init__(self, _device=None, priority=0):
             self.name = "link" if priority else "script's"
 
@@ -44,3 +46,15 @@ def test_the_link_reads_on_its_own_stream_only_what_its_producer_has_finished(tm
     run_in_threads(tmp_path, toy.script(16, 8, 1), [1, 1], sync={})
     step = ["follows the script's", "drained", "sum", "drained"]
     assert [(stream.name, calls) for stream, calls in notes.items()] == [("link", 2 * step)] * 2
+
+
+def test_a_blocks_nccl_group_has_finished_a_collective_when_it_is_connected(tmp_path, monkeypatch):
+    calls = []
+    group = SimpleNamespace(allreduce=lambda _: SimpleNamespace(wait=lambda: calls.append("summed")))
+    cuda = SimpleNamespace(synchronize=lambda _: calls.append("finished"))
+    monkeypatch.setattr(block_group.dist, "ProcessGroupNCCL", lambda *_: group, raising=False)
+    monkeypatch.setattr(block_group, "torch", SimpleNamespace(zeros=lambda *_, device: None, cuda=cuda))
+    monkeypatch.setattr(block_group, "gloo_group", lambda *_: None)
+    settings = SimpleNamespace(block="b", rank=0, size=2, sharded=False, block_dir=tmp_path)
+    block_group.BlockGroup(torch.device("cuda", 0), settings).connect("127.0.0.1")
+    assert calls == ["summed", "finished"]

@@ -198,10 +198,12 @@ def test_survivors_abort_and_form_new_communicators(tmp_path, device, fault):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_16_bits_go_by_nccl_as_they_do_by_gloo(tmp_path, device):
+@pytest.mark.parametrize("compression", ["none", "qsgd4"])
+def test_16_bits_and_packed_bytes_go_by_nccl_as_they_do_by_gloo(tmp_path, device, compression):
+    local = {"local_steps": 2, "compression": compression}
     jobs = [
         run_forked(tmp_path / name, train, device, None, torch.bfloat16, blocks=(1, 1, 1), sync=sync)
-        for name, sync in [("nccl", NCCL | {"local_steps": 2}), ("gloo", {"local_steps": 2})]
+        for name, sync in [("nccl", NCCL | local), ("gloo", local)]
     ]
     assert warnings(jobs[0]) == []
     torch.testing.assert_close(jobs[0].result(), jobs[1].result(), rtol=0, atol=0)
