@@ -16,7 +16,7 @@ from shoal.trainers.data.source import SampleSource
 from shoal.trainers.sharding.internals import fsdp_modules
 from shoal.trainers.sharding.replica import WHOLE, Replica
 from shoal.trainers.sharding.sharded import ShardedReplica
-from shoal.trainers.sharding.tensors import is_distributed
+from shoal.trainers.sharding.tensors import is_distributed, whole
 from shoal.trainers.sync.adam import adams_in
 
 NEEDS_SHARDED_BLOCKS = (
@@ -158,7 +158,7 @@ def loss_weight(weight: Any) -> float | None:
     if weight is None:
         return None
     try:
-        value = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
+        value = float(whole(weight).detach() if isinstance(weight, torch.Tensor) else weight)
     except (TypeError, ValueError, RuntimeError):
         value = math.nan
     if not 0 <= value < math.inf:

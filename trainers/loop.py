@@ -207,26 +207,32 @@ class Loop:
             )
 
     def step_pipeline(
-        self, *args: Any, target: Any, weight: Callable[[Any], SupportsFloat] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        target: Any = None,
+        weight: Callable[[Any], SupportsFloat] | None = None,
+        **kwargs: Any,
     ) -> Tensor:
-        """Takes the place of the schedule's `step`. Every stage passes the whole batch, and gets its loss.
+        """Takes the place of the schedule's `step`. Every stage passes the inputs, and gets the loss.
 
         Args:
+            target: Only the last stage needs it, and `weight`.
             weight: Takes a microbatch's targets, and gives what its loss is a mean over, such as its tokens.
         """
         pipeline, session = self._given_pipeline(), self._session
-        weights = [
-            arguments.loss_weight(weight(one)) or 0.0 if weight else float(samples)
-            for one, samples in pipeline.microbatches(args, kwargs, target)
-        ]
+        checked = (lambda targets: arguments.loss_weight(weight(targets)) or 0.0) if weight else None
+        weights, weighted = pipeline.weights(args, kwargs, target, checked)
         weights = weights if session.positions else [0.0] * len(weights)
         factor, losses = session.loss_factor / self._batch_size, []
 
         def backward() -> Tensor:
-            losses.append(pipeline.train(args, kwargs, target, [one * factor for one in weights]) / factor)
+            with self._autocast(enabled=True):
+                loss = pipeline.train(args, kwargs, target, [one * factor for one in weights])
+            losses.append(loss / factor)
             return losses[0] / self._batch_size
 
-        session.add_gradients(backward, self._batch_size, weight=sum(weights) if weight else None)
+        with self._autocast(enabled=False):
+            session.add_gradients(backward, self._batch_size, weight=sum(weights) if weighted else None)
         return losses[0] / (sum(weights) or 1)
 
     def run_pipeline(self, *args: Any, **kwargs: Any) -> Any:

@@ -68,6 +68,11 @@ def seed_all(seed: int, device: torch.device = _CPU) -> None:
     _seed_numpy_and_python(seed)
 
 
+def branch_torch(branch: int, device: torch.device) -> None:
+    """Gives workers that have been seeded alike a stream of their own for each branch."""
+    _seed_torch(_hashed(torch.initial_seed(), branch), device)
+
+
 def _seed_torch(seed: int, device: torch.device) -> None:
     # This runs several times a step, and torch.manual_seed would look for every kind of accelerator.
     for generator in _torch_generators(device):

@@ -30,6 +30,11 @@ _COLLECTIVE = re.compile(
     r"|[Gg]loo.*(Connection (closed|reset|refused)|Broken pipe|[Tt]imed out|(Read|Write) error)"
     r"|connectFullMesh failed"
 )
+_OWN_ABORT = re.compile(
+    r"(free|malloc|realloc|munmap_chunk)\(\): |double free|corrupted (size|double-linked)|stack smashing"
+    r"|Fatal Python error: (?!Aborted)|OMP: Error|LLVM ERROR|Check failed|panicked at"
+)
+"""What libraries print before they abort for a bug in the program."""
 ABORTING = "terminate called"
 """How C++ begins to print the exception for which it aborts."""
 _FALLS_BACK = "UserWarning: CUDA initialization: "
@@ -57,7 +62,7 @@ def symptom_in(output: Iterable[str], *, has_gpus: bool) -> Symptom | None:
 
 def silent_abort(output: list[str]) -> Symptom | None:
     """For a command that SIGABRT has ended. Drivers and NCCL may abort without a word of why."""
-    explained = any(ABORTING in line or _SCRIPTS.search(line) for line in output)
+    explained = any(ABORTING in line or _SCRIPTS.search(line) or _OWN_ABORT.search(line) for line in output)
     return None if explained else Symptom("device", "it was ended by SIGABRT, and gave no cause")
 
 

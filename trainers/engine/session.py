@@ -271,6 +271,7 @@ class Session:
         if watchdog := self._worker.watchdog:
             watchdog.catch_sigterm()
             atexit.register(self._leave_early)
+            self._replica.before_teardown(self._leave_early)
         while (event := self._next_event()) is not None:
             if event is LoopEvent.EPOCH_START and not self._stopping:
                 self._in_epoch, self._accumulator.skipping = True, False

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.trainers.seeds import branch_torch
 from shoal.trainers.sharding import internals
 from shoal.trainers.sharding.gradients import set_aside
 from shoal.trainers.sharding.replica import Replica
-from shoal.trainers.sharding.tensors import local
+from shoal.trainers.sharding.tensors import whole
 from shoal.trainers.sharding.topology import dist
 
 Keywords = dict[str, Any]
@@ -35,6 +36,8 @@ class Pipeline:
         self._schedule, self._loss, self._model, self._device = schedule, loss, model, device
         self._count = internals.microbatches_of(schedule)
         stages = internals.stages_of(schedule)
+        for stage in stages:
+            internals.free_shapes(stage)
         own = set(map(id, model.parameters()))
         if any(id(parameter) not in own for stage in stages for parameter in stage.submod.parameters()):
             raise ValueError("Give the Loop this worker's stage as its model, or a ModuleDict of its stages")
@@ -43,9 +46,29 @@ class Pipeline:
         self._shapes: object = None
         others = self._gather((any(stage.is_last for stage in stages), list(model.state_dict())))
         self._last = [has_last for has_last, _ in others].index(True)
+        self._rank_of_last = dist.get_process_group_ranks(self._group or dist.group.WORLD)[self._last]
+        self._place = dist.get_rank(self._group)
         _refuse_shared_names([names for _, names in others])
 
-    def microbatches(self, args: tuple[Any, ...], kwargs: Keywords, target: Any) -> list[tuple[Any, int]]:
+    def weights(
+        self, args: tuple[Any, ...], kwargs: Keywords, target: Any, weight: Callable[[Any], float] | None
+    ) -> tuple[list[float], bool]:
+        """Each microbatch's weight, and whether `weight` gave it. Only the last stage needs the targets."""
+        own = None
+        if self._place == self._last:
+            microbatches = self._microbatches(args, kwargs, target)
+            own = [weight(one) if weight else float(size) for one, size in microbatches], weight is not None
+        samples = _samples_in(args, kwargs)
+        its_samples, weights = self._replica.gather((samples, own))[self._rank_of_last]
+        if samples != its_samples:
+            raise ValueError(
+                f"One of the pipeline's stages passed {samples} samples, and the last {its_samples}. "
+                "On every stage, pass the whole batch's inputs"
+            )
+        assert weights is not None
+        return weights
+
+    def _microbatches(self, args: tuple[Any, ...], kwargs: Keywords, target: Any) -> list[tuple[Any, int]]:
         """The targets and the number of samples of each microbatch that is not all repeats."""
         samples = _samples_in(args, kwargs)
         size = -(-samples // self._count)
@@ -54,7 +77,7 @@ class Pipeline:
 
     def train(self, args: tuple[Any, ...], kwargs: Keywords, target: Any, factors: list[float]) -> Tensor:
         """Adds the gradient of the microbatches' losses times their factors. Every stage returns that sum."""
-        microbatches = self.microbatches(args, kwargs, target)
+        microbatches = self._microbatches(args, kwargs, target)
 
         def loss(output: Any, number: Tensor) -> Tensor:
             if (index := int(number)) >= len(factors) or not factors[index]:
@@ -63,12 +86,13 @@ class Pipeline:
             return self._loss(_rows(output, slice(samples)), own_target) * factors[index]
 
         losses: list[Tensor] = []
+        branch_torch(self._place, self._device)  # Or every stage would draw the same masks for its dropout.
         # Finding new shapes clears an FSDP stage's gradients.
         with set_aside(list(self._model.parameters())), internals.using_loss(self._schedule, loss):
             self._run(self._schedule.step, args, kwargs, losses=losses, return_outputs=False)
         total = torch.zeros(1, dtype=torch.float64, device=self._device)
         for one in losses:
-            total += local(one.detach())
+            total += whole(one.detach())
         dist.broadcast(total, group=self._group, group_src=self._last)
         return total[0]
 

@@ -60,6 +60,9 @@ class Replica:
     def align(self, parameters: list[Tensor]) -> None:
         """Makes the workers' copies of these parameters, and of the buffers, the same."""
 
+    def before_teardown(self, call: Callable[[], None]) -> None:
+        """Has it called if the script destroys its process groups, without which the replica cannot go on."""
+
 
 WHOLE = Replica()
 """The replica of a worker that holds the whole model."""

@@ -27,6 +27,11 @@ def local(tensor: Tensor) -> Tensor:
     return shard.detach()
 
 
+def whole(value: Any) -> Any:
+    """A small DTensor's full value, which may take a collective. Anything else stays as it is."""
+    return value.detach().full_tensor() if is_distributed(value) else value
+
+
 def placement_of(tensor: Any) -> Placement | None:
     """Plain data from which `placed` makes the DTensor again, on the same rank of any block."""
     if not is_distributed(tensor):

@@ -129,7 +129,8 @@ def pin(service: TheService, viewer: Viewer, job_id: str, name: str, form: Form)
 
 @router.post("/scale")
 def scale(service: TheService, viewer: Viewer, job_id: str, form: Form) -> Response:
-    change = specfile.validate(JobPatch, forms.document(form, scalars=("workers.min", "workers.max")))
+    fields = "workers.min", "workers.max", "workers.per_block"
+    change = specfile.validate(JobPatch, forms.document(form, scalars=fields))
     jobs.patch(service, viewer, job_id, change)
     return redirect(f"/jobs/{job_id}")
 

@@ -112,6 +112,15 @@ def test_the_buttons_of_a_job(pages, service, admin):
     assert "cannot be changed" in words(pages.post(f"{path}/scale", data={"workers.max": "2"}))
 
 
+def test_only_a_sharded_jobs_dialog_changes_its_blocks(pages, service):
+    assert "Workers in a block" not in pages.get(f"/jobs/{submit(service)}").text
+    path = f"/jobs/{submit(service, workers={'min': 2, 'max': 2, 'per_block': 2, 'sharded': True})}"
+    field = 'name="workers.per_block" type="number" min="1" value="{}"'
+    assert field.format(2) in pages.get(path).text
+    pages.post(f"{path}/scale", data={"workers.min": "2", "workers.max": "2", "workers.per_block": "1"})
+    assert field.format(1) in pages.get(path).text
+
+
 def test_a_comparison_lists_only_the_settings_that_differ(pages, service):
     ids = [submit(service, params={"lr": 0.1, "seed": 1}), submit(service, params={"seed": 1}, retries=2)]
     shown = words(pages.get("/compare", params={"job": ids}))

@@ -5,7 +5,7 @@ import pytest
 from shoal.protocol.messages import RoundPlan, Trained
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.block import BlockHandle
-from shoal.service.coordinator.hardware import symptom_in
+from shoal.service.coordinator.hardware import silent_abort, symptom_in
 from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.rounds.discipline import ExactRound, SampleLease
 from shoal.service.coordinator.rounds.transaction import Rounds
@@ -44,6 +44,20 @@ NO_GPU = "RuntimeError: No CUDA GPUs are available"
 def test_an_error_is_of_the_device_of_a_collective_or_of_the_script(error, of):
     symptom = symptom_in(error.splitlines(), has_gpus=True)
     assert (symptom and symptom.of) == of
+
+
+@pytest.mark.parametrize(
+    ("last_words", "is_hardware"),
+    [
+        ("Fatal Python error: Aborted", True),
+        ("free(): invalid pointer", False),
+        ("double free or corruption (!prev)", False),
+        ("OMP: Error #15: Initializing libiomp5.so, but found libomp.so already initialized.", False),
+        ("Fatal Python error: Cannot recover from stack overflow.", False),
+    ],
+)
+def test_an_abort_for_a_bug_in_the_program_is_not_the_hardwares(last_words, is_hardware):
+    assert bool(silent_abort([last_words])) == is_hardware
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,7 +16,7 @@ from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.data.evaluation_loader import EvaluationLoader
 from shoal.trainers.data.evaluation_parts import BatchesByIndex, Parts, parts_of
 from shoal.trainers.data.loader import to_device
-from shoal.trainers.engine.evaluation.metric_states import MetricStates, Unmergeable
+from shoal.trainers.engine.evaluation.metric_states import MetricStates, Unmergeable, ending_sync
 from shoal.trainers.engine.evaluation.reachable import variables_of
 from shoal.trainers.engine.evaluation.scores import Scorer, Totals
 from shoal.trainers.engine.evaluation.sharing import share
@@ -50,7 +50,12 @@ class Evaluator:
     ) -> dict[str, Any]:
         """With a coordinator, the work is shared among the workers that give the same `key`."""
         parts = parts_of(dataset, batch_size)
-        with preserving_random_state(self._device), torch.no_grad(), _evaluation_mode(self._model):
+        with (
+            preserving_random_state(self._device),
+            torch.no_grad(),
+            _evaluation_mode(self._model),
+            ending_sync(score) if self._replica.workers > 1 else nullcontext(),
+        ):
             # An iterator is never shared: the workers that had not read it would fall behind in it.
             if (coordinator or self._splits(parts)) and parts.repeatable:
                 request = m.Evaluate(f"{key}, {parts.description}", len(parts))

@@ -65,6 +65,18 @@ class MetricStates:
                 _merge(self._metrics[path], state)
 
 
+@contextmanager
+def ending_sync(score: object) -> Iterator[None]:
+    """A metric that the body updates holds all workers' samples, which `compute` must not add up again."""
+    kind = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    metrics = [one for _, one in reachable_from(score) if issubclass(type(one), kind)] if kind else []
+    counts = [metric._update_count for metric in metrics]
+    yield
+    for metric, count in zip(metrics, counts, strict=True):
+        if metric._update_count != count:
+            metric.sync_on_compute = metric._to_sync = False
+
+
 def mergeable_state(metric: Any) -> Tree | None:
     """What a metric has been given since it was reset, if `replace_state` can use that."""
     try:

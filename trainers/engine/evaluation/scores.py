@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.trainers.sharding.tensors import whole
 from shoal.trainers.state.encoding import Tree, decode, encode
 
 _MOST_BYTES_ON_DEVICE = 64 << 20
@@ -67,9 +68,9 @@ class Totals:
                 case Mean(value, weight):
                     self._add_mean(name, _number(name, value), _number(name, weight))
                 case Sum(value):
-                    _add(self._sums, name, _summand(name, value))
+                    _add(self._sums, name, _summand(name, whole(value)))
                 case Gather(values):
-                    self._gather(name, values)
+                    self._gather(name, whole(values))
                 case _:
                     _add(self._sums, name, _number(name, score) * samples)
 
@@ -149,6 +150,7 @@ class Totals:
 
 
 def _number(name: str, value: Any) -> Tensor:
+    value = whole(value)
     try:
         if isinstance(value, Tensor):
             return value.detach().reshape(()).double()
