@@ -48,6 +48,7 @@ class Averager:
         self.adam = adam
         self.layout = self._lay_out(optimizers.trained())
         self._anchor: Tensor | None = None
+        self._anchor_is_stale = False
         self._start: Tensor | None = None
         self._buffer_anchor: Tensor | None = None
         self._vector: Tensor | None = None
@@ -77,9 +78,16 @@ class Averager:
     def hold_anchor(self) -> None:
         if self._anchor is None:
             self._anchor = self.layout.flatten(self.layout.weights)
+        elif self._anchor_is_stale:
+            gather(self._anchor, self.layout.weights)
+        self._anchor_is_stale = False
+
+    def refresh(self) -> None:
+        """Has the next round take the model as it then stands, into the memory that the anchor has."""
+        self._anchor_is_stale, self._start = True, None
 
     def forget(self, *, buffers: bool) -> None:
-        """Drops the anchor, so that the next round takes the model as it then stands."""
+        """Like `refresh`, but gives the anchor's memory up."""
         self._anchor = self._start = None
         if buffers:
             self._buffer_anchor = None
@@ -224,7 +232,8 @@ class Averager:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         anchor = state["buffer_anchor"]
-        self._anchor, self._buffer_anchor = None, None if anchor is None else anchor.to(self._block.device)
+        self._buffer_anchor = None if anchor is None else anchor.to(self._block.device)
+        self.refresh()
         self.outer.load_state_dict(state["outer"])
 
 
