@@ -1,6 +1,5 @@
 """Keeps a step whose gradient is not finite from harming the model, and tells the coordinator of it."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.protocol.messages import Skipped
+from shoal.trainers.step.instances import instances_of
 
 
 class NonFiniteGuard:
@@ -79,9 +79,8 @@ def refuse_scaled(loss: Tensor) -> None:
         if node.name() == "MulBackward0" and (other := node._saved_other) is not None and other.numel() == 1:
             factors.add(other.data_ptr())
         node = node.next_functions[0][0] if node.next_functions else None
-    for one in gc.get_objects() if factors else ():
-        # `isinstance` would wake other libraries' lazy objects.
-        scale = one._scale if issubclass(type(one), torch.amp.GradScaler) and one.is_enabled() else None
+    for one in instances_of(torch.amp.GradScaler) if factors else ():
+        scale = one._scale if one.is_enabled() else None
         if scale is not None and scale.data_ptr() in factors:
             raise ValueError(
                 "loop.step() takes the loss itself, not scaler.scale(loss). "

@@ -1,6 +1,5 @@
 """A loop's optimisers, with their parameters, learning rates and state."""
 
-import gc
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal.trainers.step.instances import instances_of
 from shoal.trainers.step.model_state import plain_name
 from shoal.trainers.step.optimizer_state import load_optimizer
 
@@ -52,7 +52,7 @@ class Optimizers:
 
     def schedulers(self) -> list[LRScheduler]:
         """Finds all of torch's schedulers on these optimisers, which keep no list of them."""
-        found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+        found = instances_of(LRScheduler)
         return [one for one in found if any(getattr(one, "optimizer", None) is own for own in self.each)]
 
     # State.
