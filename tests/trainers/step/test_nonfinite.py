@@ -9,10 +9,10 @@ from torch import nn
 
 from shoal.service.reconciler.diagnosis import diagnose
 from shoal.trainers import Loop
-from shoal.trainers.loop import _clip_and_step
 from shoal.trainers.sharding.replica import WHOLE
 from shoal.trainers.step.nonfinite import NonFiniteGuard
 from shoal.trainers.step.optimizers import Optimizers
+from shoal.trainers.step.plain_update import clip_and_step
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.step.stepper import Stepper
 from tests.support import toy
@@ -72,7 +72,7 @@ def test_a_device_that_is_not_waited_for_masks_the_gradient_and_tells_later(monk
     skips = NonFiniteGuard(model, sent.append)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     optimizers = Optimizers(model, [optimizer])
-    stepper = Stepper(optimizers, Schedules([], optimizers), 40, partial(_clip_and_step, WHOLE, 1.0), skips)
+    stepper = Stepper(optimizers, Schedules([], optimizers), 40, partial(clip_and_step, WHOLE, 1.0), skips)
     skips.begin_step(80)
     stepper.expect(40)
     toy.loss(model, poisoned()[:]).backward()
