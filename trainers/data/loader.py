@@ -50,9 +50,8 @@ class BatchLoader:
             positions = [offset + position for position in positions] if offset else positions
             own = positions[part := self._part_of(len(positions))]
             seed, order = self._seeds.of(Purpose.LOADING, own[0]), self._seeds.order
-            if self._is_stream and len(own) < len(
-                positions
-            ):  # A shard holds its samples until they are read.
+            # A shard holds its samples until they are read.
+            if self._is_stream and len(own) < len(positions):
                 return _Load(self._source.locate(order, positions), seed, part)
             return _Load(self._source.locate(order, own), seed)
 

@@ -40,12 +40,16 @@ def reduce_unused_as_zeros(model: nn.Module, note: Callable[[Tensor, bool], obje
     """
 
     def reduce(unit: Any, post_backward: Callable[..., None], *args: Any) -> None:
+        # A pipeline adds its microbatches' gradients up before it reduces them, perhaps in a wider type.
+        accumulated = any(one.unsharded_accumulated_grad is not None for one in unit.fsdp_params)
         for one in unit.fsdp_params:
             gathered = getattr(one, "_unsharded_param", None)
             if gathered is not None and gathered.requires_grad:
                 note(one.sharded_param, gathered.grad is not None)
-                if gathered.grad is None and one.unsharded_accumulated_grad is None:
+                if unit.reduce_grads and gathered.grad is None and one.unsharded_accumulated_grad is None:
                     gathered.grad = torch.zeros_like(gathered)
+                    if accumulated:
+                        one.to_accumulated_grad_if_needed()
         post_backward(*args)
 
     for unit in _units(model):

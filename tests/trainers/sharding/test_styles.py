@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import parallel as tp
 from torchmetrics import SumMetric
 
@@ -63,6 +63,30 @@ def with_experts(sharded):
 
 def test_parts_may_use_different_parameters_and_metrics_count_each_sample_once(tmp_path):
     assert_like_one_process(tmp_path, with_experts)
+
+
+def with_experts_in_stages(sharded):
+    begin(sharded)
+    model, schedule = nn.Sequential(Experts(), Experts()).double(), None
+    if sharded:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        rank, policy = mesh["pp"].get_local_rank(), MixedPrecisionPolicy(torch.float32, torch.float64)
+        model = fully_shard(model[rank : rank + 1], mesh=mesh["dp"], mp_policy=policy)
+        stage = pipelining.PipelineStage(model, rank, 2, CPU, group=mesh["pp"].get_group())
+        schedule = pipelining.ScheduleGPipe(stage, 2, squared)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+    loop = Loop(model, optimizer, DATA, batch_size=4, epochs=1, pipeline=schedule)
+    for _ in loop.epochs():
+        for inputs in loop.batches():
+            loop.step_pipeline(inputs, target=0) if sharded else loop.step(squared(model(inputs), 0))
+    keep(loop, whole_weights(model))
+
+
+@needs_pipelines
+def test_a_stages_parts_may_use_different_parameters_in_mixed_precision(tmp_path):
+    result = run_under_torchrun(tmp_path / "run", 4, with_experts_in_stages, True)
+    expected = run_alone(tmp_path / "alone", with_experts_in_stages, False)
+    torch.testing.assert_close(result, expected, rtol=0, atol=1e-6)
 
 
 def with_distributed_outputs(sharded):
