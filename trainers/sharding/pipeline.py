@@ -46,7 +46,7 @@ class Pipeline:
         self._shapes: object = None
         others = self._gather((any(stage.is_last for stage in stages), list(model.state_dict())))
         self._last = [has_last for has_last, _ in others].index(True)
-        self._rank_of_last = dist.get_process_group_ranks(self._group or dist.group.WORLD)[self._last]
+        self._rank_of_last: int = dist.get_process_group_ranks(self._group or dist.group.WORLD)[self._last]
         self._place = dist.get_rank(self._group)
         _refuse_shared_names([names for _, names in others])
 
@@ -54,7 +54,7 @@ class Pipeline:
         self, args: tuple[Any, ...], kwargs: Keywords, target: Any, weight: Callable[[Any], float] | None
     ) -> tuple[list[float], bool]:
         """Each microbatch's weight, and whether `weight` gave it. Only the last stage needs the targets."""
-        own = None
+        own: tuple[list[float], bool] | None = None
         if self._place == self._last:
             microbatches = self._microbatches(args, kwargs, target)
             own = [weight(one) if weight else float(size) for one, size in microbatches], weight is not None
