@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from shoal.protocol.messages import Trained
 from shoal.trainers import stopwatch
 from shoal.trainers.coordinator_client import RemoteCoordinator
-from shoal.trainers.engine import session
+from shoal.trainers.engine import assembly
 from tests.support.scenes import linear_loop
 from tests.support.threaded_job import run_in_threads
 
@@ -62,7 +62,7 @@ def test_a_gpus_work_is_charged_to_the_step_that_launched_it(tmp_path, monkeypat
         return True
 
     monkeypatch.setattr(stopwatch, "cuda", cuda)
-    monkeypatch.setattr(session, "Stopwatch", lambda _: stopwatch.Stopwatch(torch.device("cuda")))
+    monkeypatch.setattr(assembly, "Stopwatch", lambda _: stopwatch.Stopwatch(torch.device("cuda")))
     monkeypatch.setattr(RemoteCoordinator, "send", send)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     run_in_threads(tmp_path, train, [2], sync=sync)

@@ -17,44 +17,22 @@ from torch.optim import Optimizer
 
 from shoal import reporting
 from shoal.protocol import messages as m
-from shoal.protocol.progress import BatchOrder, Budget, Progress
+from shoal.protocol.progress import Budget, Progress
 from shoal.protocol.worker_settings import read_worker_settings
-from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.source import SampleSource
-from shoal.trainers.engine.accumulation import Accumulator
+from shoal.trainers.engine.assembly import Stepping, assemble
 from shoal.trainers.engine.evaluation.evaluator import Evaluator
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.evaluation.sharing import gather
-from shoal.trainers.engine.follower import Follower
-from shoal.trainers.engine.leader_role import LeaderRole
-from shoal.trainers.engine.round_trainer import RoundTrainer
-from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
+from shoal.trainers.engine.script import LoopEvent, MicroBatch
 from shoal.trainers.engine.standalone import StandaloneCoordinator
-from shoal.trainers.engine.step_clock import StepClock
-from shoal.trainers.engine.warm_up import WarmUp
-from shoal.trainers.engine.watchdog import Watchdog
-from shoal.trainers.engine.worker import Worker
-from shoal.trainers.frameworks import why_not_on_gpu
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.sharding.replica import WHOLE, Replica
-from shoal.trainers.state.checkpointing import Checkpointer
-from shoal.trainers.state.worker_state import Stateful, WorkerState
-from shoal.trainers.step.hand_set_rates import HandSetRates
-from shoal.trainers.step.loss_scale import LossScale
+from shoal.trainers.state.worker_state import Stateful
 from shoal.trainers.step.micro_batches import MicroBatcher
-from shoal.trainers.step.nonfinite import NonFiniteGuard
-from shoal.trainers.step.optimizers import Optimizers
-from shoal.trainers.step.plain_update import clip_and_step
-from shoal.trainers.step.schedules import Schedules
-from shoal.trainers.step.stepper import Stepper, Update
-from shoal.trainers.step.tally import SAME_ORDER, BatchWeightEstimate
-from shoal.trainers.stopwatch import Stopwatch
-from shoal.trainers.sync.adam import AdamCorrection
-from shoal.trainers.sync.averaging import Averager
-from shoal.trainers.sync.block_group import BlockGroup
-from shoal.trainers.sync.exchange import Exchanger
-from shoal.trainers.sync.outer_optimizer import OuterOptimizer
+from shoal.trainers.step.stepper import Update
+from shoal.trainers.step.tally import SAME_ORDER
 
 _ONE_STEP = "Call loop.step() once for each batch from loop.batches()"
 _ONCE_EACH = (
@@ -112,60 +90,19 @@ class Session:
         self._settings = settings = read_worker_settings()
         self._source, self._device = source, device
         self._seeds = seeds = Seeds(seed, device, model)
-        self._cursor = cursor = LoopCursor()
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
         self._evaluator = Evaluator(model, collate, seeds, device, loader_workers, replica)
         batcher = MicroBatcher(budget, micro_batch, source.loader_batch, replica)
         self._loader = BatchLoader(source, collate, seeds, device, loader_workers, batcher.loaded_part)
-        data = {"data": source.fingerprint()} if settings else {}
-        for part in (seeds, *data.values()) if replica.workers > 1 else ():
-            part.load_state_dict(replica.gather(part.state_dict())[0])
-        coordinator = (
-            RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget, replica)
+        stepping = Stepping(optimizers, schedules, update, scale_losses, max_grad_norm)
+        self._worker = worker = assemble(
+            model, stepping, replica, source, batcher, budget, seeds, device, settings
         )
-        if coordinator.welcome.gpus and device.type != "cuda":
-            coordinator.send(m.Warned(why_not_on_gpu()))
-        if source.sampler:
-            source.sampler.announce = lambda number, checksum: coordinator.send(m.Listed(number, checksum))
-
-        block, stopwatch, rates = BlockGroup(device, settings), Stopwatch(device), HandSetRates()
-        guard, scale = NonFiniteGuard(model, coordinator.send), LossScale() if scale_losses else None
-        together = Optimizers(model, optimizers)
-        rules = Schedules(schedules, together)
-        stepper = Stepper(together, rules, budget.batch_size, update, guard, scale, replica)
-        if not isinstance(budget.order, BatchOrder):  # There a batch's parts are more alike than batches are.
-            stepper.batch_weight = BatchWeightEstimate()
-        sync = coordinator.welcome.sync
-        averager = Averager(model, together, block, OuterOptimizer(sync.outer), AdamCorrection(stepper, sync))
-        exchanger = Exchanger(coordinator, block, averager, stepper, seeds, stopwatch)
-        # Checkpoints hold each part under its name here.
-        parts: dict[str, Stateful] = {"averager": averager, "seeds": seeds, "place": cursor, "rates": rates}
-        state = WorkerState(model, stepper, device, parts | data)
-        self._accumulator = Accumulator(state, stepper, batcher, rates)
-        self._clock = StepClock(cursor, budget, stepper.schedules, stopwatch)
-        self._trainer = RoundTrainer(coordinator, stepper, exchanger, self._accumulator, self._clock)
-        role = LeaderRole(coordinator, block, settings)
-        follower = Follower(self._trainer, partial(clip_and_step, replica, max_grad_norm))
-        warm_up = WarmUp(model, stepper, device)
-        self._worker = Worker(
-            coordinator,
-            block,
-            source,
-            self._trainer,
-            state,
-            role,
-            budget,
-            cursor,
-            stopwatch,
-            follower,
-            warm_up,
-        )
+        self._coordinator, self._cursor, self._trainer = worker.coordinator, worker.cursor, worker.trainer
+        self._accumulator, self._clock = worker.trainer.accumulator, worker.trainer.clock
         if settings:
-            self._worker.checkpointer = Checkpointer(state, settings, coordinator, block)
-            self._worker.watchdog = Watchdog(coordinator, settings.hang_after_s, cursor)
             reporting.send_to_session(self.report)
 
-        self._coordinator = coordinator
         self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None
         self._upcoming: MicroBatch | LoopEvent | None = None
         self._pass: _Pass | None = None
