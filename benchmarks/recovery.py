@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.elasticity.contenders import Contender, RayTrain, Shoal, Torchft
+from benchmarks.elasticity.contenders import Contender, PinnedShoal, RayTrain, Shoal, Torchft
 from benchmarks.elasticity.steps import (
     ROUND,
     Step,
@@ -34,11 +34,12 @@ SKIPPED = {
     # torchft takes no notices, and Ray Train cannot be asked to shrink.
     (Torchft.name, "small"): {"drain", "busy"},
     (Torchft.name, "100 MB"): {"drain", "busy"},
-    (Torchft.name, "1 GB"): {"drain", "busy"},
     (RayTrain.name, "small"): {"retire", "busy"},
     # A drain or a freeze takes Ray Train minutes, whatever the model.
     (RayTrain.name, "100 MB"): {"retire", "busy", "drain", "freeze"},
-    (RayTrain.name, "1 GB"): {"retire", "busy", "drain", "freeze"},
+    # At 1 GB, Shoal's size is pinned, so it would wait for a lost worker's replacement.
+    **{(name, "1 GB"): set(EVENTS) - {"join", "retire"} for name in (Shoal.name, Torchft.name)},
+    (RayTrain.name, "1 GB"): set(EVENTS),
 }
 SETTLED_ROUNDS = 4
 """An event is over after this many rounds, which then serve as the baseline for the next event."""
@@ -196,7 +197,10 @@ def main() -> None:
             outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
             for name, make in contenders.items():
                 its_events = [event for event in events if event not in SKIPPED.get((name, model), ())]
-                with make(Path(args.keep or scratch, model, name).absolute(), MODELS[model], WORKERS) as job:
+                if not its_events:
+                    continue
+                maker = PinnedShoal if (name, model) == (Shoal.name, "1 GB") else make
+                with maker(Path(args.keep or scratch, model, name).absolute(), MODELS[model], WORKERS) as job:
                     for event, outcome in measure(job, its_events):
                         note(f"{model}, {name}, {event}: {describe([outcome])}")
                         outcomes[event, name].append(outcome)

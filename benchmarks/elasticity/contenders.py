@@ -12,6 +12,7 @@ import psutil
 from benchmarks.elasticity.steps import StepLog
 from benchmarks.harness import free_port, running, serve, wait_for
 from shoal import wire
+from shoal.errors import Invalid
 from shoal.spec import JobSpec
 from tests.support.ray_cluster import RayCluster
 
@@ -177,3 +178,22 @@ class Shoal(OnRay):
 
     def _allow(self, workers: int) -> None:
         self.client.update_job(self.job_id, wire.JobPatch(workers=wire.WorkerRange(max=workers)))
+
+
+class PinnedShoal(Shoal):
+    """For a model so large that the scheduler would rather train it on one worker, which sleeps no longer.
+
+    Its minimum follows its size, and it saves no checkpoint, which would count as an event's cost.
+    """
+
+    def start(self, nodes: int, **fields: object) -> None:
+        super().start(nodes, workers={"min": nodes, "max": self.workers}, checkpoints={"every_s": 3600})
+
+    def _allow(self, workers: int) -> None:
+        def accepted() -> wire.Job | None:
+            patch = wire.JobPatch(workers=wire.WorkerRange(min=workers, max=workers))
+            with suppress(Invalid):  # The server refuses a minimum until it has seen the nodes for it.
+                return self.client.update_job(self.job_id, patch)
+            return None
+
+        wait_for(accepted, "room for the workers")

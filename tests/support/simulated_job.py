@@ -178,7 +178,7 @@ class ModelBlock:
                 self.run_script()
                 self.say(m.Settled({"notes": str(self.notes)} if compare == "everything" else {}))
             case m.CloseEpoch():
-                self.notes += job.random.random() < 0.1
+                self.notes += job.random.random() < 0.3
                 self.epoch = max(epoch for epoch, _ in self.anchor)
                 self.say(m.Evaluate("score", 7))
             case m.Restore(from_storage=from_storage):
