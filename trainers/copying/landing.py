@@ -1,15 +1,17 @@
 """Finds the memory in which another worker's state is to land: this worker's own tensors, where they fit."""
 
+import math
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.trainers.copying.outline import Outline
-from shoal.trainers.copying.pieces import Piece, Pieces, checksums, cut, is_dense, is_plain
+from shoal.trainers.copying.pieces import PIECE_ELEMENTS, Piece, Pieces, checksums, cut, is_dense, is_plain
 from shoal.trainers.sharding.tensors import local, placement_of
 from shoal.trainers.state.encoding import Tree, encode
 from shoal.trainers.state.worker_state import WorkerState
@@ -44,10 +46,8 @@ class Landing:
         for path, (dtype, shape, strides, on_device) in outline.tensors.items():
             if path not in fitting or (path in differing and (path in guarded or not in_place)):
                 device = state.device if on_device and in_place and path not in own else _CPU
-                self._use(path, tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+                self._use(path, tensor := _zeros(dtype, shape, strides, device))
                 same -= cut(path, tensor).keys()
-                if not outline.checksums:  # Most of it is for later slices, and steps read it meanwhile.
-                    tensor.zero_()
         self.missing = [piece for piece in outline.offered if piece not in same]
 
     @property
@@ -61,6 +61,14 @@ class Landing:
     def _same_as_outlines(self, pieces: Collection[Piece]) -> set[Piece]:
         own = checksums(self.pieces[piece] for piece in pieces)
         return {piece for piece, one in zip(pieces, own, strict=True) if one == self.outline.checksums[piece]}
+
+
+def _zeros(dtype: torch.dtype, shape: Any, strides: Any, device: torch.device) -> Tensor:
+    """A follower's steps read a tensor before all its pieces have come."""
+    if device != _CPU or (size := math.prod(shape)) < PIECE_ELEMENTS:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+    # NumPy leaves it to the system to clear each page when it is first used, and so not all in one round.
+    return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype).as_strided(shape, strides)
 
 
 def _is_same_memory(own: Tensor | None, other: Tensor) -> bool:

@@ -56,6 +56,15 @@ class StateCopier:
             sources = order.sources
         if (example := self._taker.approach(sources)) is not None:
             warm_up.run(example)
+        if sources and self.block.device.type == "cpu":
+            self._touch_memory()
+
+    def _touch_memory(self) -> None:
+        """The first use of a page of host memory costs several times what copying it does."""
+        averager, sync = self.trainer.exchanger.averager, self.coordinator.welcome.sync
+        averager.vector.zero_()
+        if sync.local_steps * sync.block_rounds > 1:
+            averager.hold_anchor()
 
     def close(self) -> None:
         self._taker.finish()
