@@ -23,7 +23,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether it fills one stretch of memory, in whatever order of its dimensions."""
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))).is_contiguous()
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])).is_contiguous()
 
 
 def cut(path: str, tensor: Tensor) -> Pieces:
@@ -31,7 +31,7 @@ def cut(path: str, tensor: Tensor) -> Pieces:
     if not tensor.numel():
         return {}
     content = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    parts = content.split(PIECE_ELEMENTS * tensor.element_size())
+    parts = torch.split(content, PIECE_ELEMENTS * tensor.element_size())
     return {(path, number): part for number, part in enumerate(parts)}
 
 
