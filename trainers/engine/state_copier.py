@@ -65,6 +65,7 @@ class StateCopier:
         averager.vector.zero_()
         if sync.local_steps * sync.block_rounds > 1:
             averager.hold_anchor()
+            averager.refresh()
 
     def close(self) -> None:
         self._taker.finish()
@@ -77,7 +78,7 @@ class StateCopier:
             self._has_followers = True
             # An anchor can be more precise than the weights, from which a follower makes its own.
             if any(one.dtype != averager.layout.dtype for one in averager.layout.parameters):
-                averager.forget(buffers=False)
+                averager.refresh()
             if self._giver:
                 self._giver.offer_slice(order)
             return
@@ -85,7 +86,7 @@ class StateCopier:
             self.trainer.abandon_rounds()
         self.is_following = isinstance(order, m.TakeSlice)
         # The script may have changed the weights since the last commit, and others get them as they are.
-        averager.forget(buffers=False)
+        averager.refresh()
         try:
             match order:
                 case m.GiveState():

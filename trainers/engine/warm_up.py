@@ -4,7 +4,6 @@ A first pass loads kernels, tunes cuDNN, compiles, and connects a sharded model'
 loop body would have effects, so the model is called directly, with the inputs of a member's first call.
 """
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from shoal.trainers.copying.pieces import is_plain
 from shoal.trainers.sharding.internals import fsdp_modules
 from shoal.trainers.state.encoding import decode, encode, from_bytes, noting_devices, to_bytes
+from shoal.trainers.step.instances import instances_of
 from shoal.trainers.step.stepper import Stepper
 
 _LARGEST_EXAMPLE_BYTES = 64 << 20
@@ -96,10 +96,8 @@ class WarmUp:
             return None
         if any(hasattr(one, "_orig_mod") or one._compiled_call_impl for one in model.modules()):
             return model
-        # `isinstance` would wake other libraries' lazy objects.
-        kinds = {"OptimizedModule", "OptimizeContext"}
-        if compiled := [one for one in gc.get_objects() if type(one).__name__ in kinds]:
-            return next((one for one in compiled if getattr(one, "_orig_mod", None) is model), None)
+        if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) and instances_of(dynamo.OptimizeContext):
+            return next((one for one in instances_of(dynamo.OptimizedModule) if one._orig_mod is model), None)
         return model if self._device.type == "cuda" or replica.workers > 1 else None
 
 
