@@ -472,6 +472,8 @@ class Commit:
     """If not, the next round is the same step's next stage."""
     loss: float | None = None
     """The mean of the round's losses over all workers."""
+    blocks: int = 1
+    """The members, whose work the sum holds. Followers do not count."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Averager:
         self.outer = outer
         self.adam = adam
         self.layout = self._lay_out(optimizers.trained())
+        self.following = False
+        """Whether this worker is a follower, whose tensors may hold anything and must stay out of sums."""
         self._anchor: Tensor | None = None
         self._anchor_is_stale = False
         self._start: Tensor | None = None
@@ -120,6 +122,9 @@ class Averager:
         parts.counts.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
+        if self.following:
+            parts.parameters.zero_()
+            parts.floats.zero_()
         if self._block.replicas > 1:
             self._block.wait(self._block.start_sum(self.vector))
             total = parts.samples[0]

@@ -156,7 +156,7 @@ class LocalSgdSync(SyncStrategy):
             self._averager.forget(buffers=True)
         else:
             self._exchanger.take_sum()
-            self._averager.commit_weights(self._exchanger.blocks)
+            self._averager.commit_weights(order.blocks)
 
     def _averages_gradients(self, order: m.Train) -> bool:
         """Only the mean of gradients, not that of weights, makes Adam take the whole block's step."""
@@ -194,7 +194,7 @@ class OverlappedSync(LocalSgdSync):
             super().commit(order)
         else:
             self._exchanger.take_sum()
-            self._averager.commit_overlapped(self._exchanger.blocks)
+            self._averager.commit_overlapped(order.blocks)
 
 
 STRATEGIES: dict[m.Discipline, type[SyncStrategy]] = {

@@ -159,7 +159,7 @@ class Rounds:
         return None if following else round
 
     def _send_commit(self, round: Round, commit: m.Commit) -> None:
-        orders = [replace(commit, rates=rates) for rates in round.rates]
+        orders = [replace(commit, rates=rates, blocks=len(self.members)) for rates in round.rates]
         for block in self.members + self.followers:
             for rank, worker in block.workers.items():
                 worker.send(orders[rank % len(orders)])

@@ -170,6 +170,41 @@ def test_under_local_sgd_a_follower_keeps_up_with_the_anchor_and_keeps_its_momen
     assert fetched(job, newcomer, "catch-up") <= {"['registered']['own']['average']", "['model']['3.bias']"}
 
 
+def observes_its_range(gate):
+    """Like a quantiser's observer, it begins with bounds that any value replaces."""
+    model, seen = toy.network(), []
+    model.register_buffer("lowest", torch.tensor([torch.inf, torch.finfo().max], dtype=torch.float64))
+    loop = Loop(
+        model, toy.OPTIMIZERS["sgd"](model.parameters()), toy.dataset(SIZE), batch_size=BATCH, epochs=3
+    )
+    if not gate.reached:
+        model.lowest.fill_(-7)
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            gate.wait(loop)
+            loop.step(toy.loss(model, batch))
+            seen.append(torch.cat([one.detach().flatten() for one in model.state_dict().values()]))
+    keep(loop, seen)
+
+
+def test_under_local_sgd_followers_change_nothing_of_what_the_members_train(tmp_path):
+    """Their buffers are still the script's first, and BMUF's momentum depends on the number of blocks."""
+    seen = []
+    for followed in (False, True):
+        gate, folder = Gate(2 * BATCH), tmp_path / str(followed)
+        with ForkedJob(folder, observes_its_range, gate, sync=LOCAL | {"outer": "bmuf"}) as job:
+            job.join(1)
+            if followed:
+                arrive(job, gate, 1)
+            gate.move_to()
+            assert (status := job.finish()).outcome == "succeeded", status.error
+        seen.append(job.result())
+
+    steps = job.of_kind("joined")[0].samples // BATCH
+    assert steps == 12
+    torch.testing.assert_close(seen[1][:steps], seen[0][:steps], rtol=0, atol=1e-12)
+
+
 def test_each_worker_of_a_sharded_block_follows_its_own_rank(tmp_path):
     script, gate = sharded_script.Script("fsdp"), Gate(11)
     workers = {"min": 2, "max": 4, "per_block": 2, "sharded": True}
