@@ -3,11 +3,16 @@
 import zlib
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 PIECE_ELEMENTS = 1 << 20
+
+# torch's type stubs leave out the signatures of streams.
+cuda: Any = torch.cuda
 
 Piece = tuple[str, int]
 """The path of a tensor in the state, and the number of a piece of it."""
@@ -56,11 +61,22 @@ def weighted_sums(pieces: list[Tensor]) -> list[int]:
 def finish_kernels(device: torch.device) -> None:
     """Call it before other threads use tensors that this one has been computing with."""
     if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+        cuda.current_stream(device).synchronize()
 
 
 def own_stream(device: torch.device) -> AbstractContextManager[object]:
     """Keeps a thread's copies from queueing among the training's kernels."""
     if device.type != "cuda":
         return nullcontext()
-    return torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+    stream = _copying_stream(device)
+    cuda.set_device(stream.device)  # Or leaving the stream would open a context on the first device.
+    return cuda.stream(stream)  # type: ignore[no-any-return]
+
+
+@cache
+def _copying_stream(device: torch.device) -> Any:
+    """torch deals out 32 streams of each priority in turn, and NCCL's have the ordinary one.
+
+    So one new stream after another would come round to that of a collective which is waiting for the taker.
+    """
+    return cuda.Stream(device, priority=-1)

@@ -87,7 +87,8 @@ class TransportThread:
         self._writing = threading.Lock()
         self._abandoned = False
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=f"transport-{membership.number}", daemon=True)
+        name = f"transport-{membership.number}"
+        self._thread = threading.Thread(target=self._work, args=[stream.mark()], name=name, daemon=True)
         self._thread.start()
 
     def sum_bucket(self, layout: VectorLayout, vector: Tensor, span: slice, pending: Pending) -> None:
@@ -151,10 +152,12 @@ class TransportThread:
 
     # On the thread.
 
-    def _work(self) -> None:
+    def _work(self, begun: object) -> None:
         """The transports live and die on this thread, because letting go of one can block."""
         try:
             with self._stream.current():
+                if self.membership.transport == "nccl":
+                    self._stream.follow(begun, None)  # Connecting too must wait for the block's collectives.
                 for lane in self._lanes:
                     self._transports[lane] = connect(
                         self._coordinator, self.membership, lane, self._rank, self._block.device

@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -238,3 +239,18 @@ def test_a_join_costs_no_worker_half_a_copy_of_the_state_in_host_memory(tmp_path
     assert any(kind == "GiveSlice" for kind, _, _ in lines) == follows
     assert max(int(extra) for _, extra, _ in lines) < 0.4 * STATE_BYTES
     assert max(int(gained) for _, _, gained in lines) < (2 / 3 + 0.2) * STATE_BYTES
+
+
+def test_all_copies_share_one_stream_that_no_collective_has_and_stay_on_their_own_gpu(monkeypatch):
+    calls = []
+
+    def stream(device, priority=0):
+        calls.append(f"new stream of priority {priority}")
+        return SimpleNamespace(device=device)
+
+    cuda = SimpleNamespace(Stream=stream, set_device=calls.append, stream=lambda _: calls.append("entered"))
+    monkeypatch.setattr(pieces, "cuda", cuda)
+    monkeypatch.setattr(pieces, "_copying_stream", cache(pieces._copying_stream.__wrapped__))
+    for _ in range(2):
+        pieces.own_stream(gpu := torch.device("cuda", 3))
+    assert calls == ["new stream of priority -1", gpu, "entered", gpu, "entered"]
