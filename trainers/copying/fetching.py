@@ -71,7 +71,7 @@ class Link:
         self._ask(request)
         if (size := self._next_length()) == wire.LACKING:
             return None
-        self._read_into((content := torch.empty(size, dtype=torch.uint8)).numpy().data)
+        self._read_into((content := torch.empty(size, dtype=torch.uint8, device="cpu")).numpy().data)
         return content
 
     def fill(self, copy: int, wanted: dict[Piece, int | None], pieces: Pieces, filled: set[Piece]) -> None:
@@ -82,7 +82,7 @@ class Link:
                 continue
             if size != len(piece := pieces[path, number]):
                 raise CopyError(f"the worker at {self.place} holds another size of {path}")
-            on_host = piece if piece.is_cpu else torch.empty(size, dtype=torch.uint8)
+            on_host = piece if piece.is_cpu else torch.empty(size, dtype=torch.uint8, device="cpu")
             self._read_into(on_host.numpy().data)
             piece.copy_(on_host)
             filled.add((path, number))

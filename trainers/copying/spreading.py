@@ -53,7 +53,8 @@ def broadcast_bytes(block: BlockGroup, content: Tensor | None) -> Tensor:
     """For what is small, since all of it is on the device at once."""
     size = torch.tensor([0 if content is None else len(content)], device=block.device)
     block.broadcast(size)
-    content = torch.empty(int(size.item()), dtype=torch.uint8) if content is None else content
+    if content is None:
+        content = torch.empty(int(size.item()), dtype=torch.uint8, device=block.device)
     block.broadcast(content := content.to(block.device))
     return content.cpu()
 

@@ -25,7 +25,7 @@ def norm_of(tensors: list[Tensor]) -> Tensor:
     if not all(one.is_cpu and one.is_contiguous() and one.element_size() >= 4 for one in tensors):
         return nn.utils.get_total_norm(tensors)
     # On a CPU the dot product is several times quicker than torch's norm.
-    return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)))
+    return torch.tensor(math.sqrt(sum(float(one.view(-1) @ one.view(-1)) for one in tensors)), device="cpu")
 
 
 @contextmanager

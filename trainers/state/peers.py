@@ -70,7 +70,7 @@ class Peers:
         return results[0]
 
     def _gather(self, content: bytes) -> list[Tensor]:
-        sizes = [int(size) for size in self._gather_alike(torch.tensor([len(content)]))]
+        sizes = [int(size) for size in self._gather_alike(torch.tensor([len(content)], device="cpu"))]
         padded = torch.frombuffer(bytearray(content.ljust(max(sizes))), dtype=torch.uint8)
         return [one[:size] for one, size in zip(self._gather_alike(padded), sizes, strict=True)]
 

@@ -111,14 +111,15 @@ def _read_header(file: BinaryIO) -> dict[str, Any]:
 @cache
 def _probe(dtype: torch.dtype) -> Any:
     """How safetensors describes one element of this type."""
-    return _read_header(io.BytesIO(safetensors.torch.save({"probe": torch.empty(1, dtype=dtype)})))["probe"]
+    content = safetensors.torch.save({"probe": torch.empty(1, dtype=dtype, device="cpu")})
+    return _read_header(io.BytesIO(content))["probe"]
 
 
 @cache
 def _holds_type(dtype: torch.dtype) -> bool:
     """safetensors cannot hold some types, such as complex128, and has no list of those that it can."""
     try:
-        safetensors.torch.load(safetensors.torch.save({"probe": torch.empty(1, dtype=dtype)}))
+        safetensors.torch.load(safetensors.torch.save({"probe": torch.empty(1, dtype=dtype, device="cpu")}))
     except Exception:
         return False
     return True

@@ -28,7 +28,7 @@ class HostCopies:
             return fresh.contiguous() if fresh.layout == torch.strided else fresh
         copy = self._copies.get(path)
         if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
             self._copies[path] = copy
         return copy.copy_(tensor, non_blocking=True)
 

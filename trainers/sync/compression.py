@@ -170,7 +170,7 @@ class PowerSgd(Compressor):
         self._shapes = shapes
         same_everywhere = torch.Generator().manual_seed(0)
         self._right = {
-            index: torch.randn(shape[1:].numel(), rank, generator=same_everywhere).to(device)
+            index: torch.randn(shape[1:].numel(), rank, generator=same_everywhere, device="cpu").to(device)
             for index, shape in enumerate(shapes)
             if len(shape) > 1 and 2 * rank * (shape[0] + shape[1:].numel()) < shape.numel()
         }

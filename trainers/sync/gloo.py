@@ -22,7 +22,7 @@ class GlooTransport:
         self.sent_bytes += 2 * tensor.nbytes * (self.size - 1) // self.size  # Gloo sums in a ring.
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
-        received = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        received = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
         self._group.alltoall_base(received, _on_host(tensor), [], []).wait()
         self.sent_bytes += tensor.nbytes * (self.size - 1) // self.size
         return received.to(tensor.device, non_blocking=True)
@@ -41,4 +41,4 @@ class GlooTransport:
 def _on_host(tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)

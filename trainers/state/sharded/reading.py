@@ -56,7 +56,7 @@ class Unread:
         if isinstance(self.source, Tensor):
             return self.source[box.slices].clone(memory_format=torch.contiguous_format)
         tensor, item_bytes = (
-            torch.empty(box.sizes, dtype=torch_type(self.source.dtype)),
+            torch.empty(box.sizes, dtype=torch_type(self.source.dtype), device="cpu"),
             self.source.item_bytes,
         )
         if tensor.numel():
