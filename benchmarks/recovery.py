@@ -30,6 +30,7 @@ WORKERS = 3
 MODELS = {"small": {"step_s": 0.025}, "100 MB": {"step_s": 0.1, "ballast_mb": 100}}
 MODELS["1 GB"] = {"step_s": 0.1, "ballast_mb": 500, "ballast_momentum": True}
 EVENTS = ["join", "retire", "drain", "kill", "busy", "freeze"]
+RESIZES = {"join", "retire"}
 SKIPPED = {
     # torchft takes no notices, and Ray Train cannot be asked to shrink.
     (Torchft.name, "small"): {"drain", "busy"},
@@ -38,7 +39,7 @@ SKIPPED = {
     # A drain or a freeze takes Ray Train minutes, whatever the model.
     (RayTrain.name, "100 MB"): {"retire", "busy", "drain", "freeze"},
     # At 1 GB, Shoal's size is pinned, so it would wait for a lost worker's replacement.
-    **{(name, "1 GB"): set(EVENTS) - {"join", "retire"} for name in (Shoal.name, Torchft.name)},
+    **{(name, "1 GB"): set(EVENTS) - RESIZES for name in (Shoal.name, Torchft.name)},
     (RayTrain.name, "1 GB"): set(EVENTS),
 }
 SETTLED_ROUNDS = 4
@@ -199,7 +200,7 @@ def main() -> None:
                 its_events = [event for event in events if event not in SKIPPED.get((name, model), ())]
                 if not its_events:
                     continue
-                maker = PinnedShoal if (name, model) == (Shoal.name, "1 GB") else make
+                maker = PinnedShoal if make is Shoal and RESIZES.issuperset(its_events) else make
                 with maker(Path(args.keep or scratch, model, name).absolute(), MODELS[model], WORKERS) as job:
                     for event, outcome in measure(job, its_events):
                         note(f"{model}, {name}, {event}: {describe([outcome])}")

@@ -181,9 +181,10 @@ class Shoal(OnRay):
 
 
 class PinnedShoal(Shoal):
-    """For a model so large that the scheduler would rather train it on one worker, which sleeps no longer.
+    """For measuring resizes alone. It saves no checkpoint, whose pause and memory would count as theirs.
 
-    Its minimum follows its size, and it saves no checkpoint, which would count as an event's cost.
+    Its minimum follows its size. Workers sleep as long for any batch, so the scheduler would rather give a
+    large model only one.
     """
 
     def start(self, nodes: int, **fields: object) -> None:
