@@ -5,8 +5,10 @@ loop body would have effects, so the model is called directly, with the inputs o
 """
 
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -14,11 +16,15 @@ from torch import Tensor, nn
 
 from shoal.trainers.copying.pieces import is_plain
 from shoal.trainers.sharding.internals import fsdp_modules
+from shoal.trainers.sharding.tensors import local
 from shoal.trainers.state.encoding import decode, encode, from_bytes, noting_devices, to_bytes
 from shoal.trainers.step.instances import instances_of
 from shoal.trainers.step.stepper import Stepper
 
 _LARGEST_EXAMPLE_BYTES = 64 << 20
+_FRAMEWORKS = ("torch", "transformers", "accelerate", "peft", "shoal")
+_CONTAINERS = (list, deque, set, dict, defaultdict, OrderedDict)
+_TORCHS_TABLES = {name for name in vars(nn.Module()) if name.startswith("_") and "buffers" not in name}
 
 
 class WarmUp:
@@ -54,6 +60,8 @@ class WarmUp:
         names = replica.gather([name for name, _ in self._model.named_parameters()])
         # Only a pipeline's workers have different parameters, and only its schedule can call its stages.
         if (entry := self._entry()) is None or names.count(names[0]) < len(names):
+            return
+        if not replica.all_say(not _has_scripts_hooks(self._model)):
             return
         with _leaving_as_it_is(self._model):
             try:
@@ -108,19 +116,38 @@ def _needing_gradients(output: Any) -> list[Tensor]:
     return [output] if isinstance(output, Tensor) and output.requires_grad else []
 
 
+def _has_scripts_hooks(model: nn.Module) -> bool:
+    """Such a hook may collect features or losses for the loop's body, where nothing could put them back."""
+    tables = [table for one in model.modules() for table in (one._forward_hooks, one._forward_pre_hooks)]
+    hooks = [getattr(hook, "func", hook) for table in tables for hook in table.values()]
+    return any(str(getattr(hook, "__module__", "")).partition(".")[0] not in _FRAMEWORKS for hook in hooks)
+
+
 @contextmanager
 def _leaving_as_it_is(model: nn.Module) -> Iterator[None]:
-    """Puts back the buffers and plain attributes, such as counts and caches, which a pass may change."""
-    plain = (int, float, bool, str, tuple, type(None), Tensor)
-    attributes = [
-        (vars(module), {name: one for name, one in vars(module).items() if isinstance(one, plain)})
-        for module in model.modules()
-    ]
-    attributes += [(module._buffers, dict(module._buffers)) for module in model.modules()]
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    """Puts back the buffers and attributes that a pass changes, such as caches and lists of losses."""
+    contents: dict[int, tuple[Any, Any]] = {}
+    values: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def note(one: Any) -> None:
+        if type(one) in _CONTAINERS and id(one) not in contents:
+            contents[id(one)] = one, copy(one)
+            for item in one.values() if isinstance(one, dict) else one:
+                note(item)
+        elif isinstance(one, Tensor) and not isinstance(one, nn.Parameter) and is_plain(shard := local(one)):
+            values[id(one)] = shard, shard.detach().clone()
+
+    for module in model.modules():
+        # FSDP swaps parameters and hooks, and keeps track of them itself.
+        contents |= {id(one): (one, None) for name, one in vars(module).items() if name in _TORCHS_TABLES}
+        note(vars(module))
     yield
-    for own, before in attributes:
-        own.update(before)
-    for buffer, value in values:
-        if not torch.equal(buffer, value):  # One that is expanded cannot be written to.
-            buffer.data.copy_(value)
+    for own, before in contents.values():
+        if before is not None:
+            own.clear()
+            (own.extend if isinstance(own, list | deque) else own.update)(before)
+    for tensor, value in values.values():
+        if tensor.shape != value.shape:
+            tensor.data = value
+        elif not torch.equal(tensor, value):  # One that is expanded cannot be written to.
+            tensor.data.copy_(value)

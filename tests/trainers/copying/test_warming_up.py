@@ -1,6 +1,7 @@
 """A newcomer does what is slow the first time before it says that it is ready, and keeps nothing of it."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -10,6 +11,8 @@ from torch import nn
 from shoal.protocol import messages as m
 from shoal.trainers import Loop
 from shoal.trainers.coordinator_client import RemoteCoordinator
+from shoal.trainers.engine.warm_up import WarmUp
+from shoal.trainers.sharding.replica import WHOLE
 from shoal.trainers.sync.block_group import BlockGroup
 from tests.support import toy
 from tests.support.forked_job import ForkedJob, keep, run_alone
@@ -119,3 +122,36 @@ def test_looking_for_an_example_does_not_make_a_compiled_function_compile_again(
         block = job.add()
         assert (status := job.finish()).outcome == "succeeded", status.error
     assert notes_of(job, block) == ["compiled"]
+
+
+class Collecting(nn.Linear):
+    """It keeps losses for the loop's body, as a mixture of experts does, and has awkward buffers."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.losses, self.total = {"balance": []}, torch.zeros(())
+        self.register_buffer("edges", torch.eye(2).to_sparse(), persistent=False)
+        self.register_buffer("table", torch.zeros(0), persistent=False)
+
+    def forward(self, inputs):
+        self.losses["balance"].append(self.weight.square().sum())
+        self.total += 1
+        self.table.resize_(3).fill_(1)
+        self.last = inputs
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_first_real_step_finds_no_loss_or_feature_of_the_warm_ups(hooked):
+    model, features, gradients = Collecting(), [], []
+    model.weight.register_hook(gradients.append)
+    if hooked:
+        model.register_forward_hook(lambda *call: features.append(call))
+    stepper = SimpleNamespace(replica=WHOLE, trained=list)
+    warm_up = WarmUp(model, stepper, torch.device("cpu"))
+    with patch.object(warm_up, "_entry", lambda: model):
+        warm_up.run(warm_up._described((torch.ones(1, 2),), {}))
+
+    assert len(gradients) == (not hooked)
+    assert (model.losses, features, model.total, len(model.table)) == ({"balance": []}, [], 0, 0)
+    assert not hasattr(model, "last")
