@@ -368,7 +368,7 @@ class GiveSlice:
     span: tuple[float, float]
     """From one share of the state to another."""
     place: int
-    """This block's place among the `givers`, which divide the slice between them."""
+    """This block's place among the members, of which the first `givers` divide the slice between them."""
     givers: int
     exact: bool
     """Whether the round is."""

@@ -79,7 +79,7 @@ class StateCopier:
             # An anchor can be more precise than the weights, from which a follower makes its own.
             if any(one.dtype != averager.layout.dtype for one in averager.layout.parameters):
                 averager.refresh()
-            if self._giver:
+            if self._giver and order.place < order.givers:
                 self._giver.offer_slice(order)
             return
         if self.is_following:
@@ -103,9 +103,10 @@ class StateCopier:
                 self.coordinator.send(m.CopyFailed(order.copy, str(error)))
 
     def note_trained(self, round: int) -> None:
-        """Vectors of different lengths must never meet in an exchange, which could end every worker in it."""
+        """Vectors that are cut differently must never meet in an exchange: that could end all its workers."""
         if self.is_following or self._has_followers:
-            sizes = [local(one).numel() for one in self.trainer.exchanger.averager.layout.parameters]
+            layout = self.trainer.exchanger.averager.layout
+            sizes = [layout.head, *((one.shape, one.dtype) for one in layout.weights)]
             self.coordinator.send(
                 m.LaidOut(round, hashlib.blake2b(repr(sizes).encode(), digest_size=8).hexdigest())
             )

@@ -66,7 +66,7 @@ class Following:
             self._clock(),
             {},
         )
-        for place, block in enumerate(givers):
+        for place, block in enumerate(rounds.members):  # All of them must round their anchors alike.
             block.send(m.GiveSlice(self._copy, span, place, len(givers), exact))
         for block in rounds.followers:
             for rank, worker in block.workers.items():

@@ -170,6 +170,27 @@ def test_under_local_sgd_a_follower_keeps_up_with_the_anchor_and_keeps_its_momen
     assert fetched(job, newcomer, "catch-up") <= {"['registered']['own']['average']", "['model']['3.bias']"}
 
 
+def in_bf16(gate):
+    model = toy.network().bfloat16()
+    loop = Loop(
+        model, toy.OPTIMIZERS["sgd"](model.parameters()), toy.dataset(SIZE), batch_size=BATCH, epochs=2
+    )
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            gate.wait(loop)
+            loop.step(toy.loss(model, [part.bfloat16() for part in batch]))
+
+
+def test_a_member_that_gives_no_slices_keeps_the_same_16_bit_weights_as_one_that_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "MOST_SOURCES", 1)
+    with ForkedJob(tmp_path, in_bf16, gate := Gate(2 * BATCH), sync=LOCAL) as job:
+        start_two(job)
+        arrive(job, gate, 1)
+        gate.move_to()
+        assert job.finish().outcome == "succeeded"
+    assert (len(job.of_kind("joined")), job.of_kind("differed")) == (2, [])
+
+
 def observes_its_range(gate):
     """Like a quantiser's observer, it begins with bounds that any value replaces."""
     model, seen = toy.network(), []
