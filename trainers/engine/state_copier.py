@@ -35,7 +35,6 @@ class StateCopier:
     restart_may_be_meant: bool = True
     """Whether the script may really mean a hand-set schedule to begin again on this worker."""
     is_following: bool = False
-    _has_followers: bool = False
     _leaders_parts: Tree | None = None
     _giver: Giver | None = None
     _taker: Taker = field(init=False)
@@ -75,7 +74,7 @@ class StateCopier:
     def obey(self, order: m.CopyOrder) -> Iterator[LoopEvent]:
         averager = self.trainer.exchanger.averager
         if isinstance(order, m.GiveSlice):
-            self._has_followers = True
+            self.trainer.exchanger.has_followers = True
             # An anchor can be more precise than the weights, from which a follower makes its own.
             if any(one.dtype != averager.layout.dtype for one in averager.layout.parameters):
                 averager.refresh()
@@ -104,7 +103,7 @@ class StateCopier:
 
     def note_trained(self, round: int) -> None:
         """Vectors that are cut differently must never meet in an exchange: that could end all its workers."""
-        if self.is_following or self._has_followers:
+        if self.is_following or self.trainer.exchanger.has_followers:
             layout = self.trainer.exchanger.averager.layout
             sizes = [layout.head, *((one.shape, one.dtype) for one in layout.weights)]
             self.coordinator.send(
@@ -112,7 +111,7 @@ class StateCopier:
             )
 
     def note_commit(self, order: m.Commit) -> None:
-        self._has_followers &= not order.ends_step
+        self.trainer.exchanger.has_followers &= not order.ends_step
         if self._giver:
             self._giver.withdraw()
 

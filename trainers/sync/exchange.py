@@ -32,6 +32,8 @@ class Exchanger:
     stopwatch: Stopwatch
     blocks: int = 1
     """The number of blocks in the latest exchange."""
+    has_followers: bool = False
+    """Whether newcomers follow the present step."""
     _thread: TransportThread | None = None
     _summing: GradientSum | None = None
     _sends_early: bool | None = None
@@ -112,8 +114,11 @@ class Exchanger:
         return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
 
     def _takes_turns(self, membership: m.Membership) -> bool:
-        """Two NCCL communicators at work on one GPU can deadlock, so the link waits for the block's."""
-        return membership.transport == "nccl" and self.block.size > 1
+        """Two NCCL communicators at work on one GPU can deadlock, so the link waits for the block's.
+
+        Followers enter an exchange only after the pass, in which cuDNN's tuning, say, waits for every kernel.
+        """
+        return membership.transport == "nccl" and (self.block.size > 1 or self.has_followers)
 
     # Between blocks.
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from shoal.protocol.messages import Membership, TransportFailed
+from shoal.service.coordinator.boundary import following
 from shoal.service.coordinator.rounds.transport_choice import TransportChoice
 from shoal.spec import JobSpec
 from shoal.trainers import Loop, frameworks
@@ -170,6 +171,41 @@ def train(device, gate=None, dtype=torch.float64):
                 gate.wait(loop)
             loop.step(toy.loss(model, [part.to(dtype) for part in batch]))
     keep(loop, model.cpu().state_dict())
+
+
+def counts_buckets_sent_in_backward_passes(gate):
+    patch, sent, counts = pytest.MonkeyPatch(), [], []
+    real_sum = transport_thread.TransportThread.sum_bucket
+
+    def sum_bucket(*arguments):
+        sent.append(torch._C._current_graph_task_id() >= 0)
+        real_sum(*arguments)
+
+    stand_in(patch)
+    patch.setattr(frameworks, "device", lambda: torch.device("cpu"))
+    patch.setattr(layout, "_FIRST_BUCKET_BYTES", 64)
+    patch.setattr(transport_thread.TransportThread, "sum_bucket", sum_bucket)
+    model = toy.network()
+    loop = Loop(model, toy.OPTIMIZERS["sgd"](model.parameters()), toy.dataset(96), batch_size=12, epochs=1)
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            gate.wait(loop)
+            sent.clear()
+            loop.step(toy.loss(model, batch))
+            counts.append(sum(sent))
+    keep(loop, counts)
+
+
+def test_no_kernel_waits_for_a_follower_while_the_pass_could_wait_for_that_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "SMALL_BYTES", 1)
+    monkeypatch.setattr(following, "_NARROWEST", 1 / 4)
+    with ForkedJob(tmp_path, counts_buckets_sent_in_backward_passes, gate := Gate(12), sync=NCCL) as job:
+        job.join(1)
+        job.until(lambda _: gate.reached)
+        job.until_block(job.add(), "ready")
+        gate.move_to()
+        assert job.finish().outcome == "succeeded"
+    assert job.result() == [0] * 6 + [1] * 2
 
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
