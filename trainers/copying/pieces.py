@@ -1,6 +1,5 @@
 """Cuts a state's tensors into pieces, which are what is compared and sent."""
 
-import zlib
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 PIECE_ELEMENTS = 1 << 20
 
@@ -44,7 +44,7 @@ def checksums(pieces: Iterable[Tensor]) -> list[int]:
     """Each is computed where its piece lies, with one wait for the device."""
     pieces = list(pieces)
     on_device = iter(weighted_sums([piece for piece in pieces if not piece.is_cpu]))
-    return [zlib.crc32(piece.numpy().data) if piece.is_cpu else next(on_device) for piece in pieces]
+    return [xxh3_64_intdigest(piece.numpy().data) if piece.is_cpu else next(on_device) for piece in pieces]
 
 
 def weighted_sums(pieces: list[Tensor]) -> list[int]:

@@ -118,13 +118,14 @@ class Averager:
     def sum_weights(self, samples: int) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
         parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
-        gather(parts.parameters, weights).sub_(self._origin).mul_(weight)
         parts.counts.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
         if self.following:
             parts.parameters.zero_()
             parts.floats.zero_()
+        else:
+            gather(parts.parameters, weights).sub_(self._origin).mul_(weight)
         if self._block.replicas > 1:
             self._block.wait(self._block.start_sum(self.vector))
             total = parts.samples[0]

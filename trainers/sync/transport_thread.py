@@ -83,6 +83,7 @@ class TransportThread:
         self._transports: dict[Lane, Transport] = {}
         self._layout: VectorLayout | None = None
         self._compressors: dict[int, Compressor] = {}
+        self._staging = torch.empty(0, device="cpu")
         self._busy_s = 0.0
         self._writing = threading.Lock()
         self._abandoned = False
@@ -187,7 +188,7 @@ class TransportThread:
         self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch, transport: Transport
     ) -> None:
         for precision, runs in layout.by_precision(span).items():
-            values = torch.cat([source.at(run) for run in runs])
+            values = self._copy_of([source.at(run) for run in runs])
             if self._rank and not runs[0].start:
                 values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
             if precision == layout.dtype:
@@ -197,6 +198,15 @@ class TransportThread:
             parts = values.split_with_sizes([run.stop - run.start for run in runs])
             for run, part in zip(runs, parts, strict=True):
                 self._write(target, run, part)
+
+    def _copy_of(self, parts: list[Tensor]) -> Tensor:
+        """Host memory is reused from piece to piece, because fresh pages cost several times the copy."""
+        if not parts[0].is_cpu:
+            return torch.cat(parts)
+        size = sum(map(len, parts))
+        if len(self._staging) < size or self._staging.dtype != parts[0].dtype:
+            self._staging = parts[0].new_empty(size)
+        return torch.cat(parts, out=self._staging[:size])
 
     def _sum_compressed(
         self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
