@@ -84,6 +84,7 @@ class Worker:
                 self.stopwatch.rename("resize")  # It may have been waiting for workers for hours.
             if isinstance(order, m.Leave | m.Finish):
                 self._copier.close()
+                self.trainer.exchanger.close()
             if isinstance(order, m.Settle | m.Leave | m.Finish):
                 yield LoopEvent.ROUND_BOUNDARY
             if isinstance(order, _WithMembership):

@@ -67,6 +67,11 @@ class Exchanger:
         if self._thread and self._thread.membership != membership:
             self.disconnect()
 
+    def close(self) -> None:
+        """At exit, torch would shut an NCCL link down together with its peers, which may train on."""
+        if self._thread and self._thread.membership.transport == "nccl":
+            self.disconnect()
+
     def disconnect(self) -> None:
         thread, self._thread = self._thread, None
         if thread:

@@ -95,7 +95,7 @@ def test_each_lane_has_a_communicator_that_is_polled_and_runs_after_the_blocks_o
     assert unfinished == [None] * 3 * 3 * 2  # For each worker, step and bucket.
     for one in group.made:
         assert (one.blocking, one.variables["TORCH_NCCL_BLOCKING_WAIT"]) == (0, "1")
-        assert one.calls == ["allreduce", "wait"] * 7
+        assert one.calls == ["allreduce", "wait"] * 7 + ["abort"]
     assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
