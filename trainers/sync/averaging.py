@@ -115,9 +115,11 @@ class Averager:
         summing.finish()
         return counts
 
+    @torch.no_grad()
     def sum_weights(self, samples: int) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
         parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
+        origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
         parts.counts.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)
         self._gather_buffers(parts, weight)
@@ -125,15 +127,15 @@ class Averager:
             parts.parameters.zero_()
             parts.floats.zero_()
         else:
-            gather(parts.parameters, weights).sub_(self._origin).mul_(weight)
+            for own, origin, delta in zip(weights, origins, deltas, strict=True):
+                torch.sub(own, origin, out=delta)
+            parts.parameters.mul_(weight)
         if self._block.replicas > 1:
             self._block.wait(self._block.start_sum(self.vector))
             total = parts.samples[0]
             self.adam.note_block_average(self._means(parts.parameters, total))
-            origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
-            with torch.no_grad():
-                for own, origin, delta in zip(weights, origins, deltas, strict=True):
-                    torch.addcdiv(origin, delta, total, out=own)
+            for own, origin, delta in zip(weights, origins, deltas, strict=True):
+                torch.addcdiv(origin, delta, total, out=own)
             self._set_buffers(parts, total)
 
     def read_counts(self) -> Tensor:
@@ -205,7 +207,10 @@ class Averager:
         if blocks > 1:
             self.adam.note_global_average(self._means(parts.parameters, total))
         self.adam.take_probes(parts.probe, total, self._block)
-        self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
+        if self.outer.plain:  # One pass over the weights, and not two.
+            self._anchor.addcdiv_(parts.parameters, total)
+        else:
+            self.outer.step(self._anchor, parts.parameters.div_(total), blocks)
         scatter(self._anchor, self.layout.weights)
         self._set_buffers(parts, total)
         self._start, self._buffer_anchor = None, _finite(self._mean_buffers(parts, total))
