@@ -16,7 +16,7 @@ from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.micro_batches import MicroBatcher
 from shoal.trainers.step.nonfinite import refuse_scaled
 from shoal.trainers.step.stepper import Stepper, estimate_noise
-from shoal.trainers.sync.discipline import SyncStrategy
+from shoal.trainers.sync.disciplines.strategy import SyncStrategy
 
 
 @dataclass

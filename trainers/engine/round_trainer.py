@@ -15,7 +15,9 @@ from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.step.micro_batches import positions_in
 from shoal.trainers.step.stepper import Stepper
-from shoal.trainers.sync.discipline import STRATEGIES, ExactSync, SyncStrategy
+from shoal.trainers.sync.disciplines import STRATEGIES
+from shoal.trainers.sync.disciplines.exact import ExactSync
+from shoal.trainers.sync.disciplines.strategy import SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
 

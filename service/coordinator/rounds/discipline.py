@@ -1,7 +1,7 @@
 """The coordinator's half of each discipline: when a round closes, and what may happen while it is open.
 
 A new discipline is a subclass of `Round` and a case in `discipline_for`, with the worker's half in
-`trainers/sync/discipline.py`.
+`trainers/sync/disciplines/`.
 """
 
 from collections import defaultdict
