@@ -145,6 +145,12 @@ class Sync(Section):
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
     rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
+    staleness: Annotated[int, Field(ge=0, le=10**9)] | Literal["unbounded"] = Field(
+        0,
+        description="How many rounds late a block's work may be and still count. "
+        "With any but 0, rounds go on without a block that is late.",
+        exclude_if=lambda staleness: staleness == 0,
+    )
     correct_adam: bool | None = Field(
         None,
         description="Keep the moments of each worker's Adam or AdamW near those of the global batch. "
@@ -167,15 +173,13 @@ class Sync(Section):
         return self.model_copy(update={"block_rounds": 2, "correct_adam": True}) if self.is_default else self
 
     @model_validator(mode="after")
-    def _has_deltas_to_compress(self) -> Self:
-        if (
-            self.compression != "none"
-            and self.local_steps * self.block_rounds == 1
-            and not (self.auto or self.qsr_alpha)
-        ):
-            raise ValueError(
-                "exact training is never compressed: raise local_steps or block_rounds, or set auto"
-            )
+    def _takes_local_steps_if_need_be(self) -> Self:
+        if self.local_steps * self.block_rounds == 1 and not (self.auto or self.qsr_alpha):
+            cure = "raise local_steps or block_rounds, or set auto"
+            if self.compression != "none":
+                raise ValueError(f"exact training is never compressed: {cure}")
+            if self.staleness:
+                raise ValueError(f"exact training waits for every block, and so has no staleness: {cure}")
         return self
 
 

@@ -108,6 +108,8 @@ class RemoteCoordinator(CoordinatorClient):
                         self._orders.put(message)
                     case m.CutShort(round):
                         self.cut_short = round
+                    case m.RollCall(number):
+                        self.send(m.Present(number))
                     case m.CancelCopy(copy):
                         self.cancelled_copy = copy
                     case m.TakeOverFiles():

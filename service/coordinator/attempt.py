@@ -22,6 +22,7 @@ from shoal.service.coordinator.control import (
 from shoal.service.coordinator.outbox import Clock, Outbox
 from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
+from shoal.service.coordinator.rounds.staleness import Alarm
 from shoal.service.coordinator.status import block_status, training_status
 from shoal.service.coordinator.training import TrainingController
 from shoal.storage.checkpoints import Manifest
@@ -37,10 +38,11 @@ CHECK_S = 30.0
 class Attempt:
     """Each public method is one thing that can happen. Replies go out through the callers' own `send`."""
 
-    def __init__(self, settings: AttemptSettings, clock: Clock, seal: Seal) -> None:
+    def __init__(self, settings: AttemptSettings, clock: Clock, seal: Seal, alarm: Alarm) -> None:
         self._settings = settings
         self._clock = clock
         self._seal = seal
+        self._alarm = alarm
         self._outbox = Outbox(clock)
         self._blocks: dict[str, BlockHandle] = {}
         self._live: list[BlockHandle] = []
@@ -71,7 +73,7 @@ class Attempt:
                 self._script.record_everything()
             self._script = None
             self._training = self._failures.training = TrainingController(
-                self._settings, hello.budget, self._blocks, self._outbox, self._seal
+                self._settings, hello.budget, self._blocks, self._outbox, self._seal, self._alarm
             )
             self._training.desired = self._desired
         first = next((other for other in self._live if other.workers and not other.out), block)
@@ -114,6 +116,8 @@ class Attempt:
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")
                 if training.copying.waits_for(block):
                     self._failures.lose(block, "it stopped moving while it was joining")
+                elif block in training.rounds.late:
+                    self._failures.lose(block, "it stopped moving while it was late")
             case m.CopyFailed(copy, error) if training.copying.is_current(copy):
                 self._failures.lose(block, f"it could not copy the job's state: {error}")
             case m.TransportFailed(membership) if membership == training.rounds.membership.number:
@@ -255,7 +259,7 @@ class Attempt:
         self._advance()
 
     def tick(self) -> None:
-        """Call it every `TICK_S`."""
+        """Call it every `TICK_S`, and at each alarm."""
         now = self._clock()
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
         self._failures.check_progress(now - self._ticked_at - deaf_s)

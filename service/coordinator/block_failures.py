@@ -38,6 +38,8 @@ class BlockFailures:
         # A block whose script missed a step must not lead, or all workers would copy its stale state.
         if training and (members := training.rounds.members) and members[0].name in training.state.behind:
             self.lose(members[0], "it had no samples in a step, and so could not take the lead")
+        if training and (late := list(training.rounds.late)) and len(late) == len(training.rounds.members):
+            self.lose(late[0], "the blocks that held the latest weights were lost while it was late")
 
     def lose_to_hardware(self, block: BlockHandle, rank: int | None, reason: str) -> None:
         if block.out is None:

@@ -16,6 +16,8 @@ def advance(training: TrainingController) -> None:
         _at_boundary(training)
     if _may_overlap(training):
         training.deal()
+    if training.rounds.sync.staleness:
+        training.staleness.advance(training.state.ledger, everyone_needed=_everyone_is_needed(training))
     training.follow_up_departures()
 
 
@@ -29,6 +31,8 @@ def _at_boundary(training: TrainingController) -> None:
     if not rounds.members:
         if newcomers and not training.saver.busy:
             training.restore(newcomers[:1])
+    elif rounds.late:
+        _save_and_train_on(training)
     elif state.differing:
         training.copy_differing_parts()
         if training.copying.done:  # A lone block has nothing to fetch.
@@ -52,6 +56,20 @@ def _at_boundary(training: TrainingController) -> None:
         training.admit(joining)
     elif training.saver.secure_best(rounds.members[0], state):
         _retire_or_train(training)
+
+
+def _save_and_train_on(training: TrainingController) -> None:
+    """Only a round can bring a late block back. All else but a save waits for that."""
+    saver, state = training.saver, training.state
+    if saver.due and training.rounds.members[0] not in training.rounds.late:
+        if not state.is_settled("nothing"):
+            training.settle("nothing")
+            return
+        training.ensure_saved()
+    saver.order_held(state)
+    training.deal()
+    if training.stop_reason or state.skipping_epoch:
+        training.rounds.cut_short()
 
 
 def _comparison_due(training: TrainingController, *, over: bool) -> m.Comparison | None:
@@ -108,20 +126,30 @@ def _retire_or_train(training: TrainingController) -> None:
 
 def _may_overlap(training: TrainingController) -> bool:
     """Whether to deal the next round while this one travels, which puts off the next round boundary."""
-    rounds, state = training.rounds, training.state
+    rounds = training.rounds
     return (
         len(rounds.open) == 1
         and rounds.open[0].overlaps
-        and len(rounds.members) > 1
-        and state.ledger.has_more
-        and not state.ledger.budget.averages_within(rounds.open[0].global_steps)
+        and len(rounds.present) > 1
         and discipline_for(rounds.sync, training.next_plan()).overlaps
-        and not (training.stop_reason or state.skipping_epoch or training.newcomers)
-        and not (training.saver.due or training.saver.held_due)
-        and not (training.check and training.check.restore_due(rounds.dealt, over=False))
-        and not _awaits_verdict(training)
-        and not any(block.retiring for block in rounds.members)
-        and not _short_of_workers(training)
+        and not (training.saver.due or training.saver.held_due or training.staleness.someone_is_back)
+        and not _everyone_is_needed(training)
+    )
+
+
+def _everyone_is_needed(training: TrainingController) -> bool:
+    """Whether the open rounds must be followed by a round boundary at which all members stand."""
+    rounds, state, check = training.rounds, training.state, training.check
+    return bool(
+        not state.ledger.has_more
+        or any(state.ledger.budget.averages_within(round.global_steps) for round in rounds.open)
+        or training.stop_reason
+        or state.skipping_epoch
+        or training.newcomers
+        or (check and check.restore_due(rounds.dealt, over=False))
+        or _awaits_verdict(training)
+        or any(block.retiring for block in rounds.members)
+        or _short_of_workers(training)
     )
 
 

@@ -27,7 +27,7 @@ class OverdueBlocks:
         if round is None or round.number != self._round:
             self._round, self._still_s = round.number if round else 0, {}
             return {}
-        late = {lease.block for lease in round.leases if len(lease.rates) < len(lease.ranks)}
+        late = {lease.block for lease in round.leases + round.late if not lease.answered}
         # A block without samples shows nothing about how long the round should take.
         if not any(lease.spans and lease.block not in late for lease in round.leases):
             late.clear()

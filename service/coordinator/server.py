@@ -79,7 +79,8 @@ class CoordinatorServer:
         self.address = f"{host}:{self._listener.getsockname()[1]}"
         # Wall time for the records, but never stepped, for the timeouts.
         offset = time.time() - time.monotonic()
-        self._attempt = Attempt(settings, lambda: offset + time.monotonic(), self._seal)
+        self._attempt = Attempt(settings, lambda: offset + time.monotonic(), self._seal, self._set_alarm)
+        self._alarm = asyncio.Event()
         self._peers: set[_Peer] = set()
         self._closing = threading.Event()
         self._thread = threading.Thread(
@@ -99,7 +100,10 @@ class CoordinatorServer:
         server = await asyncio.start_server(self._converse, sock=self._listener, limit=MAX_LINE_BYTES)
         try:
             while not self._closing.is_set():
-                await asyncio.sleep(TICK_S)
+                next_tick = asyncio.get_running_loop().call_later(TICK_S, self._alarm.set)
+                await self._alarm.wait()
+                next_tick.cancel()
+                self._alarm.clear()
                 self._attempt.tick()
         finally:
             server.close()
@@ -139,6 +143,9 @@ class CoordinatorServer:
                 async for news in peer.messages(_FROM_SUPERVISOR):
                     attempt.supervisor_said(block, rank, news)
                 attempt.supervisor_hung_up(block, rank)
+
+    def _set_alarm(self, after_s: float) -> None:
+        asyncio.get_running_loop().call_later(after_s, self._alarm.set)
 
     def _seal(self, manifest: Manifest) -> None:
         """Storage may take its time, and rounds must not wait for it."""

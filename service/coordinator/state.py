@@ -1,15 +1,19 @@
 """All that the coordinator knows about the weights that the members hold. A restore replaces it whole."""
 
+import math
+from collections.abc import Collection
+from copy import copy
 from dataclasses import replace
 from typing import get_args
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
-from shoal.protocol.progress import Budget
+from shoal.protocol.progress import Budget, Progress, Span
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import CurveRecorder
 from shoal.service.coordinator.outbox import Outbox
+from shoal.service.coordinator.rounds.late_work import LateWork
 from shoal.spec import StopRule
 
 _THOROUGHNESS = (None, *get_args(m.Comparison))
@@ -29,6 +33,7 @@ class TrainingState:
         """The parts of the state in which some worker differs from the leader."""
         self.behind: set[str] = set()
         """Blocks that had no samples in an exact step, so that their scripts have missed it."""
+        self.late_samples: list[Span] = []
         self.stop_announced = False
         self.over_at: float | None = None
         """When training ended, and the wait for its last checkpoint began."""
@@ -39,6 +44,17 @@ class TrainingState:
     def epoch_over(self) -> bool:
         ledger = self.ledger
         return not (ledger.leased or ledger.done) and (self.skipping_epoch or not ledger.has_more)
+
+    def progress(self) -> Progress:
+        """What a checkpoint holds. A job that goes on from it deals the samples of late blocks again."""
+        ledger = copy(self.ledger)
+        if self.late_samples:
+            ledger.give_back(self.late_samples)
+        return ledger.progress()
+
+    def note_late(self, works: Collection[LateWork]) -> None:
+        self.late_samples = [span for work in works for span in work.spans]
+        self.curves.awaited_from = min((one.position for one in works if not one.dropped), default=math.inf)
 
     def is_settled(self, compared: m.Comparison) -> bool:
         """Whether every worker has settled since the last round, with at least this much compared."""

@@ -24,6 +24,7 @@ from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.check import CheckPlan
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.scouting import Scouting
+from shoal.service.coordinator.rounds.staleness import Alarm, Staleness
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
 from shoal.text import counted
@@ -65,6 +66,7 @@ class TrainingController:
         blocks: dict[str, BlockHandle],
         outbox: Outbox,
         seal: Seal,
+        alarm: Alarm,
     ) -> None:
         self._settings = settings
         sync = settings.spec.sync.for_adam() if budget.adam else settings.spec.sync
@@ -82,6 +84,7 @@ class TrainingController:
         """Whether the next round has had to wait for scouting, which counts towards its time."""
         self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
         self.saver = CheckpointSaver(settings, outbox, self.events, seal)
+        self.staleness = Staleness(self.rounds, self.events, outbox.clock, alarm)
         self.pacing = Pacing(spec, outbox)
         self.rung_wait = RungWait(outbox.clock)
         self._handover = LeaderHandover(outbox.clock)
@@ -109,6 +112,8 @@ class TrainingController:
                 self.failure = self.failure or spec_warnings.orders_differ(message.pass_number)
             case m.Exchanged():
                 self.rounds.note_exchange(block, rank, message)
+            case m.Present():
+                self.staleness.note_present(who, message)
             case m.Skipped() if block not in self.rounds.members:
                 pass
             case m.Skipped() if not (block.sharded and rank):  # All of a replica's workers say the same.
@@ -177,6 +182,7 @@ class TrainingController:
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
         self.state.curves.forget(block.name, after=self.state.ledger.samples)
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
+        self.state.note_late(self.rounds.late.values())
         self._departed.append(block)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
             self.phase = Phase.BOUNDARY
@@ -248,13 +254,14 @@ class TrainingController:
             self.pacing.note_boundary()
         self.state.between_epochs = False
         self.state.unsettle()
-        self._scouted = not self._scouting.ready(ledger, plan, self.rounds.members, self.rounds.membership)
+        self._scouted = not self._scouting.ready(ledger, plan, self.rounds.present, self.rounds.membership)
         self.failure = self.failure or ledger.failure
         if not self._scouted:
             self.phase = Phase.ROUNDS
             if notice := self.rounds.choose_transport(plan):
                 self.events.add("warning", notice)
-            self.copying.following.send_slice(self.newcomers, exact=plan.steps == 1)
+            if not self.rounds.late:
+                self.copying.following.send_slice(self.newcomers, exact=plan.steps == 1)
             self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
 
     def _commit(self) -> None:
@@ -263,6 +270,8 @@ class TrainingController:
             return
         if not state.ledger.budget.keeps_up_when_idle:
             state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
+        self.staleness.note_commit(round, state.ledger)
+        state.note_late(self.rounds.late.values())
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:
@@ -275,7 +284,7 @@ class TrainingController:
     # Settling.
 
     def settle(self, compared: m.Comparison) -> None:
-        self.phase, self._barrier = Phase.SETTLING, SettleBarrier(self.rounds.members, compared)
+        self.phase, self._barrier = Phase.SETTLING, SettleBarrier(self.rounds.present, compared)
         self.rounds.broadcast(m.Settle(self.rounds.membership, compared))
 
     def close_epoch(self) -> None:
@@ -347,6 +356,7 @@ class TrainingController:
     # Saving, and the end.
 
     def ensure_saved(self) -> bool:
+        self.state.note_late(self.rounds.late.values())
         return self.saver.ensure_saved(self.rounds.members[0], self.state, self.rounds.script_exiting)
 
     @property

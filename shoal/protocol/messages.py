@@ -18,7 +18,7 @@ Activity = Literal[
 ]
 """What a worker's training thread can be doing. `waiting` is for the link and for other blocks."""
 
-Discipline = Literal["exact", "local_sgd", "overlapped"]
+Discipline = Literal["exact", "local_sgd", "overlapped", "late"]
 """When a round closes, and what its commit applies."""
 
 Comparison = Literal["nothing", "networks", "everything"]
@@ -202,6 +202,13 @@ class Exchanged:
     round: int
     link_s: float = 0
     sent_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Present:
+    """The answer to a `RollCall`."""
+
+    roll_call: int
 
 
 @dataclass(frozen=True)
@@ -458,6 +465,8 @@ class Exchange:
 
     membership: Membership
     round: int
+    late: dict[str, float] = field(default_factory=dict)
+    """The blocks that have missed commits, each with what its samples count in the mean."""
 
 
 @dataclass(frozen=True)
@@ -524,6 +533,13 @@ class CutShort:
 
 
 @dataclass(frozen=True)
+class RollCall:
+    """An exchange is overdue: say that this worker has not frozen. It acts on arrival."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class TakeOverFiles:
     """To a new leader: the last leader's files are in storage, or never will be. It acts on arrival."""
 
@@ -559,11 +575,11 @@ class PeerAddress:
 _Answer = Restored | StateTaken | LaidOut | Scouted | Trained | Exchanged | Scored | Settled | Saved | Moving
 _Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
-FromWorker = _Answer | _Request | _Trouble
+FromWorker = _Answer | Present | _Request | _Trouble
 
 _RoundOrder = Scout | Train | Exchange | Commit
 CopyOrder = GiveSlice | TakeSlice | GiveState | TakeState | LoadParts
 _StateOrder = Restore | Prepare | CopyOrder | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder
-ToWorker = Welcome | Order | CutShort | CancelCopy | TakeOverFiles | PeerAddress
+ToWorker = Welcome | Order | CutShort | RollCall | CancelCopy | TakeOverFiles | PeerAddress

@@ -4,7 +4,7 @@ A block's weights are modelled as the multiset of samples behind them, so a lost
 the weights themselves. Messages keep their order on one connection, and nothing else is promised.
 Its data is read by index, or comes in shards or a sampler's batches, and it may step two optimisers in turn.
 Its script evaluates and reports a score after each epoch, and may stop, exit, or let its state drift.
-Its state may be large enough for newcomers to follow the rounds.
+Its state may be large enough for newcomers to follow the rounds. With staleness, blocks also stall.
 """
 
 import math
@@ -12,6 +12,8 @@ import random
 from collections import Counter, deque, namedtuple
 from functools import partial
 from itertools import pairwise
+
+import pytest
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import BatchOrder, Budget, ShardOrder
@@ -25,6 +27,8 @@ from shoal.service.coordinator.control import AttemptSettings, DesiredState, Pol
 from shoal.spec import JobSpec
 
 _FOR_FOLLOWERS = m.TakeSlice | m.Train | m.Exchange | m.Commit | m.TakeState | m.Leave
+_RARE = {"GiveSlice", "TakeSlice", "LoadParts", "late"}
+"""Faults are aimed at blocks in these phases, which chance alone would seldom hit."""
 
 Final = namedtuple("Final", "membership anchor notes")
 """What a block held when it went on to the code after the loop."""
@@ -58,7 +62,7 @@ class ModelBlock:
         """On a follower, the share of the state that it has been sent."""
         self.has_followers = False
         self.layout = 0
-        self.received = None
+        self.received = self.exchanged = self.first_uncommitted = None
         self.saving = None
         self.last_order = None
         self.epoch = None
@@ -68,10 +72,23 @@ class ModelBlock:
         """The second is set once its script has left the loop and is exiting."""
         self.has_stopped = self.leads = False
         self.cut_off = False
+        self.roll_call = None
+        self.stalled_until = 0
+
+    @property
+    def phase(self):
+        late = any(block.name == self.name for block in self.job.attempt._training.rounds.late)
+        return "late" if late else self.last_order
+
+    def answer_roll_call(self):
+        self.say(m.Present(self.roll_call))
+        self.roll_call = None
 
     def receive(self, rank, message):
         if isinstance(message, m.CutShort):
             self.hurried = message.round
+        elif isinstance(message, m.RollCall):
+            self.roll_call = message.number
         elif isinstance(message, m.CancelCopy):
             self.cancelled = message.copy
         elif isinstance(message, s.Terminate):
@@ -127,6 +144,10 @@ class ModelBlock:
                     assert not any(step for own in orders for step in own.steps), (
                         "a follower was dealt samples"
                     )
+                if not self.open:
+                    self.first_uncommitted = order.round
+                if order.discipline == "late":
+                    self.open = {order.round: sum(self.open.values(), Counter())}
                 work = self.open.setdefault(order.round, Counter())
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     steps = own.steps
@@ -153,10 +174,15 @@ class ModelBlock:
                 if self.has_followers or self.followed is not None:
                     self.say(m.LaidOut(order.round, str(self.layout)))
                 assert order.positions[-1] <= job.size * job.budget.epochs
-            case m.Exchange(membership, round):
+            case m.Exchange(membership, round, late):
                 assert round == min(self.open)
                 layout = job.layouts.setdefault((membership.number, round), self.layout)
                 assert layout == self.layout, "vectors of different lengths met"
+                if self.name in late:
+                    job.lateness.add("merged" if late[self.name] else "dropped")
+                    self.open[round] = self.open[round] if late[self.name] else Counter()
+                if self.name == membership.first:
+                    job.anchors_sent[membership.number, round] = self.anchor
                 job.posted.setdefault((membership.number, round), {})[self.name] = self.open[round].copy()
                 self.link, self.received = order, None
             case m.Commit(ends_step=False):
@@ -171,7 +197,10 @@ class ModelBlock:
                 round = min(self.open)
                 del self.open[round]
                 assert self.received is not None, "a commit came before the sum"
+                if self.name in self.exchanged.late:
+                    self.catch_up(round)
                 self.anchor, self.received = self.anchor + self.received, None
+                self.first_uncommitted = min(self.open, default=None)
                 assert self.anchor.total() == samples
                 assert job.anchors.setdefault(round, self.anchor) == self.anchor, "anchors differ"
             case m.Settle(compare=compare):
@@ -207,11 +236,20 @@ class ModelBlock:
             case m.Save(name):
                 assert not self.open
                 self.saving = (name, self.anchor)
+                if job.attempt._training.rounds.late:
+                    job.lateness.add("saved without it")
             case m.Leave() | m.Finish():
                 assert not self.open or self.followed is not None, "a block left with uncommitted work"
                 if isinstance(order, m.Finish):
                     self.finish(order.membership)
                 self.exit(self.exit_code or 0)
+
+    def catch_up(self, round):
+        job, weight = self.job, self.exchanged.late[self.name]
+        missed = sum(self.first_uncommitted <= earlier < round for earlier in job.anchors)
+        bound = math.inf if job.staleness == "unbounded" else job.staleness
+        assert weight == pytest.approx((1 + missed) ** -0.5 if missed <= bound else 0)
+        self.anchor = job.anchors_sent[self.exchanged.membership.number, round]
 
     def finish(self, membership):
         peers = [block for block in self.job.blocks if block.name in membership.blocks]
@@ -228,7 +266,7 @@ class ModelBlock:
 
     def finish_link(self):
         order, posted = self.link, self._posted()
-        self.link = None
+        self.link, self.exchanged = None, order
         self.received = sum(posted.values(), Counter())
         for outbox in self.outboxes:
             outbox.append(m.Exchanged(order.membership.number, order.round))
@@ -296,7 +334,8 @@ class ModelBlock:
 
     def moves(self):
         moves = [lambda rank=rank: self.deliver(rank) for rank in range(self.size) if self.outboxes[rank]]
-        if self.alive:
+        if self.alive and self.job.now >= self.stalled_until:
+            moves += [self.answer_roll_call] if self.roll_call else []
             moves += [self.obey] if all(self.inboxes) and not self.taking else []
             moves += [self.finish_copy] if self.taking and not self.hung and self.copy_can_finish() else []
             moves += [self.finish_link] if self.link_can_finish() else []
@@ -306,15 +345,16 @@ class ModelBlock:
 
 
 class SimulatedJob:
-    def __init__(self, seed):
+    def __init__(self, seed, staleness=0):
         self.random = rng = random.Random(seed)
-        self.size = rng.randint(1, 40)
+        self.staleness = staleness
+        self.size = rng.randint(1, 40) + 100 * bool(staleness)
         self._draw_budget()
         self.global_step = 0
         self.trained_bytes = rng.choice([1, 2, 3, 9]) * SMALL_BYTES
         self.thaws = rng.random() < 0.3
         """Whether each epoch trains other parameters."""
-        self.joins, self.layouts = set(), {}
+        self.joins, self.lateness, self.layouts = set(), set(), {}
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),
@@ -324,6 +364,8 @@ class SimulatedJob:
             "qsr_alpha": rng.choice([None, None, 0.5]),
             "max_period": 5,
         }
+        if staleness:
+            sync |= {"staleness": staleness, "local_steps": 2}
         self.scores = [rng.randint(1, 4) for _ in range(self.budget.epochs)]
         self.rule = rng.choice([None, None, {"patience": 1}, {"patience": 2}, {"target": 4}])
         self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.size * self.budget.epochs)])
@@ -338,12 +380,12 @@ class SimulatedJob:
         self.now = 0.0
         self.faults_left = rng.randint(1, 6)
         self.blocks, self.retire, self.injected = [], {}, set()
-        self.posted, self.anchors, self.files = {}, {}, {}
+        self.posted, self.anchors, self.anchors_sent, self.files = {}, {}, {}, {}
         self.sealing, self.sealed, self.finals = deque(), [], []
         self.exit_codes, self.heard_exiting = [], set()
         settings = AttemptSettings(job_id="job", attempt=1, secret="", spec=spec, storage="", silence_s=0.35)
-        self.attempt = Attempt(settings, lambda: self.now, self.sealing.append)
-        for _ in range(rng.randint(1, 3)):
+        self.attempt = Attempt(settings, lambda: self.now, self.sealing.append, _ignore)
+        for _ in range(rng.randint(1, 3) + bool(staleness)):
             self.add_block()
 
     def _draw_budget(self):
@@ -372,12 +414,17 @@ class SimulatedJob:
         return position // PASS, self._starts[position % PASS // SEGMENT] + position % SEGMENT
 
     def run(self):
-        """Returns the last status. `injected` then holds each fault, with its victim's last order."""
-        for _ in range(20_000):
+        """Returns the last status. `injected` then holds each fault, with its victim's phase."""
+        for _ in range(100_000):
             moves = [move for block in self.blocks for move in block.moves()]
             moves += [self.seal] if self.sealing else []
-            if self.mishap(0.04):
-                self.inject_fault()
+            in_rare_phase = [block for block in self.blocks if block.alive and block.phase in _RARE]
+            if in_rare_phase and self.mishap(0.01 if self.staleness else 0.1):
+                self.inject_fault(in_rare_phase)
+            elif self.mishap(0.002 if self.staleness else 0.03):
+                self.inject_fault([block for block in self.blocks if block.alive])
+            elif self.staleness and self.random.random() < 0.01:
+                self.random.choice(self.blocks).stalled_until = self.now + self.random.uniform(0, 3)
             elif moves and self.random.random() < 0.95:
                 self.random.choice(moves)()
             elif (status := self.tick()).outcome:
@@ -402,16 +449,15 @@ class SimulatedJob:
             worker = WorkerHandle(0, send, partial(setattr, block, "cut_off", True))
             self.attempt.worker_called(m.Hello("", block.name, rank, block.size, 0, self.budget), worker)
 
-    def inject_fault(self):
+    def inject_fault(self, living):
         fault = self.random.choice(
             ["kill", "silence", "zombie", "notice", "retire", "link", "exit", *["join"] * 3]
         )
-        living = [block for block in self.blocks if block.alive]
         if fault == "join" or not living:
             self.add_block()
             return
         block = self.random.choice(living)
-        self.injected.add((fault, block.last_order))
+        self.injected.add((fault, block.phase))
         if block.followed is not None:
             self.injected.add((fault, "following"))
         if fault == "kill":

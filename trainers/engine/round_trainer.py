@@ -15,6 +15,7 @@ from shoal.trainers.engine.step_clock import StepClock
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.step.micro_batches import positions_in
 from shoal.trainers.step.stepper import Stepper
+from shoal.trainers.sync.catch_up import CatchUp
 from shoal.trainers.sync.disciplines import STRATEGIES
 from shoal.trainers.sync.disciplines.exact import ExactSync
 from shoal.trainers.sync.disciplines.strategy import SyncStrategy
@@ -39,7 +40,7 @@ class RoundTrainer:
 
     def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
         """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
-        stepper, resumed = self.stepper, order.round == self._round
+        stepper, resumed = self.stepper, order.round == self._round and order.discipline != "late"
         self.exchanger.use(order.membership)
         if not resumed:
             self._begin(order)
@@ -73,6 +74,8 @@ class RoundTrainer:
 
     def exchange(self, order: m.Exchange) -> None:
         self.exchanger.use(order.membership)
+        if order.late:
+            self._open_rounds[0].catch_up = CatchUp(self.exchanger, order)
         self._open_rounds[0].exchange(order)
 
     def commit(self, order: m.Commit) -> None:

@@ -1,6 +1,5 @@
 """A worker's part in giving the job's state to other workers, and in taking it from them."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -104,11 +103,7 @@ class StateCopier:
     def note_trained(self, round: int) -> None:
         """Vectors that are cut differently must never meet in an exchange: that could end all its workers."""
         if self.is_following or self.trainer.exchanger.has_followers:
-            layout = self.trainer.exchanger.averager.layout
-            sizes = [layout.head, *((one.shape, one.dtype) for one in layout.weights)]
-            self.coordinator.send(
-                m.LaidOut(round, hashlib.blake2b(repr(sizes).encode(), digest_size=8).hexdigest())
-            )
+            self.coordinator.send(m.LaidOut(round, str(self.trainer.exchanger.averager.layout.digest)))
 
     def note_commit(self, order: m.Commit) -> None:
         self.trainer.exchanger.has_followers &= not order.ends_step

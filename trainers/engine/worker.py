@@ -33,9 +33,8 @@ _ACTIVITIES: dict[type, m.Activity] = {
     m.Save: "checkpoint",
     m.SaveBest: "checkpoint",
 }
-_WithMembership = (
-    m.Scout | m.Train | m.Exchange | m.Settle | m.CloseEpoch | m.Finish | m.GiveState | m.TakeState
-)
+_WithMembership = m.Scout | m.Train | m.Settle | m.CloseEpoch | m.Finish | m.GiveState | m.TakeState
+"""An `Exchange` is left out, because it leaves out late blocks, of which the leader may be one."""
 _NOT_AVERAGED = (
     "The registered {name!r} trains a network that is not the loop's, so workers do not average it: all get "
     "the leader's after each epoch. Give Loop both networks in a ModuleDict, and a list of their optimisers."

@@ -116,7 +116,7 @@ class Averager:
         return counts
 
     @torch.no_grad()
-    def sum_weights(self, samples: int) -> None:
+    def sum_weights(self, samples: float) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
         parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
         origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
@@ -236,6 +236,27 @@ class Averager:
             torch._foreach_add_(weights, views(correction, weights))
         distance.mul_(_DRIFT_KEPT).add_(self._anchor)
         self._buffer_anchor = _finite(self._mean_buffers(parts, total))
+
+    # With staleness.
+
+    def anchors(self) -> list[Tensor]:
+        """All that commits change, and that is the same on every worker."""
+        assert self._anchor is not None
+        assert self._buffer_anchor is not None
+        outer = [] if self.outer.plain else [self.outer.velocity_for(self._anchor)]
+        return [self._anchor, self._buffer_anchor, *outer]
+
+    def count_from_anchor(self) -> None:
+        """Makes the next delta hold what `note_sent` had left out, since that was never committed."""
+        self._start = None
+
+    def go_back(self, *, weights: bool) -> None:
+        """Undoes this worker's changes to the floating buffers, and perhaps those to the weights."""
+        anchor, buffer_anchor, *_ = self.anchors()
+        for buffer, earlier in zip(self.layout.floats, views(buffer_anchor, self.layout.floats), strict=True):
+            buffer.copy_(earlier.where(buffer.isfinite(), buffer))
+        if weights:
+            scatter(anchor, self.layout.weights)
 
     def state_dict(self) -> dict[str, Any]:
         # Buffers can drift from their anchor between rounds, as when one worker evaluates in training mode.

@@ -64,7 +64,7 @@ class Exchanger:
 
     def use(self, membership: m.Membership) -> None:
         """Call it before the vector is written: it takes that back from an earlier membership's exchange."""
-        if self._thread and self._thread.membership != membership:
+        if self._thread and self._thread.membership.number != membership.number:
             self.disconnect()
 
     def close(self) -> None:
@@ -97,9 +97,7 @@ class Exchanger:
         self._own_counts = self.averager.sum_gradients(summing, self.stepper.tally, finite=finite)
         if membership and self._shared_spans and self._takes_turns(membership):
             for span in self._shared_spans:
-                self._thread_for(membership).sum_bucket(
-                    self.averager.layout, self.averager.vector, span, None
-                )
+                self.thread_for(membership).sum_bucket(self.averager.layout, self.averager.vector, span, None)
 
     def take_counts(self) -> Tensor:
         """At an exact round's commit: the counts of the whole job, with no wait for the device."""
@@ -115,7 +113,7 @@ class Exchanger:
             several = len(membership.blocks) > 1
             self._shared_spans, self._summed = [bucket.span for bucket in layout.buckets if several], None
             if several and not self._takes_turns(membership):
-                relay = partial(self._thread_for(membership).sum_bucket, layout, vector)
+                relay = partial(self.thread_for(membership).sum_bucket, layout, vector)
         return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
 
     def _takes_turns(self, membership: m.Membership) -> bool:
@@ -151,13 +149,16 @@ class Exchanger:
         self._shared_spans = [layout.whole] if several or self._summed else []
         if several:
             seed = self.seeds.of(Purpose.COMPRESSION, position)
-            self._thread_for(membership).sum_deltas(layout, deltas, target, self._residual, seed)
+            self.thread_for(membership).sum_deltas(layout, deltas, target, self._residual, seed)
+
+    def drop_residual(self) -> None:
+        self._residual = None
 
     def announce(self, order: m.Exchange) -> None:
         """Has the coordinator told as soon as this worker holds its share of the sum over all blocks."""
         self.blocks = len(order.membership.blocks)
         if self.blocks > 1:
-            self._thread_for(order.membership).announce(order.round)
+            self.thread_for(order.membership).announce(order.round)
         else:
             self._residual = None  # It would be stale by the time that another block came.
             self.coordinator.send(m.Exchanged(order.membership.number, order.round))
@@ -184,7 +185,7 @@ class Exchanger:
             self._on_host[role] = Stretch.on_host(span, layout.dtype, pinned=self.block.device.type == "cuda")
         return self._on_host[role]
 
-    def _thread_for(self, membership: m.Membership) -> TransportThread:
+    def thread_for(self, membership: m.Membership) -> TransportThread:
         if self._thread is None:
             self._thread = TransportThread(self.coordinator, membership, self.block, self._stream)
         return self._thread

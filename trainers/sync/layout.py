@@ -1,5 +1,6 @@
 """Where each of a model's tensors lies in the one flat vector that workers exchange."""
 
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from fractions import Fraction
@@ -113,6 +114,10 @@ class VectorLayout:
         self._starts = list(accumulate((shape.numel() for shape in self._shapes), initial=self.head.stop))
         self._precisions = [one.dtype if one.element_size() == 2 else self.dtype for one in parameters]
         self._all_wide = set(self._precisions) <= {self.dtype}
+        names_of = {id(parameter): name for name, parameter in model.named_parameters()}
+        held = [(names_of.get(id(one)), one.shape, one.dtype) for one in parameters]
+        self.digest = zlib.crc32(repr([self._sizes, held]).encode())
+        """Workers can sum their vectors only if they agree on this."""
         self.buckets = self._cut_buckets()
         """The buckets come in the order of the backward pass. The last also holds the head."""
 

@@ -22,10 +22,14 @@ class OuterOptimizer:
             anchor.add_(delta)
             return
         rate, momentum = self._rate_and_momentum(blocks)
-        if self._velocity is None or self._velocity.shape != delta.shape:
-            self._velocity = torch.zeros_like(delta)
-        self._velocity = self._velocity.to(delta.device).mul_(momentum).add_(delta)
-        anchor.add_(delta, alpha=rate).add_(self._velocity, alpha=rate * momentum)
+        velocity = self.velocity_for(anchor).mul_(momentum).add_(delta)
+        anchor.add_(delta, alpha=rate).add_(velocity, alpha=rate * momentum)
+
+    def velocity_for(self, anchor: Tensor) -> Tensor:
+        if self._velocity is None or self._velocity.shape != anchor.shape:
+            self._velocity = torch.zeros_like(anchor)
+        self._velocity = self._velocity.to(anchor.device)
+        return self._velocity
 
     def beyond(self, delta: Tensor, blocks: int) -> Tensor:
         """Overwrites the last step's delta with how much further than that the step went."""

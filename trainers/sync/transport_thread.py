@@ -54,8 +54,8 @@ class Deltas(NamedTuple):
     """The block's, which only the first lane has in its share."""
 
 
-class _Abandoned(Exception):
-    pass
+class Abandoned(Exception):
+    """Ends a link's thread quietly, when a new membership has come or is about to."""
 
 
 class TransportThread:
@@ -108,6 +108,11 @@ class TransportThread:
             self._tasks.put(partial(self._sum_span, layout, layout.whole, deltas.share, target))
         else:
             self._tasks.put(partial(self._sum_compressed, layout, deltas, target, residual, seed))
+
+    def on_each_lane(self, task: Callable[[Transport, Fraction, Fraction], None]) -> None:
+        """The task gets the lane's transport, and where the lane begins and ends in a vector."""
+        self._follow(None)
+        self._tasks.put(lambda: [task(self._transports[lane], *self._ends(lane)) for lane in self._lanes])
 
     def announce(self, round: int) -> None:
         """Tells the coordinator when the sums that have been queued are here."""
@@ -167,7 +172,7 @@ class TransportThread:
                     started = time.monotonic()
                     task()
                     self._busy_s += time.monotonic() - started
-        except _Abandoned:
+        except Abandoned:
             pass
         except Exception as error:  # Without an answer the job would wait for this block for ever.
             lasting = isinstance(error, NcclUnusable)
@@ -253,5 +258,5 @@ class TransportThread:
     def _write(self, target: Stretch, span: slice, values: Tensor) -> None:
         with self._writing:
             if self._abandoned:
-                raise _Abandoned
+                raise Abandoned
             target.at(span).copy_(values, non_blocking=True)

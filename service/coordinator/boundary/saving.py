@@ -87,7 +87,7 @@ class CheckpointSaver:
 
     def ensure_saved(self, leader: BlockHandle, state: TrainingState, script_exiting: bool) -> bool:
         """Returns whether storage holds the present state and the best weights. If not, orders a save."""
-        stored = self._latest == (state.ledger.progress(), state.verdicts)
+        stored = self._latest == (state.progress(), state.verdicts)
         if self.can_save and not stored:
             manifest = self._order_state(leader, state)
             manifest.resume_from = (self.newest or "") if script_exiting else None
@@ -113,7 +113,7 @@ class CheckpointSaver:
 
     def _order_state(self, leader: BlockHandle, state: TrainingState) -> Manifest:
         metrics = state.curves.at(state.ledger.samples)
-        return self._order(leader, Save, state.ledger.progress(), state.verdicts, metrics)
+        return self._order(leader, Save, state.progress(), state.verdicts, metrics)
 
     def _order(
         self,
@@ -182,7 +182,7 @@ class CheckpointSaver:
         self._outbox.add(Event(now, "checkpoint", message, samples, cost_s=pending.saved.pause_s))
 
     def note_restored(self, restored: Restored, state: TrainingState) -> None:
-        self._latest, self.newest = (state.ledger.progress(), state.verdicts), restored.checkpoint
+        self._latest, self.newest = (state.progress(), state.verdicts), restored.checkpoint
         self._saved_at, self.error = self._clock(), None
         for name in restored.damaged:
             self._outbox.add(Damaged(name))

@@ -30,6 +30,8 @@ class CurveRecorder:
         self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
         """By position and name: each value, with the block that it came from."""
         self.latest: dict[str, MetricPoint] = {}
+        self.awaited_from = math.inf
+        """The position from which a late block may yet report."""
         self._script_reports_loss = False
         self._loss_sum = 0.0
         self._loss_weight = 0.0
@@ -59,7 +61,7 @@ class CurveRecorder:
 
     def flush(self, before: float = math.inf) -> None:
         """Records the mean of each name and position."""
-        for samples, name in sorted(key for key in self._reports if key[0] < before):
+        for samples, name in sorted(key for key in self._reports if key[0] < min(before, self.awaited_from)):
             if values := [value for _, value in self._reports.pop((samples, name))]:
                 self._record(name, samples, mean(values))
 

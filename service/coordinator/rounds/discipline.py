@@ -28,6 +28,10 @@ class SampleLease:
     rates: dict[int, list[float] | None] = field(default_factory=dict)
     """The learning rates of each worker that has answered, since a pipeline's stages have their own."""
 
+    @property
+    def answered(self) -> bool:
+        return len(self.rates) == len(self.ranks)
+
     def note_work(self, rank: int, work: m.Trained) -> list[Span]:
         """Returns the samples that the worker skipped. A step's first stage decides that, and its loss."""
         self.rates[rank] = work.rates
@@ -69,15 +73,19 @@ class Round:
     stepped: frozenset[int] = frozenset()
     """The optimisers that have stepped in earlier stages."""
     leases: list[SampleLease] = field(default_factory=list)
+    late: list[SampleLease] = field(default_factory=list)
+    """Leases that this round merges, of blocks that have missed commits. They say nothing of its speed."""
+    positions: list[int] = field(default_factory=list)
+    """The job's position before each of the round's steps, and after the last."""
     exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
 
     @property
     def samples(self) -> int:
-        return sum(count(lease.spans) for lease in self.leases)
+        return sum(count(lease.spans) for lease in self.leases + self.late)
 
     @property
     def trained(self) -> bool:
-        return all(len(lease.rates) == len(lease.ranks) for lease in self.leases)
+        return all(lease.answered for lease in self.leases + self.late)
 
     @property
     def works(self) -> list[m.Trained]:
@@ -103,6 +111,10 @@ class Round:
         weight = sum(own for _, own in given)
         return sum(loss * own for loss, own in given) / weight if weight else None
 
+    def forget(self, block: str) -> None:
+        self.leases = [lease for lease in self.leases if lease.block != block]
+        self.late = [lease for lease in self.late if lease.block != block]
+
     def can_commit(self, membership: m.Membership) -> bool:
         return len(self.exchanged) == len(membership.blocks) and self.trained
 
@@ -111,7 +123,7 @@ class Round:
 
         If samples have gone back to the ledger, the last step waits for them: it may be the job's last.
         """
-        reached = max(work.global_step for work in self.works)
+        reached = max(lease.work.global_step for lease in self.leases + self.late if lease.work)
         short = resumes_at < self.global_steps[-1] and not self.redeals_lost_samples
         return min(reached, self.global_steps[-2]) if short else reached
 

@@ -81,8 +81,8 @@ class Pacing:
         """Returns the time in this round for which even the slowest worker was not computing."""
         self._note_noise(round)
         self.sent_bytes += sum(exchanged.sent_bytes for exchanged in round.exchanged.values())
-        for work in round.works:
-            self.note_seconds(work.seconds)
+        for lease in round.leases + round.late:
+            self.note_seconds(lease.work.seconds if lease.work else {})
         self._periods.note_commit(round, membership)
         self._stragglers.note_commit(round)
         now, plan = self._outbox.clock(), round.plan

@@ -14,9 +14,9 @@ class Scouting:
         self, ledger: Ledger, plan: m.RoundPlan, members: list[BlockHandle], membership: m.Membership
     ) -> bool:
         """Whether this round can be dealt. If not, the members have been sent to scout."""
-        if not (parts := ledger.prepare(plan.steps, plan.batch_size, membership.replicas)):
-            return not ledger.failure
         replicas = [(block, ranks) for block in members for ranks in block.replicas]
+        if not (parts := ledger.prepare(plan.steps, plan.batch_size, len(replicas))):
+            return not ledger.failure
         still_open = ledger.open_segments
         for (block, ranks), spans in zip(replicas, parts, strict=True):
             order = m.Scout(membership, ledger.epoch, ledger.position, spans, still_open)

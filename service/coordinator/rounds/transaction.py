@@ -10,6 +10,7 @@ from shoal.protocol.progress import BatchOrder, Span
 from shoal.protocol.spans import count, share_batch
 from shoal.service.coordinator.block import BlockHandle, WorkerId
 from shoal.service.coordinator.rounds.discipline import Round, SampleLease, discipline_for
+from shoal.service.coordinator.rounds.late_work import LateWork
 from shoal.service.coordinator.rounds.stragglers import participants
 from shoal.service.coordinator.rounds.transport_choice import TransportChoice
 from shoal.spec import Sync
@@ -29,8 +30,10 @@ class Rounds:
         self.members: list[BlockHandle] = []
         self.followers: list[BlockHandle] = []
         """Newcomers that take part in exchanges and commits, but are dealt no samples."""
+        self.late: dict[BlockHandle, LateWork] = {}
+        """The members that rounds have gone on without."""
         self.membership = self.linked = m.Membership(0, {})
-        """The members, and the members with the followers, under one number."""
+        """The members, and the blocks that take part in exchanges, under one number."""
         self.open: list[Round] = []
         self.dealt = 0
         self._unanswered: dict[WorkerId, deque[SampleLease]] = defaultdict(deque)
@@ -41,10 +44,16 @@ class Rounds:
         """Whether some member's script has left its loop."""
         return any(worker.exiting for block in self.members for worker in block.workers.values())
 
+    @property
+    def present(self) -> list[BlockHandle]:
+        """The members that take part in the open rounds. Those that hold the anchor come first."""
+        merging = [block for block, work in self.late.items() if work.merging]
+        return [block for block in self.members if block not in self.late] + merging
+
     def renumber(self) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
-        number, blocks = self.membership.number + 1, self.members + self.followers
-        sharded = any(block.sharded for block in blocks)
+        number, blocks = self.membership.number + 1, self.present + self.followers
+        sharded = any(block.sharded for block in self.members + self.followers)
         sizes = {block.name: block.size for block in self.members}
         self.membership = m.Membership(number, sizes, sharded, self.transport.name)
         self.linked = replace(self.membership, blocks={block.name: block.size for block in blocks})
@@ -73,9 +82,8 @@ class Rounds:
         while (
             ledger.pending and len(batches) < plan.steps and not ledger.budget.averages_within(global_steps)
         ):
-            blocks = participants(plan, len(batches), self.members)
-            size = plan.batch_size * sum(block.size for block in blocks) // self.membership.workers
-            batches.append((ledger.lease(size + -size % ledger.budget.grain), blocks))
+            blocks = participants(plan, len(batches), self.present)
+            batches.append(self._next_batch(ledger, plan.batch_size, blocks))
             global_steps.append(ledger.dealt_step)
         if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
             largest = max(count(spans) for spans, _ in batches)
@@ -85,6 +93,10 @@ class Rounds:
         self.open.append(round)
         if len(self.open) == 1:
             self.exchange()
+
+    def _next_batch(self, ledger: Ledger, batch_size: int, blocks: list[BlockHandle]) -> _Batch:
+        size = batch_size * sum(block.size for block in blocks) // self.membership.workers
+        return ledger.lease(size + -size % ledger.budget.grain), blocks
 
     def _shares(self, ledger: Ledger, plan: m.RoundPlan, batches: list[_Batch]) -> list[_Shares]:
         roomy, shares = plan.batch_size >= 2 * self.membership.replicas, []
@@ -96,36 +108,75 @@ class Rounds:
 
     def _train(self, round: Round, ledger: Ledger, shares: list[_Shares]) -> None:
         sizes = (sum(map(count, step.values())) for step in shares)
-        positions = list(accumulate(sizes, initial=round.position + round.samples))
+        round.positions = list(accumulate(sizes, initial=round.position + round.samples))
+        order = self._order_for(round, ledger)
+        round.leases += self._lease(self.present, order, shares)
+        self._lease(self.followers, order, shares)
+
+    def _order_for(self, round: Round, ledger: Ledger) -> m.Train:
+        return m.Train(
+            self.linked if self.followers else self.membership,
+            round.number,
+            round.discipline,
+            round.plan,
+            ledger.epoch,
+            [],
+            round.positions,
+            round.global_steps,
+            stage=round.stage,
+        )
+
+    def _lease(self, blocks: list[BlockHandle], order: m.Train, shares: list[_Shares]) -> list[SampleLease]:
         replicas = [(block, ranks) for block in self.members + self.followers for ranks in block.replicas]
+        leases, chosen = [], set(blocks)
         for place, (block, ranks) in enumerate(replicas):
+            if block not in chosen:
+                continue
             steps = [step.get((block.name, ranks[0]), []) for step in shares]
             spans = [span for step in steps for span in step]
-            lease = SampleLease(block.name, ranks, spans, sum(map(bool, steps)))
-            if block not in self.followers:
-                round.leases.append(lease)
-            order = m.Train(
-                self.linked,
-                round.number,
-                round.discipline,
-                round.plan,
-                ledger.epoch,
-                steps,
-                positions,
-                round.global_steps,
-                place,
-                round.stage,
-            )
+            leases.append(SampleLease(block.name, ranks, spans, sum(map(bool, steps))))
+            own = replace(order, steps=steps, worker=place)
             for rank in ranks:
-                self._unanswered[block.name, rank].append(lease)
-                block.workers[rank].send(order)
+                self._unanswered[block.name, rank].append(leases[-1])
+                block.workers[rank].send(own)
+        return leases
 
     def exchange(self) -> None:
         """Orders the oldest open round's exchange, for the first time or again."""
         round = self.open[0]
         round.exchanged.clear()
         self._shares_held.clear()
-        self.broadcast(m.Exchange(self.linked, round.number))
+        weights = {block.name: work.weight for block, work in self.late.items() if work.merging}
+        self.broadcast(m.Exchange(self.linked, round.number, weights))
+
+    def set_aside(self, blocks: list[BlockHandle]) -> None:
+        """Goes on without members that are late. They keep their samples."""
+        for block in blocks:
+            work = self.late.setdefault(block, LateWork(self.open[0].position))
+            work.merging = False
+            for round in self.open:
+                work.leases += [lease for lease in round.leases if lease.block == block.name]
+                round.forget(block.name)
+        self.renumber()
+        self.exchange()
+
+    def merge_late(self, ledger: Ledger, block: BlockHandle, steps: int) -> None:
+        """Takes a late block into the only open round, of which it trains up to so many last steps."""
+        round, work = self.open[0], self.late[block]
+        work.merging = True
+        self.renumber()
+        size, steps = round.plan.batch_size, min(steps, len(round.positions) - 1)
+        batches: list[_Batch] = []
+        # The epoch's last batch is left, since the round that ends an epoch must know that when it is dealt.
+        while len(batches) < steps and count(ledger.pending) > 2 * size + ledger.budget.grain:
+            batches.append(self._next_batch(ledger, size, [block]))
+        shares = self._shares(ledger, round.plan, batches) or [{}]
+        last = slice(-len(shares) - 1, None)
+        order = replace(self._order_for(round, ledger), discipline="late")
+        order = replace(order, positions=round.positions[last], global_steps=round.global_steps[last])
+        work.leases += self._lease([block], order, shares)
+        round.late += work.leases
+        self.exchange()
 
     def note_work(self, ledger: Ledger, block: BlockHandle, rank: int, work: m.Trained) -> None:
         if skipped := self._unanswered[block.name, rank].popleft().note_work(rank, work):
@@ -160,7 +211,7 @@ class Rounds:
 
     def _send_commit(self, round: Round, commit: m.Commit) -> None:
         orders = [replace(commit, rates=rates, blocks=len(self.members)) for rates in round.rates]
-        for block in self.members + self.followers:
+        for block in self.present + self.followers:
             for rank, worker in block.workers.items():
                 worker.send(orders[rank % len(orders)])
 
@@ -180,16 +231,17 @@ class Rounds:
     def cut_short(self) -> None:
         """Has the workers skip what is left of the open rounds, where their discipline allows it."""
         if self.open and self.open[-1].can_be_cut_short:
-            self.broadcast(m.CutShort(self.open[-1].number))
+            for block in self.members:
+                block.send(m.CutShort(self.open[-1].number))
 
     def remove(self, ledger: Ledger, block: BlockHandle) -> int:
         """Goes on without a member. Returns how many samples that leaves to be done again."""
         self.members.remove(block)
+        orphans = self.late.pop(block).spans if block in self.late else []
         self.renumber()
-        orphans: list[Span] = []
         for round in self.open:
             orphans += [span for lease in round.leases if lease.block == block.name for span in lease.spans]
-            round.leases = [lease for lease in round.leases if lease.block != block.name]
+            round.forget(block.name)
         if not self.members:
             self.open.clear()
         if self.open and self.open[0].redeals_lost_samples and orphans:
@@ -203,5 +255,5 @@ class Rounds:
         return count(orphans)
 
     def broadcast(self, message: m.ToWorker) -> None:
-        for block in self.members:
+        for block in self.present:
             block.send(message)

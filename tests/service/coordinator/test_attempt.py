@@ -22,7 +22,7 @@ class Bench:
     def __init__(self):
         self.now, self.orders = 0.0, []
         settings = AttemptSettings(job_id="j", attempt=1, secret="", spec=JobSpec(command="x"), storage="")
-        self.attempt = Attempt(settings, lambda: self.now, print)
+        self.attempt = Attempt(settings, lambda: self.now, print, print)
         for rank in (0, 1):
             self.attempt.supervisor_called(
                 s.Supervising("", "b", rank, 2, 10 + rank), self.orders.append, list

@@ -24,7 +24,7 @@ class Script:
         self.now, self.orders, self._running = 0.0, [], set(range(ranks))
         spec = JobSpec(command="x", elastic=False, workers=ranks, **spec)
         settings = AttemptSettings(job_id="j", attempt=1, secret="", spec=spec, storage="")
-        self.attempt = Attempt(settings, lambda: self.now, print)
+        self.attempt = Attempt(settings, lambda: self.now, print, print)
         for rank in range(ranks):
             hello = s.Supervising("", "b", rank, ranks, 10 + rank)
             self.attempt.supervisor_called(hello, self.orders.append, list)

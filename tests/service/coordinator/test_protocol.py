@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.simulated_job import SimulatedJob
 
+FAULTS = ["kill", "silence", "zombie", "notice", "retire", "link", "exit"]
 PHASES = [
     None,
     "Restore",
@@ -66,17 +67,17 @@ def check_outcome(job, status):
     return "rule"
 
 
-def check(seeds):
+def check(seeds, staleness=0):
     """Anchors are compared at every commit, inside the model. Returns the faults, and the endings."""
     injected, endings = set(), set()
     for seed in seeds:
-        job = SimulatedJob(seed)
+        job = SimulatedJob(seed, staleness)
         try:
             endings.add(check_outcome(job, job.run()))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-        injected |= job.injected | job.joins
+        injected |= job.injected | job.joins | job.lateness
     return injected, endings
 
 
@@ -87,6 +88,13 @@ def test_a_few_schedules():
 @pytest.mark.slow
 def test_no_schedule_splits_anchors_miscounts_a_sample_deadlocks_or_succeeds_without_cause():
     injected, _ = check(range(200, 4200))
-    faults = ["kill", "silence", "zombie", "notice", "retire", "link", "exit"]
-    assert {(fault, phase) for fault in faults for phase in PHASES} <= injected
+    assert {(fault, phase) for fault in FAULTS for phase in PHASES} <= injected
     assert {"followed", "cut short"} <= injected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [1, 3, "unbounded"])
+def test_nor_does_any_in_which_rounds_go_on_without_late_blocks(staleness):
+    injected, _ = check(range(100), staleness)
+    assert {(fault, "late") for fault in FAULTS} | {"merged", "saved without it"} <= injected
+    assert ("dropped" in injected) == (staleness != "unbounded")

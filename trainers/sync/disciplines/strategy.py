@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
 from shoal.protocol import messages as m
+from shoal.trainers.sync.catch_up import CatchUp
 from shoal.trainers.sync.exchange import Exchanger
 
 
@@ -18,6 +19,8 @@ class SyncStrategy(ABC):
         """The worker's uncommitted rounds, oldest first, with this one among them."""
         self._contributed = False
         """It stays False on a worker that has nobody to average with."""
+        self.catch_up: CatchUp | None = None
+        """Set if late blocks take part in the round's exchange."""
 
     @abstractmethod
     def begin(self, order: m.Train) -> None: ...
