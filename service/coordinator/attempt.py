@@ -95,6 +95,8 @@ class Attempt:
 
     def worker_said(self, name: str, rank: int, message: m.FromWorker) -> None:
         block, training = self._blocks[name], self._training
+        if block.out == "dismissed" and isinstance(message, m.Stuck):  # It will never get to its `Leave`.
+            block.terminate(KILL_GRACE_S)
         if training is None or block.out in ("dismissed", "broken"):
             return
         match message:
