@@ -1,5 +1,6 @@
 """The benchmark of averaging: slow links, compression, stragglers and large batches.
 
 `__main__` holds its parts, `races` times one run of a contender, and `links` makes the slow network.
-`large_batch` is the one part that needs no workers. `trainees/` holds the scripts that the workers run.
+`data` prepares the tasks' samples. `large_batch` is the one part that needs no workers.
+`trainees/` holds the scripts that the workers run.
 """

@@ -3,21 +3,27 @@
     scripts/loopback-only python -m benchmarks.communication [PART...] --torchft-python PYTHON
 
 Without a part's name, all are run. A run whose result is kept in `--results` is not repeated, so
-empty that folder after a change.
+empty that folder after a change. One short race is, for instance:
+
+    ... slow_link --task gpt --only Shoal --seeds 1 --steps 200
 """
 
 import argparse
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, get_args
 
-from benchmarks.communication.races import Result, on_service, on_shoal, on_torch, on_torchft
+import yaml
+
+from benchmarks.communication import data
+from benchmarks.communication.races import Result, beside_service, on_service, on_shoal, on_torch, on_torchft
 from benchmarks.harness import note, print_table
 from shoal.spec import Sync
 
@@ -35,70 +41,71 @@ class Bench:
     torchft: Path | None
     plot: Path | None
     seeds: Sequence[int]
+    workload: data.Workload
+    only: Sequence[str]
+    """Patterns for the names of the contenders to run. With none, all are run."""
+    auto: Any
+    """What the contenders that are named for `sync: auto` run."""
 
     def run(self, name: str, contender: Contender, **task: Any) -> Result:
-        key = hashlib.sha256(json.dumps([name, task], sort_keys=True).encode()).hexdigest()[:16]
+        task = asdict(self.workload) | task
+        key = hashlib.sha256(json.dumps([name, task, self.auto], sort_keys=True).encode()).hexdigest()[:16]
         path = self.results / f"{key}.json"
         if not path.exists():
-            result = contender({"data": str(self.results / "data.pt"), **task})
-            note(f"{name} {task}: {result.seconds:.1f} s {result.curve[-1:]} {result.periods}")
+            result = contender(task | data.files(self.results, task))
+            details = f"{result.curve[-1:]} {result.periods} {result.time_s or ''}"
+            note(f"{name} {task}: {result.seconds:.1f} s {details}")
             path.write_text(json.dumps(asdict(result)))
         return Result(**json.loads(path.read_text()))
+
+    def chooses(self, name: str) -> bool:
+        return not self.only or any(re.search(pattern, name) for pattern in self.only)
 
     def seeded(
         self, part: str, contenders: dict[str, Contender], curves: bool = False, **task: Any
     ) -> dict[str, list[Result]]:
         """Runs each contender on each seed. They take turns, so that a busy machine slows them alike."""
-        runs: dict[str, list[Result]] = {name: [] for name in contenders}
+        runs: dict[str, list[Result]] = {name: [] for name in contenders if self.chooses(name)}
         for seed in self.seeds:
             snapshots = 5 if curves and seed == SEEDS[0] else 0
-            for name, contender in contenders.items():
+            for name in runs:
                 runs[name].append(
-                    self.run(f"{part}: {name}", contender, seed=seed, snapshots=snapshots, **task)
+                    self.run(f"{part}: {name}", contenders[name], seed=seed, snapshots=snapshots, **task)
                 )
         return runs
-
-
-def prepare(dataset: Path, target: Path) -> None:
-    import torch
-
-    from shoal.recipes import ImageClassification
-    from shoal.trainers.data.shuffle import Shuffle
-    from shoal.trainers.recipes.datasets import load_dataset
-
-    data = load_dataset(ImageClassification(dataset="fashion-mnist", path=str(dataset)))
-    parts = {
-        name: ((part.images / 255 - data.mean[0]) / data.std[0], part.labels)
-        for name, part in {"train": data.train, "test": data.test}.items()
-    }
-    size = len(data.train)
-    orders = [[torch.tensor(Shuffle(size, seed, epoch)[range(size)]) for epoch in range(2)] for seed in SEEDS]
-    torch.save(parts | {"orders": orders}, target)
 
 
 def seconds(runs: Sequence[Result]) -> float:
     return median(run.seconds for run in runs)
 
 
-def accuracy(runs: Sequence[Result]) -> str:
-    percents = [100 * run.accuracy for run in runs]
-    return f"{fmean(percents):.2f} ({min(percents):.2f} to {max(percents):.2f})"
+def quality(bench: Bench, runs: Sequence[Result]) -> str:
+    values, digits = [run.quality for run in runs], bench.workload.digits
+    return f"{fmean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def table(runs: dict[str, list[Result]], against: str) -> Rows:
-    rows = [["", "seconds", f"speed against {against}", "accuracy, %", "MB sent"]]
+def speed(runs: Sequence[Result], against: Sequence[Result] | None) -> str:
+    if not against:
+        return ""
+    return f"{median(other.seconds / run.seconds for other, run in zip(against, runs, strict=True)):.2f}"
+
+
+def table(bench: Bench, runs: dict[str, list[Result]], *against: str, sent: bool = True) -> Rows:
+    rows = [
+        ["", "seconds", *(f"speed against {name}" for name in against), bench.workload.quality, "MB sent"]
+    ]
     for name, own in runs.items():
-        speed = median(other.seconds / run.seconds for other, run in zip(runs[against], own, strict=True))
         label = f"{name}, which chose {', '.join(run.periods for run in own)}" if "auto" in name else name
-        rows.append([label, f"{seconds(own):.1f}", f"{speed:.2f}", accuracy(own), f"{own[0].sent_mb:.0f}"])
-    return rows
+        speeds = [speed(own, runs.get(other)) for other in against]
+        rows.append([label, f"{seconds(own):.1f}", *speeds, quality(bench, own), f"{own[0].sent_mb:.0f}"])
+    return rows if sent else [row[:-1] for row in rows]
 
 
 def slow_link(bench: Bench) -> Rows:
     torch = partial(on_torch, mbit=SLOW_MBIT)
     contenders: dict[str, Contender] = {
         "no communication": partial(torch, method="none"),
-        "Shoal, `sync: auto`": partial(on_shoal, mbit=SLOW_MBIT, sync="auto"),
+        "Shoal, `sync: auto`": partial(on_shoal, mbit=SLOW_MBIT, sync=bench.auto),
         "DDP": partial(torch, method="ddp"),
         "DDP with PowerSGD": partial(torch, method="powersgd"),
         "PyTorch's post-local SGD, period 8": partial(torch, method="post-local", period=8),
@@ -108,34 +115,53 @@ def slow_link(bench: Bench) -> Rows:
         torchft = partial(on_torchft, mbit=SLOW_MBIT, python=bench.torchft)
         contenders["torchft's LocalSGD, period 8"] = partial(torchft, method="local", period=8)
         contenders["torchft's DiLoCo, period 32"] = partial(torchft, method="diloco", period=32)
-    runs = bench.seeded("slow link", contenders, curves=True)
+    runs = bench.seeded("slow link", contenders, curves=bool(bench.plot))
     if bench.plot:
-        _plot({name: own[0] for name, own in runs.items()}, bench.plot)
-    return table(runs, "no communication")
+        _plot({name: own[0] for name, own in runs.items()}, bench.workload, bench.plot)
+    return table(bench, runs, "no communication")
 
 
-def _plot(runs: dict[str, Result], path: Path) -> None:
+def _plot(runs: dict[str, Result], workload: data.Workload, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     for name, run in runs.items():
-        times, accuracies = zip(*run.curve, strict=True)
+        times, qualities = zip(*run.curve, strict=True)
         style = {"linewidth": 2.5, "zorder": 3} if "Shoal" in name else {"linewidth": 1}
-        axes.plot(times, [100 * a for a in accuracies], marker=".", label=name.replace("`", ""), **style)
-    axes.set(xlabel="seconds of training", ylabel="test accuracy, %", xlim=(0, None), ylim=(76, 92))
+        axes.plot(times, qualities, marker=".", label=name.replace("`", ""), **style)
+    axes.set(xlabel="seconds of training", ylabel=workload.quality, xlim=(0, None))
+    if workload.task == "cnn":
+        axes.set(ylim=(76, 92))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
-def loopback(bench: Bench) -> Rows:
+def slow_link_served(bench: Bench) -> Rows:
+    alone = partial(on_torch, mbit=None, method="none")
     contenders: dict[str, Contender] = {
-        "DDP": partial(on_torch, mbit=None, method="ddp", blocks=[2]),
-        "Shoal, one block of two": partial(on_service, sync={}, per_block=2),
-        "Shoal, two blocks of one": partial(on_service, sync={}, per_block=1),
+        "no communication": alone,
+        "no communication, beside the idle service": partial(beside_service, alone),
+        "Shoal served, `sync: auto`": partial(on_service, mbit=SLOW_MBIT, sync=bench.auto),
     }
-    return [row[:4] for row in table(bench.seeded("loopback", contenders), "DDP")]
+    runs = bench.seeded("slow link served", contenders)
+    return table(bench, runs, "no communication", "no communication, beside the idle service")
+
+
+def loopback(bench: Bench) -> Rows:
+    ddp, exact = partial(on_torch, mbit=None, method="ddp"), {"local_steps": 1}
+    contenders: dict[str, Contender] = {
+        "DDP": ddp,
+        "Shoal without Ray, two blocks of one": partial(on_shoal, mbit=None, sync=exact),
+        "Shoal without Ray, one block of two": partial(on_shoal, mbit=None, sync=exact, blocks=[2]),
+        "DDP, beside the idle service": partial(beside_service, ddp),
+        "Shoal served, two blocks of one": partial(on_service, sync=exact),
+        "Shoal served, one block of two": partial(on_service, sync=exact, per_block=2),
+    }
+    return table(
+        bench, bench.seeded("loopback", contenders), "DDP", "DDP, beside the idle service", sent=False
+    )
 
 
 def checks(bench: Bench) -> Rows:
@@ -156,11 +182,10 @@ def delay(bench: Bench) -> Rows:
     served = partial(on_service, sync={"local_steps": 8}, per_block=1)
     bench.run("50 s late", served, delays_s={"0": 50}, epochs=1, samples=1024)
     limit = bench.run("paced limit", partial(on_torch, mbit=None, method="none"), step_s=0.05)
-    late = {"Shoal, `sync: auto`": partial(on_shoal, mbit=None, sync="auto")}
+    late = {"Shoal, `sync: auto`": partial(on_shoal, mbit=None, sync=bench.auto)}
     runs = bench.seeded("delay", late, step_s=0.05, delays_s={"0": 1, "1": 1})
-    return [
-        row[:4] for row in table({"no communication": [limit] * len(bench.seeds)} | runs, "no communication")
-    ]
+    runs = {"no communication": [limit] * len(bench.seeds)} | runs
+    return table(bench, runs, "no communication", sent=False)
 
 
 def straggler(bench: Bench) -> Rows:
@@ -185,7 +210,7 @@ def size(bench: Bench) -> Rows:
     rounds = 20
     rows = [["model", "extra memory, in copies of the weights", "ms a round", "ms for each MB"]]
     for megabytes in (10, 30, 100):
-        task = {"ballast_mb": megabytes, "epochs": 1, "samples": 2 * 128 * rounds}
+        task = {"ballast_mb": megabytes, "epochs": 1, "samples": 2 * bench.workload.batch * rounds}
         alone = bench.run("ballast alone", partial(on_torch, mbit=None, method="none"), **task)
         run = bench.run("ballast", partial(on_shoal, mbit=None, sync={"local_steps": 2}), **task)
         round_ms = 1000 * (run.seconds - alone.seconds) / rounds
@@ -201,7 +226,7 @@ def hierarchy(bench: Bench) -> Rows:
         )
         for steps in (16, 2)
     }
-    return table(bench.seeded("hierarchy", contenders), "H = 16, H_b = 1")
+    return table(bench, bench.seeded("hierarchy", contenders), "H = 16, H_b = 1")
 
 
 def compression(bench: Bench) -> Rows:
@@ -209,43 +234,70 @@ def compression(bench: Bench) -> Rows:
         f"`{name}`": partial(on_shoal, mbit=SLOW_MBIT, sync={"local_steps": 8, "compression": name})
         for name in COMPRESSORS
     }
-    return table(bench.seeded("compression", contenders), "`none`")
+    return table(bench, bench.seeded("compression", contenders), "`none`")
 
 
 def large_batch(bench: Bench) -> Rows:
     from benchmarks.communication.large_batch import compare
 
-    return compare(bench.results / "data.pt", bench.seeds)
+    return compare(data.samples_file(bench.results, "cnn"), bench.seeds)
 
 
 PARTS: dict[str, Callable[[Bench], Rows]] = {
     part.__name__: part
-    for part in (slow_link, loopback, checks, delay, straggler, size, hierarchy, compression, large_batch)
+    for part in (
+        slow_link,
+        slow_link_served,
+        loopback,
+        checks,
+        delay,
+        straggler,
+        size,
+        hierarchy,
+        compression,
+        large_batch,
+    )
 }
+CNN_ONLY = {"straggler", "size", "large_batch"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--task", choices=data.WORKLOADS, default="cnn")
+    parser.add_argument("--only", nargs="+", default=[], metavar="REGEX", help="the contenders to run")
+    parser.add_argument("--steps", type=int, help="a run of this many steps, within one epoch")
+    parser.add_argument("--auto", type=yaml.safe_load, default="auto", help="a `sync` to try in auto's place")
     parser.add_argument("--dataset", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--torchft-python", type=Path, help="without it, torchft is left out")
     parser.add_argument("--results", type=Path, help="a folder; by default a temporary one")
-    parser.add_argument("--plot", type=Path, help="where to draw accuracy against time")
+    parser.add_argument("--plot", type=Path, help="where to draw quality against time")
     parser.add_argument("--seeds", type=int, choices=range(1, len(SEEDS) + 1), default=len(SEEDS))
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"no part is named {', '.join(sorted(unknown))}")
+    workload = data.WORKLOADS[options.task]
+    if options.task != "cnn" and (cnn_only := CNN_ONLY & {*options.parts}):
+        parser.error(f"{', '.join(sorted(cnn_only))} cannot take another task")
+    if options.steps is not None:
+        if not 0 < options.steps <= workload.most_steps:
+            parser.error(f"--steps must be from 1 to {workload.most_steps}")
+        workload = replace(workload, epochs=1, samples=options.steps * workload.batch)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(
             (options.results or Path(scratch)).resolve(),
             options.torchft_python,
             options.plot,
             SEEDS[: options.seeds],
+            workload,
+            options.only,
+            options.auto,
         )
         bench.results.mkdir(parents=True, exist_ok=True)
-        if not (bench.results / "data.pt").exists():
-            prepare(options.dataset, bench.results / "data.pt")
-        for name in options.parts or PARTS:
+        data.prepare(bench.results, options.task, options.dataset)
+        for name in options.parts or [
+            part for part in PARTS if options.task == "cnn" or part not in CNN_ONLY
+        ]:
             print_table(PARTS[name](bench))
 
 

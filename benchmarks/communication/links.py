@@ -1,5 +1,6 @@
 """Hosts on this machine: network namespaces on a bridge, each sending no faster than a given rate."""
 
+import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,8 +26,7 @@ class Host:
 
 @contextmanager
 def hosts(count: int, mbit: int | None) -> Iterator[list[Host]]:
-    if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
-        raise RuntimeError("This makes network devices, so run it under scripts/loopback-only")
+    _refuse_a_real_network()
     with ExitStack() as made:
         _run("ip link add name hub type bridge")
         made.callback(_run, "ip link delete hub")
@@ -47,6 +47,47 @@ def _host(number: int, mbit: int | None, made: ExitStack) -> Host:
     if mbit:
         _run(f"{there} tc qdisc add dev {INTERFACE} root tbf rate {mbit}mbit burst 128kb latency 100ms")
     return Host(address, there.split(), port)
+
+
+@contextmanager
+def slow_pair(mbit: int) -> Iterator[list[str]]:
+    """Gives this namespace two interfaces, between which each direction is limited. Nothing else is.
+
+    It is for workers that must share a namespace with their Ray cluster.
+    """
+    _refuse_a_real_network()
+    ends = {"slow0": "10.77.1.1", "slow1": "10.77.1.2"}
+    with ExitStack() as made:
+        _run("ip link add name slow0 type veth peer name slow1")
+        made.callback(_run, "ip link delete slow0")
+        _run("tc qdisc add dev lo root handle 1: htb")  # Packets between local addresses pass through lo.
+        made.callback(_run, "tc qdisc delete dev lo root")
+        for name, address in ends.items():
+            _run(f"ip address add {address}/32 dev {name}", f"ip link set {name} up")
+        for number, ((name, address), other) in enumerate(
+            zip(ends.items(), reversed(ends.values()), strict=True), 1
+        ):
+            _run(
+                # By default a connection to a local address comes from that address, and has no direction.
+                f"ip route replace local {address} dev {name} table local src {other} mtu 1500",
+                f"tc class add dev lo parent 1: classid 1:{number} htb rate {mbit}mbit"
+                " burst 128kb cburst 128kb quantum 65536",
+                f"tc filter add dev lo parent 1: protocol ip u32 match ip dst {address} flowid 1:{number}",
+            )
+        yield list(ends)
+
+
+def slow_pair_bytes() -> list[int]:
+    """What has gone in each direction."""
+    shown = subprocess.run(
+        ["tc", "-s", "class", "show", "dev", "lo"], check=True, capture_output=True, text=True
+    )
+    return [int(count) for count in re.findall(r"Sent (\d+) bytes", shown.stdout)]
+
+
+def _refuse_a_real_network() -> None:
+    if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
+        raise RuntimeError("This makes network devices, so run it under scripts/loopback-only")
 
 
 def _run(*commands: str) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks.communication import links
-from benchmarks.harness import free_port, running, serve
+from benchmarks.harness import Service, free_port, running, serve
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.server import CoordinatorServer
@@ -27,7 +28,7 @@ class Result:
     seconds: float
     """The time from the first worker's first step to the last worker's end."""
     curve: list[tuple[float, float]]
-    """Points of (seconds, test accuracy)."""
+    """Points of (seconds, quality)."""
     peak_mb: float
     sent_mb: float = 0
     """The mean that each host sent, as counted by its network device."""
@@ -37,7 +38,8 @@ class Result:
     """What the slowest worker spent on seeding and checking, if that was timed."""
 
     @property
-    def accuracy(self) -> float:
+    def quality(self) -> float:
+        """The CNN's test accuracy in percent, or the GPT's validation loss."""
         return self.curve[-1][1]
 
 
@@ -48,7 +50,9 @@ class _Race(ExitStack):
         self.task = {**task, "results": str(self.folder)}
         self._workers = sum(blocks)
         self._started: list[subprocess.Popen[bytes]] = []
-        self.hosts = self.enter_context(links.hosts(len(blocks), mbit))
+        # With no limit, all blocks share one host and its loopback.
+        made = self.enter_context(links.hosts(len(blocks) if mbit else 1, mbit))
+        self.hosts = made if mbit else made * len(blocks)
 
     def start(self, host: links.Host, command: Sequence[str | Path], **env: str) -> None:
         env |= {
@@ -135,7 +139,7 @@ def on_shoal(task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Seque
 
         result = race.result(ask)
     training = statuses[-1].training
-    return replace(result, periods=f"{training.local_steps}×{training.block_rounds}", time_s=training.time_s)
+    return replace(result, periods=_periods(training), time_s=training.time_s)
 
 
 @contextmanager
@@ -151,12 +155,15 @@ def _coordinator(folder: Path, sync: Any, workers: int) -> Iterator[CoordinatorS
         server.close()
 
 
-def on_service(task: Mapping[str, Any], sync: Any, per_block: int) -> Result:
-    """Runs two workers through `shoal serve` and its own Ray cluster."""
-    with tempfile.TemporaryDirectory() as folder, serve(Path(folder, "home"), "--slots=2") as service:
+def on_service(task: Mapping[str, Any], sync: Any, per_block: int = 1, mbit: int | None = None) -> Result:
+    """Runs two workers through `shoal serve` and its own Ray cluster. Only their own link is limited."""
+    with ExitStack() as made:
+        folder = made.enter_context(tempfile.TemporaryDirectory())
+        interfaces = made.enter_context(links.slow_pair(mbit)) if mbit else None
+        service = made.enter_context(_service())
         spec = JobSpec(
             command="python on_shoal.py",
-            params={**task, "results": folder, "served": True},
+            params={**task, "results": folder, "served": True, "interfaces": interfaces},
             workers={"min": 2, "per_block": per_block},
             sync=sync,
         )
@@ -167,4 +174,21 @@ def on_service(task: Mapping[str, Any], sync: Any, per_block: int) -> Result:
         lost = [event.message for event in service.client.events(job.id) if event.kind == "lost"]
         if job.state != "succeeded" or lost:
             raise RuntimeError(job.error or lost or job.reason)
-        return _read(Path(folder))
+        sent_mb = fmean(links.slow_pair_bytes()) / 1e6 if mbit else 0
+        return replace(_read(Path(folder)), sent_mb=sent_mb, periods=_periods(job.sync), time_s=job.time_s)
+
+
+def beside_service(contender: Callable[[Mapping[str, Any]], Result], task: Mapping[str, Any]) -> Result:
+    """Runs a contender on the cores that an idle `shoal serve` shares."""
+    with _service():
+        return contender(task)
+
+
+@contextmanager
+def _service() -> Iterator[Service]:
+    with tempfile.TemporaryDirectory() as folder, serve(Path(folder, "home"), "--slots=2") as service:
+        yield service
+
+
+def _periods(training: Any) -> str:
+    return f"{training.local_steps}×{training.block_rounds}"

@@ -1,27 +1,15 @@
 """Trains a small GPT on Python's own source. With no server, `python train.py` trains in one process."""
 
-import math
 from functools import partial
 
 import torch
-from corpus import PADDING, VOCABULARY, decode, encode, read_windows, write_shards
+from corpus import VOCABULARY, decode, encode, read_windows, write_shards
 from model import GPT
-from torch.nn.functional import cross_entropy
+from optimization import DEFAULTS, adamw, learning_rate, loss_and_tokens
 
 from shoal.trainers import Loop, Mean, Shards, job_params
 
-# These take about a minute on one core. On a GPU, raise the sizes and lower the rate.
-params = {
-    "steps": 2000,
-    "validate_every": 250,
-    "batch_size": 32,
-    "lr": 6e-3,
-    "context": 32,
-    "width": 64,
-    "layers": 2,
-    "heads": 4,
-    "seed": 0,
-} | job_params()
+params = DEFAULTS | job_params()
 
 training_paths, validation_paths = write_shards("shards")
 read = partial(read_windows, context=params["context"])
@@ -29,31 +17,11 @@ validation = Shards(validation_paths, read)
 
 torch.manual_seed(params["seed"])
 model = GPT(VOCABULARY, params["context"], params["width"], params["layers"], params["heads"])
-optimizer = torch.optim.AdamW(
-    [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
-    ],
-    betas=(0.9, 0.99),
-    fused=True,
-)
-
-
-def learning_rate(step):
-    """Rises for the first 5% of the steps, and then falls along a cosine to a tenth."""
-    rising = (step + 1) / (0.05 * params["steps"])
-    falling = 0.55 + 0.45 * math.cos(math.pi * step / params["steps"])
-    return params["lr"] * min(rising, falling)
-
-
-def loss_and_tokens(windows):
-    inputs, targets = windows[:, :-1], windows[:, 1:].flatten()
-    loss = cross_entropy(model(inputs).flatten(0, 1), targets, ignore_index=PADDING)
-    return loss, (targets != PADDING).sum()
+optimizer = adamw(model)
 
 
 def score(windows):
-    loss, tokens = loss_and_tokens(windows)
+    loss, tokens = loss_and_tokens(model, windows)
     return {"val_loss": Mean(loss, weight=tokens)}
 
 
@@ -64,13 +32,13 @@ loop = Loop(
     batch_size=params["batch_size"],
     steps=params["steps"],
     steps_per_epoch=params["validate_every"],
-    lr_scheduler=learning_rate,
-    max_grad_norm=1.0,
+    lr_scheduler=partial(learning_rate, params),
+    max_grad_norm=params["max_grad_norm"],
     seed=params["seed"],
 )
 for _ in loop.epochs():
     for windows in loop.batches():
-        loss, tokens = loss_and_tokens(windows)
+        loss, tokens = loss_and_tokens(model, windows)
         loop.step(loss, weight=tokens)  # Every token counts alike, whichever worker has it.
     scores = loop.evaluate(validation, score)
     loop.report(**scores)

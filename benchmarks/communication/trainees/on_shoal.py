@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from task import BATCH, Settings, Task
+from tasks import task_for
 from timed_checks import time_checks
 
 from shoal.trainers import Loop, job_params
@@ -20,6 +20,8 @@ if params.pop("served", False):  # Each block's ranks start from 0, so the worke
         os.environ["RANK"] = "0"
     except FileExistsError:
         os.environ["RANK"] = "1"
+if interfaces := params.pop("interfaces", None):
+    os.environ["GLOO_SOCKET_IFNAME"] = interfaces[int(os.environ["RANK"])]
 if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
     prompt_sum = TransportThread._sum
 
@@ -32,19 +34,20 @@ if delay_s := params.pop("delays_s", {}).get(os.environ["RANK"]):
 if params.pop("time_checks", False):
     time_checks(Path(params["results"], f"{os.environ['RANK']}.checks"))
 
-task = Task(Settings(**params))
+task = task_for(params)
 loop = Loop(
     task.model,
     task.optimizer,
     task,
-    batch_size=BATCH,
+    batch_size=task.settings.batch,
     epochs=task.settings.epochs,
     lr_scheduler=task.schedule,
+    max_grad_norm=task.max_grad_norm,
     collate_fn=tuple,
     seed=task.settings.seed,
 )
 for epoch in loop.epochs():
     for batch in loop.batches():
-        loop.step(task.loss(task.model, batch))
+        loop.step(task.loss(task.model, batch), weight=task.weight(batch))
     if epoch + 1 == task.settings.epochs:  # Before the last checkpoint, which no other contender writes.
         task.finish()

@@ -5,7 +5,7 @@ import os
 import sys
 
 import torch.distributed as dist
-from task import Settings, Task
+from tasks import task_for
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.hierarchical_model_averager import HierarchicalModelAverager
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 WARM_UP_STEPS = 10
 
-task, method, period = Task(Settings(**json.loads(sys.argv[1]))), sys.argv[2], int(sys.argv[3])
+task, method, period = task_for(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])
 dist.init_process_group("gloo")
 # With several buckets in flight, PowerSGD's chained collectives can cross on Gloo.
 buckets = {"bucket_cap_mb": 100} if method == "powersgd" else {"gradient_as_bucket_view": True}
@@ -30,7 +30,7 @@ elif method == "post-local":
     averager = HierarchicalModelAverager({period: task.workers}, WARM_UP_STEPS)
 
 dist.barrier()
-for _ in task.steps(model):
+for _ in task.steps(model, sums_gradients=method in ("ddp", "powersgd")):
     if averager:
         averager.average_parameters(model.parameters())
 if averager:

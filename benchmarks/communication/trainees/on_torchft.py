@@ -7,14 +7,14 @@ import sys
 from datetime import timedelta
 
 import torch
-from task import Settings, Task
+from tasks import task_for
 
 socket.gethostname = lambda: os.environ["OWN_ADDRESS"]  # torchft tells its peers to call this name.
 
 from torchft import Manager, ProcessGroupGloo  # noqa: E402
 from torchft.local_sgd import DiLoCo, LocalSGD  # noqa: E402
 
-task, method, period = Task(Settings(**json.loads(sys.argv[1]))), sys.argv[2], int(sys.argv[3])
+task, method, period = task_for(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])
 torch.distributed.init_process_group("gloo")
 store = torch.distributed.TCPStore(socket.gethostname(), 0, is_master=True, wait_for_workers=False)
 manager = Manager(
