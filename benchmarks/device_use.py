@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.harness import print_table
-from shoal.spec import AUTO_SYNC, default_sync
+from shoal.spec import default_sync
 from shoal.trainers import Loop
 from shoal.trainers.sync import layout
 from shoal.trainers.sync.link_stream import LinkStream
@@ -35,8 +35,14 @@ from tests.support.forked_job import run_forked
 SYNCS = {
     "exact": {},
     "default": default_sync().model_dump(),
-    # Its rounds are held to four steps, or they would depend on the machine's speed.
-    "auto": AUTO_SYNC | {"local_steps": 2, "block_rounds": 2, "max_period": 4, "balance": False},
+    "overlap": {"local_steps": 2, "block_rounds": 2, "overlap": True, "compression": "bf16"},
+    "4 fragments": {
+        "local_steps": 2,
+        "block_rounds": 2,
+        "fragments": 4,
+        "max_period": 4,
+        "compression": "qsgd8",
+    },
 }
 _WIDTH, _LAYERS, _BATCH, _STEPS = 256, 2, 8, 13
 _ROUND_STEPS = 4
@@ -55,10 +61,14 @@ class Use(NamedTuple):
 
 def _caller() -> tuple[str, str]:
     """The file and the function that called torch, or that called the optimiser."""
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name == "__torch_function__" or _INNARDS.search(frame.f_code.co_filename):
+    frame: Any = sys._getframe(1).f_back
+    while frame and (
+        frame.f_code.co_name == "__torch_function__" or _INNARDS.search(frame.f_code.co_filename)
+    ):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_code.co_name
+    return (
+        (frame.f_code.co_filename, frame.f_code.co_name) if frame else ("", "")
+    )  # Gloo's threads have none.
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -115,6 +115,9 @@ def exactly(workers: Any) -> dict[str, int] | None:
 
 
 TransportName = Literal["gloo", "nccl"]
+Compression = Literal["none", "bf16", "qsgd8", "qsgd4", "terngrad", "onebit", "topk", "powersgd"]
+FINE_COMPRESSIONS = ("none", "bf16", "qsgd8")
+"""Those for fragments. A fragment holds a whole round's change, in which a coarser one loses a period's."""
 
 
 class Sync(Section):
@@ -123,7 +126,12 @@ class Sync(Section):
     local_steps: Count = Field(1, description="H: steps between averages in a block.")
     block_rounds: Count = Field(1, description="H_b: block averages between global averages.")
     warmup: float = Field(0, ge=0, le=1, description="The share of all samples trained exactly, first.")
-    overlap: bool = Field(False, description="Train on while the global average travels.")
+    overlap: bool | Literal["auto"] = Field(False, description="Train on while the global average travels.")
+    fragments: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] | None = Field(
+        None,
+        description="Average the weights in this many staggered parts, each while training goes on.",
+        exclude_if=lambda fragments: fragments is None,
+    )
     outer: Literal["average", "bmuf", "diloco"] = Field(
         "average", description="How the mean delta moves the anchor."
     )
@@ -132,7 +140,7 @@ class Sync(Section):
         None, gt=0, description="Lengthen a round to (this / learning rate)² steps."
     )
     max_period: Count = Field(
-        256, ge=2, description="The most steps that `auto` or `qsr_alpha` may put in a round."
+        256, ge=2, description="The most steps that `auto`, `qsr_alpha` or `fragments` may put in a round."
     )
     balance: bool | None = Field(
         None,
@@ -140,7 +148,7 @@ class Sync(Section):
         "a fixed size and fixed periods, so that such a run repeats exactly.",
         exclude_if=lambda balance: balance is None,  # Older clients and replicas refuse a null here.
     )
-    compression: Literal["none", "bf16", "qsgd8", "qsgd4", "terngrad", "onebit", "topk", "powersgd"] = Field(
+    compression: Compression | Literal["auto"] = Field(
         "none", description="How deltas are packed between blocks."
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
@@ -172,6 +180,35 @@ class Sync(Section):
         """What a script with Adam gets. In the default's 8 steps its workers would drift too far apart."""
         return self.model_copy(update={"block_rounds": 2, "correct_adam": True}) if self.is_default else self
 
+    def against_fragments(self, compression: str) -> str | None:
+        """The setting that rules fragments out, if there is one."""
+        if self.overlap is True:
+            return "overlap: they already travel while training goes on"
+        if self.outer != "average":
+            return f"outer: {self.outer}, which needs each average to be of the whole model"
+        if self.staleness:
+            return "staleness: every block takes part in each fragment"
+        if compression not in (*FINE_COMPRESSIONS, "auto"):
+            return f"compression: {compression}, which is too coarse for them. Use bf16 or qsgd8"
+        return None
+
+    @model_validator(mode="after")
+    def _can_carry_out_its_plan(self) -> Self:
+        for name in ("overlap", "fragments", "compression"):
+            if getattr(self, name) == "auto" and not self.auto:
+                raise ValueError(f"{name}: auto needs auto: true, which measures the link")
+        if not isinstance(self.fragments, int):
+            return self
+        if obstacle := self.against_fragments(self.compression):
+            raise ValueError(f"fragments cannot be combined with {obstacle}")
+        least = max(self.fragments, 2)
+        if self.local_steps * self.block_rounds < least and not self.auto:
+            raise ValueError(
+                f"fragments: {self.fragments} needs {least} steps or more between two global averages: "
+                "raise local_steps or block_rounds, or set auto"
+            )
+        return self
+
     @model_validator(mode="after")
     def _takes_local_steps_if_need_be(self) -> Self:
         if self.local_steps * self.block_rounds == 1 and not (self.auto or self.qsr_alpha):
@@ -188,7 +225,13 @@ def default_sync() -> Sync:
     return Sync(local_steps=2, block_rounds=4, warmup=0.05)
 
 
-AUTO_SYNC = {"auto": True, "overlap": True, "compression": "bf16"}
+AUTO_SYNC = {
+    "auto": True,
+    "overlap": "auto",
+    "fragments": "auto",
+    "compression": "auto",
+    "correct_adam": True,
+}
 """What `sync: auto` stands for."""
 
 

@@ -36,8 +36,11 @@ class AddressBook:
             self.raise_if_over(membership)
             return self._entries[membership, key]
 
+    def is_over(self, membership: int) -> bool:
+        return membership < self._current
+
     def raise_if_over(self, membership: int) -> None:
-        if membership < self._current:
+        if self.is_over(membership):
             raise TimeoutError(f"membership {membership} is over")
 
     def retire_before(self, membership: int) -> None:

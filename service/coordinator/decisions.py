@@ -131,7 +131,7 @@ def _may_overlap(training: TrainingController) -> bool:
         len(rounds.open) == 1
         and rounds.open[0].overlaps
         and len(rounds.present) > 1
-        and discipline_for(rounds.sync, training.next_plan()).overlaps
+        and discipline_for(training.next_plan()).overlaps
         and not (training.saver.due or training.saver.held_due or training.staleness.someone_is_back)
         and not _everyone_is_needed(training)
     )

@@ -237,7 +237,9 @@ class TrainingController:
         ledger, rounds = self.state.ledger, self.rounds
         if self.check:
             return self.check.plan(ledger.budget, rounds.dealt, rounds.membership.workers)
-        return self.pacing.plan(ledger, self.desired.batch_size)
+        # A follower's vector is known to fit only at the end of a round, and its slices come one to a round.
+        may_fragment = len(rounds.members) > 1 and not (rounds.followers or self.newcomers)
+        return self.pacing.plan(ledger, self.desired.batch_size, may_fragment=may_fragment)
 
     def deal(self) -> None:
         """Deals the next round, or else sends the workers to scout for it. Either way their scripts run."""

@@ -11,14 +11,14 @@ from typing import Literal
 
 from shoal.protocol.progress import Budget, Progress, Span, Verdicts
 from shoal.protocol.version import PROTOCOL
-from shoal.spec import Goal, Sync, TransportName
+from shoal.spec import Compression, Goal, Sync, TransportName
 
 Activity = Literal[
     "compute", "input", "block_averaging", "global_averaging", "waiting", "evaluation", "checkpoint", "resize"
 ]
 """What a worker's training thread can be doing. `waiting` is for the link and for other blocks."""
 
-Discipline = Literal["exact", "local_sgd", "overlapped", "late"]
+Discipline = Literal["exact", "local_sgd", "overlapped", "fragmented", "late"]
 """When a round closes, and what its commit applies."""
 
 Comparison = Literal["nothing", "networks", "everything"]
@@ -50,6 +50,17 @@ class Membership:
 
 
 @dataclass(frozen=True)
+class Fragments:
+    """How the weights are averaged in parts within a round. Each part leaves once in a period."""
+
+    count: int
+    lag: int
+    """The steps after which a fragment's mean is mixed in."""
+    periods: int
+    """How many periods the round has."""
+
+
+@dataclass(frozen=True)
 class RoundPlan:
     """How a round is to be trained."""
 
@@ -64,10 +75,18 @@ class RoundPlan:
     """A worker's share at the job's smallest size, which is what it is known to have memory for."""
     best_score: float | None = None
     """The score that a reported value must beat for its weights to be kept."""
+    overlap: bool = False
+    compression: Compression = "none"
+    fragments: Fragments | None = None
+
+    @property
+    def period(self) -> int:
+        """The steps between two averages of a weight over all blocks."""
+        return self.local_steps * self.block_rounds
 
     @property
     def steps(self) -> int:
-        return self.local_steps * self.block_rounds
+        return self.period * (self.fragments.periods if self.fragments else 1)
 
 
 # From a worker.
@@ -202,6 +221,10 @@ class Exchanged:
     round: int
     link_s: float = 0
     sent_bytes: int = 0
+    fragment_s: float = 0
+    """The median time on the link of the round's fragments, which `link_s` leaves out."""
+    cpu_s: float = 0
+    """The processor's time that the link's thread has taken in the round."""
 
 
 @dataclass(frozen=True)

@@ -332,11 +332,27 @@ class ModelBlock:
             self.name, rank, message
         )
 
+    def awaits_fragment(self):
+        """Such a round gets no further than the slowest block, until there is a new membership."""
+        order, job = self.inboxes[0][0], self.job
+        if not (isinstance(order, m.Train) and order.plan.fragments):
+            return False
+        assert not self.has_followers, "fragments went to a follower"
+        job.injected.add("fragments")
+        (begun := job.begun.setdefault(order.round, set())).add(self.name)
+        return begun != set(order.membership.blocks) and not all(
+            any(
+                isinstance(one, m.Exchange) and one.membership.number > order.membership.number
+                for one in inbox
+            )
+            for inbox in self.inboxes
+        )
+
     def moves(self):
         moves = [lambda rank=rank: self.deliver(rank) for rank in range(self.size) if self.outboxes[rank]]
         if self.alive and self.job.now >= self.stalled_until:
             moves += [self.answer_roll_call] if self.roll_call else []
-            moves += [self.obey] if all(self.inboxes) and not self.taking else []
+            moves += [self.obey] if all(self.inboxes) and not (self.taking or self.awaits_fragment()) else []
             moves += [self.finish_copy] if self.taking and not self.hung and self.copy_can_finish() else []
             moves += [self.finish_link] if self.link_can_finish() else []
             moves += [self.finish_saving] if self.saving else []
@@ -345,7 +361,7 @@ class ModelBlock:
 
 
 class SimulatedJob:
-    def __init__(self, seed, staleness=0):
+    def __init__(self, seed, staleness=0, fragments=None):
         self.random = rng = random.Random(seed)
         self.staleness = staleness
         self.size = rng.randint(1, 40) + 100 * bool(staleness)
@@ -355,6 +371,8 @@ class SimulatedJob:
         self.thaws = rng.random() < 0.3
         """Whether each epoch trains other parameters."""
         self.joins, self.lateness, self.layouts = set(), set(), {}
+        self.begun = {}
+        """The blocks that have come to each round of fragments."""
         self.minimum = rng.randint(1, 3)
         sync = {
             "local_steps": rng.randint(1, 2),
@@ -366,6 +384,8 @@ class SimulatedJob:
         }
         if staleness:
             sync |= {"staleness": staleness, "local_steps": 2}
+        if fragments:
+            sync |= {"fragments": fragments, "local_steps": 2, "overlap": False}
         self.scores = [rng.randint(1, 4) for _ in range(self.budget.epochs)]
         self.rule = rng.choice([None, None, {"patience": 1}, {"patience": 2}, {"target": 4}])
         self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.size * self.budget.epochs)])
@@ -373,7 +393,7 @@ class SimulatedJob:
         spec = JobSpec(
             command="train",
             workers={"min": self.minimum},
-            sync=sync | {"overlap": rng.random() < 0.5},
+            sync={"overlap": rng.random() < 0.5} | sync,
             checkpoints={"every_s": rng.choice([0.1, 1, 100]), "best": goal},
             stop=self.rule and goal | self.rule,
         )

@@ -99,7 +99,7 @@ class RoundTrainer:
 
     def _begin(self, order: m.Train) -> None:
         self._round = order.round
-        strategy = STRATEGIES[order.discipline](self.exchanger, order.positions[0], self._open_rounds)
+        strategy = STRATEGIES[order.discipline](self.exchanger, order, self._open_rounds)
         self._open_rounds.append(strategy)
         self.in_lockstep = isinstance(strategy, ExactSync) or order.membership.replicas == 1
         self.step_loss = None

@@ -16,9 +16,15 @@ from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.copying import fetching
 from shoal.trainers.engine.script import LoopCursor
+from shoal.trainers.sync import fragments
 from shoal.trainers.sync.block_group import BlockGroup
 
-_WAITING_MODULES = {CoordinatorClient.__module__, BlockGroup.__module__, fetching.__name__}
+_WAITING_MODULES = {
+    CoordinatorClient.__module__,
+    BlockGroup.__module__,
+    fetching.__name__,
+    fragments.__name__,
+}
 """A thread that stays in one of these is waiting for other workers, and is not stuck."""
 _COMPILERS = {"torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler.compiler"}
 """A thread under one of these may wait on one line for as long as another process compiles."""

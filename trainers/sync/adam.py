@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from shoal.protocol.messages import RoundPlan
 from shoal.spec import Sync
 from shoal.trainers.sharding.tensors import local
 from shoal.trainers.step.stepper import Stepper
@@ -63,14 +64,15 @@ class AdamCorrection:
         """The mean gradient's square over the mean of the workers' squares: 1/K for noise, 1 for none."""
         self._stepper = stepper
         self._adams = adams_in(stepper.optimizers.each) if sync.correct_adam else []
-        self._between_blocks = not sync.overlap and sync.compression == "none"
-        """Whether a commit tells the distance from the mean. With overlap or compression it does not."""
+        self._between_blocks = True
+        """Whether a commit tells the distance from the mean. With overlap, fragments or compression, no."""
         self._replicas = 1
         self._in_block, self._in_round = Stretch(), Stretch()
         self._stride = 1
         self._probes: dict[Tensor, Tensor] = {}
 
-    def begin_round(self, replicas: int, parameters: list[Tensor]) -> None:
+    def begin_round(self, plan: RoundPlan, replicas: int, parameters: list[Tensor]) -> None:
+        self._between_blocks = not (plan.overlap or plan.fragments) and plan.compression == "none"
         self._replicas, self.share = replicas, max(self.share, 1 / replicas)
         self._in_block, self._in_round = Stretch(), Stretch()
         self._stride, self._probes = _stride_for(parameters), {}

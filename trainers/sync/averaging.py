@@ -84,6 +84,11 @@ class Averager:
             gather(self._anchor, self.layout.weights)
         self._anchor_is_stale = False
 
+    def anchor_at(self, span: slice) -> Tensor:
+        """The anchor's values for a span of the vector."""
+        assert self._anchor is not None
+        return self._anchor[span.start - self.layout.head.stop : span.stop - self.layout.head.stop]
+
     def refresh(self) -> None:
         """Has the next round take the model as it then stands, into the memory that the anchor has."""
         self._anchor_is_stale, self._start = True, None

@@ -1,7 +1,7 @@
 """Compressors: ways to sum a flat vector of deltas over all blocks in fewer bytes.
 
 A new compressor is a subclass of `Compressor`, an entry in `compressor_for`, and a name in the spec's
-`Sync.compression`. Its `sum` is called again for the same round if a block is lost.
+`Compression`. Its `sum` is called again for the same round if a block is lost.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.spec import Sync
+from shoal.spec import Compression, Sync
 from shoal.trainers.sync.layout import scatter
 from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.transport import Transport
@@ -36,8 +36,10 @@ class Compressor(ABC):
         """
 
 
-def compressor_for(sync: Sync, shapes: list[torch.Size], device: torch.device) -> Compressor:
-    """The spec's compressor, for a vector on this device that is made of tensors of these shapes."""
+def compressor_for(
+    name: Compression, sync: Sync, shapes: list[torch.Size], device: torch.device
+) -> Compressor:
+    """A compressor for a vector on this device that is made of tensors of these shapes."""
     makers: dict[str, Callable[[], Compressor]] = {
         "bf16": Bf16,
         "qsgd8": lambda: Qsgd(bits=8),
@@ -47,7 +49,7 @@ def compressor_for(sync: Sync, shapes: list[torch.Size], device: torch.device) -
         "topk": lambda: TopK(sync.density),
         "powersgd": lambda: PowerSgd(shapes, sync.rank, device),
     }
-    compressor = makers[sync.compression]()
+    compressor = makers[name]()
     compressor.random = torch.Generator(device)
     return compressor
 
@@ -67,18 +69,29 @@ class PackedCompressor(Compressor):
     def unpack(self, packed: Tensor, size: int) -> Tensor: ...
 
     def sum(self, values: Tensor, transport: Transport) -> tuple[Tensor, Tensor]:
-        packed, total = self.pack(values.float()), torch.zeros_like(values)
+        packed, total, own = self.pack(values.float()), None, values
         for piece in transport.all_gather(packed):
-            decoded = self.unpack(piece.to(values.device), len(values))
-            total += decoded
-            if piece is packed:
-                own = decoded.to(values.dtype)
+            decoded = self.unpack(piece.to(values.device), len(values)).to(values.dtype)
+            if piece is packed and self.feedback:
+                own = decoded.clone()
+            total = decoded if total is None else total.add_(decoded)
+        assert total is not None
         return total, own
 
-    def _round(self, scaled: Tensor, levels: int) -> Tensor:
-        """Rounds values within ±`levels` at random, without bias, to codes from 0 to twice `levels`."""
-        noise = torch.rand(scaled.shape, generator=self.random, device=scaled.device)
-        return scaled.nan_to_num_(0).add_(noise).add_(levels).clamp_(0, 2 * levels).to(torch.uint8)
+    def _round(self, buckets: Tensor, steps: Tensor, levels: int) -> Tensor:
+        """Rounds values within ±`levels` steps at random, without bias, to codes from 0 to twice `levels`.
+
+        Drawing a float for each value would take a CPU longer than all the rest. So each value gets a random
+        byte, and its bucket a random fraction that fills the gaps between bytes.
+        """
+        words = torch.empty(buckets.numel() // 8, dtype=torch.int64, device=buckets.device)
+        noise = words.random_(-(2**63), None, generator=self.random).view(torch.uint8).view(buckets.shape)
+        fractions = torch.rand(len(buckets), 1, generator=self.random, device=buckets.device)
+        codes = noise.float()
+        torch.add(fractions.div_(256).add_(levels), codes, alpha=1 / 256, out=codes)
+        codes.addcdiv_(buckets, steps)
+        # A CPU gets from floats to bytes three times as fast by way of 16 bits.
+        return codes.nan_to_num_(levels).clamp_(0, 2 * levels).short().byte().flatten()
 
 
 class Qsgd(PackedCompressor):
@@ -89,13 +102,13 @@ class Qsgd(PackedCompressor):
 
     def pack(self, values: Tensor) -> Tensor:
         buckets = _bucketed(values)
-        steps = buckets.abs().amax(dim=1, keepdim=True) / self._levels
-        codes = self._round(buckets / steps, self._levels)
-        return _join(steps, _pack_bits(codes.flatten()[: len(values)], self._bits))
+        steps = buckets.amax(dim=1).maximum(buckets.amin(dim=1).neg_()).div_(self._levels)
+        codes = self._round(buckets, steps[:, None], self._levels)
+        return _join(steps, _pack_bits(codes[: len(values)], self._bits))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         steps, codes = _split(packed, math.ceil(size / _BUCKET))
-        levels = _bucketed(_unpack_bits(codes, self._bits)[:size].float()).sub_(self._levels)
+        levels = _bucketed(_unpack_bits(codes, self._bits)[:size]).float().sub_(self._levels)
         return levels.mul_(steps[:, None]).flatten()[:size]
 
 
@@ -111,7 +124,8 @@ class TernGrad(PackedCompressor):
             [piece.abs().max().minimum(2.5 * piece.square().mean().sqrt()) for piece in pieces]
         )
         scaled = torch.cat([piece / scale for piece, scale in zip(pieces, scales, strict=True)])
-        return _join(scales, _pack_bits(self._round(scaled.clamp_(-1, 1), 1), 2))
+        codes = self._round(_bucketed(scaled.clamp_(-1, 1)), scales.new_ones(1), 1)
+        return _join(scales, _pack_bits(codes[: len(values)], 2))
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         scales, codes = _split(packed, len(self._sizes))
@@ -222,6 +236,8 @@ def _split(packed: Tensor, floats: int) -> tuple[Tensor, Tensor]:
 
 def _pack_bits(codes: Tensor, bits: int) -> Tensor:
     """A byte holds codes that lie far apart, so that whole rows are shifted at once."""
+    if bits == 8:
+        return codes
     rows = pad(codes, (0, -len(codes) % (8 // bits))).view(8 // bits, -1)
     packed = rows[0].clone()
     for index in range(1, len(rows)):
@@ -230,4 +246,6 @@ def _pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def _unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return packed
     return torch.cat([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.protocol import messages as m
+from shoal.spec import Compression
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.step.stepper import Stepper
@@ -140,7 +141,13 @@ class Exchanger:
         return deltas._replace(share=kept)
 
     def send_deltas(
-        self, deltas: Deltas, membership: m.Membership, position: int, *, keep: bool = False
+        self,
+        deltas: Deltas,
+        membership: m.Membership,
+        position: int,
+        compression: Compression,
+        *,
+        keep: bool = False,
     ) -> None:
         """Unless the deltas are to be kept, the sum takes their place."""
         layout, several = self.averager.layout, len(membership.blocks) > 1
@@ -149,7 +156,7 @@ class Exchanger:
         self._shared_spans = [layout.whole] if several or self._summed else []
         if several:
             seed = self.seeds.of(Purpose.COMPRESSION, position)
-            self.thread_for(membership).sum_deltas(layout, deltas, target, self._residual, seed)
+            self.thread_for(membership).sum_deltas(layout, deltas, target, compression, self._residual, seed)
 
     def drop_residual(self) -> None:
         self._residual = None

@@ -186,6 +186,17 @@ class VectorLayout:
         """The parameters' own memory. It is looked up each time, because FSDP may replace a shard."""
         return [local(parameter) for parameter in self.parameters]
 
+    def weights_in(self, span: slice) -> list[Tensor]:
+        """Views of the weights' rows that lie in a span of the vector."""
+        rows = []
+        for index, part in self._parameters_in(span):
+            weight, start = local(self.parameters[index]), self._starts[index]
+            if part.stop - part.start < weight.numel():
+                row = weight.shape[1:].numel()
+                weight = weight[(part.start - start) // row : (part.stop - start) // row]
+            rows.append(weight)
+        return rows
+
     # Buffers are averaged between two optimisers' turns, when the script may hold a graph that uses them.
     # Autograd would refuse that graph if it noticed the write, which it does not through `data`.
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from shoal.protocol.lanes import Lane, lanes_of
 from shoal.protocol.messages import Exchanged, Membership, NodeUnfit, TransportFailed
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
+from shoal.spec import Compression
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.compression import Compressor, compressor_for
@@ -81,10 +83,11 @@ class TransportThread:
         self._rank = self._ranks[block.name]
         self._lanes = [lane for lane in lanes_of(membership) if lane.carrier(block.size) == block.rank]
         self._transports: dict[Lane, Transport] = {}
-        self._layout: VectorLayout | None = None
+        self._compressors_for: tuple[VectorLayout, Compression] | None = None
         self._compressors: dict[int, Compressor] = {}
         self._staging = torch.empty(0, device="cpu")
-        self._busy_s = 0.0
+        self._busy_s = self._cpu_s = 0.0
+        self._fragments_s: list[float] = []
         self._writing = threading.Lock()
         self._abandoned = False
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -100,19 +103,41 @@ class TransportThread:
             self._tasks.put(partial(self._read_counts, vector[layout.counts_span]))
 
     def sum_deltas(
-        self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
+        self,
+        layout: VectorLayout,
+        deltas: Deltas,
+        target: Stretch,
+        compression: Compression,
+        residual: Stretch | None,
+        seed: int,
     ) -> None:
         """Sums this worker's share of the whole vector. Only the parameters' deltas are compressed."""
         self._follow(None)
-        if self._coordinator.welcome.sync.compression == "none":
+        if compression == "none":
             self._tasks.put(partial(self._sum_span, layout, layout.whole, deltas.share, target))
         else:
-            self._tasks.put(partial(self._sum_compressed, layout, deltas, target, residual, seed))
+            self._tasks.put(
+                partial(self._sum_compressed, layout, deltas, target, compression, residual, seed)
+            )
 
     def on_each_lane(self, task: Callable[[Transport, Fraction, Fraction], None]) -> None:
         """The task gets the lane's transport, and where the lane begins and ends in a vector."""
         self._follow(None)
         self._tasks.put(lambda: [task(self._transports[lane], *self._ends(lane)) for lane in self._lanes])
+
+    def sum_fragment(
+        self, task: Callable[[Transport, Fraction, Fraction], None], then: Callable[[], None]
+    ) -> None:
+        """Like `on_each_lane`, but timed by itself, and followed by a call once the device has the result."""
+
+        def finish() -> None:
+            self._stream.drain()
+            self._fragments_s.append(self._busy_s)
+            self._busy_s = 0
+            then()
+
+        self.on_each_lane(task)
+        self._tasks.put(finish)
 
     def announce(self, round: int) -> None:
         """Tells the coordinator when the sums that have been queued are here."""
@@ -120,8 +145,11 @@ class TransportThread:
         def task() -> None:
             transports = self._transports.values()
             sent_bytes = sum(transport.sent_bytes for transport in transports)
-            self._coordinator.send(Exchanged(self.membership.number, round, self._busy_s, sent_bytes))
-            self._busy_s = 0
+            fragment_s, cpu_s = median(self._fragments_s or [0]), time.thread_time() - self._cpu_s
+            self._coordinator.send(
+                Exchanged(self.membership.number, round, self._busy_s, sent_bytes, fragment_s, cpu_s)
+            )
+            self._busy_s, self._cpu_s, self._fragments_s = 0, self._cpu_s + cpu_s, []
             for transport in transports:
                 transport.sent_bytes = 0
 
@@ -214,7 +242,13 @@ class TransportThread:
         return torch.cat(parts, out=self._staging[:size])
 
     def _sum_compressed(
-        self, layout: VectorLayout, deltas: Deltas, target: Stretch, residual: Stretch | None, seed: int
+        self,
+        layout: VectorLayout,
+        deltas: Deltas,
+        target: Stretch,
+        compression: Compression,
+        residual: Stretch | None,
+        seed: int,
     ) -> None:
         self.residual = None
         for lane in self._lanes:
@@ -223,7 +257,7 @@ class TransportThread:
                 self._sum(layout, layout.head, deltas.share, target, transport)
             samples = None
             for piece in layout.pieces(layout.past_head(span)):
-                compressor = self._compressor_for(layout, piece)
+                compressor = self._compressor_for(layout, compression, piece)
                 # Blocks must round differently, and so must pieces.
                 compressor.random.manual_seed(seed + self._rank + len(self._ranks) * piece.span.start)
                 values = deltas.share.at(piece.span).to(self._block.device)
@@ -247,12 +281,14 @@ class TransportThread:
             self.residual = Stretch.on_host(span, layout.dtype)
         return self.residual
 
-    def _compressor_for(self, layout: VectorLayout, piece: Piece) -> Compressor:
-        if layout is not self._layout:
-            self._layout, self._compressors = layout, {}
+    def _compressor_for(self, layout: VectorLayout, compression: Compression, piece: Piece) -> Compressor:
+        if (layout, compression) != self._compressors_for:
+            self._compressors_for, self._compressors = (layout, compression), {}
         if piece.span.start not in self._compressors:
             sync = self._coordinator.welcome.sync
-            self._compressors[piece.span.start] = compressor_for(sync, piece.shapes, self._block.device)
+            self._compressors[piece.span.start] = compressor_for(
+                compression, sync, piece.shapes, self._block.device
+            )
         return self._compressors[piece.span.start]
 
     def _write(self, target: Stretch, span: slice, values: Tensor) -> None:

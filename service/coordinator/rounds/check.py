@@ -1,8 +1,8 @@
 """What `--check` runs: a few rounds of each kind that the job will meet, around a save and a restore."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shoal.protocol.messages import RoundPlan
+from shoal.protocol.messages import Fragments, RoundPlan
 from shoal.protocol.progress import Budget
 from shoal.spec import JobSpec
 
@@ -20,7 +20,14 @@ class CheckPlan:
         lengthens = sync.auto or sync.qsr_alpha
         if dealt == 0 and (sync.warmup or lengthens):
             return RoundPlan(batch_size)
-        return RoundPlan(batch_size, min(sync.local_steps, 2), 2 if lengthens else min(sync.block_rounds, 2))
+        plan = RoundPlan(batch_size, min(sync.local_steps, 2), 2 if lengthens else min(sync.block_rounds, 2))
+        if plan.steps == 1:
+            return plan
+        # Of what `auto` may choose, overlap takes the most memory.
+        fragments = Fragments(sync.fragments, 1, 2) if isinstance(sync.fragments, int) else None
+        compression = "qsgd8" if sync.compression == "auto" else sync.compression
+        overlap = bool(sync.overlap) and not fragments
+        return replace(plan, overlap=overlap, compression=compression, fragments=fragments)
 
     def restore_due(self, dealt: int, *, over: bool) -> bool:
         return not self.restored and (over or dealt >= _ROUNDS_BEFORE_RESTORE)

@@ -11,7 +11,6 @@ from typing import ClassVar
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Span
 from shoal.protocol.spans import count, cut
-from shoal.spec import Sync
 
 
 @dataclass
@@ -61,6 +60,8 @@ class Round:
     """Whether the survivors train on a lost block's samples in this round, and not in a later one."""
     overlaps: ClassVar[bool] = False
     """Whether the next round, if it overlaps too, may be dealt before this one is committed."""
+    sends_while_training: ClassVar[bool] = False
+    """Whether the link between blocks is at work beside a block's own collectives."""
     splits_optimizer_states: ClassVar[bool] = True
     """Whether workers' optimisers step on different gradients."""
 
@@ -163,10 +164,19 @@ class OverlappedRound(Round):
     """Local SGD in which workers train on while the mean travels."""
 
     discipline = "overlapped"
-    overlaps = True
+    overlaps = sends_while_training = True
 
 
-def discipline_for(sync: Sync, plan: m.RoundPlan) -> type[Round]:
+class FragmentedRound(Round):
+    """Local SGD in which the blocks average one fragment after another by themselves, and all at the end."""
+
+    discipline = "fragmented"
+    sends_while_training = True
+
+
+def discipline_for(plan: m.RoundPlan) -> type[Round]:
     if plan.steps == 1:
         return ExactRound
-    return OverlappedRound if sync.overlap else LocalSgdRound
+    if plan.fragments:
+        return FragmentedRound
+    return OverlappedRound if plan.overlap else LocalSgdRound

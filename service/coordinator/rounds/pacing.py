@@ -1,6 +1,7 @@
 """Plans each round, and measures how fast rounds go."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership, RoundPlan
@@ -42,14 +43,12 @@ class Pacing:
         # A norm that the noise hides altogether means a scale too large to measure.
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
-    def plan(self, ledger: Ledger, wanted_batch_size: int | None) -> RoundPlan:
+    def plan(self, ledger: Ledger, wanted_batch_size: int | None, *, may_fragment: bool = True) -> RoundPlan:
         adaptive = self._spec.adaptive_batch is not None and not isinstance(ledger.budget.order, BatchOrder)
-        local_steps, block_rounds = (1, 1) if self._warming_up(ledger) else self._periods.current
         batch_size = (adaptive and wanted_batch_size) or ledger.budget.batch_size
-        return RoundPlan(
-            batch_size=batch_size,
-            local_steps=local_steps,
-            block_rounds=block_rounds,
+        plan = self._periods.plan(batch_size, may_fragment=may_fragment)
+        return replace(
+            RoundPlan(batch_size) if self._warming_up(ledger) else plan,
             noise_scale=self.noise_scale,
             measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
             speeds=self._stragglers.speeds if self._balances(ledger) else {},

@@ -69,9 +69,11 @@ class Rounds:
 
     def choose_transport(self, plan: m.RoundPlan) -> str | None:
         """Before a round is dealt. NCCL's kernels must not run beside the next round's own collectives."""
-        if self.transport.name == "gloo" or not discipline_for(self.sync, plan).overlaps:
+        if self.transport.name == "gloo" or not discipline_for(plan).sends_while_training:
             return None
-        notice = self.transport.give_up_nccl("their rounds overlap")
+        notice = self.transport.give_up_nccl(
+            "their rounds overlap" if plan.overlap else "they send fragments"
+        )
         self.renumber()
         return notice
 
@@ -88,7 +90,7 @@ class Rounds:
         if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
             largest = max(count(spans) for spans, _ in batches)
             plan = replace(plan, largest_pass=-(-largest * plan.largest_pass // plan.batch_size))
-        round = discipline_for(self.sync, plan)(self.dealt, plan, position, global_steps)
+        round = discipline_for(plan)(self.dealt, plan, position, global_steps)
         self._train(round, ledger, self._shares(ledger, plan, batches))
         self.open.append(round)
         if len(self.open) == 1:
@@ -189,7 +191,10 @@ class Rounds:
             if len(held) == block.size:
                 link_s = max(one.link_s for one in held.values())
                 sent_bytes = sum(one.sent_bytes for one in held.values())
-                self.open[0].exchanged[block.name] = replace(done, link_s=link_s, sent_bytes=sent_bytes)
+                fragment_s = max(one.fragment_s for one in held.values())
+                self.open[0].exchanged[block.name] = replace(
+                    done, link_s=link_s, sent_bytes=sent_bytes, fragment_s=fragment_s
+                )
 
     @property
     def committable(self) -> bool:
@@ -233,6 +238,9 @@ class Rounds:
         if self.open and self.open[-1].can_be_cut_short:
             for block in self.members:
                 block.send(m.CutShort(self.open[-1].number))
+            if self.open[-1].plan.fragments:  # Or the fragments of all the skipped steps would still be sent.
+                self.renumber()
+                self.exchange()
 
     def remove(self, ledger: Ledger, block: BlockHandle) -> int:
         """Goes on without a member. Returns how many samples that leaves to be done again."""

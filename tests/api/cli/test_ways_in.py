@@ -15,6 +15,7 @@ from tests.support.searches import trial
 COMMAND, RECIPE = "command: python train.py", "recipe: image-classification"
 SAME_ORIGIN = {"Origin": "http://testserver"}
 SYNC = "local_steps: 2, block_rounds: 4, warmup: 0.05"
+AUTO = "auto: true, overlap: auto, fragments: auto, compression: auto, correct_adam: true"
 
 # What the spec holds, a field, its value as typed, and the spec with that written in.
 CASES = [
@@ -22,7 +23,7 @@ CASES = [
     ("", "sync.overlap", "on", "sync: {overlap: on}"),
     ("", "sync.compression", "none", "sync: {compression: none}"),
     ("", "sync", "auto", "sync: auto"),
-    ("sync: auto", "sync.rank", "2", "sync: {auto: true, overlap: true, compression: bf16, rank: 2}"),
+    ("sync: auto", "sync.rank", "2", f"sync: {{{AUTO}, rank: 2}}"),
     ("sync: {local_steps: 8}", "sync", "null", "sync:"),
     (f"sync: {{{SYNC}}}", "sync.block_rounds", "1", "sync: {local_steps: 2, block_rounds: 1, warmup: 0.05}"),
     ("workers: {min: 2}", "workers.min", "1", "workers: {min: 1}"),

@@ -67,11 +67,11 @@ def check_outcome(job, status):
     return "rule"
 
 
-def check(seeds, staleness=0):
+def check(seeds, staleness=0, fragments=None):
     """Anchors are compared at every commit, inside the model. Returns the faults, and the endings."""
     injected, endings = set(), set()
     for seed in seeds:
-        job = SimulatedJob(seed, staleness)
+        job = SimulatedJob(seed, staleness, fragments)
         try:
             endings.add(check_outcome(job, job.run()))
         except Exception as error:
@@ -98,3 +98,9 @@ def test_nor_does_any_in_which_rounds_go_on_without_late_blocks(staleness):
     injected, _ = check(range(100), staleness)
     assert {(fault, "late") for fault in FAULTS} | {"merged", "saved without it"} <= injected
     assert ("dropped" in injected) == (staleness != "unbounded")
+
+
+@pytest.mark.slow
+def test_nor_does_any_in_which_blocks_wait_for_each_other_s_fragments():
+    injected, _ = check(range(300), fragments=2)
+    assert {"fragments", "followed"} <= injected

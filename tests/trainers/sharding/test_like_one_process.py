@@ -81,6 +81,7 @@ def test_two_blocks_of_two_through_a_join_a_kill_and_a_pause(tmp_path, kind):
     [
         ("fsdp", {"local_steps": 2, "block_rounds": 2, "outer": "diloco"}),
         ("tensor", {"local_steps": 2, "overlap": True}),
+        ("tensor", {"local_steps": 2, "fragments": 1}),
         pytest.param("pipeline", {"block_rounds": 3}, marks=needs_pipelines),
     ],
 )

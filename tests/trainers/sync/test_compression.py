@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.spec import Sync
+from shoal.spec import Compression, Sync
 from shoal.trainers import Loop
 from shoal.trainers.sync.compression import compressor_for
 from tests.support import toy
@@ -26,9 +26,7 @@ BITS_A_VALUE = {
 
 
 def compressor(name, shapes, **options):
-    made = compressor_for(
-        Sync(local_steps=2, compression=name, **options), list(map(torch.Size, shapes)), torch.device("cpu")
-    )
+    made = compressor_for(name, Sync(**options), list(map(torch.Size, shapes)), torch.device("cpu"))
     made.random.manual_seed(0)
     return made
 
@@ -38,13 +36,14 @@ def noise(size, seed=0):
 
 
 def test_every_compressor_in_the_spec_is_tested_here():
-    assert set(get_args(Sync.model_fields["compression"].annotation)) == {"none", *BITS_A_VALUE}
+    assert set(get_args(Compression)) == {"none", *BITS_A_VALUE}
 
 
 @pytest.mark.parametrize("name", BITS_A_VALUE)
 def test_every_block_gets_the_sum_of_what_all_sent(name):
     def exchange(transport, shapes, values):
-        return compressor(name, shapes).sum(values, transport)
+        total, sent = (made := compressor(name, shapes)).sum(values, transport)
+        return total, sent if made.feedback else compressor(name, shapes).sum(values, ThreadTransport())[0]
 
     with ThreadPoolExecutor(3) as threads:
         for seed in range(8):

@@ -5,6 +5,7 @@ The coordinator's half, in `service/coordinator/rounds/discipline.py`, chooses e
 
 from shoal.protocol import messages as m
 from shoal.trainers.sync.disciplines.exact import ExactSync
+from shoal.trainers.sync.disciplines.fragmented import FragmentedSync
 from shoal.trainers.sync.disciplines.late import LateSync
 from shoal.trainers.sync.disciplines.local_sgd import LocalSgdSync
 from shoal.trainers.sync.disciplines.overlapped import OverlappedSync
@@ -14,5 +15,6 @@ STRATEGIES: dict[m.Discipline, type[SyncStrategy]] = {
     "exact": ExactSync,
     "local_sgd": LocalSgdSync,
     "overlapped": OverlappedSync,
+    "fragmented": FragmentedSync,
     "late": LateSync,
 }

@@ -15,7 +15,7 @@ class LateSync(LocalSgdSync):
         missed, self._open_rounds[:] = cast(list[LocalSgdSync], self._open_rounds[:-1]), [self]
         self._samples, self._replicas = sum(one._samples for one in missed), order.membership.replicas
         self._averager.count_from_anchor()
-        self._averager.adam.begin_round(self._replicas, self._averager.layout.parameters)
+        self._averager.adam.begin_round(self._plan, self._replicas, self._averager.layout.parameters)
 
     def exchange(self, order: m.Exchange) -> None:
         weight, self._contributed = order.late[self._block.name], True
@@ -25,12 +25,14 @@ class LateSync(LocalSgdSync):
             self._averager.sum_weights(self._samples * weight)
         if not weight:
             self._exchanger.drop_residual()
-        self._exchanger.send_deltas(self._exchanger.deltas(), order.membership, self._position)
+        self._exchanger.send_deltas(
+            self._exchanger.deltas(), order.membership, self._position, self._plan.compression
+        )
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:
         assert self.catch_up is not None
         self.catch_up.take()
         # Its distance from the mean is mostly the others' progress, and says nothing of Adam's moments.
-        self._averager.adam.begin_round(self._replicas, self._averager.layout.parameters)
+        self._averager.adam.begin_round(self._plan, self._replicas, self._averager.layout.parameters)
         super().commit(order)

@@ -17,7 +17,9 @@ class LocalSgdSync(SyncStrategy):
         if self._needs_anchor(order.membership):
             self._exchanger.update_layout()
             self._averager.hold_anchor()
-        self._averager.adam.begin_round(order.membership.replicas, self._averager.layout.parameters)
+        self._averager.adam.begin_round(
+            order.plan, order.membership.replicas, self._averager.layout.parameters
+        )
 
     def during_last_backward(self, order: m.Train) -> AbstractContextManager[None]:
         if not self._averages_gradients(order):
@@ -58,7 +60,9 @@ class LocalSgdSync(SyncStrategy):
         if self._contributed:
             with self._exchanger.summing():
                 self._averager.sum_weights(self._samples)
-            self._exchanger.send_deltas(self._exchanger.deltas(), order.membership, self._position)
+            self._exchanger.send_deltas(
+                self._exchanger.deltas(), order.membership, self._position, self._plan.compression
+            )
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:

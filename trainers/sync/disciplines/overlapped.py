@@ -14,7 +14,9 @@ class OverlappedSync(LocalSgdSync):
         if self is self._open_rounds[0]:  # Otherwise the earlier round still needs its layout and anchor.
             super().begin(order)
         else:
-            self._averager.adam.begin_round(order.membership.replicas, self._averager.layout.parameters)
+            self._averager.adam.begin_round(
+                order.plan, order.membership.replicas, self._averager.layout.parameters
+            )
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sends the same sum again, because the weights have moved on.
@@ -24,7 +26,9 @@ class OverlappedSync(LocalSgdSync):
                 self._averager.note_sent()
                 self._deltas, self._contributed = self._exchanger.lasting_deltas(), True
         if self._deltas is not None:
-            self._exchanger.send_deltas(self._deltas, order.membership, self._position, keep=True)
+            self._exchanger.send_deltas(
+                self._deltas, order.membership, self._position, self._plan.compression, keep=True
+            )
         self._exchanger.announce(order)
 
     def commit(self, order: m.Commit) -> None:

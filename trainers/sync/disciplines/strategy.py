@@ -11,10 +11,10 @@ from shoal.trainers.sync.exchange import Exchanger
 class SyncStrategy(ABC):
     """A worker's part in one round, from `Train` to `Commit`. The methods are called in this order."""
 
-    def __init__(self, exchanger: Exchanger, position: int, open_rounds: list["SyncStrategy"]) -> None:
+    def __init__(self, exchanger: Exchanger, order: m.Train, open_rounds: list["SyncStrategy"]) -> None:
         self._exchanger = exchanger
         self._block, self._averager, self._stepper = exchanger.block, exchanger.averager, exchanger.stepper
-        self._position = position
+        self._position, self._plan = order.positions[0], order.plan
         self._open_rounds = open_rounds
         """The worker's uncommitted rounds, oldest first, with this one among them."""
         self._contributed = False

@@ -14,6 +14,9 @@ from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.spec import JobSpec
 
+OVERLAPPING = {"auto": True, "overlap": True, "compression": "bf16"}
+"""What earlier releases stored for `sync: auto`."""
+
 
 class Job:
     def __init__(self, sync, blocks=(1, 1), most=8):
@@ -52,11 +55,11 @@ class Job:
 
 
 def test_auto_stays_exact_where_averaging_costs_next_to_nothing():
-    assert Job("auto").train(10, step_s=(1, 1), link_s=0.01) == (1, 1)
+    assert Job(OVERLAPPING).train(10, step_s=(1, 1), link_s=0.01) == (1, 1)
 
 
 def test_auto_hides_the_link_and_follows_it_through_a_resize():
-    job = Job("auto")
+    job = Job(OVERLAPPING)
     assert job.train(4, link_s=0.25) == (1, 32)
     job.rounds.renumber()
     assert job.train(4, link_s=0.001) == (1, 5)
@@ -67,7 +70,7 @@ def test_auto_without_overlap_pays_for_the_link_in_full():
 
 
 def test_auto_lengthens_the_block_s_own_period():
-    assert Job("auto", blocks=(2, 2)).train(4, link_s=0.12, block_s=0.0007) == (4, 4)
+    assert Job(OVERLAPPING, blocks=(2, 2)).train(4, link_s=0.12, block_s=0.0007) == (4, 4)
 
 
 def test_auto_keeps_between_the_spec_s_periods_and_its_cap():
@@ -82,13 +85,13 @@ def test_the_quadratic_rule_follows_the_rate_once_it_falls():
 
 
 def test_a_job_that_has_trained_locally_is_never_exact_again():
-    job = Job("auto")
+    job = Job(OVERLAPPING)
     assert job.train(6, step_s=(1, 1), link_s=5) == (1, 7)
     assert job.train(10, step_s=(1, 1)) == (1, 2)
 
 
 def test_waiting_for_a_slower_sibling_does_not_lengthen_the_periods():
-    assert Job("auto", blocks=(2, 2)).train(10, step_s=(1, 1), sibling_s=0.1) == (1, 1)
+    assert Job(OVERLAPPING, blocks=(2, 2)).train(10, step_s=(1, 1), sibling_s=0.1) == (1, 1)
 
 
 def test_a_slow_block_is_dealt_fewer_steps_while_it_is_slow():
