@@ -82,10 +82,13 @@ class Worker(Reply):
 
 
 class Periods(Reply):
-    """The periods of hierarchical local SGD. 1 and 1 is exact synchronous training."""
+    """The periods of hierarchical local SGD, and how averages travel. 1 and 1 is exact training."""
 
     local_steps: int
     block_rounds: int
+    overlap: bool = False
+    fragments: int | None = None
+    compression: str = "none"
 
 
 class Job(Reply):
@@ -104,7 +107,7 @@ class Job(Reply):
     epoch: int | None = Field(None, description="How many epochs are complete.")
     epochs: int | None = None
     batch_size: int | None = Field(None, description="The global batch in force.")
-    sync: Periods | None = Field(None, description="The periods in force.")
+    sync: Periods | None = Field(None, description="The plan in force.")
     samples_per_s: float | None = None
     time_left_s: float | None = None
     time_s: dict[str, float] = Field({}, description="Its workers' seconds by activity, over all attempts.")

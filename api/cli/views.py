@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from shoal.api.cli.output import format_fields, format_metrics, format_table
 from shoal.api.formats import format_log, short_id
 from shoal.text import counted, format_bytes, format_duration, time_shares
-from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine
+from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine, Periods
 
 _MOST_EVENTS_SHOWN = 30
 _MOST_WARNINGS_SHOWN = 10
@@ -36,6 +36,16 @@ def format_range(job: Job) -> str:
     workers = job.spec.workers
     fixed = workers.min == workers.max or not job.spec.elastic
     return str(workers.min) if fixed else f"{workers.min} to {workers.max}"
+
+
+def _format_plan(sync: Periods) -> str:
+    parts = [
+        f"local_steps {sync.local_steps}, block_rounds {sync.block_rounds}",
+        "overlap" if sync.overlap else "",
+        f"fragments {sync.fragments}" if sync.fragments else "",
+        f"compression {sync.compression}" if sync.compression != "none" else "",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def format_speed(job: Job) -> str:
@@ -112,7 +122,7 @@ def _fields(job: Job) -> dict[str, object]:
         job.unit: f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,
         "epochs": f"{job.epoch} of {job.epochs}" if job.epochs else None,
         "batch": job.batch_size,
-        "sync": job.sync and f"local_steps {job.sync.local_steps}, block_rounds {job.sync.block_rounds}",
+        "sync": job.sync and _format_plan(job.sync),
         "speed": format_speed(job),
         "time left": format_duration(job.time_left_s) if job.time_left_s else None,
         "time spent": ", ".join(f"{name} {share:.0%}" for name, share in time_shares(job.time_s)),

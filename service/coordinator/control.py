@@ -194,6 +194,9 @@ class TrainingStatus:
     """Between blocks, in this attempt's committed rounds."""
     unit: Literal["samples", "steps"] = "samples"
     """What positions count. A script without a session counts steps of its own, as batches of one."""
+    overlap: bool = False
+    fragments: int | None = None
+    compression: str = "none"
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,9 @@ class TrainingStatus:
     batch_size: int
     local_steps: int
     block_rounds: int
+    overlap: bool = False
+    fragments: int | None = None
+    compression: str = "none"
     samples_per_s: float | None = None
     noise_scale: float | None = None
     holding: str | None = None
