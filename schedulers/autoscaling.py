@@ -54,7 +54,8 @@ def nodes_wanted(
         sizes[job.id] += count
         used[job.tenant] = used[job.tenant].plus(job.worker, count)
 
-    jobs = sorted(snapshot.jobs, key=lambda job: job.submitted_at_s)
+    # A new node would not have a site's data.
+    jobs = sorted((job for job in snapshot.jobs if not job.sites), key=lambda job: job.submitted_at_s)
     short = [j for j in jobs if not sizes[j.id] or allocation.grants[j.id].limited_by is Cause.CAPACITY]
     for job in short:
         if not sizes[job.id] and min(allowed(job), available(job, job.min_workers)) >= job.min_workers:

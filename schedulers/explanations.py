@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import Allocation, Fairness
+from shoal.schedulers.allocation.sites import sites_without_room
 from shoal.schedulers.estimates.work import WorkLeft
 from shoal.schedulers.plan import Cause, JobPlan
 from shoal.schedulers.resources import Resources, describe
@@ -58,6 +59,8 @@ class Explainer:
         return cause, f"Waiting for {counted(job.min_workers, 'worker')}{blocks}: {because}."
 
     def _in_blocks(self, job: Job) -> str:
+        if job.sites:
+            return f", at {counted(len(job.sites), 'site')}"
         if not job.sharded:
             return ""
         return f", in blocks of {job.stride} on {counted(len(self._eligible.shapes[job.id]), 'node')} each"
@@ -68,6 +71,9 @@ class Explainer:
         if grant.limited_by is Cause.CEILING or tenant.ceiling.left(used).fits(job.worker) < needed - size:
             ceiling = describe(tenant.ceiling)
             return Cause.CEILING, f"tenant {tenant.id} uses {describe(used)}, and its ceiling is {ceiling}"
+        if total < needed and job.sites:
+            lacking = sites_without_room(job, self._eligible.nodes[self._eligible.kind[job.id]])
+            return Cause.CAPACITY, f"no open node suits it at {', '.join(lacking)}"
         if total < needed:
             room = counted(total // job.stride, "such block" if job.sharded else "worker")
             return Cause.CAPACITY, f"the open nodes that suit it hold only {room}"

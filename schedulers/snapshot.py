@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shoal.schedulers.resources import Quota, Resources
+from shoal.spec import SITE_LABEL
 
 Layout = Mapping[str, int]
 """Workers by node id. Only the block of a rigid or a sharded job names more than one node."""
@@ -116,6 +117,7 @@ class Job:
     worker: Resources = field(default=Resources(cpus=1))
     per_block: int | None = None
     sharded: bool = False  # Every block has exactly `per_block` workers, and may span nodes.
+    sites: tuple[str, ...] = ()  # It is federated: it counts as sharded, with a block on a node of each site.
     elastic: bool = True  # If not, the job is rigid: it is one block, of a fixed size.
     gpu_type: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -173,6 +175,7 @@ class Job:
             (self.allow_spot or not node.spot)
             and (self.gpu_type is None or self.gpu_type == node.gpu_type)
             and self.labels.items() <= node.labels.items()
+            and (not self.sites or (isinstance(node, Node) and node.labels.get(SITE_LABEL) in self.sites))
         )
 
 

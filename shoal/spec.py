@@ -14,6 +14,8 @@ MAX_WORKERS = 100_000
 MAX_PRIORITY = 10**6
 FIXED_SIZE_ADVICE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
 """For messages. A job does not record whether it came from a file or from `shoal run`."""
+SITE_LABEL = "shoal/site"
+"""The label by which a node says which site's data it holds."""
 
 Mode = Literal["min", "max"]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
@@ -301,6 +303,27 @@ class StartFrom(Section):
         return self
 
 
+class Federated(Section):
+    """Federated averaging: each site trains on data that it alone has, and an epoch is one round."""
+
+    sites: list[
+        Annotated[str, Field(pattern="^[A-Za-z0-9]([A-Za-z0-9_.-]*[A-Za-z0-9])?$", max_length=63)]
+    ] = Field(min_length=1, max_length=1000, description=f"Values of the nodes' label `{SITE_LABEL}`.")
+    fraction: float = Field(1, gt=0, le=1, description="The share of the sites that train in a round.")
+    local_epochs: Count = Field(1, description="The passes that a site makes over its data in a round.")
+
+    @property
+    def sites_per_round(self) -> int:
+        return max(1, int(self.fraction * len(self.sites) + 0.5))
+
+    @field_validator("sites")
+    @classmethod
+    def _each_once(cls, sites: list[str]) -> list[str]:
+        if twice := [site for site in sites if sites.count(site) > 1]:
+            raise ValueError(f"{twice[0]} is listed twice")
+        return sites
+
+
 class JobSpec(Section):
     """A job. Only the command or the recipe is required."""
 
@@ -344,6 +367,7 @@ class JobSpec(Section):
         exclude_if=lambda given: given,  # Release 0.1.0 refuses the field.
     )
     sync: Sync = Field(default_factory=default_sync)
+    federated: Federated | None = Field(None, exclude_if=lambda federated: federated is None)
     adaptive_batch: AdaptiveBatch | None = None
     stop: StopRule | None = None
     checkpoints: Checkpoints = Field(default_factory=Checkpoints)
@@ -355,7 +379,7 @@ class JobSpec(Section):
     def size(self) -> Workers:
         """The workers that the job is scheduled for. A check gets at most two, or two sharded blocks."""
         workers = self.workers
-        if not self.check:
+        if not self.check or self.federated:
             return workers
         most = workers.max if self.elastic else workers.min
         if workers.sharded:
@@ -434,6 +458,35 @@ class JobSpec(Section):
             )
         if both := sorted(self.env.keys() & set(self.secrets)):
             raise ValueError(f"{both[0]} is in both env and secrets")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_federated(self) -> Self:
+        """Also fills in the job's size, and leaves the default's warm-up and periods out of `sync`."""
+        if not self.federated:
+            return self
+        sync = Sync(outer=self.sync.outer, transport=self.sync.transport)
+        given = {
+            "a recipe": self.recipe,
+            "`elastic: false`": not self.elastic,
+            "`workers.sharded`": self.workers.sharded,
+            "`adaptive_batch`": self.adaptive_batch,
+        }
+        if not self.sync.is_default:
+            given |= {f"`sync.{name}`": getattr(self.sync, name) != value for name, value in sync}
+        if refused := [name for name, value in given.items() if value]:
+            raise ValueError(f"a federated job cannot have {' or '.join(refused)}")
+        workers = self.workers.model_copy()
+        size = len(self.federated.sites) * (workers.per_block or 1)
+        for bound in ("min", "max"):
+            if bound in workers.model_fields_set and getattr(workers, bound) != size:
+                raise ValueError(
+                    f"a federated job has `workers.per_block` workers at each site, {size} in all, "
+                    f"so `workers.{bound}` cannot be {getattr(workers, bound)}"
+                )
+            object.__setattr__(workers, bound, size)
+        object.__setattr__(self, "workers", workers)
+        object.__setattr__(self, "sync", sync)
         return self
 
     @model_validator(mode="after")

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from shoal.protocol.worker_settings import PARAMS_READ, read_worker_settings
 from shoal.reporting import checked_values
 from shoal.trainers import arguments, frameworks
+from shoal.trainers.data.sites import at_site
 from shoal.trainers.data.source import source_for
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.session import Session
@@ -50,7 +51,8 @@ class Loop:
 
     Args:
         optimizer: One, or a list. Several networks go in as one `ModuleDict`.
-        dataset: Has a length and samples by index, or is a stream. It is the same on every worker.
+        dataset: Has a length and samples by index, or is a stream. It is the same on every worker, unless
+            the job is federated.
         batch_size: The global batch, whatever the number of workers.
         epochs, steps, samples: The budget, of which one is given. A step is `batch_size` samples.
         steps_per_epoch: Makes an epoch this many steps. The order of samples carries on across epochs.
@@ -111,6 +113,7 @@ class Loop:
             drop_last=drop_last,
             processes=loader_workers,
         )
+        source = at_site(source, seed, read_worker_settings())
         self.params = job_params()
         self.device = frameworks.device()
         stages = None if pipeline is None else workers_along(pipeline)

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
+from itertools import chain
 
 from shoal.schedulers.allocation.shapes import Shape, block_shape, nodes_to_come, room_in_blocks, whole_blocks
+from shoal.schedulers.allocation.sites import room_at_vacant_sites, sites_without_room
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Layout, Node, Snapshot
 
@@ -18,7 +20,7 @@ class EligibleNodes:
         kinds: dict[Hashable, int] = {}
         for job in snapshot.jobs:
             needs = job.worker, job.gpu_type, job.allow_spot, frozenset(job.labels.items()), job.avoided
-            self.kind[job.id] = kind = kinds.setdefault(needs, len(kinds))
+            self.kind[job.id] = kind = kinds.setdefault((needs, job.sites), len(kinds))
             if kind == len(self.nodes):
                 nodes = [
                     n for n in snapshot.nodes if not (n.closed or n.id in job.avoided) and job.accepts(n)
@@ -43,6 +45,8 @@ class EligibleNodes:
         kind = self.kind[job.id]
         if not job.sharded:
             return self._totals[kind]
+        if job.sites:
+            return (len(job.sites) - len(sites_without_room(job, self.nodes[kind]))) * job.stride
         if (key := (kind, self.shapes[job.id])) not in self._in_blocks:
             self._in_blocks[key] = room_in_blocks(key[1], self._slots[kind], self._totals[kind])
         return self._in_blocks[key]
@@ -67,6 +71,7 @@ class NodeClaims:
         self.by_job: dict[str, Counter[str]] = {job.id: Counter() for job in snapshot.jobs}
         self.blocks: dict[str, list[Layout]] = {job_id: [] for job_id in eligible.shapes}  # If sharded.
         self._kind, self._shapes = eligible.kind, eligible.shapes
+        self._nodes = {node.id: node for node in snapshot.nodes}
         self._free = {node.id: node.capacity for node in snapshot.nodes}  # Not claimed.
         self._idle = dict(self._free)  # Neither claimed nor under a present block.
         self._own: dict[str, dict[str, int]] = {}  # Each job's present places, not yet claimed again.
@@ -201,7 +206,9 @@ class NodeClaims:
                     for node, slots in idle.items()
                 }
                 displacing = {node: -slots for node, slots in idle.items()} if shielded is not None else None
-                for layout in whole_blocks(shape, room, missing, displacing):
+                held = chain(self.blocks[job.id], map(self._own_blocks[job.id].__getitem__, own), new)
+                usable = room_at_vacant_sites(job, room, self._nodes, held)
+                for layout in whole_blocks(shape, usable, missing, displacing):
                     new.append(layout)
                     taken.update(layout)
         return own, new

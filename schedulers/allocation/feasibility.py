@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from shoal.schedulers.allocation.shapes import block_shape, nodes_to_come, room_in_blocks
+from shoal.schedulers.allocation.sites import sites_without_room
 from shoal.schedulers.resources import Resources, describe
 from shoal.schedulers.snapshot import Job, Node, Pool, Tenant
+from shoal.spec import SITE_LABEL
 from shoal.text import counted
 
 
@@ -23,6 +25,8 @@ def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Poo
     if not kinds:
         return None
 
+    if job.sites:
+        return _refusal_by_sites(job, nodes)
     suitable = [(kind, count) for kind, count in kinds if job.accepts(kind)]
     if not suitable:
         return f"The job needs {_constraints(job)}; the cluster has none among {_count_nodes(kinds)}."
@@ -43,6 +47,16 @@ def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Poo
                 f"but there is room for {blocks} on {_count_nodes(suitable)}."
             )
     return None
+
+
+def _refusal_by_sites(job: Job, nodes: Sequence[Node]) -> str | None:
+    if not (lacking := sites_without_room(job, nodes)):
+        return None
+    site = lacking[0]
+    if not any(node.labels.get(SITE_LABEL) == site for node in nodes):
+        return f"Site {site} has no node: none has the label {SITE_LABEL}={site}."
+    block = f"{counted(job.stride, 'worker')} of {describe(job.worker)}"
+    return f"Site {site} needs {_constraints(job)} that holds {block}, and has none."
 
 
 def _count_nodes(kinds: list[tuple[Node | Pool, int]]) -> str:

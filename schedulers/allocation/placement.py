@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import Allocation
 from shoal.schedulers.allocation.shapes import whole_blocks
+from shoal.schedulers.allocation.sites import room_at_vacant_sites
 from shoal.schedulers.resources import ROUNDING
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
 
@@ -93,6 +94,7 @@ class _Placer:
         self.placed = {job.id: PlacedBlocks() for job in snapshot.jobs}
         self.pinned: set[str] = set()  # The jobs that lie on their claims, and may not be moved.
         self._snapshot, self._eligible, self._best_fit = snapshot, eligible, best_fit
+        self._nodes = {node.id: node for node in snapshot.nodes}
         self._row = {node.id: row for row, node in enumerate(snapshot.nodes)}
         self._free = np.array([node.capacity for node in snapshot.nodes], dtype=float).reshape(-1, 3).T.copy()
         self._is_eligible = np.zeros((len(eligible.nodes), len(snapshot.nodes)), dtype=bool)
@@ -136,7 +138,8 @@ class _Placer:
         """Adds to a sharded job as many blocks as there is room for, up to `count` workers."""
         slots, nodes = self._slots(job), self._snapshot.nodes
         room = {nodes[row].id: int(slots[row]) for row in np.flatnonzero(slots > 0)}
-        for layout in whole_blocks(self._eligible.shapes[job.id], room, count // job.stride):
+        usable = room_at_vacant_sites(job, room, self._nodes, self.placed[job.id].layouts)
+        for layout in whole_blocks(self._eligible.shapes[job.id], usable, count // job.stride):
             self.start(job, layout)
 
     def choose_nodes(self, job: Job, count: int) -> Layout:

@@ -19,6 +19,8 @@ Place = TypeVar("Place")
 
 def block_shape(job: Job, nodes: Sequence[int], to_come: Sequence[int] = ()) -> Shape:
     """Equal parts on the fewest nodes, or else unequal ones. A node is given as its room in workers."""
+    if job.sites:
+        return (job.stride,)
     if job.blocks:
         return tuple(sorted(job.blocks[0].layout.values(), reverse=True))
     for shapes in (_equal_parts, _largest_parts):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Literal
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import SiteOrder
 from shoal.protocol.version import PROTOCOL
 from shoal.service.coordinator import decisions
 from shoal.service.coordinator import supervision as s
-from shoal.service.coordinator.block import KILL_GRACE_S, BlockHandle, SupervisorHandle, WorkerHandle
+from shoal.service.coordinator.block import KILL_GRACE_S, BlockHandle, Site, SupervisorHandle, WorkerHandle
 from shoal.service.coordinator.block_failures import BlockFailures
 from shoal.service.coordinator.boundary.saving import Seal
 from shoal.service.coordinator.control import (
@@ -76,6 +77,8 @@ class Attempt:
                 self._settings, hello.budget, self._blocks, self._outbox, self._seal, self._alarm
             )
             self._training.desired = self._desired
+        if isinstance(order := hello.budget.order, SiteOrder):
+            block.site = block.site or Site(order.site, hello.budget.dataset_size)
         first = next((other for other in self._live if other.workers and not other.out), block)
         leads = first is block and not self._training.rounds.members
         spec, refusal = self._settings.spec, self._refusal(hello, block, self._training)
@@ -88,7 +91,10 @@ class Attempt:
             return f"the script's Shoal speaks protocol {hello.protocol}, and the cluster's speaks {PROTOCOL}"
         if hello.rank in block.workers:
             return "a job has one Loop in each worker, and this is a second"
-        for name, jobs in vars(training.state.ledger.budget).items():
+        expected = vars(training.state.ledger.budget)
+        if block.site:
+            expected = expected | {"dataset_size": block.site.size, "order": hello.budget.order}
+        for name, jobs in expected.items():
             if (own := getattr(hello.budget, name)) != jobs:
                 return f"this worker's Loop has {name}={own}, and another's has {name}={jobs}"
         return None

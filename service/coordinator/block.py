@@ -5,7 +5,7 @@ import signal
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shoal.protocol.messages import Leave, Stop, ToWorker
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
@@ -28,6 +28,13 @@ _CAUSED_BY_SIGTERM = re.compile(
 
 WorkerId = tuple[str, int]
 """A worker, by its block's name and its rank."""
+
+
+class Site(NamedTuple):
+    """Where a federated job's block is, and how many samples it has found there."""
+
+    name: str
+    size: int
 
 
 @dataclass
@@ -101,6 +108,7 @@ class BlockHandle:
     size: int
     workers: dict[int, WorkerHandle] = field(default_factory=dict)
     sharded: bool = False
+    site: Site | None = None
     supervisors: dict[int, SupervisorHandle] = field(default_factory=dict)
     exits: list[int] = field(default_factory=list)
     """Ranks, in the order in which their commands ended."""

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from shoal.protocol import divergence
 from shoal.protocol import messages as m
 from shoal.protocol.lanes import lanes_of
+from shoal.protocol.ledger import SiteLedger
 from shoal.protocol.progress import Budget
 from shoal.service.coordinator import control
 from shoal.service.coordinator.block import BlockHandle
@@ -24,6 +25,7 @@ from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.check import CheckPlan
 from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.scouting import Scouting
+from shoal.service.coordinator.rounds.sites import SiteRound, SiteRounds, one_for_each_vacant_site, site_plan
 from shoal.service.coordinator.rounds.staleness import Alarm, Staleness
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
@@ -78,7 +80,7 @@ class TrainingController:
         self.position_known = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
-        self.rounds = Rounds(sync)
+        self.rounds = SiteRounds(sync) if spec.federated else Rounds(sync)
         self._scouting = Scouting()
         self._scouted = False
         """Whether the next round has had to wait for scouting, which counts towards its time."""
@@ -91,7 +93,7 @@ class TrainingController:
         self.check = CheckPlan(spec) if spec.check else None
         self.desired = control.DesiredState(spec.size.min)
         self._departed: list[BlockHandle] = []
-        self.waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock)
+        self.waiting = WorkerWait(self.rounds, self.pacing, self.events, outbox.clock, spec.federated)
         self.copying = StateCopying(self.rounds, self.events, outbox.clock)
         # What the present phase waits for.
         self._transfer = _StateTransfer(since=0)
@@ -159,7 +161,7 @@ class TrainingController:
     def note_report(self, block: BlockHandle, report: m.Report) -> None:
         # Before it is a member, a worker has only its script's initial weights to report on.
         if block in self.rounds.members or block.out == "finishing":
-            self.state.curves.note_report(block.name, report)
+            self.state.curves.note_report(block.name, report, block.site.size if block.site else 1)
         if report.weights_held and block in self.rounds.members:
             self.saver.best.note_held(HeldWeights(block, self.state.ledger.epoch, report))
 
@@ -235,6 +237,8 @@ class TrainingController:
 
     def next_plan(self) -> m.RoundPlan:
         ledger, rounds = self.state.ledger, self.rounds
+        if isinstance(ledger, SiteLedger):
+            return site_plan(ledger, check=bool(self.check))
         if self.check:
             return self.check.plan(ledger.budget, rounds.dealt, rounds.membership.workers)
         # A follower's vector is known to fit only at the end of a round, and its slices come one to a round.
@@ -245,7 +249,12 @@ class TrainingController:
         """Deals the next round, or else sends the workers to scout for it. Either way their scripts run."""
         if warning := self.saver.best.warning_if_lost():
             self.events.once("warning", warning)
-        ledger, plan, workers = self.state.ledger, self.next_plan(), self.rounds.membership.replicas
+        ledger, workers = self.state.ledger, self.rounds.membership.replicas
+        if isinstance(ledger, SiteLedger):
+            workers = self.rounds.members[0].size  # Each site has batches of its own.
+            for site in filter(None, (block.site for block in self.rounds.members)):
+                ledger.enrol(site.name, site.size)
+        plan = self.next_plan()
         if ledger.budget.batch_norm_1d and workers > 1 and plan.batch_size < 2 * workers:
             self.events.once("warning", spec_warnings.IDLE_WORKERS)
         if ledger.budget.grain > 1 and (runs := -(-plan.batch_size // ledger.budget.grain)) < workers:
@@ -274,6 +283,8 @@ class TrainingController:
             state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
         self.staleness.note_commit(round, state.ledger)
         state.note_late(self.rounds.late.values())
+        for warning in round.warnings() if isinstance(round, SiteRound) else ():
+            self.events.add("warning", warning)
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
         self._charge_departures(self.pacing.note_commit(round, self.rounds.membership))
         if not self.rounds.open:
@@ -312,7 +323,8 @@ class TrainingController:
     @property
     def newcomers(self) -> list[BlockHandle]:
         blocks, members = self.blocks.values(), self.rounds.members
-        return [block for block in blocks if block.ready and not block.retiring and block not in members]
+        ready = [block for block in blocks if block.ready and not block.retiring and block not in members]
+        return one_for_each_vacant_site(ready, members) if self._spec.federated else ready
 
     def _held_up_since(self, *, restoring: bool = False) -> float:
         """When a transfer's cost began. It includes a wait for workers, unless the job has yet to train."""

@@ -1,6 +1,7 @@
 """Converts rows and specs into the scheduler's types."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import reduce
 
 from shoal import schedulers, wire
@@ -45,7 +46,7 @@ def with_default_gpus(spec: JobSpec, cluster: tables.Cluster, nodes: Collection[
 
 def request(job_id: str, spec: JobSpec) -> schedulers.Job:
     """The scheduler's view of a job, from its spec alone."""
-    return schedulers.Job(
+    job = schedulers.Job(
         id=job_id,
         tenant=spec.tenant,
         priority=spec.priority,
@@ -62,6 +63,9 @@ def request(job_id: str, spec: JobSpec) -> schedulers.Job:
         local_steps=spec.sync.local_steps,
         block_rounds=spec.sync.block_rounds,
     )
+    if spec.federated:
+        return replace(job, sites=tuple(spec.federated.sites), sharded=True, per_block=job.per_block or 1)
+    return job
 
 
 def tenant(row: tables.Tenant) -> schedulers.Tenant:

@@ -33,6 +33,8 @@ def _about_fixed_size(spec: JobSpec) -> Iterator[str]:
 
 
 def _about_sync(spec: JobSpec) -> Iterator[str]:
+    if spec.federated:  # It is refused whatever would do nothing.
+        return
     sync, one_block = spec.sync, not spec.elastic or spec.workers.max == spec.workers.per_replica
     for name, cause in _unused_sync_fields(sync, one_block=one_block).items():
         if _changed(sync, name) and getattr(sync, name) is not False:

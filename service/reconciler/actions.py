@@ -14,6 +14,7 @@ from shoal.service.db import tables
 from shoal.service.jobs import starting_weights
 from shoal.service.runtime.interface import Assignment, BlockOrder, ClusterView, Runtime, WorkerShape
 from shoal.service.tenants import tenant_secrets
+from shoal.spec import SITE_LABEL
 
 Calls = dict[str, Callable[[], None]]
 """Calls to the runtime, by their purpose."""
@@ -70,6 +71,7 @@ def _calls_for_job(
                 search_id=search_id,
                 unpassed_params=placeholders.unpassed(job.spec) if search_id else [],
                 first_workers=job.first_workers,
+                site=rows.nodes[block.nodes[0]].offer.labels[SITE_LABEL] if job.spec.federated else None,
             )
             calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)
     return calls

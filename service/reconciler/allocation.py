@@ -150,7 +150,7 @@ def _move_to_idle_blocks(rows: ActiveRows, waiting: list[tables.Assignment]) -> 
     for job_id, node in dict.fromkeys((one.job_id, one.nodes[0]) for one in waiting):
         job = rows.jobs[job_id]
         group = [one for one in rows.assignments(job, "wanted") if node in one.nodes]
-        if not group or any(one.block_id or set(one.nodes) != {node} for one in group):
+        if job.spec.federated or not group or any(one.block_id or set(one.nodes) != {node} for one in group):
             continue
         planned, request = rows.nodes[node].offer, scheduler_inputs.request(job.id, job.spec)
         workers = sum(len(one.nodes) for one in group)

@@ -73,6 +73,8 @@ class Assignment:
     """A trial's parameters that no placeholder passes to its script."""
     first_workers: int | None = None
     """The job's `workers.min` at its first start. By default, the spec's."""
+    site: str | None = None
+    """In a federated job, the site of the block's node."""
 
     @property
     def block_is_world(self) -> bool:

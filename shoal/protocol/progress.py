@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shoal.spec import Federated
+
 Span = tuple[int, int]
 """A half-open range of positions in an epoch. The worker's source of samples says what is at a position."""
 
@@ -25,6 +27,16 @@ class BatchOrder:
 
 
 @dataclass(frozen=True)
+class SiteOrder:
+    """The job is federated. The budget's sizes are then those of this site's own data."""
+
+    site: str
+    seed: int
+    """It draws each round's sites."""
+    federated: Federated
+
+
+@dataclass(frozen=True)
 class Budget:
     """The training that a script declares. A size of 0 is one that only reading the data can tell."""
 
@@ -35,7 +47,7 @@ class Budget:
     unit: Literal["samples", "steps", "epochs"] = "samples"
     steps_per_epoch: int | None = None
     """Without it, an epoch is a pass."""
-    order: ShardOrder | BatchOrder | None = None
+    order: ShardOrder | BatchOrder | SiteOrder | None = None
     optimizers: int = 1
     batch_norm: bool = False
     """Whether the model has BatchNorm, which may be unable to train on a lone sample."""
@@ -92,6 +104,17 @@ class StreamProgress:
 
 
 @dataclass(frozen=True)
+class SiteProgress:
+    """How far one site of a federated job has come."""
+
+    size: int
+    """The samples in a pass over its data."""
+    trained: int = 0
+    missed: int = 0
+    """The samples that it did not train on, in rounds that it was drawn for."""
+
+
+@dataclass(frozen=True)
 class Progress:
     """The ledger as of a commit."""
 
@@ -104,6 +127,7 @@ class Progress:
     epoch_start: tuple[int, int] = (0, 0)
     """The samples and the steps before this epoch."""
     stream: StreamProgress = field(default_factory=StreamProgress)
+    sites: dict[str, SiteProgress] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

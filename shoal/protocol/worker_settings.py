@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, JsonValue
 
 from shoal.protocol.version import PROTOCOL, ProtocolMismatch, describe_mismatch
+from shoal.spec import Federated
 
 VARIABLE = "SHOAL_WORKER"
 """Names a JSON file of `WorkerSettings`, readable by its owner alone."""
@@ -43,6 +44,9 @@ class WorkerSettings(BaseModel):
     """The job's `workers.min` at its first start, by which a framework's own batch is multiplied."""
     elastic: bool = True
     sharded: bool = False
+    federated: Federated | None = None
+    site: str | None = None
+    """In a federated job, the site whose data this worker's node holds."""
     output_scratch: Path | None = None
     """Where the record of what has been stored from `output_dir` is kept; by default, in its parent."""
     work_dir: Path | None = None

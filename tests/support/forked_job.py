@@ -104,13 +104,14 @@ class ForkedJob(Poller):
         for port in self._ports.values():
             port.close()
 
-    def add(self, size=1, *arguments, storage=None):
+    def add(self, size=1, *arguments, storage=None, site=None):
         """Starts a block, whose script may get other arguments than the job's, or its node other storage."""
         block = f"b{self.settings.attempt}.{next(self._numbers)}"
         (self.folder / block).mkdir(parents=True)
         self._ports[block] = reserve_port("127.0.0.1")
         self.processes[block] = [
-            self._start(block, rank, size, arguments or self._arguments, storage) for rank in range(size)
+            self._start(block, rank, size, arguments or self._arguments, storage, site)
+            for rank in range(size)
         ]
         self.until(lambda status: any(one.block == block for one in status.blocks) or status.outcome)
         return block
@@ -129,7 +130,7 @@ class ForkedJob(Poller):
         """What the leader gave to `keep`."""
         return torch.load(io.BytesIO(self.output("result.pt")), weights_only=False)
 
-    def _start(self, block, rank, size, arguments, storage):
+    def _start(self, block, rank, size, arguments, storage, site):
         own = self.folder / block / str(rank)
         settings = WorkerSettings(
             job_id=JOB_ID,
@@ -146,6 +147,8 @@ class ForkedJob(Poller):
             hang_after_s=self.spec.hang_after_s,
             start_from=(source := self.spec.start_from) and (source.job, source.checkpoint),
             sharded=self.spec.workers.sharded,
+            federated=self.spec.federated,
+            site=site,
         )
         OutputFolder.of_worker(settings).lay_out(self.settings.attempt, may_lead=rank == 0)
         world = as_torchrun(rank, size, self._ports[block]) if settings.sharded else None

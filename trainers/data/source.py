@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.protocol.progress import BatchOrder, ShardOrder, Span
+from shoal.protocol.progress import BatchOrder, ShardOrder, SiteOrder, Span
 from shoal.protocol.spans import PASS, SEGMENT, segment_of
 from shoal.trainers.data.fingerprint import DatasetFingerprint
 from shoal.trainers.data.samplers import SamplerPasses
@@ -29,7 +29,7 @@ class SampleSource(ABC):
     size = 0
     """The samples in a pass, if they can be told without reading them."""
     batch_size: int
-    order: ShardOrder | BatchOrder | None = None
+    order: ShardOrder | BatchOrder | SiteOrder | None = None
     sampler: SamplerPasses | None = None
     loader_batch: Callable[[int], int] | None = None
     """Tells by position which batch of a script's own loader a sample is in. A forward pass keeps to one."""

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.protocol import messages as m
-from shoal.protocol.progress import BatchOrder, Budget
+from shoal.protocol.progress import BatchOrder, Budget, SiteOrder
 from shoal.protocol.worker_settings import WorkerSettings
 from shoal.trainers.coordinator_client import CoordinatorClient, RemoteCoordinator
 from shoal.trainers.data.source import SampleSource
@@ -29,6 +29,7 @@ from shoal.trainers.seeds import Seeds
 from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import Stateful, WorkerState
+from shoal.trainers.step.fresh_optimizers import FreshOptimizers
 from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.micro_batches import MicroBatcher
@@ -68,7 +69,8 @@ def assemble(
     device: torch.device,
     settings: WorkerSettings | None,
 ) -> Worker:
-    data = {"data": source.fingerprint()} if settings else {}
+    federated = isinstance(budget.order, SiteOrder)
+    data = {"data": source.fingerprint()} if settings and not federated else {}
     for part in (seeds, *data.values()) if replica.workers > 1 else ():
         part.load_state_dict(replica.gather(part.state_dict())[0])
     coordinator = RemoteCoordinator(settings, budget) if settings else StandaloneCoordinator(budget, replica)
@@ -92,9 +94,11 @@ def assemble(
         Accumulator(state, stepper, batcher, rates),
         StepClock(cursor, budget, stepper.schedules, stopwatch),
     )
+    if federated:  # There `global_step` rises at each commit, and only then.
+        trainer.clock.hooks.append(FreshOptimizers(stepping.optimizers))
     role = LeaderRole(coordinator, block, settings)
     follower = Follower(trainer, partial(clip_and_step, replica, stepping.max_grad_norm))
-    warm_up = WarmUp(model, stepper, device)
+    warm_up = WarmUp(model, stepper, device, keeps_example=not federated)
     worker = Worker(
         coordinator, block, source, trainer, state, role, budget, cursor, stopwatch, follower, warm_up
     )

@@ -20,6 +20,7 @@ from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Progress
 from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers.data.loader import BatchLoader
+from shoal.trainers.data.sites import check_site_budget
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.assembly import Stepping, assemble
 from shoal.trainers.engine.evaluation.evaluator import Evaluator
@@ -88,6 +89,8 @@ class Session:
         self._replica = replica
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
+        if settings and settings.federated:
+            check_site_budget(budget)
         self._source, self._device = source, device
         self._seeds = seeds = Seeds(seed, device, model)
         # Loaders are forked before there is a thread, a connection or an open file for them to inherit.
@@ -305,8 +308,9 @@ class Session:
             self._in_epoch = self._next_event() not in (None, LoopEvent.EPOCH_END)
 
     def evaluate(self, key: str, dataset: Any, score: Scorer, batch_size: int) -> dict[str, Any]:
-        """After an epoch's batches, workers that give the same `key` share the samples."""
-        shared = self._settings and self._worker.closing_epoch and not self._in_epoch
+        """After an epoch's batches, workers that give the same `key` share the samples. Sites never do."""
+        same_data = self._settings and not self._settings.federated
+        shared = same_data and self._worker.closing_epoch and not self._in_epoch
         return self._evaluator.evaluate(
             key, dataset, score, batch_size, self._coordinator if shared else None
         )

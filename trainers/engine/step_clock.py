@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shoal.protocol.progress import BatchOrder, Budget
+from shoal.protocol.progress import BatchOrder, Budget, SiteOrder
 from shoal.trainers.engine.script import LoopCursor
 from shoal.trainers.step.schedules import Schedules
 from shoal.trainers.stopwatch import Stopwatch
@@ -29,5 +29,5 @@ class StepClock:
             for hook in self.hooks:
                 with self.stopwatch.during("compute"):
                     hook()
-        by_batches = isinstance(self.budget.order, BatchOrder)
-        self.schedules.move_to(cursor.global_step if by_batches else position // self.budget.batch_size)
+        by_steps = isinstance(self.budget.order, BatchOrder | SiteOrder)
+        self.schedules.move_to(cursor.global_step if by_steps else position // self.budget.batch_size)

@@ -28,11 +28,14 @@ _TORCHS_TABLES = {name for name in vars(nn.Module()) if name.startswith("_") and
 
 
 class WarmUp:
-    def __init__(self, model: nn.Module, stepper: Stepper, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, stepper: Stepper, device: torch.device, *, keeps_example: bool = True
+    ) -> None:
+        """An example holds samples, and goes to other nodes."""
         self._model, self._stepper, self._device = model, stepper, device
         self.example: Tensor | None = None
         """The arguments of a call of the model, and its autocast."""
-        self._has_watched = False
+        self._has_watched = not keeps_example
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -98,7 +98,8 @@ class CheckpointReader:
                 restored.problems.append(f"Checkpoint {name} is damaged and was passed over: {error}")
                 restored.damaged.append(name)
                 continue
-            if manifest.progress.dataset_size != budget.dataset_size:
+            # The ledger checks each site's size.
+            if manifest.progress.dataset_size != budget.dataset_size and not self._settings.federated:
                 raise RuntimeError(
                     f"The data set has {budget.dataset_size} samples, "
                     f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.protocol.messages import Restored, Save, SaveBest, Saved
-from shoal.protocol.progress import Progress, Verdicts
+from shoal.protocol.progress import Progress, SiteOrder, Verdicts
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.boundary.best_weights import BestWeights
 from shoal.service.coordinator.control import AttemptSettings, Damaged, Event
 from shoal.service.coordinator.events import EventRecorder
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.state import TrainingState
-from shoal.storage.checkpoints import FrozenPart, Manifest, checkpoint_name
+from shoal.storage.checkpoints import FORMAT, FrozenPart, Manifest, checkpoint_name
 
 _ASSUMED_UPTIME_S = 3600
 _SHORTEST_S, _LONGEST_S = 30, 1800
@@ -113,7 +113,10 @@ class CheckpointSaver:
 
     def _order_state(self, leader: BlockHandle, state: TrainingState) -> Manifest:
         metrics = state.curves.at(state.ledger.samples)
-        return self._order(leader, Save, state.progress(), state.verdicts, metrics)
+        manifest = self._order(leader, Save, state.progress(), state.verdicts, metrics)
+        if isinstance(state.ledger.budget.order, SiteOrder):
+            manifest.format = FORMAT
+        return manifest
 
     def _order(
         self,

@@ -29,6 +29,8 @@ class CurveRecorder:
         self._judge = judge
         self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
         """By position and name: each value, with the block that it came from."""
+        self._weights: dict[str, int] = {}
+        """How much each block's values count in a mean. A site's count by its samples."""
         self.latest: dict[str, MetricPoint] = {}
         self.awaited_from = math.inf
         """The position from which a late block may yet report."""
@@ -37,7 +39,8 @@ class CurveRecorder:
         self._loss_weight = 0.0
         self._loss_at = -math.inf
 
-    def note_report(self, block: str, report: Report) -> None:
+    def note_report(self, block: str, report: Report, weight: int = 1) -> None:
+        self._weights[block] = weight
         for name, value in report.values.items():
             self._reports[report.samples, name].append((block, value))
         self._script_reports_loss |= LOSS in report.values
@@ -62,7 +65,11 @@ class CurveRecorder:
     def flush(self, before: float = math.inf) -> None:
         """Records the mean of each name and position."""
         for samples, name in sorted(key for key in self._reports if key[0] < min(before, self.awaited_from)):
-            if values := [value for _, value in self._reports.pop((samples, name))]:
+            if reports := self._reports.pop((samples, name)):
+                values, weights = [one for _, one in reports], [self._weights[one] for one, _ in reports]
+                if len(set(values)) > 1 and len(set(weights)) > 1:
+                    usual = fmean(weights)
+                    values = [value * (weight / usual) for value, weight in zip(values, weights, strict=True)]
                 self._record(name, samples, mean(values))
 
     def reported_at(self, name: str) -> int:

@@ -97,6 +97,7 @@ def _about_the_job(assignment: Assignment) -> dict[str, str]:
         "SHOAL_TENANT": assignment.spec.tenant,
         "SHOAL_ATTEMPT": assignment.attempt,
         "SHOAL_SEARCH_ID": assignment.search_id,
+        "SHOAL_SITE": assignment.site,
     }
     return {name: str(value) for name, value in values.items() if value is not None}
 

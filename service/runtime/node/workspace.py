@@ -146,6 +146,8 @@ class Workspace:
             first_workers=assignment.first_workers or assignment.spec.workers.min,
             elastic=assignment.spec.elastic,
             sharded=assignment.spec.workers.sharded,
+            federated=assignment.spec.federated,
+            site=assignment.site,
             output_scratch=self.cwd.parent,
             work_dir=self.cwd,
         )

@@ -7,9 +7,10 @@ from shoal.protocol.ledger.base import Ledger
 from shoal.protocol.ledger.batches import BatchLedger
 from shoal.protocol.ledger.indexed import IndexedLedger
 from shoal.protocol.ledger.shards import ShardLedger
-from shoal.protocol.progress import BatchOrder, Budget, Progress, ShardOrder
+from shoal.protocol.ledger.sites import SiteLedger
+from shoal.protocol.progress import BatchOrder, Budget, Progress, ShardOrder, SiteOrder
 
-__all__ = ["Ledger", "ledger_for"]
+__all__ = ["Ledger", "SiteLedger", "ledger_for"]
 
 
 def ledger_for(budget: Budget, progress: Progress | None = None) -> Ledger:
@@ -18,4 +19,6 @@ def ledger_for(budget: Budget, progress: Progress | None = None) -> Ledger:
             return ShardLedger(budget, progress, order)
         case BatchOrder() as order:
             return BatchLedger(budget, progress, order)
+        case SiteOrder() as order:
+            return SiteLedger(budget, progress, order)
     return IndexedLedger(budget, progress)
