@@ -1,6 +1,6 @@
 """The rounds of federated averaging: rounds of local SGD in which each block has batches of its own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from shoal.protocol import messages as m
@@ -8,7 +8,7 @@ from shoal.protocol.ledger import Ledger, SiteLedger
 from shoal.protocol.progress import Span
 from shoal.protocol.spans import share_batch
 from shoal.service.coordinator.block import BlockHandle
-from shoal.service.coordinator.rounds.discipline import LocalSgdRound, SampleLease
+from shoal.service.coordinator.rounds.discipline import LocalSgdRound
 from shoal.service.coordinator.rounds.transaction import Rounds
 
 _FEWEST_STEPS = 2
@@ -57,33 +57,21 @@ class SiteRounds(Rounds):
                 round.sites[block.name] = block.site.name
                 self._train_site(round, ledger, block, ledger.lease_round(block.site.name, plan.steps))
             else:
-                self._train_site(round, ledger, block, [(0, 0)])  # An empty step keeps its schedule moving.
+                self._train_site(round, ledger, block, [])
         self.open.append(round)
         self.exchange()
 
     def _train_site(self, round: SiteRound, ledger: Ledger, block: BlockHandle, batches: list[Span]) -> None:
-        roomy = round.plan.batch_size >= 2 * block.size
-        shares = [share_batch([batch], block.size, ledger.budget, roomy=roomy) for batch in batches]
-        positions = list(accumulate((end - start for start, end in batches), initial=round.position))
-        global_steps = [ledger.epoch] * len(positions)
-        for rank, worker in block.workers.items():
-            steps = [[span for span in step[rank] if span[0] < span[1]] for step in shares]
-            spans = [span for step in steps for span in step]
-            lease = SampleLease(block.name, range(rank, rank + 1), spans, sum(map(bool, steps)))
-            round.leases.append(lease)
-            self._unanswered[block.name, rank].append(lease)
-            worker.send(
-                m.Train(
-                    self.linked,
-                    round.number,
-                    round.discipline,
-                    round.plan,
-                    ledger.epoch,
-                    steps,
-                    positions,
-                    global_steps,
-                )
-            )
+        roomy, workers = round.plan.batch_size >= 2 * block.size, [(block.name, n) for n in range(block.size)]
+        shares = [
+            dict(zip(workers, share_batch([batch], block.size, ledger.budget, roomy=roomy), strict=True))
+            for batch in batches
+        ] or [{}]  # An empty step keeps its schedule moving.
+        positions = list(accumulate([end - start for start, end in batches] or [0], initial=round.position))
+        order = replace(
+            self._order_for(round, ledger), positions=positions, global_steps=[ledger.epoch] * len(positions)
+        )
+        round.leases += self._lease([block], order, shares)
 
 
 def one_for_each_vacant_site(newcomers: list[BlockHandle], members: list[BlockHandle]) -> list[BlockHandle]:
