@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 FOLDERS = "api|benchmarks|client|docs|examples|helm|schedulers|scripts|service|shoal|tests|trainers"
-# These look like paths in the repository, but are a folder in a node's cache or a name in Kubernetes.
-NOT_PATHS = {"shoal/datasets", "shoal/environments", "shoal/pool", "service/shoal"}
+# These look like paths in the repository, but are a folder in a node's cache, a label or a Kubernetes name.
+NOT_PATHS = {"shoal/datasets", "shoal/environments", "shoal/pool", "shoal/site", "service/shoal"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

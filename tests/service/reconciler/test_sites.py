@@ -92,7 +92,8 @@ def test_what_could_never_be_placed_is_refused(service):
 @pytest.mark.parametrize(
     ("fields", "error"),
     [
-        ({"sync": "auto"}, "cannot have `sync.overlap` or `sync.auto` or `sync.compression`"),
+        ({"sync": "auto"}, "cannot have `sync.overlap` or `sync.fragments` or `sync.auto`"),
+        ({"sync": {"local_steps": 2, "staleness": 1}}, "or `sync.staleness`"),
         ({"sync": {"warmup": 0.1}}, "cannot have `sync.warmup`"),
         ({"sync": {"local_steps": 4}}, "cannot have `sync.local_steps`"),
         ({"adaptive_batch": {"max": 64}}, "cannot have `adaptive_batch`"),
