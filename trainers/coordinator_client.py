@@ -15,6 +15,7 @@ from shoal.protocol.worker_settings import EXIT_CUT_OFF, WorkerSettings
 from shoal.trainers.network import own_address
 
 _DECODER: Decoder[m.ToWorker] = Decoder(m.ToWorker)
+_LONG_WAIT_S = 1.0
 
 
 class AddressBook:
@@ -61,6 +62,9 @@ class CoordinatorClient(ABC):
         self.addresses = AddressBook()
         self.cut_short = 0
         """The last round whose remaining samples are to be skipped."""
+        self.ended_stint = 0
+        self.in_stint: queue.SimpleQueue[m.Exchanged | m.Halt] = queue.SimpleQueue()
+        """What the link and the coordinator tell a training thread that waits for a sum."""
         self.cancelled_copy = 0
         self.may_take_files = threading.Event()
 
@@ -69,6 +73,23 @@ class CoordinatorClient(ABC):
 
     @abstractmethod
     def next_order(self) -> m.Order: ...
+
+    def await_sum(self, stint: int, order: m.Train) -> m.Exchanged | None:
+        """Returns when this worker holds its share of a stint's step, or else when the stint is halted."""
+        told = False
+        while True:
+            try:
+                news = self.in_stint.get(timeout=None if told else _LONG_WAIT_S)
+            except queue.Empty:
+                self.send(m.Waiting(told := True))
+                continue
+            if isinstance(news, m.Halt):
+                if news.round == stint:
+                    return None
+            elif (news.membership, news.round) == (order.membership.number, order.round):
+                if told:
+                    self.send(m.Waiting(False))
+                return news
 
 
 class RemoteCoordinator(CoordinatorClient):
@@ -113,6 +134,10 @@ class RemoteCoordinator(CoordinatorClient):
                         self.cut_short = round
                     case m.RollCall(number):
                         self.send(m.Present(number))
+                    case m.EndStint(round):
+                        self.ended_stint = round
+                    case m.Halt():
+                        self.in_stint.put(message)
                     case m.CancelCopy(copy):
                         self.cancelled_copy = copy
                     case m.TakeOverFiles():

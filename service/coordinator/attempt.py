@@ -119,6 +119,12 @@ class Attempt:
             case m.Moving():
                 self._overdue.note_moving(name)
                 return
+            case m.Waiting(waiting):
+                training.stints.note_waiting(block, rank, waiting)
+                return
+            case m.StintEnded():
+                if not training.stints.note_ended(block, rank, message):
+                    return
             case m.Stuck(stack):
                 waited_s = self._settings.spec.hang_after_s
                 self._event("hang", f"Block {name}: worker {rank} has not moved for {waited_s:g} s\n{stack}")

@@ -18,6 +18,8 @@ def advance(training: TrainingController) -> None:
         training.deal()
     if training.rounds.sync.staleness:
         training.staleness.advance(training.state.ledger, everyone_needed=_everyone_is_needed(training))
+    if training.stints.under_way:
+        training.stints.end_if(_needs_boundary(training))
     training.follow_up_departures()
 
 
@@ -121,7 +123,7 @@ def _retire_or_train(training: TrainingController) -> None:
             training.ensure_saved()
         saver.order_held(training.state)
         waiting.note_training()
-        training.deal()
+        training.deal(in_stint=not _needs_boundary(training))
 
 
 def _may_overlap(training: TrainingController) -> bool:
@@ -137,13 +139,25 @@ def _may_overlap(training: TrainingController) -> bool:
     )
 
 
+def _needs_boundary(training: TrainingController) -> bool:
+    """Whether exact steps must go one at a time."""
+    return training.saver.due or training.saver.held_due or _job_is_changing(training)
+
+
 def _everyone_is_needed(training: TrainingController) -> bool:
     """Whether the open rounds must be followed by a round boundary at which all members stand."""
+    ledger = training.state.ledger
+    return (
+        not ledger.has_more
+        or any(ledger.budget.averages_within(round.global_steps) for round in training.rounds.open)
+        or _job_is_changing(training)
+    )
+
+
+def _job_is_changing(training: TrainingController) -> bool:
     rounds, state, check = training.rounds, training.state, training.check
     return bool(
-        not state.ledger.has_more
-        or any(state.ledger.budget.averages_within(round.global_steps) for round in rounds.open)
-        or training.stop_reason
+        training.stop_reason
         or state.skipping_epoch
         or training.newcomers
         or (check and check.restore_due(rounds.dealt, over=False))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from shoal.service.coordinator.rounds.discipline import OpenStint
 from shoal.service.coordinator.rounds.transaction import Rounds
 
 _MORE_PATIENCE = 4
@@ -31,6 +32,8 @@ class OverdueBlocks:
         # A block without samples shows nothing about how long the round should take.
         if not any(lease.spans and lease.block not in late for lease in round.leases):
             late.clear()
+        if isinstance(round, OpenStint):
+            late = round.late_blocks(rounds.membership)
         self._still_s = {block: self._still_s.get(block, 0) + elapsed_s for block in late}
         leader = rounds.members[0].name
         overdue = {block: s for block, s in self._still_s.items() if s > self._patience_s(block == leader)}

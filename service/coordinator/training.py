@@ -27,6 +27,7 @@ from shoal.service.coordinator.rounds.pacing import Pacing
 from shoal.service.coordinator.rounds.scouting import Scouting
 from shoal.service.coordinator.rounds.sites import SiteRound, SiteRounds, one_for_each_vacant_site, site_plan
 from shoal.service.coordinator.rounds.staleness import Alarm, Staleness
+from shoal.service.coordinator.rounds.stints import Stints
 from shoal.service.coordinator.rounds.transaction import Rounds
 from shoal.service.coordinator.state import TrainingState
 from shoal.text import counted
@@ -81,6 +82,7 @@ class TrainingController:
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
         self.rounds = SiteRounds(sync) if spec.federated else Rounds(sync)
+        self.stints = Stints(self.rounds, outbox.clock)
         self._scouting = Scouting()
         self._scouted = False
         """Whether the next round has had to wait for scouting, which counts towards its time."""
@@ -108,6 +110,9 @@ class TrainingController:
         match message:
             case m.Trained():
                 self.rounds.note_work(state.ledger, block, rank, message)
+            case m.Stepped(steps, loss_sum, loss_weight):
+                self.stints.note_stepped(state.ledger, steps)
+                state.curves.note_losses(loss_sum, loss_weight, state.ledger.samples)
             case m.Scouted():
                 self._scouting.note_answer(state.ledger, who, message)
             case m.Listed() if not state.note_listed(message):
@@ -182,9 +187,11 @@ class TrainingController:
         self._scouting.forget(block)
         self._barrier.remove(block)
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
-        self.state.curves.forget(block.name, after=self.state.ledger.samples)
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self.state.note_late(self.rounds.late.values())
+        self.stints.forget(block)
+        if not self.stints.under_way:  # Or it is not yet known how far the job has come.
+            self.state.curves.forget(block.name, after=self.state.ledger.samples)
         self._departed.append(block)
         if not self.rounds.members and self.phase is not Phase.FINISHING:
             self.phase = Phase.BOUNDARY
@@ -212,6 +219,10 @@ class TrainingController:
     # Moving on.
 
     def end_phase_if_done(self) -> None:
+        if taken := self.stints.take_over(self.state.ledger):
+            self.pacing.note_stint(taken)
+            for block in self._departed:
+                self.state.curves.forget(block.name, after=self.state.ledger.samples)
         match self.phase:
             case Phase.ROUNDS if self.rounds.committable:
                 self._commit()
@@ -245,7 +256,7 @@ class TrainingController:
         may_fragment = len(rounds.members) > 1 and not (rounds.followers or self.newcomers)
         return self.pacing.plan(ledger, self.desired.batch_size, may_fragment=may_fragment)
 
-    def deal(self) -> None:
+    def deal(self, *, in_stint: bool = False) -> None:
         """Deals the next round, or else sends the workers to scout for it. Either way their scripts run."""
         if warning := self.saver.best.warning_if_lost():
             self.events.once("warning", warning)
@@ -265,7 +276,11 @@ class TrainingController:
             self.pacing.note_boundary()
         self.state.between_epochs = False
         self.state.unsettle()
-        self._scouted = not self._scouting.ready(ledger, plan, self.rounds.present, self.rounds.membership)
+        stint = in_stint and plan.steps == 1 and not self.check
+        steps = self.pacing.steps_alike(ledger, self.stints.most_steps(ledger)) if stint else plan.steps
+        self._scouted = not self._scouting.ready(
+            ledger, steps, plan.batch_size, self.rounds.present, self.rounds.membership
+        )
         self.failure = self.failure or ledger.failure
         if not self._scouted:
             self.phase = Phase.ROUNDS
@@ -273,7 +288,12 @@ class TrainingController:
                 self.events.add("warning", notice)
             if not self.rounds.late:
                 self.copying.following.send_slice(self.newcomers, exact=plan.steps == 1)
-            self.rounds.deal(ledger, replace(plan, best_score=self.saver.best.score))
+            plan = replace(plan, best_score=self.saver.best.score)
+            if steps > plan.steps:
+                watched = [goal.metric for goal in (self._spec.stop, self.desired.rung) if goal]
+                self.stints.deal(ledger, plan, steps, self.pacing.warm_up_end(ledger), watched)
+            else:
+                self.rounds.deal(ledger, plan)
 
     def _commit(self) -> None:
         state = self.state
@@ -322,9 +342,9 @@ class TrainingController:
 
     @property
     def newcomers(self) -> list[BlockHandle]:
-        blocks, members = self.blocks.values(), self.rounds.members
-        ready = [block for block in blocks if block.ready and not block.retiring and block not in members]
-        return one_for_each_vacant_site(ready, members) if self._spec.federated else ready
+        blocks, members = self.blocks.values(), set(self.rounds.members)
+        ready = [block for block in blocks if block not in members and block.ready and not block.retiring]
+        return one_for_each_vacant_site(ready, self.rounds.members) if self._spec.federated else ready
 
     def _held_up_since(self, *, restoring: bool = False) -> float:
         """When a transfer's cost began. It includes a wait for workers, unless the job has yet to train."""

@@ -4,6 +4,8 @@ A round is three orders: `Train`, `Exchange`, `Commit`. With overlap, the next r
 the `Commit`. If the script steps several optimisers in turn, an exact step takes a round for each of those
 *stages*. Every worker of a block is sent the same orders in the same sequence, and carries each of them out,
 stale or not. That keeps a block's own collectives matched whatever happens to other blocks.
+
+A `Stint` stands for many exact rounds, which the workers commit among themselves.
 """
 
 from dataclasses import dataclass, field
@@ -232,6 +234,38 @@ class Present:
     """The answer to a `RollCall`."""
 
     roll_call: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """From a stint's first worker, about twice a second: every block has taken this many of its steps."""
+
+    steps: int
+    loss_sum: float
+    loss_weight: float
+    """Both are over all workers, and over the steps since it last said so."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """In a stint: the worker has been waiting long for other blocks, or is so no longer."""
+
+    waiting: bool
+
+
+@dataclass(frozen=True)
+class StintEnded:
+    """The answer to a `Stint`. The worker has taken so many steps, and has trained the next."""
+
+    steps: int
+    before: Trained
+    sent_bytes: int
+    """What those steps add up to."""
+    loss: float | None
+    """The whole batch's, in the last of them."""
+    work: Trained
+    exchanged: Exchanged | None
+    """Its answers for the next step. It may lack that step's sum only after a `Halt`."""
 
 
 @dataclass(frozen=True)
@@ -509,6 +543,46 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Stint:
+    """Take these exact steps, each a round, until some worker votes to stop. Leave that step uncommitted."""
+
+    membership: Membership
+    round: int
+    """The number of the first."""
+    plan: RoundPlan
+    epoch: int
+    batches: list[list[Span]]
+    position: int
+    global_steps: list[int]
+    watched: list[str]
+    """The metrics that may stop training. A worker that reports one votes to stop."""
+
+
+@dataclass(frozen=True)
+class EndStint:
+    """Vote to stop. It acts on arrival."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Halt:
+    """The stint's membership is over: wait for no more of its sums. It acts on arrival."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Resupply:
+    """After a `Halt`: one block sends the last sum that it took to the blocks that are a step behind."""
+
+    membership: Membership
+    round: int
+    giver: str
+    takers: list[str]
+
+
+@dataclass(frozen=True)
 class Settle:
     """Let the script run the code that follows its last step, and then answer."""
 
@@ -598,11 +672,12 @@ class PeerAddress:
 _Answer = Restored | StateTaken | LaidOut | Scouted | Trained | Exchanged | Scored | Settled | Saved | Moving
 _Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
-FromWorker = _Answer | Present | _Request | _Trouble
+_InStint = Stepped | Waiting | StintEnded
+FromWorker = _Answer | Present | _Request | _Trouble | _InStint
 
-_RoundOrder = Scout | Train | Exchange | Commit
+_RoundOrder = Scout | Train | Exchange | Commit | Stint | Resupply
 CopyOrder = GiveSlice | TakeSlice | GiveState | TakeState | LoadParts
 _StateOrder = Restore | Prepare | CopyOrder | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder
-ToWorker = Welcome | Order | CutShort | RollCall | CancelCopy | TakeOverFiles | PeerAddress
+ToWorker = Welcome | Order | CutShort | EndStint | Halt | RollCall | CancelCopy | TakeOverFiles | PeerAddress

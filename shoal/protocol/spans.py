@@ -29,23 +29,28 @@ def cut(spans: list[Span], samples: int) -> tuple[list[Span], list[Span]]:
     return head, []
 
 
-def share(spans: list[Span], parts: int, grain: int = 1) -> list[list[Span]]:
-    """Consecutive parts whose sizes differ by one run of `grain` samples at most, the larger ones first."""
+def share(spans: list[Span], parts: int) -> list[list[Span]]:
+    return [_part(spans, index, parts, 1) for index in range(parts)]
+
+
+def _part(spans: list[Span], index: int, parts: int, grain: int) -> list[Span]:
+    """Consecutive parts differ in size by one run of `grain` samples at most, the larger ones first."""
     size, extra = divmod(-(-count(spans) // grain), parts)
-    shares = []
-    for index in range(parts):
-        part, spans = cut(spans, (size + (index < extra)) * grain)
-        shares.append(part)
-    return shares
+    rest = cut(spans, (index * size + min(index, extra)) * grain)[1]
+    return cut(rest, (size + (index < extra)) * grain)[0]
 
 
 def share_batch(spans: list[Span], workers: int, budget: Budget, *, roomy: bool) -> list[list[Span]]:
-    """Each worker's part of a step. `roomy` says that a full batch gives every worker two samples or more.
+    return [part_of_batch(spans, place, workers, budget, roomy=roomy) for place in range(workers)]
+
+
+def part_of_batch(spans: list[Span], place: int, workers: int, budget: Budget, *, roomy: bool) -> list[Span]:
+    """One worker's part of a step. `roomy` says that a full batch gives every worker two samples or more.
 
     A script that would never get a lone sample from a full batch may fail on one, so fewer workers take part.
     """
     busy = min(workers, max(1, count(spans) // 2)) if roomy or budget.batch_norm_1d else workers
-    return share(spans, busy, budget.grain) + [[] for _ in range(workers - busy)]
+    return _part(spans, place, busy, budget.grain) if place < busy else []
 
 
 def merged(spans: list[Span]) -> list[Span]:

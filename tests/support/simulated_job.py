@@ -25,9 +25,10 @@ from shoal.service.coordinator.block import WorkerHandle
 from shoal.service.coordinator.boundary.following import SMALL_BYTES
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll
 from shoal.spec import JobSpec
+from tests.support.simulated_stint import ModelStint, resupply
 
 _FOR_FOLLOWERS = m.TakeSlice | m.Train | m.Exchange | m.Commit | m.TakeState | m.Leave
-_RARE = {"GiveSlice", "TakeSlice", "LoadParts", "late"}
+_RARE = {"GiveSlice", "TakeSlice", "LoadParts", "Resupply", "late"}
 """Faults are aimed at blocks in these phases, which chance alone would seldom hit."""
 
 Final = namedtuple("Final", "membership anchor notes")
@@ -74,11 +75,17 @@ class ModelBlock:
         self.cut_off = False
         self.roll_call = None
         self.stalled_until = 0
+        self.stint = self.kept = self.exchange_begun = None
+        self.ended_stint = self.halted = 0
 
     @property
     def phase(self):
         late = any(block.name == self.name for block in self.job.attempt._training.rounds.late)
         return "late" if late else self.last_order
+
+    @property
+    def phases(self):
+        return [self.phase, *["following"] * (self.followed is not None)] if self.alive else []
 
     def answer_roll_call(self):
         self.say(m.Present(self.roll_call))
@@ -87,6 +94,10 @@ class ModelBlock:
     def receive(self, rank, message):
         if isinstance(message, m.CutShort):
             self.hurried = message.round
+        elif isinstance(message, m.EndStint):
+            self.ended_stint = message.round
+        elif isinstance(message, m.Halt):
+            self.halted = message.round
         elif isinstance(message, m.RollCall):
             self.roll_call = message.number
         elif isinstance(message, m.CancelCopy):
@@ -125,8 +136,11 @@ class ModelBlock:
     def obey(self):
         orders = [inbox.popleft() for inbox in self.inboxes]
         assert len({type(order) for order in orders}) == 1, "a block's workers got different orders"
+        self.last_order = type(orders[0]).__name__
+        self.carry_out(orders)
+
+    def carry_out(self, orders):
         job, order, say = self.job, orders[0], self.outboxes[0].append
-        self.last_order = type(order).__name__
         if self.followed is not None:
             assert isinstance(order, _FOR_FOLLOWERS), f"a follower was sent {order}"
         if isinstance(order, m.Scout | m.Train | m.Settle) and self.exit_code is None:
@@ -148,6 +162,9 @@ class ModelBlock:
                     self.first_uncommitted = order.round
                 if order.discipline == "late":
                     self.open = {order.round: sum(self.open.values(), Counter())}
+                if order.discipline == "exact" and order.round in self.open:
+                    assert self.exchange_begun[1] == order.round, "a pass's gradients were left half sent"
+                    assert self.exchange_begun[0] < order.membership.number
                 work = self.open.setdefault(order.round, Counter())
                 for outbox, own in zip(self.outboxes, orders, strict=True):
                     steps = own.steps
@@ -176,6 +193,7 @@ class ModelBlock:
                 assert order.positions[-1] <= job.size * job.budget.epochs
             case m.Exchange(membership, round, late):
                 assert round == min(self.open)
+                self.exchange_begun = membership.number, round
                 layout = job.layouts.setdefault((membership.number, round), self.layout)
                 assert layout == self.layout, "vectors of different lengths met"
                 if self.name in late:
@@ -185,6 +203,10 @@ class ModelBlock:
                     job.anchors_sent[membership.number, round] = self.anchor
                 job.posted.setdefault((membership.number, round), {})[self.name] = self.open[round].copy()
                 self.link, self.received = order, None
+            case m.Stint():
+                self.stint = ModelStint(self, order)
+            case m.Resupply():
+                resupply(self, order)
             case m.Commit(ends_step=False):
                 del self.open[min(self.open)]
                 self.first_stage, self.received = self.received, None
@@ -352,19 +374,23 @@ class ModelBlock:
         moves = [lambda rank=rank: self.deliver(rank) for rank in range(self.size) if self.outboxes[rank]]
         if self.alive and self.job.now >= self.stalled_until:
             moves += [self.answer_roll_call] if self.roll_call else []
-            moves += [self.obey] if all(self.inboxes) and not (self.taking or self.awaits_fragment()) else []
+            busy = self.taking or self.stint or not all(self.inboxes)
+            moves += [self.obey] if not (busy or self.awaits_fragment()) else []
+            moves += self.stint.moves() if self.stint else []
             moves += [self.finish_copy] if self.taking and not self.hung and self.copy_can_finish() else []
-            moves += [self.finish_link] if self.link_can_finish() else []
+            moves += [self.finish_link] if self.link_can_finish() and not self.stint else []
             moves += [self.finish_saving] if self.saving else []
             moves += [partial(self.exit, EXIT_CUT_OFF)] if self.cut_off and self.job.finishing else []
         return moves
 
 
 class SimulatedJob:
-    def __init__(self, seed, staleness=0, fragments=None):
+    def __init__(self, seed, staleness=0, fragments=None, *, exact=False, aim=None):
+        """`aim` is a fault and a phase. It strikes the first block that comes to that phase."""
+        self.exact, self.aim = exact, aim
         self.random = rng = random.Random(seed)
         self.staleness = staleness
-        self.size = rng.randint(1, 40) + 100 * bool(staleness)
+        self.size = rng.randint(1, 40) + 100 * bool(staleness or exact)
         self._draw_budget()
         self.global_step = 0
         self.trained_bytes = rng.choice([1, 2, 3, 9]) * SMALL_BYTES
@@ -386,6 +412,8 @@ class SimulatedJob:
             sync |= {"staleness": staleness, "local_steps": 2}
         if fragments:
             sync |= {"fragments": fragments, "local_steps": 2, "overlap": False}
+        if exact:
+            sync = {"local_steps": 1}
         self.scores = [rng.randint(1, 4) for _ in range(self.budget.epochs)]
         self.rule = rng.choice([None, None, {"patience": 1}, {"patience": 2}, {"target": 4}])
         self.stop_at = rng.choice([math.inf, math.inf, rng.randint(1, self.size * self.budget.epochs)])
@@ -401,17 +429,20 @@ class SimulatedJob:
         self.faults_left = rng.randint(1, 6)
         self.blocks, self.retire, self.injected = [], {}, set()
         self.posted, self.anchors, self.anchors_sent, self.files = {}, {}, {}, {}
+        self.last_steps = set()
+        """The steps of stints in which some block has voted to stop."""
         self.sealing, self.sealed, self.finals = deque(), [], []
         self.exit_codes, self.heard_exiting = [], set()
         settings = AttemptSettings(job_id="job", attempt=1, secret="", spec=spec, storage="", silence_s=0.35)
         self.attempt = Attempt(settings, lambda: self.now, self.sealing.append, _ignore)
-        for _ in range(rng.randint(1, 3) + bool(staleness)):
+        for _ in range(rng.randint(1, 3) + bool(staleness or exact)):
             self.add_block()
 
     def _draw_budget(self):
         """`_starts` has the first sample of each shard or batch."""
         rng, size = self.random, self.size
-        batch_size, kind, order = rng.randint(1, 9), rng.choice(["indexed", "shards", "batches"]), None
+        batch_size = rng.randint(1, 9) + 8 * self.exact
+        kind, order = rng.choice(["indexed", "shards", "batches"]), None
         cuts = sorted(rng.randint(0, size) for _ in range(rng.randint(0, 8)))
         self._starts, self.steps_per_epoch = [0, *cuts, size], -(-size // batch_size)
         if kind == "shards":
@@ -421,6 +452,8 @@ class SimulatedJob:
             self.steps_per_epoch = len(self._starts) - 1
             order = BatchOrder(self.steps_per_epoch)
         epochs, optimizers = rng.randint(1, 4), rng.choice([1, 1, 2])
+        if self.exact:
+            epochs, optimizers = min(epochs, 2), 1
         self.budget = Budget(size * (kind != "shards"), batch_size, epochs, "epochs", None, order, optimizers)
 
     def end_of(self, position):
@@ -439,9 +472,14 @@ class SimulatedJob:
             moves = [move for block in self.blocks for move in block.moves()]
             moves += [self.seal] if self.sealing else []
             in_rare_phase = [block for block in self.blocks if block.alive and block.phase in _RARE]
-            if in_rare_phase and self.mishap(0.01 if self.staleness else 0.1):
+            if self.aim and (targets := [one for one in self.blocks if self.aim[1] in one.phases]):
+                self.strike(self.random.choice(targets), self.aim[0])
+                self.aim = None
+            elif self.exact and self.blocks_are_uneven() and self.mishap(0.1):
+                self.inject_fault([block for block in self.blocks if block.alive and block.stint])
+            elif in_rare_phase and self.mishap(0.01 if self.staleness else 0.1):
                 self.inject_fault(in_rare_phase)
-            elif self.mishap(0.002 if self.staleness else 0.03):
+            elif self.mishap(0.002 if self.staleness or self.exact else 0.03):
                 self.inject_fault([block for block in self.blocks if block.alive])
             elif self.staleness and self.random.random() < 0.01:
                 self.random.choice(self.blocks).stalled_until = self.now + self.random.uniform(0, 3)
@@ -454,6 +492,9 @@ class SimulatedJob:
     @property
     def finishing(self):
         return self.attempt._training.finishing is not None
+
+    def blocks_are_uneven(self):
+        return len({block.stint.step for block in self.blocks if block.alive and block.stint}) > 1
 
     def mishap(self, chance):
         happens = self.faults_left > 0 and self.random.random() < chance
@@ -476,10 +517,10 @@ class SimulatedJob:
         if fault == "join" or not living:
             self.add_block()
             return
-        block = self.random.choice(living)
-        self.injected.add((fault, block.phase))
-        if block.followed is not None:
-            self.injected.add((fault, "following"))
+        self.strike(self.random.choice(living), fault)
+
+    def strike(self, block, fault):
+        self.injected |= {(fault, phase) for phase in block.phases}
         if fault == "kill":
             block.exit(-9)
         elif fault == "silence":

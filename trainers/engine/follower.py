@@ -26,7 +26,7 @@ class Follower:
         with self._without_script():
             match order:
                 case m.Train():
-                    for _ in self.trainer.train(order):
+                    for _ in self.trainer.train(order, self.trainer.coordinator.send):
                         raise AssertionError("a follower was dealt samples")
                 case m.Exchange():
                     self.trainer.exchange(order)

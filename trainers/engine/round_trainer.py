@@ -21,6 +21,8 @@ from shoal.trainers.sync.disciplines.exact import ExactSync
 from shoal.trainers.sync.disciplines.strategy import SyncStrategy
 from shoal.trainers.sync.exchange import Exchanger
 
+Answer = Callable[[m.Trained], None]
+
 
 @dataclass
 class RoundTrainer:
@@ -38,7 +40,7 @@ class RoundTrainer:
     _round: int = 0
     _step: Step = field(default_factory=Step)
 
-    def train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
+    def train(self, order: m.Train, answer: Answer) -> Iterator[MicroBatch | LoopEvent]:
         """Yields each step's micro-batches. A second order in one round adds a lost block's samples."""
         stepper, resumed = self.stepper, order.round == self._round and order.discipline != "late"
         self.exchanger.use(order.membership)
@@ -58,7 +60,7 @@ class RoundTrainer:
             if self._open_rounds[-1].end_step(order, index):
                 self._step.over = self.has_taken_local_steps = True
                 self._pass_step(order, index, trained=trained)
-        self._answer(order, batches, max(reached, self.clock.cursor.global_step))
+        answer(self._work(order, batches, max(reached, self.clock.cursor.global_step)))
 
     def backward(
         self, batch: MicroBatch, optimizers: Collection[int], backward: Callable[[Tensor], object]
@@ -71,6 +73,12 @@ class RoundTrainer:
     @property
     def weights_agree(self) -> bool:
         return self.in_lockstep or not self._open_rounds
+
+    @property
+    def exact_step(self) -> ExactSync:
+        """The open round, in a stint."""
+        assert isinstance(self._open_rounds[0], ExactSync)
+        return self._open_rounds[0]
 
     def exchange(self, order: m.Exchange) -> None:
         self.exchanger.use(order.membership)
@@ -135,11 +143,11 @@ class RoundTrainer:
                 break
         return first
 
-    def _answer(self, order: m.Train, batches: list[MicroBatch], global_step: int) -> None:
+    def _work(self, order: m.Train, batches: list[MicroBatch], global_step: int) -> m.Trained:
         stepper = self.stepper
         loss, weight = self._mean_loss(order, batches)
         samples = sum(len(batch.positions) for batch in batches)
-        work = m.Trained(
+        return m.Trained(
             samples,
             self.clock.stopwatch.take(),
             loss,
@@ -150,7 +158,6 @@ class RoundTrainer:
             global_step,
             sorted(stepper.tally.optimizers),
         )
-        self.coordinator.send(work)
 
     def _mean_loss(self, order: m.Train, batches: list[MicroBatch]) -> tuple[float | None, float]:
         """Losses stay on the device until here. A pass that is all padding has a NaN, which is left out."""

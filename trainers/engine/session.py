@@ -328,6 +328,7 @@ class Session:
         if within_epoch and worker.checkpointer and worker.role.block_leads:
             report = replace(report, weights_held=worker.checkpointer.hold_if_best(report))
         self._coordinator.send(report)
+        worker.stints.note_report(report)
 
     def timing(self, activity: m.Activity) -> AbstractContextManager[None]:
         """Keeps what a hook does besides training out of the job's time for a step."""

@@ -12,9 +12,10 @@ from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.follower import Follower
 from shoal.trainers.engine.leader_role import LeaderRole
 from shoal.trainers.engine.restoration import Restoration
-from shoal.trainers.engine.round_trainer import RoundTrainer
+from shoal.trainers.engine.round_trainer import Answer, RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
 from shoal.trainers.engine.state_copier import StateCopier
+from shoal.trainers.engine.stint import StintTaker
 from shoal.trainers.engine.warm_up import WarmUp
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
@@ -26,6 +27,8 @@ from shoal.trainers.sync.block_group import BlockGroup
 _ACTIVITIES: dict[type, m.Activity] = {
     m.Scout: "input",
     m.Train: "compute",
+    m.Stint: "compute",
+    m.Resupply: "global_averaging",
     m.Exchange: "global_averaging",
     m.Commit: "global_averaging",
     m.Settle: "global_averaging",
@@ -33,7 +36,7 @@ _ACTIVITIES: dict[type, m.Activity] = {
     m.Save: "checkpoint",
     m.SaveBest: "checkpoint",
 }
-_WithMembership = m.Scout | m.Train | m.Settle | m.CloseEpoch | m.Finish | m.GiveState | m.TakeState
+_WithMembership = m.Scout | m.Train | m.Stint | m.Settle | m.CloseEpoch | m.Finish | m.GiveState | m.TakeState
 """An `Exchange` is left out, because it leaves out late blocks, of which the leader may be one."""
 _NOT_AVERAGED = (
     "The registered {name!r} trains a network that is not the loop's, so workers do not average it: all get "
@@ -64,6 +67,7 @@ class Worker:
     """Whether the coordinator is waiting for the code that follows an epoch's batches."""
 
     def __post_init__(self) -> None:
+        self.stints = StintTaker(self.trainer, self.budget)
         self._copier = StateCopier(
             self.coordinator, self.block, self.trainer, self.state, self.role, self.cursor, self._start_epoch
         )
@@ -109,7 +113,11 @@ class Worker:
             case m.Train() | m.Exchange() | m.Commit() if self._copier.is_following:
                 self.follower.obey(order)
             case m.Train():
-                yield from self._train(order)
+                yield from self._train(order, self.coordinator.send)
+            case m.Stint():
+                yield from self.stints.take(order, self._train)
+            case m.Resupply():
+                self.trainer.exchanger.resupply(order)
             case m.Exchange():
                 self.trainer.exchange(order)
             case m.Commit():
@@ -151,11 +159,11 @@ class Worker:
                 self.role.note_first_block(None)
                 raise SystemExit(0)
 
-    def _train(self, order: m.Train) -> Iterator[MicroBatch | LoopEvent]:
+    def _train(self, order: m.Train, answer: Answer) -> Iterator[MicroBatch | LoopEvent]:
         if self.checkpointer:
             self.checkpointer.best_score = order.plan.best_score
         yield from self._enter_epoch(order.epoch, order.positions[0])
-        for event in self.trainer.train(order):
+        for event in self.trainer.train(order, answer):
             with self.warm_up.watching() if self.checkpointer else nullcontext():
                 yield event
         if beginning := self.trainer.accumulator.hand_set_rates.restarted:

@@ -13,7 +13,7 @@ from shoal.trainers.step.tally import Tally
 from shoal.trainers.sync.adam import AdamCorrection, Mean
 from shoal.trainers.sync.block_group import BlockGroup
 from shoal.trainers.sync.buckets import GradientSum
-from shoal.trainers.sync.counts import Counts
+from shoal.trainers.sync.counts import Ballot, Counts
 from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
@@ -108,10 +108,10 @@ class Averager:
 
     # Inside the block.
 
-    def sum_gradients(self, summing: GradientSum, tally: Tally, *, finite: bool) -> Tensor:
+    def sum_gradients(self, summing: GradientSum, tally: Tally, ballot: Ballot, *, finite: bool) -> Tensor:
         """Completes the block's sum. Returns this worker's part of its counts, on the host."""
         parts = self.layout.split(self.vector)
-        counts = Counts.of(tally, finite, self.layout.parameters).pack(
+        counts = Counts.of(tally, finite, self.layout.parameters, ballot).pack(
             len(self._optimizers.each), parts.counts
         )
         parts.counts.copy_(counts, non_blocking=True)
@@ -154,7 +154,7 @@ class Averager:
     ) -> tuple[GradientStatus, Tally]:
         """Sets this worker's gradients to the mean. Returns their status, and what lies behind them."""
         parts = self.layout.split(self.vector)
-        tally, finite, users = Counts.unpack(packed, len(self._optimizers.each))
+        tally, finite, users, _ = Counts.unpack(packed, len(self._optimizers.each))
         samples = tally.samples
         if not finite:
             return GradientStatus.NOT_FINITE, tally

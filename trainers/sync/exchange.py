@@ -15,10 +15,14 @@ from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.stopwatch import Stopwatch
 from shoal.trainers.sync.averaging import Averager
-from shoal.trainers.sync.block_group import BlockGroup
+from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.buckets import GradientSum
+from shoal.trainers.sync.counts import Ballot
+from shoal.trainers.sync.kept_sums import KeptSums
 from shoal.trainers.sync.link_stream import LinkStream
 from shoal.trainers.sync.transport_thread import Deltas, Stretch, TransportThread
+
+_NO_BALLOT = Ballot()
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Exchanger:
 
     def __post_init__(self) -> None:
         self._stream = LinkStream(self.block.device)
+        self.kept = KeptSums(self.block)
 
     def is_alone(self, membership: m.Membership) -> bool:
         """A job's only replica has nothing to average. A check averages anyway, to test its memory use."""
@@ -77,6 +82,7 @@ class Exchanger:
         thread, self._thread = self._thread, None
         if thread:
             thread.abandon()
+            self.kept.abandon_next()
 
     # Gradients are summed over the block and, if a membership is given, over its other blocks too.
 
@@ -92,21 +98,51 @@ class Exchanger:
             yield
         self._sends_early = not self._summing.repeated
 
-    def sum_gradients(self, membership: m.Membership | None, *, finite: bool = True) -> None:
+    def sum_gradients(
+        self, membership: m.Membership | None, ballot: Ballot = _NO_BALLOT, *, finite: bool = True
+    ) -> None:
         """Sends the gradients that have not left yet. `finite` tells of this replica's own."""
         summing, self._summing = self._summing or self._gradient_sum(membership), None
-        self._own_counts = self.averager.sum_gradients(summing, self.stepper.tally, finite=finite)
+        self._own_counts = self.averager.sum_gradients(summing, self.stepper.tally, ballot, finite=finite)
         if membership and self._shared_spans and self._takes_turns(membership):
             for span in self._shared_spans:
-                self.thread_for(membership).sum_bucket(self.averager.layout, self.averager.vector, span, None)
+                self._relay(membership, span, None)
 
-    def take_counts(self) -> Tensor:
+    def _relay(self, membership: m.Membership, span: slice, pending: Pending) -> None:
+        layout, vector = self.averager.layout, self.averager.vector
+        kept = self.kept.place_for(layout, span)
+        self.thread_for(membership).sum_bucket(layout, vector, span, pending, kept)
+
+    def await_sum(self, stint: int, order: m.Train) -> m.Exchanged | None:
+        """In a stint, takes the place of `announce`. None means that the stint has been halted."""
+        self.blocks = len(order.membership.blocks)
+        if self.blocks == 1:
+            return m.Exchanged(order.membership.number, order.round)
+        self.thread_for(order.membership).announce(order.round, self.coordinator.in_stint.put)
+        return self.coordinator.await_sum(stint, order)
+
+    def resupply(self, order: m.Resupply) -> None:
+        """Afterwards the takers stand where they would if the halted exchange had gone through."""
+        self.use(order.membership)
+        thread, name = self.thread_for(order.membership), self.block.name
+        if name in order.takers:
+            thread.take_again(self.averager.layout, self.averager.vector)
+        else:
+            assert self.kept.last is not None
+            thread.give_again(self.kept.last, gives=name == order.giver)
+        thread.announce(order.round, self.coordinator.send)
+
+    def take_counts(self, *, held: bool = True) -> Tensor:
         """At an exact round's commit: the counts of the whole job, with no wait for the device."""
         counts = self._own_counts
         assert counts is not None
         if self._thread:
-            counts = torch.zeros_like(counts) if self._thread.counts is None else self._thread.counts
-        return self.block.sum_on_host(counts.clone())  # The device may have yet to read the original.
+            linked = self._thread.counts if held else None
+            counts = torch.zeros_like(counts) if linked is None else linked
+        counts = counts.clone()  # The device may have yet to read the original.
+        if not held:
+            Ballot.veto(counts)
+        return self.block.sum_on_host(counts)
 
     def _gradient_sum(self, membership: m.Membership | None) -> GradientSum:
         layout, vector, relay = self.averager.layout, self.averager.vector, None
@@ -114,7 +150,7 @@ class Exchanger:
             several = len(membership.blocks) > 1
             self._shared_spans, self._summed = [bucket.span for bucket in layout.buckets if several], None
             if several and not self._takes_turns(membership):
-                relay = partial(self.thread_for(membership).sum_bucket, layout, vector)
+                relay = partial(self._relay, membership)
         return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
 
     def _takes_turns(self, membership: m.Membership) -> bool:
@@ -150,6 +186,7 @@ class Exchanger:
         keep: bool = False,
     ) -> None:
         """Unless the deltas are to be kept, the sum takes their place."""
+        self.kept.clear()  # A job never returns to exact rounds.
         layout, several = self.averager.layout, len(membership.blocks) > 1
         target = self._host_share("summed") if keep and several else deltas.share
         self._summed = None if target.values is self.averager.vector else target
@@ -165,7 +202,7 @@ class Exchanger:
         """Has the coordinator told as soon as this worker holds its share of the sum over all blocks."""
         self.blocks = len(order.membership.blocks)
         if self.blocks > 1:
-            self.thread_for(order.membership).announce(order.round)
+            self.thread_for(order.membership).announce(order.round, self.coordinator.send)
         else:
             self._residual = None  # It would be stale by the time that another block came.
             self.coordinator.send(m.Exchanged(order.membership.number, order.round))

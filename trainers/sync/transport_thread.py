@@ -56,6 +56,14 @@ class Deltas(NamedTuple):
     """The block's, which only the first lane has in its share."""
 
 
+class Shares(NamedTuple):
+    """A worker's share of a sum of gradients."""
+
+    layout: VectorLayout
+    of_bucket: dict[int, Stretch]
+    """By where each bucket starts."""
+
+
 class Abandoned(Exception):
     """Ends a link's thread quietly, when a new membership has come or is about to."""
 
@@ -95,11 +103,23 @@ class TransportThread:
         self._thread = threading.Thread(target=self._work, args=[stream.mark()], name=name, daemon=True)
         self._thread.start()
 
-    def sum_bucket(self, layout: VectorLayout, vector: Tensor, span: slice, pending: Pending) -> None:
-        """Sums this worker's share of the span in place, once the block's own sum has filled it."""
+    def sum_bucket(
+        self, layout: VectorLayout, vector: Tensor, span: slice, pending: Pending, kept: Stretch | None
+    ) -> None:
+        """Once the block's sum has filled the span, sums this worker's share in place, and in `kept`."""
         self._follow(pending)
-        self._tasks.put(partial(self._sum_span, layout, span, Stretch(vector), Stretch(vector)))
+        self._tasks.put(partial(self._sum_span, layout, span, Stretch(vector), Stretch(vector), kept))
         if span.start == 0 == self._block.share[0]:
+            self._tasks.put(partial(self._read_counts, vector[layout.counts_span]))
+
+    def give_again(self, last: Shares, *, gives: bool) -> None:
+        """Repeats a sum that some blocks have missed. One block gives it, and all others add zeros."""
+        self._tasks.put(partial(self._repeat, last.layout, last.of_bucket if gives else None, None))
+
+    def take_again(self, layout: VectorLayout, vector: Tensor) -> None:
+        self._follow(None)
+        self._tasks.put(partial(self._repeat, layout, None, Stretch(vector)))
+        if self._block.share[0] == 0:
             self._tasks.put(partial(self._read_counts, vector[layout.counts_span]))
 
     def sum_deltas(
@@ -139,16 +159,14 @@ class TransportThread:
         self.on_each_lane(task)
         self._tasks.put(finish)
 
-    def announce(self, round: int) -> None:
-        """Tells the coordinator when the sums that have been queued are here."""
+    def announce(self, round: int, tell: Callable[[Exchanged], None]) -> None:
+        """Tells when the sums that have been queued are here."""
 
         def task() -> None:
             transports = self._transports.values()
             sent_bytes = sum(transport.sent_bytes for transport in transports)
             fragment_s, cpu_s = median(self._fragments_s or [0]), time.thread_time() - self._cpu_s
-            self._coordinator.send(
-                Exchanged(self.membership.number, round, self._busy_s, sent_bytes, fragment_s, cpu_s)
-            )
+            tell(Exchanged(self.membership.number, round, self._busy_s, sent_bytes, fragment_s, cpu_s))
             self._busy_s, self._cpu_s, self._fragments_s = 0, self._cpu_s + cpu_s, []
             for transport in transports:
                 transport.sent_bytes = 0
@@ -212,16 +230,38 @@ class TransportThread:
     def _read_counts(self, counts: Tensor) -> None:
         self.counts = counts.to("cpu", copy=True)
 
-    def _sum_span(self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch) -> None:
+    def _repeat(self, layout: VectorLayout, given: dict[int, Stretch] | None, target: Stretch | None) -> None:
+        for _, span in layout.buckets:
+            for lane in self._lanes:
+                for part, _ in layout.pieces(layout.cut(span, *self._ends(lane))):
+                    values = Stretch.on_host(part, layout.dtype).values.zero_()
+                    if given:
+                        values.copy_(given[span.start].at(part))
+                    self._transports[lane].all_reduce(values)
+                    if target:
+                        self._write(target, part, values)
+
+    def _sum_span(
+        self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch, kept: Stretch | None = None
+    ) -> None:
         for lane in self._lanes:
             for piece in layout.pieces(layout.cut(span, *self._ends(lane))):
-                self._sum(layout, piece.span, source, target, self._transports[lane])
+                self._sum(layout, piece.span, source, target, self._transports[lane], kept)
 
     def _sum(
-        self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch, transport: Transport
+        self,
+        layout: VectorLayout,
+        span: slice,
+        source: Stretch,
+        target: Stretch,
+        transport: Transport,
+        kept: Stretch | None = None,
     ) -> None:
         for precision, runs in layout.by_precision(span).items():
-            values = self._copy_of([source.at(run) for run in runs])
+            if in_kept := kept if precision == layout.dtype and len(runs) == 1 else None:
+                values = in_kept.at(runs[0]).copy_(source.at(runs[0]))
+            else:
+                values = self._copy_of([source.at(run) for run in runs])
             if self._rank and not runs[0].start:
                 values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
             if precision == layout.dtype:
@@ -230,6 +270,8 @@ class TransportThread:
                 values = sum_in_16_bits(values.to(self._block.device), precision, transport)
             parts = values.split_with_sizes([run.stop - run.start for run in runs])
             for run, part in zip(runs, parts, strict=True):
+                if kept and not in_kept:
+                    kept.at(run).copy_(part)
                 self._write(target, run, part)
 
     def _copy_of(self, parts: list[Tensor]) -> Tensor:

@@ -48,9 +48,13 @@ class CurveRecorder:
     def note_commit(self, round: Round, samples: int, epoch_over: bool) -> None:
         # Each worker's reports from before the round's end were sent ahead of its `Trained`.
         self.flush(before=samples)
-        for loss, weight in round.losses:
-            self._loss_sum += loss * weight
-            self._loss_weight += weight
+        losses = round.losses
+        total, weight = sum(loss * own for loss, own in losses), sum(own for _, own in losses)
+        self.note_losses(total, weight, samples, epoch_over=epoch_over)
+
+    def note_losses(self, total: float, weight: float, samples: int, *, epoch_over: bool = False) -> None:
+        self._loss_sum += total
+        self._loss_weight += weight
         if self._loss_weight and (epoch_over or self._outbox.clock() - self._loss_at >= _LOSS_EVERY_S):
             if not self._script_reports_loss:
                 self._record(LOSS, samples, self._loss_sum / self._loss_weight, within_epoch=not epoch_over)

@@ -154,6 +154,28 @@ class ExactRound(Round):
         return {lease.block for lease in self.leases} - busy if leader in busy else set()
 
 
+@dataclass
+class OpenStint(ExactRound):
+    """Stands among the open rounds while workers take exact steps by themselves. See `stints.py`."""
+
+    all_answered: bool = False
+    waiting: dict[str, set[int]] = field(default_factory=dict)
+    """The ranks in each block that wait for other blocks."""
+
+    @property
+    def trained(self) -> bool:
+        return self.all_answered
+
+    def can_commit(self, membership: m.Membership) -> bool:
+        return False
+
+    def late_blocks(self, membership: m.Membership) -> set[str]:
+        """The blocks that keep another waiting."""
+        blocks = membership.blocks
+        done = {name for name, ranks in self.waiting.items() if len(ranks) == blocks.get(name)}
+        return blocks.keys() - done if done else set()
+
+
 class LocalSgdRound(Round):
     """Several steps on each worker, and then a mean of their weights, for which all wait."""
 

@@ -1,5 +1,6 @@
 """Plans each round, and measures how fast rounds go."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.discipline import Round
 from shoal.service.coordinator.rounds.periods import Periods
+from shoal.service.coordinator.rounds.stints import Taken
 from shoal.service.coordinator.rounds.stragglers import Stragglers
 from shoal.spec import JobSpec
 
@@ -17,6 +19,8 @@ _TIMING_EVERY_S = 2.0
 _NOISE_EVERY_STEPS = 8
 _NOISE_MEMORY = 0.98
 _NOISE_MIN_ESTIMATES = 8
+_TRIAL_ROUNDS = 8
+"""`auto` measures a stint's last step only, so it first gets this many rounds of one step."""
 
 
 class Pacing:
@@ -34,6 +38,7 @@ class Pacing:
         self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         self._variance, self._squared_norm, self._estimates = 0.0, 0.0, 0
         self._steps_since_noise = 0
+        self._rounds_alike = 0
 
     @property
     def noise_scale(self) -> float | None:
@@ -44,7 +49,7 @@ class Pacing:
         return self._variance / max(self._squared_norm, self._variance * 1e-6)
 
     def plan(self, ledger: Ledger, wanted_batch_size: int | None, *, may_fragment: bool = True) -> RoundPlan:
-        adaptive = self._spec.adaptive_batch is not None and not isinstance(ledger.budget.order, BatchOrder)
+        adaptive = self._adapts_batch(ledger)
         batch_size = (adaptive and wanted_batch_size) or ledger.budget.batch_size
         plan = self._periods.plan(batch_size, may_fragment=may_fragment)
         return replace(
@@ -54,6 +59,25 @@ class Pacing:
             speeds=self._stragglers.speeds if self._balances(ledger) else {},
             largest_pass=-(-batch_size // self.min_workers),
         )
+
+    def _adapts_batch(self, ledger: Ledger) -> bool:
+        return self._spec.adaptive_batch is not None and not isinstance(ledger.budget.order, BatchOrder)
+
+    def steps_alike(self, ledger: Ledger, most: int) -> int:
+        """How many exact steps may be dealt at once. No plan that a job repeats may depend on that."""
+        sync, budget = self._spec.sync, ledger.budget
+        if self._setting is None:  # The first step pays for cold caches, and is not timed.
+            most = 1
+        elif self._warming_up(ledger):
+            most = most if budget.samples else 1  # Scouting further ahead would move an estimated total.
+        elif sync.qsr_alpha or (sync.auto and self._rounds_alike < _TRIAL_ROUNDS):
+            most = 1
+        if self._adapts_batch(ledger):
+            most = min(most, max(1, _NOISE_EVERY_STEPS - self._steps_since_noise))
+        return most
+
+    def warm_up_end(self, ledger: Ledger) -> float:
+        return self._spec.sync.warmup * ledger.total if self._warming_up(ledger) else math.inf
 
     def _warming_up(self, ledger: Ledger) -> bool:
         warmup = self._spec.sync.warmup
@@ -76,6 +100,18 @@ class Pacing:
         for activity, spent_s in seconds.items():
             self.time_s["global_averaging" if activity == "waiting" else activity] += spent_s
 
+    def note_stint(self, taken: Taken) -> None:
+        """The step at which it ended follows as a round."""
+        self._steps_since_noise += taken.steps
+        self.sent_bytes += taken.sent_bytes
+        for work in taken.works:
+            self.note_seconds(work.seconds)
+        elapsed_s = min(self._outbox.clock() - self._since, sum(taken.works[0].seconds.values()))
+        self._since += elapsed_s
+        self._samples += sum(work.samples for work in taken.works)
+        self._elapsed_s += elapsed_s
+        self._compute_s += max(work.compute_s for work in taken.works)
+
     def note_commit(self, round: Round, membership: Membership) -> float:
         """Returns the time in this round for which even the slowest worker was not computing."""
         self._note_noise(round)
@@ -90,9 +126,10 @@ class Pacing:
         setting = (membership, plan.batch_size, round.discipline)
         if setting != self._setting:
             # The first round after a change pays for connecting and for cold caches.
-            self._setting = setting
+            self._setting, self._rounds_alike = setting, 0
             self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
         else:
+            self._rounds_alike += 1
             self._samples += round.samples
             self._elapsed_s += elapsed_s
             self._compute_s += compute_s

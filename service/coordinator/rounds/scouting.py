@@ -11,11 +11,16 @@ class Scouting:
         self._asked: dict[WorkerId, list[Span]] = {}
 
     def ready(
-        self, ledger: Ledger, plan: m.RoundPlan, members: list[BlockHandle], membership: m.Membership
+        self,
+        ledger: Ledger,
+        steps: int,
+        batch_size: int,
+        members: list[BlockHandle],
+        membership: m.Membership,
     ) -> bool:
-        """Whether this round can be dealt. If not, the members have been sent to scout."""
+        """Whether these steps can be dealt. If not, the members have been sent to scout."""
         replicas = [(block, ranks) for block in members for ranks in block.replicas]
-        if not (parts := ledger.prepare(plan.steps, plan.batch_size, len(replicas))):
+        if not (parts := ledger.prepare(steps, batch_size, len(replicas))):
             return not ledger.failure
         still_open = ledger.open_segments
         for (block, ranks), spans in zip(replicas, parts, strict=True):

@@ -6,10 +6,11 @@ from itertools import accumulate
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger
-from shoal.protocol.progress import BatchOrder, Span
+from shoal.protocol.progress import Span
 from shoal.protocol.spans import count, share_batch
+from shoal.protocol.stints import plan_for
 from shoal.service.coordinator.block import BlockHandle, WorkerId
-from shoal.service.coordinator.rounds.discipline import Round, SampleLease, discipline_for
+from shoal.service.coordinator.rounds.discipline import OpenStint, Round, SampleLease, discipline_for
 from shoal.service.coordinator.rounds.late_work import LateWork
 from shoal.service.coordinator.rounds.stragglers import participants
 from shoal.service.coordinator.rounds.transport_choice import TransportChoice
@@ -87,9 +88,7 @@ class Rounds:
             blocks = participants(plan, len(batches), self.present)
             batches.append(self._next_batch(ledger, plan.batch_size, blocks))
             global_steps.append(ledger.dealt_step)
-        if isinstance(ledger.budget.order, BatchOrder) and plan.largest_pass:
-            largest = max(count(spans) for spans, _ in batches)
-            plan = replace(plan, largest_pass=-(-largest * plan.largest_pass // plan.batch_size))
+        plan = plan_for(plan, ledger.budget, [spans for spans, _ in batches])
         round = discipline_for(plan)(self.dealt, plan, position, global_steps)
         self._train(round, ledger, self._shares(ledger, plan, batches))
         self.open.append(round)
@@ -137,17 +136,27 @@ class Rounds:
             steps = [step.get((block.name, ranks[0]), []) for step in shares]
             spans = [span for step in steps for span in step]
             leases.append(SampleLease(block.name, ranks, spans, sum(map(bool, steps))))
-            own = replace(order, steps=steps, worker=place)
-            for rank in ranks:
-                self._unanswered[block.name, rank].append(leases[-1])
-                block.workers[rank].send(own)
+            self.order_work(block, leases[-1], replace(order, steps=steps, worker=place))
         return leases
+
+    def order_work(self, block: BlockHandle, lease: SampleLease, order: m.Train) -> None:
+        for rank in lease.ranks:
+            self._unanswered[block.name, rank].append(lease)
+            block.workers[rank].send(order)
+
+    def deal_orphans(self, ledger: Ledger, orphans: list[Span]) -> None:
+        """The survivors complete this very batch, so the step is the one that would have been taken."""
+        round = self.open[0]
+        self._train(round, ledger, self._shares(ledger, round.plan, [(orphans, self.members)]))
 
     def exchange(self) -> None:
         """Orders the oldest open round's exchange, for the first time or again."""
         round = self.open[0]
         round.exchanged.clear()
         self._shares_held.clear()
+        if isinstance(round, OpenStint):  # Nobody knows yet which step's exchange that is.
+            self.broadcast(m.Halt(round.number))
+            return
         weights = {block.name: work.weight for block, work in self.late.items() if work.merging}
         self.broadcast(m.Exchange(self.linked, round.number, weights))
 
@@ -253,9 +262,7 @@ class Rounds:
         if not self.members:
             self.open.clear()
         if self.open and self.open[0].redeals_lost_samples and orphans:
-            # The survivors complete this very batch, so the step is the one that would have been taken.
-            round = self.open[0]
-            self._train(round, ledger, self._shares(ledger, round.plan, [(orphans, self.members)]))
+            self.deal_orphans(ledger, orphans)
         else:
             ledger.give_back(orphans)
         if self.open:

@@ -1,6 +1,7 @@
 """The round protocol under thousands of seeded schedules of faults."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -67,18 +68,25 @@ def check_outcome(job, status):
     return "rule"
 
 
-def check(seeds, staleness=0, fragments=None):
+def check(seeds, staleness=0, fragments=None, **options):
     """Anchors are compared at every commit, inside the model. Returns the faults, and the endings."""
     injected, endings = set(), set()
     for seed in seeds:
-        job = SimulatedJob(seed, staleness, fragments)
+        job = SimulatedJob(seed, staleness, fragments, **options)
         try:
             endings.add(check_outcome(job, job.run()))
         except Exception as error:
-            error.add_note(f"seed {seed}")
+            error.add_note(f"seed {seed}, {options}")
             raise
         injected |= job.injected | job.joins | job.lateness
     return injected, endings
+
+
+def complete(injected, phases, **options):
+    """Aims at what chance has left out, so that other schedules cannot make the coverage thinner."""
+    for aim in [aim for aim in product(FAULTS, phases) if aim not in injected]:
+        hits = (aim in check([seed], aim=aim, **options)[0] for seed in range(4000))
+        assert any(hits), f"no job comes to {aim}"
 
 
 def test_a_few_schedules():
@@ -88,8 +96,14 @@ def test_a_few_schedules():
 @pytest.mark.slow
 def test_no_schedule_splits_anchors_miscounts_a_sample_deadlocks_or_succeeds_without_cause():
     injected, _ = check(range(200, 4200))
-    assert {(fault, phase) for fault in FAULTS for phase in PHASES} <= injected
+    complete(injected, PHASES)
     assert {"followed", "cut short"} <= injected
+
+
+@pytest.mark.slow
+def test_nor_does_any_in_which_blocks_commit_exact_steps_among_themselves():
+    injected, _ = check(range(300), exact=True)
+    complete(injected, ["Stint", "Resupply"], exact=True)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shoal.protocol.lanes import lanes_of
-from shoal.protocol.messages import Exchanged, Membership
+from shoal.protocol.messages import Exchanged, Membership, StintEnded
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.sync import layout
 from shoal.trainers.sync.gloo import GlooTransport
@@ -60,6 +60,8 @@ def test_workers_of_unequal_blocks_send_their_shares_and_train_as_one_process(tm
     def send(coordinator, message):
         if isinstance(message, Exchanged):
             sent[coordinator] += message.sent_bytes
+        elif isinstance(message, StintEnded):
+            sent[coordinator] += message.sent_bytes + message.exchanged.sent_bytes
         real_send(coordinator, message)
 
     monkeypatch.setattr(RemoteCoordinator, "send", send)

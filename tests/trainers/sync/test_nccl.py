@@ -83,9 +83,9 @@ def test_each_lane_has_a_communicator_that_is_polled_and_runs_after_the_blocks_o
     group, real_sum = stand_in(monkeypatch), transport_thread.TransportThread.sum_bucket
     unfinished = []
 
-    def sum_bucket(thread, laid, vector, span, pending):
+    def sum_bucket(thread, laid, vector, span, pending, kept):
         unfinished.append(pending)
-        real_sum(thread, laid, vector, span, pending)
+        real_sum(thread, laid, vector, span, pending, kept)
 
     monkeypatch.setattr(layout, "_FIRST_BUCKET_BYTES", 64)
     monkeypatch.setattr(transport_thread.TransportThread, "sum_bucket", sum_bucket)
