@@ -77,7 +77,7 @@ def _resharded(job: schedulers.Job, may_grow: bool) -> schedulers.Job:
 def _with_bounds(job: schedulers.Job, row: tables.Job, *, may_grow: bool) -> schedulers.Job:
     """The sizes that the job can have now, which may differ from those of its spec."""
     held = job.workers
-    if row.spec.check and held:  # A check stays at the size that it began with.
+    if row.spec.check and held and not job.sites:  # A check stays at the size that it began with.
         return replace(job, min_workers=held, max_workers=held, preferred_workers=0)
     if not may_grow:
         return replace(job, min_workers=min(job.min_workers, held), max_workers=min(job.max_workers, held))

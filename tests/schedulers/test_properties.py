@@ -22,6 +22,7 @@ from shoal.schedulers import (
     policy_named,
 )
 from shoal.schedulers.allocation.fair_share import Fairness
+from shoal.spec import SITE_LABEL
 from tests.support.snapshots import GPU, carried_out, moves
 
 SEEDS = range(40)
@@ -173,6 +174,37 @@ def assert_sound(snapshot, plan):
     assert all(min(nodes[node].capacity.plus(used, -1)) >= 0 for node, used in on_node.items())
     assert all(min(tenant.ceiling.left(of_tenant[tenant.id])) >= 0 for tenant in snapshot.tenants)
     assert all(plan.nodes_wanted.get(pool.name, 0) <= pool.max_nodes for pool in snapshot.pools)
+
+
+def as_federated(rng, job):
+    sites, block = tuple(rng.sample("xyz", rng.randint(1, 3))), rng.randint(1, 2)
+    size = len(sites) * block
+    return replace(
+        job, sites=sites, sharded=True, elastic=True, per_block=block, min_workers=size, max_workers=size
+    )
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_a_federated_job_has_one_block_at_each_site_or_none_at_all(policy):
+    placed = 0
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        snapshot = random_snapshot(rng, mixed=seed % 2)
+        site_of = {node.id: "xyzx-"[number] for number, node in enumerate(snapshot.nodes)}
+        nodes = tuple(replace(n, labels={**n.labels, SITE_LABEL: site_of[n.id]}) for n in snapshot.nodes)
+        jobs = ()
+        for step in range(4):
+            new = [random_job(rng, f"j{step}-{i}", rng.choice("abc"), seed % 2) for i in range(2)]
+            snapshot = replace(snapshot, nodes=nodes, jobs=(*jobs, new[0], as_federated(rng, new[1])))
+            plan = policy_named(policy).plan(snapshot)
+            assert_sound(snapshot, plan)
+            jobs = carried_out(snapshot.jobs, plan)
+            for job in (job for job in jobs if job.sites and job.blocks):
+                sites = [site_of[node] for block in job.blocks for node in block.layout]
+                assert sorted(sites) == sorted(job.sites)
+                placed += 1
+            jobs = tuple(replace(job, blocks=job.blocks[rng.random() < 0.3 :]) for job in jobs)
+    assert placed > len(SEEDS)
 
 
 def gpus_of(tenant, snapshot, plan):

@@ -17,6 +17,7 @@ from shoal.protocol.worker_settings import read_worker_settings
 from shoal.trainers import Gather, Loop
 from shoal.trainers.data.shuffle import Shuffle
 from shoal.trainers.data.sites import check_site_budget
+from shoal.trainers.step.at_site import FreshOptimizers
 from tests.support.forked_job import ForkedJob, keep
 from tests.support.gate import Gate
 
@@ -219,18 +220,22 @@ def compiled_script():
     """The first inputs of a compiled model are otherwise kept, for newcomers to warm up on."""
     model = first_model()
     compiled = torch.compile(model, backend="eager")
-    loop = Loop(compiled, optimizer_for(model, Case()), data_at("south"), batch_size=BATCH, epochs=1)
+    optimizer = optimizer_for(model, Case())
+    in_batches = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)
+    loop = Loop(compiled, optimizer, data_at("south"), batch_size=BATCH, epochs=1, lr_scheduler=in_batches)
     for _ in loop.epochs():
         for inputs, targets in loop.batches():
             loop.step(mse_loss(compiled(inputs), targets))
     keep(loop, loop._session._worker.warm_up.example)
 
 
-def test_no_batch_is_kept_for_other_workers_to_warm_up_on(tmp_path):
+def test_no_batch_is_kept_to_warm_others_up_and_a_schedule_in_batches_is_warned_of(tmp_path):
     with ForkedJob(tmp_path, compiled_script, federated={"sites": ["south"]}) as job:
         job.add(site="south")
         assert job.finish().outcome == "succeeded"
         assert job.result() is None
+    (warning,) = job.of_kind("warning")
+    assert "lr_scheduler moves once a round. This OneCycleLR" in warning.message
 
 
 def refused_script(arguments):
@@ -253,6 +258,15 @@ def test_a_loop_that_cannot_be_federated_is_refused_at_its_start(tmp_path, argum
     with ForkedJob(tmp_path, refused_script, arguments, federated=federated) as job:
         job.add(site="south")
         assert error in job.finish().error
+
+
+def test_an_optimiser_that_has_stepped_is_refused():
+    model = first_model()
+    optimizer = optimizer_for(model, Case())
+    model(data_at("south").tensors[0]).sum().backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="this SGD already has state"):
+        FreshOptimizers([optimizer])
 
 
 def test_a_session_of_an_adapter_is_refused():

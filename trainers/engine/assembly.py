@@ -29,7 +29,7 @@ from shoal.trainers.seeds import Seeds
 from shoal.trainers.sharding.replica import Replica
 from shoal.trainers.state.checkpointing import Checkpointer
 from shoal.trainers.state.worker_state import Stateful, WorkerState
-from shoal.trainers.step.fresh_optimizers import FreshOptimizers
+from shoal.trainers.step.at_site import FreshOptimizers, schedule_warnings
 from shoal.trainers.step.hand_set_rates import HandSetRates
 from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.micro_batches import MicroBatcher
@@ -96,6 +96,8 @@ def assemble(
     )
     if federated:  # There `global_step` rises at each commit, and only then.
         trainer.clock.hooks.append(FreshOptimizers(stepping.optimizers))
+        for warning in schedule_warnings(stepping.schedules, budget.epochs):
+            coordinator.send(m.Warned(warning))
     role = LeaderRole(coordinator, block, settings)
     follower = Follower(trainer, partial(clip_and_step, replica, stepping.max_grad_norm))
     warm_up = WarmUp(model, stepper, device, keeps_example=not federated)

@@ -58,8 +58,9 @@ def test_idle_blocks_elsewhere_do_not_draw_a_site_away(service):
     assert sites_of(service, settle(service, submit(service, federated=FEDERATED))) == FEDERATED["sites"]
 
 
-def test_a_lost_block_is_replaced_on_its_node(service):
-    job = settle(service, submit(service, federated=FEDERATED))
+@pytest.mark.parametrize("check", [False, True])
+def test_a_lost_block_is_replaced_on_its_node(service, check):
+    job = settle(service, submit(service, federated=FEDERATED, check=check))
     (lost,) = [worker for worker in job.workers if worker.node == "node-2"]
     service.runtime.coordinator(job.id).end(lost.block, "lost")
     after = settle(service, job.id)
