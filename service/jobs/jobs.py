@@ -201,7 +201,11 @@ def describe(job: tables.Job) -> wire.Job:
             described.batch_size, described.epochs = training.batch_size, training.epochs or None
             described.epoch = training.epochs if job.spent_budget else training.epoch
             described.sync = wire.Periods(
-                local_steps=training.local_steps, block_rounds=training.block_rounds
+                local_steps=training.local_steps,
+                block_rounds=training.block_rounds,
+                overlap=training.overlap,
+                fragments=training.fragments,
+                compression=training.compression,
             )
         described.time_s, described.sent_bytes = training.time_s, training.sent_bytes
         if job.state == JobState.RUNNING and training.samples_per_s:

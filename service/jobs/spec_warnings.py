@@ -8,8 +8,8 @@ from shoal.recipes import RECIPE_METRICS
 from shoal.spec import JobSpec, Sync
 
 _NEED_A_LOOP = ("sync", "checkpoints", "adaptive_batch")
-_NEED_LOCAL_STEPS = ("outer", "overlap", "compression", "balance", "correct_adam")
-_NEED_TWO_BLOCKS = ("overlap", "compression", "balance")
+_NEED_LOCAL_STEPS = ("outer", "overlap", "fragments", "compression", "balance", "correct_adam")
+_NEED_TWO_BLOCKS = ("overlap", "fragments", "compression", "balance")
 
 
 def find(spec: JobSpec) -> list[str]:
@@ -59,8 +59,8 @@ def _unused_sync_fields(sync: Sync, *, one_block: bool) -> dict[str, str]:
     # `sync: auto` sets them for whatever size the job has. Otherwise no other periods would help.
     if one_block and not sync.auto:
         unused |= dict.fromkeys(_NEED_TWO_BLOCKS, "in a job of one block, since it acts between blocks")
-    if not lengthens:
-        unused["max_period"] = "without `sync.auto` or `sync.qsr_alpha`"
+    if not (lengthens or sync.fragments):
+        unused["max_period"] = "without `sync.auto`, `sync.qsr_alpha` or `sync.fragments`"
     for name, compression in (("density", "topk"), ("rank", "powersgd")):
         if sync.compression != compression:
             unused[name] = f"unless `sync.compression` is `{compression}`"
