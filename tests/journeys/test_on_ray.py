@@ -305,6 +305,25 @@ def test_a_sharded_job_whose_blocks_span_nodes_gains_one_and_outlives_the_other(
     assert (run.events("restored"), run.events("retry")) == ([], [])
 
 
+def test_a_federated_job_trains_at_its_sites_and_a_killed_one_comes_back_on_its_node(
+    client, cluster, nodes, tmp_path
+):
+    nodes(1)
+    sites, cue = {"north": [1, 2, 3], "south": [10]}, tmp_path / "cue"
+    at_sites = []
+    for site, numbers in sites.items():
+        (data := tmp_path / site).write_text(json.dumps(numbers))
+        at_sites += cluster.add_nodes(slots=1, labels={"shoal/site": site}, env={"NODE_DATA": str(data)})
+    wait_until(lambda: {node.id for node in client.cluster().nodes} >= set(at_sites), PATIENCE_S)
+    run = Run(client, "at_sites.py", federated={"sites": list(sites)}, params={"cue": str(cue)})
+    first, _ = run.trains(2).workers
+    os.kill(first.pid, signal.SIGKILL)
+    assert {worker.node for worker in run.trains(2, without=[first]).workers} == set(at_sites)
+    cue.touch()
+    metrics = run.reaches("succeeded").metrics
+    assert (metrics["weight"], metrics["at_north"], metrics["at_south"]) == (pytest.approx(4), 3, 1)
+
+
 def test_a_job_finishes_through_a_drain_and_the_loss_of_each_node_its_coordinator_and_the_head(
     cluster, client, nodes, tmp_path
 ):
