@@ -37,7 +37,8 @@ class Encoder:
     def __call__(self, message: object) -> bytes:
         if not isinstance(membership := getattr(message, "membership", None), Membership):
             return encode(message)
-        news = b"" if membership == self._membership else encode(membership)
+        # Equal memberships can list their blocks in different orders.
+        news = b"" if membership is self._membership else encode(membership)
         self._membership = membership
         return news + _SAME_MEMBERSHIP + encode(message, without={"membership"})
 

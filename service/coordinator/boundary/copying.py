@@ -85,8 +85,8 @@ class StateCopying:
         return (copy == self._copy and bool(self._awaited)) or self.following.is_current(copy)
 
     def waits_for(self, block: BlockHandle) -> bool:
-        """Whether it is a newcomer that holds up the members."""
-        return block not in self._rounds.members and block in self._takers + self._rounds.followers
+        """Whether it is a newcomer that holds up the members, or has begun to join and will again."""
+        return block not in self._rounds.members and block in self._sources.overwritten
 
     def forget(self, block: BlockHandle) -> None:
         if block in self._takers:

@@ -56,8 +56,9 @@ class Rounds:
         number, blocks = self.membership.number + 1, self.present + self.followers
         sharded = any(block.sharded for block in self.members + self.followers)
         sizes = {block.name: block.size for block in self.members}
-        self.membership = m.Membership(number, sizes, sharded, self.transport.name)
-        self.linked = replace(self.membership, blocks={block.name: block.size for block in blocks})
+        self.membership = self.linked = m.Membership(number, sizes, sharded, self.transport.name)
+        if blocks != self.members:
+            self.linked = replace(self.membership, blocks={block.name: block.size for block in blocks})
 
     def admit(self, newcomers: list[BlockHandle]) -> None:
         """If they are just the followers, the blocks keep the connections that they have."""
