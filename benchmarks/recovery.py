@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.elasticity.contenders import Contender, PinnedShoal, RayTrain, Shoal, Torchft
+from benchmarks.elasticity.contenders import Contender, PinnedShoal, RayTrain, Shoal, StaleShoal, Torchft
 from benchmarks.elasticity.steps import (
     ROUND,
     Step,
@@ -40,12 +40,14 @@ SKIPPED = {
     (RayTrain.name, "100 MB"): {"retire", "busy", "drain", "freeze"},
     # At 1 GB, Shoal's size is pinned, so it would wait for a lost worker's replacement.
     **{(name, "1 GB"): set(EVENTS) - RESIZES for name in (Shoal.name, Torchft.name)},
-    (RayTrain.name, "1 GB"): set(EVENTS),
+    **{(name, "1 GB"): set(EVENTS) for name in (RayTrain.name, StaleShoal.name)},
 }
 SETTLED_ROUNDS = 4
 """An event is over after this many rounds, which then serve as the baseline for the next event."""
 NOTICE_S = 10
 BUSY_S = 20
+FROZEN_S = 5
+"""Survivors that go on at once are still watched until the frozen node has been given up."""
 GIVE_UP_S = 90
 
 
@@ -113,6 +115,7 @@ def leave(contender: Contender, event: str, workers: dict[str, int]) -> set[str]
             contender.kill_worker(node, pid)
         case "freeze":
             contender.freeze_node(node)
+            time.sleep(FROZEN_S)
         case "drain":
             contender.drain_node(node, NOTICE_S)
             time.sleep(NOTICE_S)
@@ -151,14 +154,14 @@ def training_since(contender: Contender, since: Step) -> set[str]:
 
 
 def describe(outcomes: list[Outcome]) -> str:
-    """Such as `0.08 s (worst of 5: 0.11); 96`: the median pause, and the median of samples done again."""
+    """Such as `0.080 s (worst of 5: 0.110); 96`: the median pause, and the median of samples done again."""
     if not outcomes:
         return "–"
     pauses = [outcome.pause_s for outcome in outcomes]
     if math.isinf(median(pauses)):
         return f"over {GIVE_UP_S} s"
-    worst = f" (worst of {len(pauses)}: {max(pauses):.2f})" if len(pauses) > 1 else ""
-    return f"{median(pauses):.2f} s{worst}; {median(o.repeated_samples for o in outcomes):.0f}"
+    worst = f" (worst of {len(pauses)}: {max(pauses):.3f})" if len(pauses) > 1 else ""
+    return f"{median(pauses):.3f} s{worst}; {median(o.repeated_samples for o in outcomes):.0f}"
 
 
 def describe_joins(joins: list[Outcome]) -> list[str]:
@@ -173,13 +176,16 @@ def main() -> None:
     parser.add_argument("--torchft-python", type=Path, help="the Python of an environment that has torchft")
     parser.add_argument("--kills", type=int, default=5, help="how many workers are killed on the small model")
     parser.add_argument("--retires", type=int, default=1, help="how many retire; one joins before each")
+    parser.add_argument("--freezes", type=int, default=1, help="how many nodes freeze")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["small", "100 MB"])
     parser.add_argument("--events", nargs="+", choices=EVENTS, default=EVENTS)
-    parser.add_argument("--only", nargs="+", choices=[Shoal.name, Torchft.name, RayTrain.name])
+    parser.add_argument(
+        "--only", nargs="+", choices=[one.name for one in (Shoal, StaleShoal, Torchft, RayTrain)]
+    )
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the logs")
     args = parser.parse_args()
 
-    contenders: dict[str, Callable[..., Contender]] = {Shoal.name: Shoal, RayTrain.name: RayTrain}
+    contenders: dict[str, Callable[..., Contender]] = {one.name: one for one in (Shoal, StaleShoal, RayTrain)}
     if args.torchft_python:
         contenders[Torchft.name] = partial(Torchft, python=args.torchft_python)
     if args.only:
@@ -193,7 +199,11 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as scratch:
         for model in args.models:
-            repeats = {"retire": args.retires, "kill": args.kills if model == "small" else 1}
+            repeats = {
+                "retire": args.retires,
+                "freeze": args.freezes,
+                "kill": args.kills if model == "small" else 1,
+            }
             events = [event for event in EVENTS if event in args.events for _ in range(repeats.get(event, 1))]
             outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
             for name, make in contenders.items():

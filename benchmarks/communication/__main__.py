@@ -23,12 +23,25 @@ from typing import Any, get_args
 import yaml
 
 from benchmarks.communication import data
-from benchmarks.communication.races import Result, beside_service, on_service, on_shoal, on_torch, on_torchft
+from benchmarks.communication.process_times import WORKERS
+from benchmarks.communication.races import (
+    Result,
+    beside_service,
+    idle_cores,
+    on_service,
+    on_shoal,
+    on_torch,
+    on_torchft,
+)
 from benchmarks.harness import note, print_table
 from shoal.spec import Sync
 
 SEEDS = (0, 1, 2)
 SLOW_MBIT = 200
+PACE_S = 0.04
+"""Long enough for four workers to take a step each on two cores."""
+STALENESS = 16
+"""A stall outlasts 12 rounds of 4 steps."""
 COMPRESSORS = get_args(Sync.model_fields["compression"].annotation)
 
 Rows = list[list[str]]
@@ -54,7 +67,7 @@ class Bench:
         if not path.exists():
             result = contender(task | data.files(self.results, task))
             details = f"{result.curve[-1:]} {result.periods} {result.time_s or ''}"
-            note(f"{name} {task}: {result.seconds:.1f} s {details}")
+            note(f"{name} {task}: {result.seconds:.1f} s, {result.cpu_s:.1f} s of CPU {details}")
             path.write_text(json.dumps(asdict(result)))
         return Result(**json.loads(path.read_text()))
 
@@ -164,6 +177,17 @@ def loopback(bench: Bench) -> Rows:
     )
 
 
+def overhead(bench: Bench) -> Rows:
+    """The service's processes, idle and under a job of two blocks that seldom average."""
+    idle = idle_cores(15)
+    busy = bench.run("overhead", partial(on_service, sync={"local_steps": 32})).cores or {}
+    names = sorted({*idle, *busy} - {WORKERS}, key=lambda name: -busy.get(name, 0))
+    rows = [[name, idle.get(name, 0), busy.get(name, 0)] for name in names]
+    rows.append(["all", *(sum(row[column] for row in rows) for column in (1, 2))])
+    heading = ["share of one core", "idle", "while two blocks train"]
+    return [heading, *([name, *(f"{share:.1%}" for share in shares)] for name, *shares in rows)]
+
+
 def checks(bench: Bench) -> Rows:
     contenders: dict[str, Contender] = {
         "one block of two": partial(on_shoal, mbit=None, sync={}, blocks=[2]),
@@ -202,6 +226,34 @@ def straggler(bench: Bench) -> Rows:
                 f"{run.seconds:.1f}",
                 f"{even.seconds * 3 / 2.5 / run.seconds:.1%}",
             ]
+        )
+    return rows
+
+
+def stalls(bench: Bench) -> Rows:
+    """Four paced blocks. Their summed speed is a step per `PACE_S` from each, while it is not stalled."""
+    # The default's rounds, without its exact warm-up, in which every block is waited for.
+    rounds = {"local_steps": 8} if bench.workload.task == "cnn" else {"local_steps": 4, "correct_adam": True}
+    four = partial(on_shoal, mbit=None, blocks=[1] * 4)
+    contenders: dict[str, Contender] = {}
+    for kind, sync in {"plain": rounds, "overlapped": rounds | {"overlap": True}}.items():
+        contenders |= {
+            f"{kind}, undisturbed": partial(four, sync=sync),
+            f"{kind}, no staleness": partial(four, sync=sync, stall=True),
+            f"{kind}, `staleness: {STALENESS}`": partial(
+                four, sync=sync | {"staleness": STALENESS}, stall=True
+            ),
+        }
+    runs = bench.seeded("stalls", contenders, pace_s=PACE_S)
+    work_s = 4 * PACE_S * bench.workload.steps
+    rows = [
+        ["", "seconds", "of the blocks' summed speed", "speed against undisturbed", bench.workload.quality]
+    ]
+    for name, own in runs.items():
+        share = median(work_s / (4 * run.seconds - run.stalled_s) for run in own)
+        undisturbed = runs.get(f"{name.partition(',')[0]}, undisturbed")
+        rows.append(
+            [name, f"{seconds(own):.1f}", f"{share:.1%}", speed(own, undisturbed), quality(bench, own)]
         )
     return rows
 
@@ -249,9 +301,11 @@ PARTS: dict[str, Callable[[Bench], Rows]] = {
         slow_link,
         slow_link_served,
         loopback,
+        overhead,
         checks,
         delay,
         straggler,
+        stalls,
         size,
         hierarchy,
         compression,

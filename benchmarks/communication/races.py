@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.communication import links
+from benchmarks.communication import links, process_times, stalls
 from benchmarks.harness import Service, free_port, running, serve
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
@@ -21,6 +21,8 @@ from shoal.spec import JobSpec
 
 TRAINEES = Path(__file__).with_name("trainees")
 _LONGEST_S = 600
+_SETTLE_S = 5
+"""Ray's agents are still starting when the service is ready."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,16 @@ class Result:
     curve: list[tuple[float, float]]
     """Points of (seconds, quality)."""
     peak_mb: float
+    cpu_s: float
+    """The mean CPU time of a worker, over all its threads."""
+    stalled_s: float = 0
+    """For how many of the seconds some worker was stopped."""
     sent_mb: float = 0
     """The mean that each host sent, as counted by its network device."""
     periods: str = ""
     time_s: dict[str, float] | None = None
+    cores: dict[str, float] | None = None
+    """How much of a core each kind of process under the service took, while the job trained."""
     checks_s: float = 0
     """What the slowest worker spent on seeding and checking, if that was timed."""
 
@@ -53,6 +61,7 @@ class _Race(ExitStack):
         # With no limit, all blocks share one host and its loopback.
         made = self.enter_context(links.hosts(len(blocks) if mbit else 1, mbit))
         self.hosts = made if mbit else made * len(blocks)
+        self._stalled_at: list[float] = []
 
     def start(self, host: links.Host, command: Sequence[str | Path], **env: str) -> None:
         env |= {
@@ -66,6 +75,10 @@ class _Race(ExitStack):
         }
         self._started.append(self.enter_context(running([*host.enter, *command], self.folder / "log", env)))
 
+    def stall_now_and_then(self) -> None:
+        stalling = stalls.stalling(self._started, self.folder / "began", self.task["seed"])
+        self._stalled_at = self.enter_context(stalling)
+
     def result(self, meanwhile: Callable[[], object] = lambda: None) -> Result:
         deadline = time.monotonic() + _LONGEST_S
         while (codes := {worker.poll() for worker in self._started}) != {0}:
@@ -74,14 +87,18 @@ class _Race(ExitStack):
             time.sleep(0.5)
             meanwhile()
         sent_mb = sum(host.sent_bytes() for host in self.hosts) / len(self.hosts) / 1e6
-        return replace(_read(self.folder), sent_mb=sent_mb)
+        return replace(_read(self.folder, self._stalled_at), sent_mb=sent_mb)
 
 
-def _read(folder: Path) -> Result:
+def _read(folder: Path, stalled_at: Sequence[float] = ()) -> Result:
     workers = [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9].json"))]
-    seconds = max(worker["ended"] for worker in workers) - min(worker["began"] for worker in workers)
+    ended = max(worker["ended"] for worker in workers)
+    seconds = ended - min(worker["began"] for worker in workers)
     checks_s = max((float(path.read_text()) for path in folder.glob("*.checks")), default=0)
-    return Result(seconds, workers[0]["curve"], max(one["peak_mb"] for one in workers), checks_s=checks_s)
+    peak_mb, cpu_s = max(one["peak_mb"] for one in workers), fmean(one["cpu_s"] for one in workers)
+    return Result(
+        seconds, workers[0]["curve"], peak_mb, cpu_s, stalls.stalled_s(stalled_at, ended), checks_s=checks_s
+    )
 
 
 def on_torch(
@@ -106,7 +123,9 @@ def on_torchft(task: Mapping[str, Any], mbit: int | None, method: str, period: i
         return race.result()
 
 
-def on_shoal(task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Sequence[int] = (1, 1)) -> Result:
+def on_shoal(
+    task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Sequence[int] = (1, 1), stall: bool = False
+) -> Result:
     """Runs the real coordinator and workers, without Ray, which cannot span the namespaces."""
     with _Race(task, blocks, mbit) as race, _coordinator(race.folder, sync, sum(blocks)) as server:
         for number, (host, size) in enumerate(zip(race.hosts, blocks, strict=True)):
@@ -129,6 +148,8 @@ def on_shoal(task: Mapping[str, Any], mbit: int | None, sync: Any, blocks: Seque
                 path.write_text(settings.model_dump_json())
                 race.start(host, [sys.executable, TRAINEES / "on_shoal.py"], **{VARIABLE: str(path)})
 
+        if stall:
+            race.stall_now_and_then()
         statuses = []
 
         def ask() -> None:
@@ -168,20 +189,35 @@ def on_service(task: Mapping[str, Any], sync: Any, per_block: int = 1, mbit: int
             sync=sync,
         )
         job = service.client.submit(spec, TRAINEES)
+        readings = []
         while not job.finished_at:
             time.sleep(2)
             job = service.client.job(job.id)
+            if job.samples and not any(Path(folder).glob("[0-9].json")):
+                readings.append(process_times.read())
         lost = [event.message for event in service.client.events(job.id) if event.kind == "lost"]
         if job.state != "succeeded" or lost:
             raise RuntimeError(job.error or lost or job.reason)
         sent_mb = fmean(links.slow_pair_bytes()) / 1e6 if mbit else 0
-        return replace(_read(Path(folder)), sent_mb=sent_mb, periods=_periods(job.sync), time_s=job.time_s)
+        cores = process_times.cores(readings[0], readings[-1]) if len(readings) > 1 else None
+        details = {"periods": _periods(job.sync), "time_s": job.time_s, "cores": cores}
+        return replace(_read(Path(folder)), sent_mb=sent_mb, **details)
 
 
 def beside_service(contender: Callable[[Mapping[str, Any]], Result], task: Mapping[str, Any]) -> Result:
     """Runs a contender on the cores that an idle `shoal serve` shares."""
     with _service():
+        time.sleep(_SETTLE_S)
         return contender(task)
+
+
+def idle_cores(seconds: float) -> dict[str, float]:
+    """How much of a core each kind of process takes under a service that has no job."""
+    with _service():
+        time.sleep(_SETTLE_S)
+        first = process_times.read()
+        time.sleep(seconds)
+        return process_times.cores(first, process_times.read())
 
 
 @contextmanager

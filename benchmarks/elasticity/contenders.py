@@ -149,6 +149,7 @@ class Shoal(OnRay):
     """`shoal serve --ray`, driven through its REST API."""
 
     name = "shoal"
+    staleness = 0
 
     def start(self, nodes: int, **fields: object) -> None:
         super().start(nodes)
@@ -159,7 +160,9 @@ class Shoal(OnRay):
             "params": self.params,
             "workers": {"min": 1, "max": self.workers},
             # The default periods, without the exact first 5%, which in a job this long would never end.
-            "sync": JobSpec(command="true").sync.model_copy(update={"warmup": 0}),
+            "sync": JobSpec(command="true").sync.model_copy(
+                update={"warmup": 0, "staleness": self.staleness}
+            ),
         }
         self.job_id = self.client.submit(JobSpec.model_validate(spec | fields), WORKLOAD).id
 
@@ -178,6 +181,13 @@ class Shoal(OnRay):
 
     def _allow(self, workers: int) -> None:
         self.client.update_job(self.job_id, wire.JobPatch(workers=wire.WorkerRange(max=workers)))
+
+
+class StaleShoal(Shoal):
+    """Its rounds go on without a block that is late."""
+
+    name = "shoal-stale"
+    staleness = 8
 
 
 class PinnedShoal(Shoal):

@@ -24,6 +24,16 @@ class Stretch:
     speed_up: float
 
 
+def regular_kills(places: int, removals: int, every_s: float) -> Stretch:
+    """In place of a trace: the oldest node is removed in the middle of each period, and replaced at once."""
+    changes = [
+        Change((number + 0.5) * every_s, number % places, added)
+        for number in range(removals)
+        for added in (False, True)
+    ]
+    return Stretch(changes, removals * every_s, speed_up=1)
+
+
 def read_changes(path: Path, places: int) -> list[Change]:
     """What happens in the first few places, when each node that the trace adds takes the first free one."""
     taken: dict[str, int] = {}

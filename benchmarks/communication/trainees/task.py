@@ -33,6 +33,8 @@ class Settings:
     """Trains a model of this size that costs next to no arithmetic, in place of the CNN."""
     step_s: float = 0
     """Sleep in each step, in place of a larger model's work."""
+    pace_s: float = 0
+    """Sleep after each optimiser step until this long after its forward pass began."""
     slow_rank: int | None = None
     """The worker that sleeps twice as long."""
     snapshots: int = 0
@@ -55,7 +57,7 @@ class Task(ABC):
         self.rank, self.workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._data = torch.load(settings.data, mmap=True)
         self.model = self._new_model()
-        self._began = 0.0
+        self._began = self._cpu_before_s = self._step_ends = 0.0
         self._taken = 0
         self._snapshots: list[tuple[float, dict[str, Tensor]]] = []
 
@@ -83,7 +85,12 @@ class Task(ABC):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The loss of one batch. The first call starts the clock."""
-        self._began = self._began or time.time()
+        if not self._began:
+            self._began, self._cpu_before_s = time.time(), time.process_time()
+            Path(self.settings.results, "began").touch()
+            if self.settings.pace_s:
+                self.optimizer.register_step_post_hook(self._keep_pace)
+        self._step_ends = time.monotonic() + self.settings.pace_s
         self._taken += 1
         if self.rank == 0 and self._taken % (self.settings.steps // (self.settings.snapshots + 1) + 1) == 0:
             self._snapshot()
@@ -118,11 +125,15 @@ class Task(ABC):
         """Stops the clock, and only then evaluates."""
         peak_mb = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
         result = {"began": self._began, "ended": time.time(), "peak_mb": peak_mb, "curve": []}
+        result["cpu_s"] = time.process_time() - self._cpu_before_s
         if self.rank == 0 and self.settings.ballast_mb is None:
             self._snapshot()
             os.nice(19)  # Another worker may still be being timed.
             result["curve"] = [(at_s, self._evaluate(weights)) for at_s, weights in self._snapshots]
         Path(self.settings.results, f"{self.rank}.json").write_text(json.dumps(result))
+
+    def _keep_pace(self, *_: object) -> None:
+        time.sleep(max(0, self._step_ends - time.monotonic()))
 
     def _snapshot(self) -> None:
         weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
