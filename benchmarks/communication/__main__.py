@@ -34,7 +34,7 @@ from benchmarks.communication.races import (
     on_torchft,
 )
 from benchmarks.harness import note, print_table
-from shoal.spec import Sync
+from shoal.spec import Compression
 
 SEEDS = (0, 1, 2)
 SLOW_MBIT = 200
@@ -42,7 +42,7 @@ PACE_S = 0.04
 """Long enough for four workers to take a step each on two cores."""
 STALENESS = 16
 """A stall outlasts 12 rounds of 4 steps."""
-COMPRESSORS = get_args(Sync.model_fields["compression"].annotation)
+COMPRESSORS = get_args(Compression)
 
 Rows = list[list[str]]
 Contender = Callable[[dict[str, Any]], Result]

@@ -227,4 +227,8 @@ def _service() -> Iterator[Service]:
 
 
 def _periods(training: Any) -> str:
-    return f"{training.local_steps}×{training.block_rounds}"
+    plan = [f"{training.local_steps}×{training.block_rounds}"]
+    plan += ["overlapped"] * training.overlap
+    plan += [f"in {training.fragments} fragments"] * bool(training.fragments)
+    plan += [training.compression] * (training.compression != "none")
+    return " ".join(plan)
