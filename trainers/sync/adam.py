@@ -39,10 +39,10 @@ class Mean(NamedTuple):
 class Stretch:
     """The local steps since an average."""
 
-    rates: defaultdict[Tensor, float] = field(default_factory=lambda: defaultdict(float))
-    """For each parameter, the sum of the steps' learning rates."""
-    stepped: set[Tensor] = field(default_factory=set)
-    """The parameters for which this worker had a gradient."""
+    rates: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """For each parameter group, by its place in `_groups`, the sum of the steps' learning rates."""
+    stepped: set[int] = field(default_factory=set)
+    """The ids of the parameters for which this worker had a gradient. Hashing a tensor is slow."""
 
 
 class AdamCorrection:
@@ -87,12 +87,11 @@ class AdamCorrection:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Wraps a local step. Gradients shrink first, so that clipping too sees the global norm."""
-        for optimizer, group in self._groups():
+        for place, (optimizer, group) in enumerate(self._groups()):
             rate = float(group["lr"]) * self._stepper.gain(optimizer)
-            for parameter in group["params"]:
-                self._in_block.rates[parameter] += rate
-                self._in_round.rates[parameter] += rate
-            if gradients := [local(parameter.grad) for parameter in _about_to_step(optimizer, group)]:
+            self._in_block.rates[place] += rate
+            self._in_round.rates[place] += rate
+            if gradients := [gradient for _, gradient, _ in _about_to_step(optimizer, group)]:
                 torch._foreach_mul_(gradients, self.share**0.5)
         with ExitStack() as hooks:
             for optimizer in self._adams:
@@ -102,24 +101,24 @@ class AdamCorrection:
     def _before_step(self, stepping: Optimizer, *_: object) -> None:
         """Gives the first moment what shrinking took from the gradient, so only the second is affected."""
         for optimizer, group in self._groups():
-            if optimizer is not stepping or not (parameters := _about_to_step(optimizer, group)):
+            if optimizer is not stepping or not (stepped := _about_to_step(optimizer, group)):
                 continue
             beta = float(group["betas"][0])
             rest = (self.share**-0.5 - 1) * (1 - beta) / beta  # The step is about to decay it by beta.
             torch._foreach_add_(
-                [local(optimizer.state[parameter]["exp_avg"]) for parameter in parameters],
-                [local(parameter.grad) for parameter in parameters],
+                [local(state["exp_avg"]) for _, _, state in stepped],
+                [gradient for _, gradient, _ in stepped],
                 alpha=-rest if group["maximize"] else rest,
             )
-            for parameter in parameters:
-                if parameter not in self._in_round.stepped:
-                    self._probes[parameter] = self._probe(parameter.grad, optimizer.state[parameter])
-            self._in_block.stepped.update(parameters)
-            self._in_round.stepped.update(parameters)
+            for parameter, gradient, state in stepped:
+                if id(parameter) not in self._in_round.stepped:
+                    self._probes[parameter] = self._probe(gradient, state)
+                    self._in_round.stepped.add(id(parameter))
+                self._in_block.stepped.add(id(parameter))
 
     def _probe(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         """Some values of a round's first gradient, scaled to within ±1 so that all count alike."""
-        values = local(gradient).flatten()[:: self._stride].float()
+        values = gradient.flatten()[:: self._stride].float()
         squares = local(state["exp_avg_sq"]).flatten()[:: self._stride] + values.square()
         return (values / squares.sqrt()).nan_to_num_(0, 0, 0)
 
@@ -159,17 +158,17 @@ class AdamCorrection:
     @torch.no_grad()
     def _pull(self, means: Iterator[Mean], stretch: Stretch) -> None:
         owners = {
-            parameter: (group, optimizer.state[parameter])
-            for optimizer, group in self._groups()
+            parameter: (group, optimizer.state[parameter], stretch.rates[place])
+            for place, (optimizer, group) in enumerate(self._groups())
             for parameter in group["params"]
-            if parameter in stretch.stepped and stretch.rates[parameter] and optimizer.state.get(parameter)
+            if id(parameter) in stretch.stepped and stretch.rates[place] and optimizer.state.get(parameter)
         }
         # No moment is off by more than this many √v. More is rounding, divided by a rate of nearly 0.
         most = self.share**-0.5
         for parameter, origins, deltas, total in means if owners else ():
             if parameter not in owners:
                 continue
-            (group, state), rate = owners[parameter], stretch.rates[parameter]
+            group, state, rate = owners[parameter]
             squares = local(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
             debiasing = 1 - group["betas"][1] ** local(state["step"])
             alike = local(parameter), origins, deltas, squares, local(state["exp_avg"])
@@ -178,9 +177,15 @@ class AdamCorrection:
                 moment.addcmul_(offset.nan_to_num_().clamp_(-most, most), (square / debiasing).sqrt_())
 
 
-def _about_to_step(optimizer: Optimizer, group: dict[str, Any]) -> list[Any]:
-    """A parameter has no moments until its first step, which is left as it is."""
-    return [p for p in group["params"] if p.grad is not None and optimizer.state.get(p)]
+def _about_to_step(
+    optimizer: Optimizer, group: dict[str, Any]
+) -> list[tuple[Tensor, Tensor, dict[str, Tensor]]]:
+    """Each parameter with its gradient and state. It has none until its first step, which is left as it is."""
+    return [
+        (parameter, local(gradient), state)
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None and (state := optimizer.state.get(parameter))
+    ]
 
 
 def _stride_for(parameters: list[Tensor]) -> int:

@@ -1,11 +1,12 @@
 """Averages one fragment of the weights over all blocks, while training goes on."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,21 +16,30 @@ from shoal.protocol.spans import count
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.sync.compression import compressor_for
 from shoal.trainers.sync.exchange import Exchanger
-from shoal.trainers.sync.layout import Piece, gather, views
+from shoal.trainers.sync.layout import Piece, views
 from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.rendezvous import LINK_TIMEOUT
 from shoal.trainers.sync.transport import Transport
+from shoal.trainers.sync.transport_thread import Stretch
 
 _LOOK_EVERY_S = 0.05
 _IDLE = 2.0**-60
 """The weight of a worker with no samples. It is negligible, yet gives a block of idle workers a mean."""
 
+_Sum = Callable[[Tensor, Transport], Tensor]
 
-class _Flight(NamedTuple):
+
+@dataclass
+class _Fragment:
+    """What is worked out once a round, because Python runs slowly in the cold caches between two steps."""
+
     span: slice
     values: Tensor
     """The block's weighted change. The link turns this worker's share into its distance to the mean."""
-    arrived: SimpleQueue[bool]
+    views: list[Tensor]
+    """The values, in the weights' shapes."""
+    pieces: dict[Fraction, list[tuple[Tensor, _Sum]]] = field(default_factory=dict)
+    """For each lane, by its start: the values in pieces, each with the way to sum it."""
 
 
 class FragmentMixer:
@@ -45,56 +55,64 @@ class FragmentMixer:
         self._membership, self._compression = order.membership, order.plan.compression
         parameters = self._layout.past_head(self._layout.whole)
         cuts = [(Fraction(index, fragments), Fraction(index + 1, fragments)) for index in range(fragments)]
-        self._spans = [self._layout.cut(parameters, *ends) for ends in cuts]
-        self._scratch = self._empty(max(span.stop - span.start for span in self._spans))
+        self._fragments = self._allocate([self._layout.cut(parameters, *ends) for ends in cuts])
+        self._seed = exchanger.seeds.of(Purpose.COMPRESSION, order.positions[0] + 1)
         # Weights come from the deal, which all know, so that nothing but the fragment has to travel.
         self._weight = sum(map(count, order.steps)) / (order.positions[-1] - order.positions[0]) or _IDLE
         weights = torch.tensor([self._weight], dtype=torch.float64, device="cpu")
         self._block_weight = float(self._block.sum_on_host(weights))
         self._linked = len(order.membership.blocks) > 1
-        self._flight: _Flight | None = None
+        self._under_way = 0
+        self._arrived: SimpleQueue[bool] = SimpleQueue()
+
+    def _allocate(self, spans: list[slice]) -> list[_Fragment]:
+        """All fragments share one scratch space."""
+        sizes = [span.stop - span.start for span in spans]
+        scratch = torch.empty(max(sizes), dtype=self._layout.dtype, device=self._block.device)
+        return [
+            _Fragment(span, scratch[:size], views(scratch[:size], self._layout.weights_in(span)))
+            for span, size in zip(spans, sizes, strict=True)
+        ]
 
     @torch.no_grad()
-    def send(self, fragment: int, position: int) -> None:
-        span = self._spans[fragment]
-        values = gather(self._scratch[: span.stop - span.start], self._layout.weights_in(span))
-        values.sub_(self._exchanger.averager.anchor_at(span)).mul_(self._weight)
-        self._block.wait(self._block.start_sum_over_replicas(values))
-        self._flight = flight = _Flight(span, values, SimpleQueue())
+    def send(self, index: int) -> None:
+        self._under_way, fragment = index, self._fragments[index]
+        if fragment.views:
+            torch._foreach_copy_(fragment.views, self._layout.weights_in(fragment.span))
+        fragment.values.sub_(self._exchanger.averager.anchor_at(fragment.span)).mul_(self._weight)
+        self._block.wait(self._block.start_sum_over_replicas(fragment.values))
         if self._linked:
-            seed = self._exchanger.seeds.of(Purpose.COMPRESSION, position)
             link = self._exchanger.thread_for(self._membership)
-            link.sum_fragment(partial(self._sum_lane, flight, seed), partial(flight.arrived.put, True))
+            link.sum_fragment(partial(self._sum_lane, fragment), partial(self._arrived.put, True))
 
     @torch.no_grad()
     def mix_in(self) -> None:
         """A block's workers make the same calls on each other whether or not their shares have come."""
-        flight, self._flight = self._flight, None
-        assert flight
-        span, values = flight.span, flight.values
-        if self._linked and not self._wait_for(flight):
+        if self._linked and not self._wait():
             self._linked = False
             self._exchanger.disconnect()
-            self._scratch = self._empty(len(self._scratch))  # The abandoned link may yet write to the old.
-            values = self._scratch[: len(values)]
-        own = self._layout.cut(span, *self._block.share) if self._linked else slice(span.start, span.start)
-        values[: own.start - span.start].zero_()
-        values[own.stop - span.start :].zero_()
-        self._block.wait(self._block.start_sum_over_replicas(values))
-        if weights := self._layout.weights_in(span):
-            torch._foreach_add_(weights, views(values, weights))
+            # The abandoned link may yet write to the old scratch space.
+            self._fragments = self._allocate([fragment.span for fragment in self._fragments])
+        fragment = self._fragments[self._under_way]
+        span, values = fragment.span, fragment.values
+        if not self._linked:
+            values.zero_()
+        if self._block.replicas > 1:  # The shares are gathered by one sum, to which the others add zeros.
+            own = self._layout.cut(span, *self._block.share)
+            values[: own.start - span.start].zero_()
+            values[own.stop - span.start :].zero_()
+            self._block.wait(self._block.start_sum(values))
+        if fragment.views:
+            torch._foreach_add_(self._layout.weights_in(span), fragment.views)
 
-    def _empty(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=self._layout.dtype, device=self._block.device)
-
-    def _wait_for(self, flight: _Flight) -> bool:
+    def _wait(self) -> bool:
         """Like the wait for an order, it ends when the coordinator goes on without a block."""
         coordinator, number = self._exchanger.coordinator, self._membership.number
         deadline = time.monotonic() + LINK_TIMEOUT.total_seconds()
         with self._exchanger.stopwatch.during("waiting"):
             while not coordinator.addresses.is_over(number):
                 with suppress(Empty):
-                    return flight.arrived.get(timeout=_LOOK_EVERY_S)
+                    return self._arrived.get(timeout=_LOOK_EVERY_S)
                 if time.monotonic() > deadline:  # A block that hangs is found once others finish the round.
                     coordinator.send(m.TransportFailed(number, "a fragment has not arrived"))
                     break
@@ -102,24 +120,29 @@ class FragmentMixer:
 
     # On the link's thread.
 
-    def _sum_lane(
-        self, flight: _Flight, seed: int, transport: Transport, start: Fraction, stop: Fraction
-    ) -> None:
-        first = flight.span.start
-        for piece in self._layout.pieces(self._layout.cut(flight.span, start, stop)):
-            own = flight.values[piece.span.start - first : piece.span.stop - first]
-            torch.sub(self._sum(own, piece, seed, transport), own, alpha=1 / self._block_weight, out=own)
+    def _sum_lane(self, fragment: _Fragment, transport: Transport, start: Fraction, stop: Fraction) -> None:
+        if (pieces := fragment.pieces.get(start)) is None:
+            whole = Stretch(fragment.values, fragment.span.start)
+            pieces = fragment.pieces[start] = [
+                (whole.at(piece.span), self._sum_for(piece))
+                for piece in self._layout.pieces(self._layout.cut(fragment.span, start, stop))
+            ]
+        for own, summed in pieces:
+            torch.sub(summed(own, transport), own, alpha=1 / self._block_weight, out=own)
 
-    def _sum(self, values: Tensor, piece: Piece, seed: int, transport: Transport) -> Tensor:
+    def _sum_for(self, piece: Piece) -> _Sum:
         if self._compression != "none":
             sync, blocks = self._exchanger.coordinator.welcome.sync, list(self._membership.blocks)
             compressor = compressor_for(self._compression, sync, piece.shapes, self._block.device)
-            compressor.random.manual_seed(
-                seed + blocks.index(self._block.name) + len(blocks) * piece.span.start
-            )
-            return compressor.sum(values, transport)[0]
+            place = blocks.index(self._block.name) + len(blocks) * piece.span.start
+            compressor.random.manual_seed(self._seed + place)  # Blocks must round differently.
+            return lambda values, transport: compressor.sum(values, transport)[0]
         precision, *others = self._layout.by_precision(piece.span)
-        if precision != values.dtype and not others:
-            return sum_in_16_bits(values, precision, transport)
-        transport.all_reduce(total := values.clone())
-        return total
+        if precision != self._layout.dtype and not others:
+            return lambda values, transport: sum_in_16_bits(values, precision, transport)
+        return _sum_whole
+
+
+def _sum_whole(values: Tensor, transport: Transport) -> Tensor:
+    transport.all_reduce(total := values.clone())
+    return total

@@ -30,7 +30,7 @@ class FragmentedSync(LocalSgdSync):
         its_turn = taken * fragments.count >= (self._sent + 1) * order.plan.period
         if its_turn and self._due is None and taken + fragments.lag < len(order.steps):
             with self._exchanger.stopwatch.during("global_averaging"):
-                self._mixer.send(self._sent % fragments.count, order.positions[taken])
+                self._mixer.send(self._sent % fragments.count)
             self._sent, self._due = self._sent + 1, taken + fragments.lag
         if taken == len(order.steps):
             del self._mixer  # Its scratch space is given up before the round's own exchange needs any.
