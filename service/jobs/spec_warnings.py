@@ -8,8 +8,8 @@ from shoal.recipes import RECIPE_METRICS
 from shoal.spec import JobSpec, Sync
 
 _NEED_A_LOOP = ("sync", "checkpoints", "adaptive_batch")
-_NEED_LOCAL_STEPS = ("outer", "overlap", "fragments", "compression", "balance", "correct_adam")
-_NEED_TWO_BLOCKS = ("overlap", "fragments", "compression", "balance")
+_NEED_LOCAL_STEPS = ("outer", "overlap", "fragments", "compression", "balance", "staleness", "correct_adam")
+_NEED_TWO_BLOCKS = ("overlap", "fragments", "compression", "balance", "staleness")
 
 
 def find(spec: JobSpec) -> list[str]:
