@@ -6,9 +6,22 @@ bodies, `--set` and the JSON Schema follow. A job's process sees only what `Work
 
 import json
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError
+from pydantic_core.core_schema import ErrorType
 
 MAX_WORKERS = 100_000
 MAX_PRIORITY = 10**6
@@ -23,6 +36,20 @@ WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 Seconds = Annotated[float, Field(gt=0, le=10**8)]
+
+
+def _with_one_error(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """For a number or a switch that may also be a word, where pydantic would give an error for each."""
+    try:
+        return handler(value)
+    except ValidationError as error:
+        first, for_word = error.errors()
+    if isinstance(value, str) and first["type"] == "int_type":
+        raise ValueError(f"should be a whole number or {for_word['ctx']['expected']}, not {value[:60]!r}")
+    raise PydanticKnownError(cast(ErrorType, first["type"]), first.get("ctx"))
+
+
+_ONE_ERROR = WrapValidator(_with_one_error)
 
 
 def _names_a_variable(name: str) -> str:
@@ -128,8 +155,10 @@ class Sync(Section):
     local_steps: Count = Field(1, description="H: steps between averages in a block.")
     block_rounds: Count = Field(1, description="H_b: block averages between global averages.")
     warmup: float = Field(0, ge=0, le=1, description="The share of all samples trained exactly, first.")
-    overlap: bool | Literal["auto"] = Field(False, description="Train on while the global average travels.")
-    fragments: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] | None = Field(
+    overlap: Annotated[bool | Literal["auto"], _ONE_ERROR] = Field(
+        False, description="Train on while the global average travels."
+    )
+    fragments: Annotated[Annotated[int, Field(ge=1, le=1024)] | Literal["auto"], _ONE_ERROR] | None = Field(
         None,
         description="Average the weights in this many staggered parts, each while training goes on.",
         exclude_if=lambda fragments: fragments is None,
@@ -150,12 +179,12 @@ class Sync(Section):
         "a fixed size and fixed periods, so that such a run repeats exactly.",
         exclude_if=lambda balance: balance is None,  # Older clients and replicas refuse a null here.
     )
-    compression: Compression | Literal["auto"] = Field(
+    compression: Literal[Compression, "auto"] = Field(
         "none", description="How deltas are packed between blocks."
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
     rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
-    staleness: Annotated[int, Field(ge=0, le=10**9)] | Literal["unbounded"] = Field(
+    staleness: Annotated[Annotated[int, Field(ge=0, le=10**9)] | Literal["unbounded"], _ONE_ERROR] = Field(
         0,
         description="How many rounds late a block's work may be and still count. "
         "With any but 0, rounds go on without a block that is late.",

@@ -180,3 +180,33 @@ def test_the_manual_describes_every_field():
     for model in (schema, *schema["$defs"].values()):
         for field in model.get("properties", ()):
             assert f"| `{field}` |" in manual or f"### `{field}`" in manual
+
+
+@pytest.mark.parametrize(
+    ("field", "written", "meant"),
+    [
+        ("overlap", "yes", True),
+        ("overlap", "auto", "auto"),
+        ("fragments", "2.0", 2),
+        ("staleness", "1e3", 1000),
+        ("staleness", "unbounded", "unbounded"),
+    ],
+)
+def test_a_field_that_may_be_a_word_is_read_like_any_other(field, written, meant):
+    spec = read_spec(f"command: train\nsync: {{auto: true, {field}: {written}}}".encode())
+    assert getattr(spec.sync, field) == meant
+
+
+@pytest.mark.parametrize(
+    ("setting", "error"),
+    [
+        ("staleness: -1", "sync.staleness: should be greater than or equal to 0, not -1"),
+        ("staleness: true", "sync.staleness: should be a whole number, not true"),
+        ("staleness: never", "sync.staleness: should be a whole number or 'unbounded', not 'never'"),
+        ("overlap: 3", "sync.overlap: should be true or false, not 3"),
+        ("staleness: 4", "sync: exact training waits for every block, and so has no staleness: raise .*"),
+    ],
+)
+def test_a_field_that_may_be_a_word_gets_one_error(setting, error):
+    with pytest.raises(Invalid, match=f"^{error}$"):
+        read_spec(f"command: train\nsync: {{{setting}}}".encode())
