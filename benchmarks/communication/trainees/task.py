@@ -126,9 +126,11 @@ class Task(ABC):
         peak_mb = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
         result = {"began": self._began, "ended": time.time(), "peak_mb": peak_mb, "curve": []}
         result["cpu_s"] = time.process_time() - self._cpu_before_s
+        Path(self.settings.results, f"{self.rank}.ended").touch()
         if self.rank == 0 and self.settings.ballast_mb is None:
             self._snapshot()
-            os.nice(19)  # Another worker may still be being timed.
+            while len([*Path(self.settings.results).glob("*.ended")]) < self.workers:
+                time.sleep(0.05)  # Another worker is still being timed.
             result["curve"] = [(at_s, self._evaluate(weights)) for at_s, weights in self._snapshots]
         Path(self.settings.results, f"{self.rank}.json").write_text(json.dumps(result))
 
