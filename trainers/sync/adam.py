@@ -15,10 +15,12 @@ from shoal.spec import Sync
 from shoal.trainers.sharding.tensors import local
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync.block_group import BlockGroup
-from shoal.trainers.sync.layout import in_pieces
+from shoal.trainers.sync.layout import Rows, in_pieces
 
 _PROBED = 2048
 """About how many of a gradient's values the workers compare."""
+_LEAST_RATE = 1e-12
+"""Steps whose rates sum to less have moved the weights by nothing but rounding."""
 
 
 def adams_in(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
@@ -33,6 +35,15 @@ class Mean(NamedTuple):
     origin: Tensor
     deltas: Tensor
     total: Tensor
+
+
+class _Owner(NamedTuple):
+    """What Adam has of a parameter that has stepped since an average."""
+
+    moment: Tensor
+    squares: Tensor
+    debiasing: float | Tensor
+    rate: float
 
 
 @dataclass
@@ -155,32 +166,62 @@ class AdamCorrection:
         if self._between_blocks:
             self._pull(means, self._in_round)
 
+    @property
+    def rates_so_far(self) -> dict[int, float]:
+        """For each parameter group, the sum of its learning rates in this round."""
+        return dict(self._in_round.rates)
+
+    @torch.no_grad()
+    def note_mixing(self, parts: list[Rows], moves: list[Tensor], rates: dict[int, float]) -> None:
+        """Takes a fragment's moves towards the mean, which it overwrites, and the rates behind them."""
+        owners = self._owners(Stretch(defaultdict(float, rates), self._in_round.stepped))
+        for part, whole in zip(parts, moves, strict=True) if owners else ():
+            if owner := owners.get(id(part.parameter)):
+                for move, square, moment in in_pieces(whole, part.of(owner.squares), part.of(owner.moment)):
+                    self._follow(owner, move, square, moment)
+
     @torch.no_grad()
     def _pull(self, means: Iterator[Mean], stretch: Stretch) -> None:
-        owners = {
-            parameter: (group, optimizer.state[parameter], stretch.rates[place])
+        owners = self._owners(stretch)
+        for parameter, origins, deltas, total in means if owners else ():
+            if owner := owners.get(id(parameter)):
+                alike = local(parameter), origins, deltas, local(owner.squares), local(owner.moment)
+                for own, origin, delta, square, moment in in_pieces(*alike):
+                    move = torch.addcdiv(origin, delta, total).sub_(own).nan_to_num_()
+                    self._follow(owner, move, square, moment)
+
+    def _owners(self, stretch: Stretch) -> dict[int, _Owner]:
+        return {
+            id(parameter): _Owner(
+                state["exp_avg"],
+                state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"],
+                _debiasing(group["betas"][1], local(state["step"])),
+                stretch.rates[place],
+            )
             for place, (optimizer, group) in enumerate(self._groups())
             for parameter in group["params"]
-            if id(parameter) in stretch.stepped and stretch.rates[place] and optimizer.state.get(parameter)
+            if id(parameter) in stretch.stepped
+            and stretch.rates[place] > _LEAST_RATE
+            and (state := optimizer.state.get(parameter))
         }
+
+    def _follow(self, owner: _Owner, move: Tensor, square: Tensor, moment: Tensor) -> None:
         # No moment is off by more than this many √v. More is rounding, divided by a rate of nearly 0.
-        most = self.share**-0.5
-        for parameter, origins, deltas, total in means if owners else ():
-            if parameter not in owners:
-                continue
-            group, state, rate = owners[parameter]
-            squares = local(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
-            debiasing = 1 - group["betas"][1] ** local(state["step"])
-            alike = local(parameter), origins, deltas, squares, local(state["exp_avg"])
-            for own, origin, delta, square, moment in in_pieces(*alike):
-                offset = torch.addcdiv(origin, delta, total).neg_().add_(own).div_(rate)
-                moment.addcmul_(offset.nan_to_num_().clamp_(-most, most), (square / debiasing).sqrt_())
+        most, debiasing = owner.rate * self.share**-0.5, owner.debiasing
+        if isinstance(debiasing, Tensor):
+            square, debiasing = square / debiasing, 1
+        moment.addcmul_(move.clamp_(-most, most), square.sqrt(), value=-1 / owner.rate / debiasing**0.5)
+
+
+def _debiasing(beta: float | Tensor, step: Tensor) -> float | Tensor:
+    """It stays a tensor where reading the step would wait for a device."""
+    return 1 - float(beta) ** (float(step) if step.is_cpu else step)
 
 
 def _about_to_step(
     optimizer: Optimizer, group: dict[str, Any]
 ) -> list[tuple[Tensor, Tensor, dict[str, Tensor]]]:
-    """Each parameter with its gradient and state. It has none until its first step, which is left as it is."""
+    """Each parameter, its gradient and its state. A first step, with no state, is left as it is."""
     return [
         (parameter, local(gradient), state)
         for parameter in group["params"]

@@ -16,7 +16,7 @@ from shoal.protocol.spans import count
 from shoal.trainers.seeds import Purpose
 from shoal.trainers.sync.compression import compressor_for
 from shoal.trainers.sync.exchange import Exchanger
-from shoal.trainers.sync.layout import Piece, views
+from shoal.trainers.sync.layout import Piece, Rows, views
 from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.rendezvous import LINK_TIMEOUT
 from shoal.trainers.sync.transport import Transport
@@ -34,12 +34,20 @@ class _Fragment:
     """What is worked out once a round, because Python runs slowly in the cold caches between two steps."""
 
     span: slice
+    parts: list[Rows]
     values: Tensor
     """The block's weighted change. The link turns this worker's share into its distance to the mean."""
-    views: list[Tensor]
-    """The values, in the weights' shapes."""
+    rates: dict[int, float] = field(default_factory=dict)
+    """Adam's `rates_so_far` when it was last sent."""
     pieces: dict[Fraction, list[tuple[Tensor, _Sum]]] = field(default_factory=dict)
     """For each lane, by its start: the values in pieces, each with the way to sum it."""
+
+    def __post_init__(self) -> None:
+        self.views = views(self.values, self.weights)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [part.of(part.parameter) for part in self.parts]
 
 
 class FragmentMixer:
@@ -63,6 +71,8 @@ class FragmentMixer:
         self._block_weight = float(self._block.sum_on_host(weights))
         self._linked = len(order.membership.blocks) > 1
         self._under_way = 0
+        self._rates: dict[int, float] = {}
+        """Those of the steps since the fragment that is under way was sent before."""
         self._arrived: SimpleQueue[bool] = SimpleQueue()
 
     def _allocate(self, spans: list[slice]) -> list[_Fragment]:
@@ -70,15 +80,17 @@ class FragmentMixer:
         sizes = [span.stop - span.start for span in spans]
         scratch = torch.empty(max(sizes), dtype=self._layout.dtype, device=self._block.device)
         return [
-            _Fragment(span, scratch[:size], views(scratch[:size], self._layout.weights_in(span)))
+            _Fragment(span, self._layout.rows_in(span), scratch[:size])
             for span, size in zip(spans, sizes, strict=True)
         ]
 
     @torch.no_grad()
     def send(self, index: int) -> None:
         self._under_way, fragment = index, self._fragments[index]
+        earlier, fragment.rates = fragment.rates, self._exchanger.averager.adam.rates_so_far
+        self._rates = {group: rate - earlier.get(group, 0) for group, rate in fragment.rates.items()}
         if fragment.views:
-            torch._foreach_copy_(fragment.views, self._layout.weights_in(fragment.span))
+            torch._foreach_copy_(fragment.views, fragment.weights)
         fragment.values.sub_(self._exchanger.averager.anchor_at(fragment.span)).mul_(self._weight)
         self._block.wait(self._block.start_sum_over_replicas(fragment.values))
         if self._linked:
@@ -103,7 +115,8 @@ class FragmentMixer:
             values[own.stop - span.start :].zero_()
             self._block.wait(self._block.start_sum(values))
         if fragment.views:
-            torch._foreach_add_(self._layout.weights_in(span), fragment.views)
+            torch._foreach_add_(fragment.weights, fragment.views)
+        self._exchanger.averager.adam.note_mixing(fragment.parts, fragment.views, self._rates)
 
     def _wait(self) -> bool:
         """Like the wait for an order, it ends when the coordinator goes on without a block."""

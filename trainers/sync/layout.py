@@ -47,6 +47,18 @@ class Piece(NamedTuple):
     """Those of the parameters in it, of which it may hold only some rows."""
 
 
+class Rows(NamedTuple):
+    """The part of a parameter that lies in some span of the vector."""
+
+    parameter: Tensor
+    rows: slice | None
+    """None if that is all of it."""
+
+    def of(self, alike: Tensor) -> Tensor:
+        """A view of the same rows of the parameter, or of a tensor of its shape."""
+        return local(alike) if self.rows is None else local(alike)[self.rows]
+
+
 def views(vector: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     pieces = vector.split_with_sizes([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
@@ -67,8 +79,9 @@ def scatter(vector: Tensor, tensors: list[Tensor]) -> None:
 
 def in_pieces(*alike: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Goes through tensors of one shape some rows at a time, so that temporaries stay small."""
-    count = max(1, -(-alike[0].nbytes // _BUCKET_BYTES))
-    return zip(*((one if one.dim() else one[None]).chunk(count) for one in alike), strict=True)
+    if (count := -(-alike[0].nbytes // _BUCKET_BYTES)) <= 1:
+        return iter([alike])
+    return zip(*(one.chunk(count) for one in alike), strict=True)
 
 
 class VectorLayout:
@@ -186,16 +199,15 @@ class VectorLayout:
         """The parameters' own memory. It is looked up each time, because FSDP may replace a shard."""
         return [local(parameter) for parameter in self.parameters]
 
-    def weights_in(self, span: slice) -> list[Tensor]:
-        """Views of the weights' rows that lie in a span of the vector."""
-        rows = []
+    def rows_in(self, span: slice) -> list[Rows]:
+        found = []
         for index, part in self._parameters_in(span):
-            weight, start = local(self.parameters[index]), self._starts[index]
-            if part.stop - part.start < weight.numel():
-                row = weight.shape[1:].numel()
-                weight = weight[(part.start - start) // row : (part.stop - start) // row]
-            rows.append(weight)
-        return rows
+            shape, start, rows = self._shapes[index], self._starts[index], None
+            if part.stop - part.start < shape.numel():
+                row = shape[1:].numel()
+                rows = slice((part.start - start) // row, (part.stop - start) // row)
+            found.append(Rows(self.parameters[index], rows))
+        return found
 
     # Buffers are averaged between two optimisers' turns, when the script may hold a graph that uses them.
     # Autograd would refuse that graph if it noticed the write, which it does not through `data`.

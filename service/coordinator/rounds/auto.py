@@ -8,6 +8,8 @@ from shoal.spec import FINE_COMPRESSIONS, Compression, Sync
 
 _SHARE = 0.02
 """What each level of averaging may cost, as a share of the computing."""
+_ADAM_SHARE = 0.05
+"""What fragments may cost under Adam, whose workers drift apart so soon that the default halves its round."""
 _END_SHARE, _MOST_END_SHARE = 0.01, 0.03
 """What the average that ends a round of fragments should cost, and what it may cost at `max_period`."""
 _HEADROOM = 1.25
@@ -55,7 +57,9 @@ class Choice:
     most_fragments: int = 16
 
 
-def choose(sync: Sync, last: Choice, costs: Costs, measured_with: Compression, blocks: int) -> Choice:
+def choose(
+    sync: Sync, last: Choice, costs: Costs, measured_with: Compression, blocks: int, *, adam: bool
+) -> Choice:
     """What the spec spells out is kept."""
     compression = sync.compression
     if compression == "auto":
@@ -74,9 +78,9 @@ def choose(sync: Sync, last: Choice, costs: Costs, measured_with: Compression, b
     may_choose = sync.transport == "gloo" and blocks > 1
     may_overlap = sync.overlap is True or (sync.overlap == "auto" and may_choose)
     if isinstance(sync.fragments, int):
-        return _in_fragments(sync, choice, last, costs)
+        return _in_fragments(sync, choice, last, costs, adam=adam)
     if sync.fragments == "auto" and may_choose and not sync.against_fragments(compression):
-        fragmented = _in_fragments(sync, choice, last, costs)
+        fragmented = _in_fragments(sync, choice, last, costs, adam=adam)
         ends_cheaply = costs.link <= _MOST_END_SHARE * sync.max_period * costs.step
         if _STALE * fragmented.period < waiting and (ends_cheaply or not may_overlap):
             return fragmented
@@ -86,7 +90,7 @@ def choose(sync: Sync, last: Choice, costs: Costs, measured_with: Compression, b
     return replace(choice, period=_with_hysteresis(last.period, waiting))
 
 
-def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs) -> Choice:
+def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs, *, adam: bool) -> Choice:
     most = last.most_fragments
     if last.fragments > 1 and costs.fragment * last.fragments > 2 * costs.link:
         most = last.fragments // 2  # Each pays the link's latency, so smaller ones come no sooner.
@@ -98,7 +102,8 @@ def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs) -> Cho
     # A step's worth of slack keeps a block from waiting whenever another is a little behind.
     lag = math.ceil(fragment_s / costs.step + 0.5)
     own_s = costs.global_average + costs.packing + count * _FRAGMENT_S
-    period = max(math.ceil(own_s / (_SHARE * costs.step)), max(count, 2) * lag)
+    allowed_s = (_ADAM_SHARE if adam else _SHARE) * costs.step
+    period = max(math.ceil(own_s / allowed_s), max(count, 2) * lag)
     round_steps = math.ceil((costs.link + _ORDERS_S) / (_END_SHARE * costs.step))
     return replace(
         choice, period=period, fragments=count, lag=lag, round_steps=round_steps, most_fragments=most

@@ -24,14 +24,14 @@ _TRIAL_ROUNDS = 8
 
 
 class Pacing:
-    def __init__(self, spec: JobSpec, outbox: Outbox) -> None:
+    def __init__(self, spec: JobSpec, outbox: Outbox, *, adam: bool = False) -> None:
         self._spec = spec
         self._outbox = outbox
         self.min_workers = spec.size.min
         self.samples_per_s: float | None = None
         self.time_s: defaultdict[str, float] = defaultdict(float)
         self.sent_bytes = 0
-        self._periods = Periods(spec.sync)
+        self._periods = Periods(spec.sync, adam=adam)
         self._stragglers = Stragglers()
         self._setting: tuple[Membership, int, str] | None = None
         self._since = 0.0

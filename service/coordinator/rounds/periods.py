@@ -17,8 +17,8 @@ _PERIODS_A_ROUND = 8
 
 
 class Periods:
-    def __init__(self, sync: Sync) -> None:
-        self._sync = sync
+    def __init__(self, sync: Sync, *, adam: bool) -> None:
+        self._sync, self._adam = sync, adam
         self._choice = Choice(
             compression="none" if sync.compression == "auto" else sync.compression,
             overlap=sync.overlap is True,
@@ -91,7 +91,9 @@ class Periods:
             or costs.link >= min(_SLOW_LINK_S, costs.step)
         ):
             usual = Costs(*map(median, zip(*self._costs, strict=True)))
-            self._choice = choose(self._sync, self._choice, usual, plan.compression, len(membership.blocks))
+            self._choice = choose(
+                self._sync, self._choice, usual, plan.compression, len(membership.blocks), adam=self._adam
+            )
 
 
 def _costs_of(round: Round) -> Costs:

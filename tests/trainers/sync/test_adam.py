@@ -109,6 +109,16 @@ def test_each_first_moment_is_pulled_towards_that_of_the_global_batch(tmp_path, 
     assert error(sum(corrected) / 4, expected) < 0.15
 
 
+def test_fragments_pull_the_first_moments_too(tmp_path):
+    batches, sync = gradients(signal=0, noise=1), {"fragments": 3, "max_period": STEPS}
+    expected = on_the_global_batch(batches, "adamw")["exp_avg"]
+    corrected, uncorrected = (
+        on_workers(tmp_path / name, batches, "adamw", (1, 1, 1, 1), own | sync)[0]["exp_avg"]
+        for name, own in [("corrected", CORRECTED), ("uncorrected", UNCORRECTED)]
+    )
+    assert error(corrected, expected) < 0.9 * error(uncorrected, expected)
+
+
 def test_clipping_sees_the_norm_of_the_global_batch(tmp_path):
     """That norm is about 11, and a worker's is about 22."""
     batches = gradients(signal=0, noise=1)
