@@ -253,7 +253,7 @@ class TrainingController:
         if self.check:
             return self.check.plan(ledger.budget, rounds.dealt, rounds.membership.workers)
         # A follower's vector is known to fit only at the end of a round, and its slices come one to a round.
-        may_fragment = len(rounds.members) > 1 and not (rounds.followers or self.newcomers)
+        may_fragment = len(rounds.members) != 1 and not (rounds.followers or self.newcomers)
         return self.pacing.plan(ledger, self.desired.batch_size, may_fragment=may_fragment)
 
     def deal(self, *, in_stint: bool = False) -> None:

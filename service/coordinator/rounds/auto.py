@@ -8,15 +8,15 @@ from shoal.spec import FINE_COMPRESSIONS, Compression, Sync
 
 _SHARE = 0.02
 """What each level of averaging may cost, as a share of the computing."""
-_ADAM_SHARE = 0.05
+_ADAM_SHARE = 0.06
 """What fragments may cost under Adam, whose workers drift apart so soon that the default halves its round."""
 _END_SHARE, _MOST_END_SHARE = 0.01, 0.03
 """What the average that ends a round of fragments should cost, and what it may cost at `max_period`."""
 _HEADROOM = 1.25
 """How many times longer than an exchange the training beside it must be, to hide it."""
-_ORDERS_S, _FRAGMENT_S = 0.001, 0.0004
+_ORDERS_S, _FRAGMENT_S = 0.001, 0.0006
 """About what a round's and a fragment's messages cost a worker, which no stopwatch shows."""
-_LAG = 2
+_LAG, _ADAM_LAG = 2, 1
 """The model is cut into so many fragments that each arrives within this many steps."""
 _STALE = 1.5
 """A mean that arrives late is worth it only if waiting for it would make the period this much longer."""
@@ -92,15 +92,14 @@ def choose(
 
 def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs, *, adam: bool) -> Choice:
     most = last.most_fragments
-    if last.fragments > 1 and costs.fragment * last.fragments > 2 * costs.link:
+    if last.fragments > 1 and costs.fragment * last.fragments > 1.5 * costs.link:
         most = last.fragments // 2  # Each pays the link's latency, so smaller ones come no sooner.
     count = sync.fragments
     if not isinstance(count, int):
-        needed = _HEADROOM * costs.link / costs.step / _LAG
+        needed = _HEADROOM * costs.link / costs.step / (_ADAM_LAG if adam else _LAG)
         count = min(most, _with_hysteresis(last.fragments, needed))
     fragment_s = costs.fragment * last.fragments / count or costs.link / count
-    # A step's worth of slack keeps a block from waiting whenever another is a little behind.
-    lag = math.ceil(fragment_s / costs.step + 0.5)
+    lag = max(1, math.ceil(_HEADROOM * fragment_s / costs.step))
     own_s = costs.global_average + costs.packing + count * _FRAGMENT_S
     allowed_s = (_ADAM_SHARE if adam else _SHARE) * costs.step
     period = max(math.ceil(own_s / allowed_s), max(count, 2) * lag)

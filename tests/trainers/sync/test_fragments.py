@@ -90,6 +90,7 @@ def test_compressed_fragments_come_near_that_in_fewer_bytes(tmp_path, compressio
     toy.assert_same(job.values, job.values[0])
     unmixed = in_plain_pytorch([2, 1], 2, last_sent=0)
     assert distance(job.values[0], expected) < distance(unmixed, expected) / 4
+    assert (job.last.training.fragments, job.last.training.compression) == (2, compression)
     assert job.last.training.sent_bytes < 0.6 * plain.last.training.sent_bytes
 
 
