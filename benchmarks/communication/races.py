@@ -17,6 +17,7 @@ from benchmarks.harness import Service, free_port, running, serve
 from shoal.protocol.worker_settings import VARIABLE, WorkerSettings
 from shoal.service.coordinator.control import AttemptSettings, DesiredState, Poll, poll
 from shoal.service.coordinator.server import CoordinatorServer
+from shoal.service.runtime.node.environment import MALLOC_SETTINGS
 from shoal.spec import JobSpec
 
 TRAINEES = Path(__file__).with_name("trainees")
@@ -72,6 +73,7 @@ class _Race(ExitStack):
             "GLOO_SOCKET_IFNAME": links.INTERFACE,
             "OWN_ADDRESS": host.address,
             "OMP_NUM_THREADS": "1",
+            **MALLOC_SETTINGS,  # Every contender gets what Shoal gives its workers.
         }
         self._started.append(self.enter_context(running([*host.enter, *command], self.folder / "log", env)))
 
@@ -193,7 +195,7 @@ def on_service(task: Mapping[str, Any], sync: Any, per_block: int = 1, mbit: int
         while not job.finished_at:
             time.sleep(2)
             job = service.client.job(job.id)
-            if job.samples and not any(Path(folder).glob("[0-9].json")):
+            if job.samples and not any(Path(folder).glob("*.ended")):
                 readings.append(process_times.read())
         lost = [event.message for event in service.client.events(job.id) if event.kind == "lost"]
         if job.state != "succeeded" or lost:

@@ -13,6 +13,12 @@ _WITHHELD_PREFIXES = ("SHOAL_", "RAY_")
 _WITHHELD = {"DATABASE_URL", "PGPASSWORD", "PGPASSFILE", "PYTHONBREAKPOINT"}
 _FOR_COMMANDS = {"SHOAL_DATA_CACHE_GB"}
 
+MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+"""The limits to which glibc raises these by itself, but only once it has freed a block of 32 MiB.
+
+Until then it hands each step's temporary tensors back to the kernel, and the next step faults them in again.
+"""
+
 
 @dataclass(frozen=True)
 class WorkerPlacement:
@@ -55,7 +61,8 @@ def without_credentials() -> dict[str, str]:
 
 def base_environment(cpus: int) -> dict[str, str]:
     """What every command of a worker starts from."""
-    return without_credentials() | {
+    inherited = MALLOC_SETTINGS | without_credentials()
+    return inherited | {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(cpus),
         # Otherwise `list(set(names))` has another order on each worker, and so gives it other labels.

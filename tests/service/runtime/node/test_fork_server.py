@@ -82,6 +82,22 @@ print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).i
 
 
 @slow
+def test_a_steps_temporary_memory_is_not_faulted_in_again_at_each_step(tmp_path):
+    script = """
+import resource
+def faults_of_a_step():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    tensors = [b"x" * (size << 20) for size in [1] * 16]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print([faults_of_a_step() for _ in range(4)][-1])
+"""
+    write(tmp_path, {"t.py": script})
+    pages = (16 << 20) // os.sysconf("SC_PAGESIZE")
+    for server in (shared_fork_server(), None):
+        assert int(run(tmp_path, "python t.py", server)[0]) < pages / 100
+
+
+@slow
 def test_strings_hash_alike_in_every_process_of_a_job_unless_its_env_says_otherwise(tmp_path, monkeypatch):
     server = shared_fork_server()
     monkeypatch.setenv("PYTHONHASHSEED", "random")  # The node's own setting, which nodes need not share.
