@@ -41,8 +41,17 @@ LOCAL_SYSTEM_CONFIG = {
     "memory_monitor_refresh_ms": 0,
     "health_check_initial_delay_ms": 1000,
     "health_check_period_ms": 500,
+    # Each timer takes the core from a worker. These serve the object store, or statistics that nobody reads.
+    "raylet_check_gc_period_milliseconds": 10_000,
+    "object_manager_timer_freq_ms": 1000,
+    "local_fs_monitor_interval_ms": 10_000,
+    "debug_dump_period_milliseconds": 0,
+    "event_stats": False,
 }
 """The `--system-config` of a local head."""
+
+# A node's agent would read every process's statistics each 5 s, for a dashboard that is off.
+_LOCAL_ENVIRONMENT = {"REPORTER_UPDATE_INTERVAL_MS": "3600000"}
 
 _LOCAL_REPLACEMENTS = {
     # The setting that makes Ray listen on 127.0.0.1 also stops `ray start` from joining a head. So this one
@@ -67,11 +76,14 @@ PRIVATE_NAMES = (
     "ray.core.generated.autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION",
     "ray.core.generated.gcs_pb2.PlacementGroupTableData",
     "ray.scripts.scripts.cli",
+    "ray.train.v2._internal.callbacks.datasets.DatasetsCallback",
     "ray.train.v2._internal.callbacks.placement_group_callback.PlacementGroupCleanerCallback",
     "ray.train.v2._internal.constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR",
     "ray.train.v2._internal.constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR",
     "ray.train.v2._internal.constants.METRICS_ENABLED_ENV_VAR",
     "ray.train.v2._internal.execution.callback.ControllerCallback.after_controller_start",
+    "ray.train.v2._internal.execution.callback.WorkerGroupCallback.after_worker_group_start",
+    "ray.train.v2._internal.execution.worker_group.worker_group.WorkerGroup.get_worker_group_state",
     "ray.train.v2.api.config",
     "ray.train.v2.api.data_parallel_trainer.DataParallelTrainer._create_default_callbacks",
     "ray.tune.execution.tune_controller.TuneController._process_trial_result",
@@ -143,14 +155,17 @@ def limit_exit() -> None:
 
 
 def trainer(work: Callable[[], None], name: str, scratch: Path, **scaling: Any) -> Any:
-    """Ray Train's trainer without a backend, and without the actor that cleans up after a killed run.
+    """Ray Train's trainer without a backend, and without the helper actors that a block has no use for.
 
-    `TorchTrainer`, its public subclass, would import torch in every helper actor. The cleaner misses a run
-    that is killed as it starts, and without the dashboard it never exits, so the runtime sweeps instead.
+    `TorchTrainer`, its public subclass, would import torch in every helper actor. The actor that cleans up
+    misses a run that is killed as it starts, and without the dashboard it never exits, so the runtime sweeps
+    instead. The actors for data sets and for barriers would only idle, which wakes them 100 times a second.
     """
     os.environ.update(_TRAIN_SETTINGS)
+    from ray import kill
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-    from ray.train.v2._internal.execution.callback import ControllerCallback
+    from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -158,10 +173,15 @@ def trainer(work: Callable[[], None], name: str, scratch: Path, **scaling: Any) 
         def after_controller_start(self, train_run_context: Any) -> None:
             limit_exit()
 
+    class EndBarrier(WorkerGroupCallback):
+        def after_worker_group_start(self, worker_group: Any) -> None:
+            kill(worker_group.get_worker_group_state().sync_actor)
+
     class BlockTrainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            callbacks = [*super()._create_default_callbacks(), LimitExit()]
-            return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+            callbacks = [*super()._create_default_callbacks(), LimitExit(), EndBarrier()]
+            unwanted = (PlacementGroupCleanerCallback, DatasetsCallback)
+            return [each for each in callbacks if not isinstance(each, unwanted)]
 
     # It is Shoal that decides what restarts, and where.
     no_restarts = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
@@ -182,6 +202,7 @@ def _local_command_line() -> None:
     for name, replacement in _LOCAL_REPLACEMENTS.items():
         owner, _, attribute = name.rpartition(".")
         setattr(resolve_name(owner), attribute, replacement)
+    os.environ.update(_LOCAL_ENVIRONMENT)
     cli()
 
 
