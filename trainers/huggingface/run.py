@@ -103,6 +103,7 @@ class Run:
         self._epochs: Iterator[int] = session.epochs()
         self._epoch = 0
         self._step: _Step | None = None
+        self._latest_loss: Tensor | float = math.nan
 
     def join(self) -> None:
         """Waits for the job's state."""
@@ -227,7 +228,10 @@ class Run:
         loss: Tensor | float | None = self.session.step_loss
         if loss is None:
             loss = replica.total_loss(zero + step.loss_sum) / weight if weight else math.nan
-        internals.add_step_loss(trainer, zero + loss)
+        # A late or slow block has no samples in some steps, which must not count as a loss of 0.
+        if samples or self.session.step_loss is not None:
+            self._latest_loss = loss
+        internals.add_step_loss(trainer, zero + self._latest_loss)
 
     def _log_save_evaluate(self, grad_norm: Any, rate: float | None, *, weights_agree: bool) -> None:
         trainer, shared = self._trainer, self._shared

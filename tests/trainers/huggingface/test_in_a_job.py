@@ -210,6 +210,19 @@ def test_under_local_steps_only_averaged_weights_are_evaluated(tmp_path, spec):
     assert warnings_of(job) == []
 
 
+def test_a_leader_that_was_late_logs_no_loss_of_zero_for_the_steps_that_it_missed(tmp_path):
+    script, stall = Script(samples=384, arguments={"num_train_epochs": 1}), Gate(0)
+    spec = {"workers": {"min": 2}, "sync": {"local_steps": 2, "staleness": 50}}
+    with TrainerJob(tmp_path, script, Gate(10), **spec) as job:
+        job.until_block(job.add(1, script, stall), "training")
+        job.add()
+        job.run_to(10)
+        stall.move_to()
+        job.succeed()
+    assert job.of_kind("late")
+    assert min(logged(job.results()[0], "loss").values()) > 2
+
+
 def test_a_stop_rule_ends_training_on_what_the_trainer_logs(tmp_path):
     script = Script(arguments={"eval_strategy": "epoch", "num_train_epochs": 50})
     stop = {"metric": "eval_loss", "mode": "min", "target": 10}
