@@ -36,6 +36,8 @@ class RoundTrainer:
     """Whether all workers take the present round's steps as one: it is exact, or there is one worker."""
     step_loss: float | None = None
     """The whole batch's loss, once an exact step is committed."""
+    passing_missed_steps: bool = False
+    """Whether a late block's hooks are running for steps of which its weights know nothing."""
     _open_rounds: list[SyncStrategy] = field(default_factory=list)
     _round: int = 0
     _step: Step = field(default_factory=Step)
@@ -113,7 +115,9 @@ class RoundTrainer:
         self.step_loss = None
         strategy.begin(order)
         self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
+        self.passing_missed_steps = order.discipline == "late"
         self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else None)
+        self.passing_missed_steps = False
 
     def _pass_step(self, order: m.Train, index: int, *, trained: bool) -> None:
         """A skipped step does not count. The last counts at the commit, where hooks see averaged weights."""

@@ -322,6 +322,8 @@ class Session:
         return gather(self._coordinator, self._replica, key, value, self._device)
 
     def report(self, values: dict[str, float]) -> None:
+        if self._trainer.passing_missed_steps:
+            return
         report, worker = m.Report(self._cursor.position, values), self._worker
         # After an epoch the coordinator judges first, and saves the whole state if it is the best.
         within_epoch = self._cursor.in_epoch and not (worker.closing_epoch or self._ended)

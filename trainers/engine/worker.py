@@ -11,6 +11,7 @@ from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.data.source import SampleSource
 from shoal.trainers.engine.follower import Follower
 from shoal.trainers.engine.leader_role import LeaderRole
+from shoal.trainers.engine.own_count import OwnCount
 from shoal.trainers.engine.restoration import Restoration
 from shoal.trainers.engine.round_trainer import Answer, RoundTrainer
 from shoal.trainers.engine.script import LoopCursor, LoopEvent, MicroBatch
@@ -68,6 +69,7 @@ class Worker:
 
     def __post_init__(self) -> None:
         self.stints = StintTaker(self.trainer, self.budget)
+        self._own_count = OwnCount(self.trainer, self.state)
         self._copier = StateCopier(
             self.coordinator, self.block, self.trainer, self.state, self.role, self.cursor, self._start_epoch
         )
@@ -163,8 +165,12 @@ class Worker:
         if self.checkpointer:
             self.checkpointer.best_score = order.plan.best_score
         yield from self._enter_epoch(order.epoch, order.positions[0])
+        self._own_count.note_order(order)
         for event in self.trainer.train(order, answer):
-            with self.warm_up.watching() if self.checkpointer else nullcontext():
+            with (
+                self.warm_up.watching() if self.checkpointer else nullcontext(),
+                self._own_count.watching() if self._own_count.is_off else nullcontext(),
+            ):
                 yield event
         if beginning := self.trainer.accumulator.hand_set_rates.restarted:
             # Workers take the oldest one's rates, which mends a restarted schedule unless this one leads.

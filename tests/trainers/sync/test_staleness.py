@@ -221,3 +221,36 @@ def test_a_block_that_was_late_while_parameters_were_thawed_is_replaced(tmp_path
         assert "froze or thawed parameters while it was late" in job.until_event("lost").message
         job.add()
         assert job.finish().training.samples == SIZE
+
+
+def schedule_and_report(way, pace, stall=None):
+    net = toy.network()
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer := sgd(net), 0.99)
+    loop, batches = Loop(net, optimizer, toy.dataset(SIZE // 4), batch_size=BATCH, epochs=1), 0
+    loop.after_step(lambda: stall and loop.report(step=loop.global_step))
+    if way == "in a hook":
+        loop.after_step(schedule.step)
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            (stall or pace).wait(loop)
+            loop.step(toy.loss(net, batch))
+            batches += 1
+            if way == "stepped":
+                schedule.step()
+            elif way != "in a hook":
+                optimizer.param_groups[0]["lr"] = 0.01 / (1 + batches)
+
+
+@pytest.mark.parametrize("way", ["stepped", "counted", "in a hook"])
+def test_a_schedule_that_counts_own_batches_is_warned_of_and_old_weights_are_not_reported(tmp_path, way):
+    pace, stall = Gate(SIZE // 8), Gate(0)
+    sync = ROUNDS | {"staleness": 50}
+    with ForkedJob(tmp_path, schedule_and_report, way, pace, workers={"min": 2}, sync=sync) as job:
+        start(job, (1, 1), 0, way, pace, stall)
+        job.until(lambda _: pace.reached)
+        stall.move_to()
+        pace.move_to()
+        assert job.finish().outcome == "succeeded"
+    assert any("its own batches" in event.message for event in job.of_kind("warning")) == (way != "in a hook")
+    assert all(abs(step - samples / BATCH) <= 1 for samples, step in job.curve("step"))
+    assert job.curve("step")[-1] == (SIZE // 4, SIZE // 4 // BATCH)
