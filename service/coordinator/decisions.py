@@ -20,6 +20,8 @@ def advance(training: TrainingController) -> None:
         training.staleness.advance(training.state.ledger, everyone_needed=_everyone_is_needed(training))
     if training.stints.under_way:
         training.stints.end_if(_needs_boundary(training))
+    if training.rounds.sending_fragments and _is_resizing(training):  # Such a round is long.
+        training.rounds.cut_short()
     training.follow_up_departures()
 
 
@@ -165,6 +167,10 @@ def _job_is_changing(training: TrainingController) -> bool:
         or any(block.retiring for block in rounds.members)
         or _short_of_workers(training)
     )
+
+
+def _is_resizing(training: TrainingController) -> bool:
+    return bool(training.newcomers) or any(block.retiring for block in training.rounds.members)
 
 
 def _short_of_workers(training: TrainingController) -> bool:

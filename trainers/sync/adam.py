@@ -44,6 +44,8 @@ class _Owner(NamedTuple):
     squares: Tensor
     debiasing: float | Tensor
     rate: float
+    left: float
+    """How much of the moment's error is left when the mean arrives. Taking off more would overshoot."""
 
 
 @dataclass
@@ -172,9 +174,9 @@ class AdamCorrection:
         return dict(self._in_round.rates)
 
     @torch.no_grad()
-    def note_mixing(self, parts: list[Rows], moves: list[Tensor], rates: dict[int, float]) -> None:
+    def note_mixing(self, parts: list[Rows], moves: list[Tensor], rates: dict[int, float], lag: int) -> None:
         """Takes a fragment's moves towards the mean, which it overwrites, and the rates behind them."""
-        owners = self._owners(Stretch(defaultdict(float, rates), self._in_round.stepped))
+        owners = self._owners(Stretch(defaultdict(float, rates), self._in_round.stepped), lag)
         for part, whole in zip(parts, moves, strict=True) if owners else ():
             if owner := owners.get(id(part.parameter)):
                 for move, square, moment in in_pieces(whole, part.of(owner.squares), part.of(owner.moment)):
@@ -190,13 +192,14 @@ class AdamCorrection:
                     move = torch.addcdiv(origin, delta, total).sub_(own).nan_to_num_()
                     self._follow(owner, move, square, moment)
 
-    def _owners(self, stretch: Stretch) -> dict[int, _Owner]:
+    def _owners(self, stretch: Stretch, lag: int = 0) -> dict[int, _Owner]:
         return {
             id(parameter): _Owner(
                 state["exp_avg"],
                 state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"],
                 _debiasing(group["betas"][1], local(state["step"])),
                 stretch.rates[place],
+                float(group["betas"][0]) ** lag,
             )
             for place, (optimizer, group) in enumerate(self._groups())
             for parameter in group["params"]
@@ -210,7 +213,9 @@ class AdamCorrection:
         most, debiasing = owner.rate * self.share**-0.5, owner.debiasing
         if isinstance(debiasing, Tensor):
             square, debiasing = square / debiasing, 1
-        moment.addcmul_(move.clamp_(-most, most), square.sqrt(), value=-1 / owner.rate / debiasing**0.5)
+        moment.addcmul_(
+            move.clamp_(-most, most), square.sqrt(), value=-owner.left / owner.rate / debiasing**0.5
+        )
 
 
 def _debiasing(beta: float | Tensor, step: Tensor) -> float | Tensor:

@@ -98,7 +98,7 @@ class FragmentMixer:
             link.sum_fragment(partial(self._sum_lane, fragment), partial(self._arrived.put, True))
 
     @torch.no_grad()
-    def mix_in(self) -> None:
+    def mix_in(self, lag: int) -> None:
         """A block's workers make the same calls on each other whether or not their shares have come."""
         if self._linked and not self._wait():
             self._linked = False
@@ -116,7 +116,7 @@ class FragmentMixer:
             self._block.wait(self._block.start_sum(values))
         if fragment.views:
             torch._foreach_add_(fragment.weights, fragment.views)
-        self._exchanger.averager.adam.note_mixing(fragment.parts, fragment.views, self._rates)
+        self._exchanger.averager.adam.note_mixing(fragment.parts, fragment.views, self._rates, lag)
 
     def _wait(self) -> bool:
         """Like the wait for an order, it ends when the coordinator goes on without a block."""

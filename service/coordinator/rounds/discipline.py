@@ -79,6 +79,7 @@ class Round:
     positions: list[int] = field(default_factory=list)
     """The job's position before each of the round's steps, and after the last."""
     exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
+    was_cut_short: bool = False
 
     @property
     def samples(self) -> int:

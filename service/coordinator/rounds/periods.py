@@ -105,6 +105,10 @@ def _costs_of(round: Round) -> Costs:
     fragment_s = min(exchanged.fragment_s for exchanged in exchanges)
     if plan.fragments and fragment_s:  # It is the median of many, where the whole was sent once.
         link_s = min(link_s, fragment_s * plan.fragments.count)
+    if plan.speeds and fragment_s:  # A slow block may be a whole step of its own behind the others.
+        fragment_s += max(
+            lease.work.compute_s / lease.steps for lease in round.leases if lease.work and lease.steps
+        )
     return Costs(
         max(work.compute_s for work in round.works if work.samples) / steps,
         _own_s(round, "block_averaging") / math.ceil(steps / plan.local_steps),

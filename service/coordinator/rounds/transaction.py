@@ -51,8 +51,14 @@ class Rounds:
         merging = [block for block, work in self.late.items() if work.merging]
         return [block for block in self.members if block not in self.late] + merging
 
+    @property
+    def sending_fragments(self) -> bool:
+        return bool(self.open and self.open[-1].plan.fragments and not self.open[-1].was_cut_short)
+
     def renumber(self) -> None:
         """Starts a new membership, after which messages that name an earlier one are ignored."""
+        if self.sending_fragments:  # They end with their membership, and the blocks would drift apart.
+            self._skip_the_rest()
         number, blocks = self.membership.number + 1, self.present + self.followers
         sharded = any(block.sharded for block in self.members + self.followers)
         sizes = {block.name: block.size for block in self.members}
@@ -245,12 +251,16 @@ class Rounds:
 
     def cut_short(self) -> None:
         """Has the workers skip what is left of the open rounds, where their discipline allows it."""
-        if self.open and self.open[-1].can_be_cut_short:
-            for block in self.members:
-                block.send(m.CutShort(self.open[-1].number))
-            if self.open[-1].plan.fragments:  # Or the fragments of all the skipped steps would still be sent.
-                self.renumber()
-                self.exchange()
+        if self.sending_fragments:  # Under this membership, those of the skipped steps would still be sent.
+            self.renumber()
+            self.exchange()
+        elif self.open and self.open[-1].can_be_cut_short:
+            self._skip_the_rest()
+
+    def _skip_the_rest(self) -> None:
+        self.open[-1].was_cut_short = True
+        for block in self.members:
+            block.send(m.CutShort(self.open[-1].number))
 
     def remove(self, ledger: Ledger, block: BlockHandle) -> int:
         """Goes on without a member. Returns how many samples that leaves to be done again."""

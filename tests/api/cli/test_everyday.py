@@ -222,3 +222,10 @@ def test_a_script_without_a_loop_is_shown_in_steps_and_its_many_metrics_are_summ
     coordinator.finish()
     settle(service)
     assert shoal("wait", job_id).out.endswith("val_loss 2, and 93 more)\n")
+
+
+def test_the_plan_in_force_is_shown(shoal, service):
+    job_id, coordinator = start_job(service, sync="auto")
+    coordinator.progress(100, fragments=3, compression="qsgd8")
+    settle(service)
+    assert "local_steps 2, block_rounds 4, fragments 3, compression qsgd8" in shoal("show", job_id).out

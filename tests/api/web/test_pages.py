@@ -220,3 +220,10 @@ def test_a_copy_has_the_spec_of_the_original(pages, service, admin):
     pages.post("/submit", data={field: html.unescape(value) for field, value in typed})
     copy, first = jobs.list_jobs(service, admin).items
     assert copy.spec == first.spec
+
+
+def test_the_plan_in_force_is_shown(pages, service):
+    job_id, coordinator = start_job(service, sync="auto")
+    coordinator.progress(100, overlap=True, compression="bf16")
+    settle(service)
+    assert "local steps 2 · block rounds 4 · overlap · bf16" in words(pages.get(f"/jobs/{job_id}"))

@@ -1,6 +1,7 @@
 """Fragments, against a reference written in plain PyTorch, and through the loss of a block."""
 
 import copy
+import itertools
 import os
 import signal
 from dataclasses import replace
@@ -14,6 +15,7 @@ from shoal.protocol.messages import NodeUnfit
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.forked_job import ForkedJob, keep, preload
+from tests.support.process_job import ProcessJob, assert_each_sample_once
 from tests.support.processes import wait_until
 from tests.support.threaded_job import run_in_threads
 
@@ -113,31 +115,27 @@ def test_no_progress_is_thrown_away_whatever_the_shapes_and_shares(tmp_path):
 
 
 def train_until_lost(folder, signal_number=None):
-    """The block that fails has sent its fragment of step 14, and never sends that of step 16."""
-    model, kept = toy.network(), {}
+    """The block that fails has sent its fragment of step 14. The others wait for the next after step 18."""
+    model, passes = toy.network(), itertools.count(1)
     optimizer = toy.OPTIMIZERS["sgd"](model.parameters())
     loop = Loop(model, optimizer, toy.dataset(SIZE), batch_size=BATCH, epochs=1)
-
-    @loop.after_step
-    def fail_or_keep():
-        if loop.global_step == 15 and signal_number:
-            wait_until((folder / "passed").exists)
-            if signal_number == signal.SIGSTOP:  # It stands in for a supervisor's silence.
-                loop._session._coordinator.send(NodeUnfit("it is frozen"))
-            os.kill(os.getpid(), signal_number)
-        elif loop.global_step == 16:
-            (folder / "passed").touch()
-        elif loop.global_step == 22:
-            kept.update(copy.deepcopy(model.state_dict()))
-
     for _ in loop.epochs():
         for batch in loop.batches():
+            if (step := next(passes)) == 16 and signal_number:
+                wait_until(lambda: len(list(folder.glob("*.reached"))) == 2)
+                if signal_number == signal.SIGSTOP:  # It stands in for a supervisor's silence.
+                    loop._session._coordinator.send(NodeUnfit("it is frozen"))
+                os.kill(os.getpid(), signal_number)
+            elif step == 18:
+                (folder / f"{os.getpid()}.reached").touch()
             loop.step(toy.loss(model, batch))
+            if step == 18:
+                kept = copy.deepcopy(model.state_dict()), loop._session._cursor.position
     keep(loop, kept)
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_the_survivors_leave_out_a_fragment_that_never_comes_and_redo_the_samples(tmp_path, signal_number):
+def test_the_survivors_end_the_round_without_a_fragment_that_never_comes(tmp_path, signal_number):
     sync = SYNC | {"local_steps": 2, "block_rounds": 2}
     with ForkedJob(tmp_path, train_until_lost, tmp_path, sync=sync, workers={"min": 3}) as job:
         job.join(2)
@@ -148,4 +146,17 @@ def test_the_survivors_leave_out_a_fragment_that_never_comes_and_redo_the_sample
     assert (status.outcome, status.training.samples) == ("succeeded", SIZE), status.error
     assert [event.cost_samples for event in job.of_kind("lost")] == [ROUND * BATCH // 3]
     assert not job.of_kind("differed")
-    toy.assert_same([job.result()], in_plain_pytorch([2, 1], 2, last_sent=14, until=22))
+    weights, committed = job.result()
+    assert committed == ROUND * BATCH + (18 - ROUND) * BATCH * 2 // 3
+    toy.assert_same([weights], in_plain_pytorch([2, 1], 2, last_sent=14, until=18))
+
+
+def test_each_sample_is_committed_once_through_a_join_and_a_retirement(tmp_path):
+    sync = {"local_steps": 2, "fragments": 2, "compression": "bf16"}
+    with ProcessJob(tmp_path, "tally.py", sync=sync, params={"samples": 1003}) as job:
+        first, *_ = job.join(1, 1, 2)
+        job.until(lambda status: status.training.fragments)
+        job.retire(first.block)
+        assert job.until_block(first.block, "ended").ending == "retired"
+        assert_each_sample_once(job)
+    assert not job.of_kind("lost")

@@ -23,7 +23,7 @@ class FragmentedSync(LocalSgdSync):
         assert fragments
         if taken == self._due:
             with self._exchanger.stopwatch.during("global_averaging"):
-                self._mixer.mix_in()
+                self._mixer.mix_in(fragments.lag)
                 if (replica := self._stepper.replica).workers > 1:
                     replica.align(self._stepper.trained())
             self._due = None
