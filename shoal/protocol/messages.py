@@ -540,6 +540,8 @@ class Commit:
     """The mean of the round's losses over all workers."""
     blocks: int = 1
     """The members, whose work the sum holds. Followers do not count."""
+    empty: bool = False
+    """Whether no site's work is in the sum, so that the outer optimiser must not step."""
 
 
 @dataclass(frozen=True)

@@ -177,6 +177,38 @@ def test_a_killed_site_misses_one_round_and_its_replacement_carries_on_from_its_
     assert "204 of 216 samples" in status.conclusion
 
 
+def test_outer_momentum_does_not_move_the_weights_in_a_round_that_has_lost_its_only_site(tmp_path):
+    case, results = Case(fraction=0.34, steps_per_epoch=3), []
+    drawn = min(SIZES, key=lambda site: hashlib.sha256(f"{SEED} 2 {site}".encode()).digest())
+    for dying in ({}, {drawn: [2]}):
+        with ForkedJob(tmp_path / str(len(dying)), script, sync={"outer": "diloco"}, **case.spec) as job:
+            start_sites(job, case, **dying)
+            if dying:
+                job.until_event("lost")
+                job.add(1, case, site=drawn)
+            job.finish()
+        results.append(job.result())
+    torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+def break_and_report():
+    model = first_model()
+    loop = Loop(model, optimizer_for(model, Case()), data_at("north"), batch_size=BATCH, epochs=1)
+    for _ in loop.epochs():
+        for inputs, targets in loop.batches():
+            loop.step(mse_loss(model(inputs), targets))
+            break
+        loop.report(accuracy=1)
+
+
+def test_a_report_on_a_sites_own_weights_after_a_break_is_warned_of(tmp_path):
+    with ForkedJob(tmp_path, break_and_report, federated={"sites": ["north", "south"]}) as job:
+        job.add(site="north")
+        job.add(site="south")
+        assert job.finish().training.samples == 2 * BATCH
+    assert ["site's own weights" in event.message for event in job.of_kind("warning")] == [True]
+
+
 def paused(folder, case):
     gate = Gate(2)
     with ForkedJob(folder, script, **case.spec) as job:

@@ -40,6 +40,10 @@ _ONCE_EACH = (
     ", at most for each optimiser. Add up an optimiser's losses, or for several critic steps, "
     "step the generator only when loop.global_step % n_critic == 0"
 )
+_SITES_OWN_WEIGHTS = (
+    "After a `break`, the code that follows the batches sees the site's own weights, and not the round's "
+    "mean. So what it reports is not of the job's model. Shorten rounds with steps_per_epoch instead."
+)
 _CALL_STRIDE = 1_000_000_007
 """Keeps the seeds that follow a pass's calls of `step` apart from those of nearby passes."""
 
@@ -109,7 +113,7 @@ class Session:
         self._events: Generator[MicroBatch | LoopEvent, None, None] | None = None
         self._upcoming: MicroBatch | LoopEvent | None = None
         self._pass: _Pass | None = None
-        self._in_epoch = self._stopping = False
+        self._in_epoch = self._stopping = self._left_round = False
 
     @property
     def is_leader(self) -> bool:
@@ -214,7 +218,7 @@ class Session:
             self._replica.before_teardown(self._leave_early)
         while (event := self._next_event()) is not None:
             if event is LoopEvent.EPOCH_START and not self._stopping:
-                self._in_epoch, self._accumulator.skipping = True, False
+                self._in_epoch, self._accumulator.skipping, self._left_round = True, False, False
                 self._seeds.use(Purpose.BEFORE_EPOCH, self._cursor.epoch)
                 yield self._cursor.epoch
                 self.skip_rest_of_epoch()
@@ -240,6 +244,7 @@ class Session:
                 except GeneratorExit:
                     if current.awaited:  # The script left without training on it.
                         self._upcoming, current.awaited.taken = current.awaited, False
+                    self._left_round = isinstance(self._upcoming, MicroBatch)
                     raise
                 finally:
                     self._pass = None
@@ -324,6 +329,8 @@ class Session:
     def report(self, values: dict[str, float]) -> None:
         if self._trainer.passing_missed_steps:
             return
+        if self._left_round and self._in_epoch and self._settings and self._settings.federated:
+            self.warn(_SITES_OWN_WEIGHTS)
         report, worker = m.Report(self._cursor.position, values), self._worker
         # After an epoch the coordinator judges first, and saves the whole state if it is the best.
         within_epoch = self._cursor.in_epoch and not (worker.closing_epoch or self._ended)

@@ -201,7 +201,7 @@ class Averager:
         self._start = self.layout.flatten(weights) if self._start is None else gather(self._start, weights)
 
     @torch.no_grad()
-    def commit_weights(self, blocks: int) -> None:
+    def commit_weights(self, blocks: int, *, empty: bool) -> None:
         """Moves the anchor, and sets this worker's weights to it.
 
         Buffers get the plain mean, because an outer step could make a variance negative.
@@ -212,7 +212,7 @@ class Averager:
         if blocks > 1:
             self.adam.note_global_average(self._means(parts.parameters, total))
         self.adam.take_probes(parts.probe, total, self._block)
-        if self.outer.plain:  # One pass over the weights, and not two.
+        if self.outer.plain or empty:  # One pass over the weights, and not two.
             self._anchor.addcdiv_(parts.parameters, total)
         else:
             self.outer.step(self._anchor, parts.parameters.div_(total), blocks)

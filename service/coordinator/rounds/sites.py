@@ -8,7 +8,7 @@ from shoal.protocol.ledger import Ledger, SiteLedger
 from shoal.protocol.progress import Span
 from shoal.protocol.spans import share_batch
 from shoal.service.coordinator.block import BlockHandle
-from shoal.service.coordinator.rounds.discipline import LocalSgdRound
+from shoal.service.coordinator.rounds.discipline import LocalSgdRound, Round
 from shoal.service.coordinator.rounds.transaction import Rounds
 
 _FEWEST_STEPS = 2
@@ -60,6 +60,9 @@ class SiteRounds(Rounds):
                 self._train_site(round, ledger, block, [])
         self.open.append(round)
         self.exchange()
+
+    def _send_commit(self, round: Round, commit: m.Commit) -> None:
+        super()._send_commit(round, replace(commit, empty=not round.samples))
 
     def _train_site(self, round: SiteRound, ledger: Ledger, block: BlockHandle, batches: list[Span]) -> None:
         roomy, workers = round.plan.batch_size >= 2 * block.size, [(block.name, n) for n in range(block.size)]

@@ -70,7 +70,7 @@ class LocalSgdSync(SyncStrategy):
             self._averager.forget(buffers=True)
         else:
             self._exchanger.take_sum()
-            self._averager.commit_weights(order.blocks)
+            self._averager.commit_weights(order.blocks, empty=order.empty)
 
     def _averages_gradients(self, order: m.Train) -> bool:
         """Only the mean of gradients, not that of weights, makes Adam take the whole block's step."""
