@@ -89,7 +89,7 @@ class TrainingController:
         self.events = EventRecorder(outbox, lambda: self.state.ledger.samples)
         self.saver = CheckpointSaver(settings, outbox, self.events, seal)
         self.staleness = Staleness(self.rounds, self.events, outbox.clock, alarm)
-        self.pacing = Pacing(spec, outbox, adam=budget.adam)
+        self.pacing = Pacing(spec, budget, outbox)
         self.rung_wait = RungWait(outbox.clock)
         self._handover = LeaderHandover(outbox.clock)
         self.check = CheckPlan(spec) if spec.check else None

@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shoal.protocol.progress import Budget, ShardOrder
 from shoal.spec import FINE_COMPRESSIONS, Compression, Sync
 
 _SHARE = 0.02
 """What each level of averaging may cost, as a share of the computing."""
 _ADAM_SHARE = 0.06
 """What fragments may cost under Adam, whose workers drift apart so soon that the default halves its round."""
-_END_SHARE, _MOST_END_SHARE = 0.01, 0.03
-"""What the average that ends a round of fragments should cost, and what it may cost at `max_period`."""
+_END_SHARE, _MOST_END_SHARE = 0.005, 0.03
+"""What the average that ends a round of fragments should cost, and what it may cost in the longest round."""
+_LONGEST_OF_STREAM = 64
+"""A round's samples of a stream wait in the workers' memory."""
 _HEADROOM = 1.25
 """How many times longer than an exchange the training beside it must be, to hide it."""
 _ORDERS_S, _FRAGMENT_S = 0.001, 0.0006
@@ -58,7 +61,7 @@ class Choice:
 
 
 def choose(
-    sync: Sync, last: Choice, costs: Costs, measured_with: Compression, blocks: int, *, adam: bool
+    sync: Sync, last: Choice, costs: Costs, measured_with: Compression, blocks: int, budget: Budget
 ) -> Choice:
     """What the spec spells out is kept."""
     compression = sync.compression
@@ -78,10 +81,10 @@ def choose(
     may_choose = sync.transport == "gloo" and blocks > 1
     may_overlap = sync.overlap is True or (sync.overlap == "auto" and may_choose)
     if isinstance(sync.fragments, int):
-        return _in_fragments(sync, choice, last, costs, adam=adam)
+        return _in_fragments(sync, choice, last, costs, budget)
     if sync.fragments == "auto" and may_choose and not sync.against_fragments(compression):
-        fragmented = _in_fragments(sync, choice, last, costs, adam=adam)
-        ends_cheaply = costs.link <= _MOST_END_SHARE * sync.max_period * costs.step
+        fragmented = _in_fragments(sync, choice, last, costs, budget)
+        ends_cheaply = costs.link <= _MOST_END_SHARE * _longest_round(sync, budget) * costs.step
         if _STALE * fragmented.period < waiting and (ends_cheaply or not may_overlap):
             return fragmented
     # An overlapped mean is a whole period late.
@@ -90,22 +93,29 @@ def choose(
     return replace(choice, period=_with_hysteresis(last.period, waiting))
 
 
-def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs, *, adam: bool) -> Choice:
+def _in_fragments(sync: Sync, choice: Choice, last: Choice, costs: Costs, budget: Budget) -> Choice:
     most = last.most_fragments
     if last.fragments > 1 and costs.fragment * last.fragments > 1.5 * costs.link:
         most = last.fragments // 2  # Each pays the link's latency, so smaller ones come no sooner.
     count = sync.fragments
     if not isinstance(count, int):
-        needed = _HEADROOM * costs.link / costs.step / (_ADAM_LAG if adam else _LAG)
+        needed = _HEADROOM * costs.link / costs.step / (_ADAM_LAG if budget.adam else _LAG)
         count = min(most, _with_hysteresis(last.fragments, needed))
     fragment_s = costs.fragment * last.fragments / count or costs.link / count
     lag = max(1, math.ceil(_HEADROOM * fragment_s / costs.step))
     own_s = costs.global_average + costs.packing + count * _FRAGMENT_S
-    allowed_s = (_ADAM_SHARE if adam else _SHARE) * costs.step
+    allowed_s = (_ADAM_SHARE if budget.adam else _SHARE) * costs.step
     period = max(math.ceil(own_s / allowed_s), max(count, 2) * lag)
     round_steps = math.ceil((costs.link + _ORDERS_S) / (_END_SHARE * costs.step))
+    round_steps = min(round_steps, _longest_round(sync, budget))
     return replace(
         choice, period=period, fragments=count, lag=lag, round_steps=round_steps, most_fragments=most
+    )
+
+
+def _longest_round(sync: Sync, budget: Budget) -> int:
+    return (
+        min(sync.max_period, _LONGEST_OF_STREAM) if isinstance(budget.order, ShardOrder) else sync.max_period
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shoal.protocol.ledger import Ledger
 from shoal.protocol.messages import Activity, Membership, RoundPlan
-from shoal.protocol.progress import BatchOrder
+from shoal.protocol.progress import BatchOrder, Budget
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.discipline import Round
@@ -24,14 +24,14 @@ _TRIAL_ROUNDS = 8
 
 
 class Pacing:
-    def __init__(self, spec: JobSpec, outbox: Outbox, *, adam: bool = False) -> None:
+    def __init__(self, spec: JobSpec, budget: Budget, outbox: Outbox) -> None:
         self._spec = spec
         self._outbox = outbox
         self.min_workers = spec.size.min
         self.samples_per_s: float | None = None
         self.time_s: defaultdict[str, float] = defaultdict(float)
         self.sent_bytes = 0
-        self._periods = Periods(spec.sync, adam=adam)
+        self._periods = Periods(spec.sync, budget)
         self._stragglers = Stragglers()
         self._setting: tuple[Membership, int, str] | None = None
         self._since = 0.0

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from statistics import median
 
 from shoal.protocol.messages import Activity, Fragments, Membership, RoundPlan
+from shoal.protocol.progress import Budget
 from shoal.service.coordinator.rounds.auto import Choice, Costs, choose
 from shoal.service.coordinator.rounds.discipline import Round
 from shoal.spec import Sync
@@ -17,8 +18,8 @@ _PERIODS_A_ROUND = 8
 
 
 class Periods:
-    def __init__(self, sync: Sync, *, adam: bool) -> None:
-        self._sync, self._adam = sync, adam
+    def __init__(self, sync: Sync, budget: Budget) -> None:
+        self._sync, self._budget = sync, budget
         self._choice = Choice(
             compression="none" if sync.compression == "auto" else sync.compression,
             overlap=sync.overlap is True,
@@ -92,7 +93,7 @@ class Periods:
         ):
             usual = Costs(*map(median, zip(*self._costs, strict=True)))
             self._choice = choose(
-                self._sync, self._choice, usual, plan.compression, len(membership.blocks), adam=self._adam
+                self._sync, self._choice, usual, plan.compression, len(membership.blocks), self._budget
             )
 
 

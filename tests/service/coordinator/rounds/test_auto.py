@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from shoal.protocol import messages as m
+from shoal.protocol.progress import Budget, ShardOrder
 from shoal.service.coordinator.rounds.discipline import SampleLease, discipline_for
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.spec import AUTO_SYNC, JobSpec, Sync
@@ -12,9 +13,12 @@ STEP_S, OWN_S = 0.02, 0.001
 BITS = {"none": 32, "bf16": 16, "qsgd8": 8, "qsgd4": 4, "topk": 1}
 
 
-def plans(mbit, *, megabytes=1.6, latency_s=0, step_s=STEP_S, blocks=2, adam=False, **written):
+def plans(mbit, *, megabytes=1.6, latency_s=0, step_s=STEP_S, blocks=2, adam=False, order=None, **written):
     """The plans of a job's first rounds."""
-    periods, dealt = Periods(Sync(**AUTO_SYNC | written), adam=adam), []
+    periods, dealt = (
+        Periods(Sync(**AUTO_SYNC | written), Budget(10**7, 64, 10**7, order=order, adam=adam)),
+        [],
+    )
     membership = m.Membership(1, {f"b{index}": 1 for index in range(blocks)})
     for number in range(40):
         dealt.append(plan := periods.plan(64, may_fragment=True))
@@ -72,6 +76,10 @@ def test_adam_gets_shorter_periods_and_fresher_means():
     adam, other = (plans(600, adam=adam, step_s=0.01)[-1] for adam in (True, False))
     assert adam.period < other.period
     assert (adam.fragments.lag, other.fragments.lag) == (1, 2)
+
+
+def test_a_stream_s_rounds_stay_short_since_their_samples_wait_in_memory():
+    assert plans(400, order=ShardOrder(8, 2))[-1].steps < 80 < plans(400)[-1].steps
 
 
 def test_latency_is_met_with_neither_compression_nor_more_fragments():

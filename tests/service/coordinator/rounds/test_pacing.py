@@ -21,8 +21,9 @@ OVERLAPPING = {"auto": True, "overlap": True, "compression": "bf16"}
 class Job:
     def __init__(self, sync, blocks=(1, 1), most=8):
         spec = JobSpec(command="train", sync=sync, workers={"max": most})
-        self.pacing = Pacing(spec, Outbox(lambda: 0.0))
-        self.ledger, self.rounds, self.orders = ledger_for(Budget(10**7, 60, 10**7)), Rounds(spec.sync), []
+        budget = Budget(10**7, 60, 10**7)
+        self.pacing = Pacing(spec, budget, Outbox(lambda: 0.0))
+        self.ledger, self.rounds, self.orders = ledger_for(budget), Rounds(spec.sync), []
         for index, size in enumerate(blocks):
             workers = {rank: WorkerHandle(0, self.orders.append, None) for rank in range(size)}
             self.rounds.members.append(BlockHandle(f"b{index}", size, workers))
