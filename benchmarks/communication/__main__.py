@@ -231,7 +231,7 @@ def straggler(bench: Bench) -> Rows:
 
 
 def stalls(bench: Bench) -> Rows:
-    """Four paced blocks. Their summed speed is a step per `PACE_S` from each, while it is not stalled."""
+    """Four paced blocks. Each can do a quarter of a batch in `PACE_S`, while it is not stalled."""
     # The default's rounds, without its exact warm-up, in which every block is waited for.
     rounds = {"local_steps": 8} if bench.workload.task == "cnn" else {"local_steps": 4, "correct_adam": True}
     four = partial(on_shoal, mbit=None, blocks=[1] * 4)
@@ -244,8 +244,8 @@ def stalls(bench: Bench) -> Rows:
                 four, sync=sync | {"staleness": STALENESS}, stall=True
             ),
         }
-    runs = bench.seeded("stalls", contenders, pace_s=PACE_S)
-    work_s = 4 * PACE_S * bench.workload.steps
+    runs, workload = bench.seeded("stalls", contenders, pace_s=PACE_S), bench.workload
+    work_s = 4 * PACE_S * workload.epochs * workload.samples / workload.batch
     rows = [
         ["", "seconds", "of the blocks' summed speed", "speed against undisturbed", bench.workload.quality]
     ]

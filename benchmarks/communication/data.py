@@ -1,6 +1,5 @@
 """The two tasks' lengths, and their samples, which are written once for all contenders."""
 
-import math
 import runpy
 import tempfile
 from collections.abc import Mapping
@@ -24,10 +23,6 @@ class Workload:
     epochs: int
     samples: int
     """How many an epoch has."""
-
-    @property
-    def steps(self) -> int:
-        return self.epochs * math.ceil(self.samples / self.batch)
 
     @property
     def quality(self) -> str:

@@ -34,7 +34,10 @@ class Settings:
     step_s: float = 0
     """Sleep in each step, in place of a larger model's work."""
     pace_s: float = 0
-    """Sleep after each optimiser step until this long after its forward pass began."""
+    """Sleep after each optimiser step until this long after its forward pass began.
+
+    That is for an even part of the batch. A worker that takes on a late one's samples needs longer.
+    """
     slow_rank: int | None = None
     """The worker that sleeps twice as long."""
     snapshots: int = 0
@@ -90,7 +93,8 @@ class Task(ABC):
             Path(self.settings.results, "began").touch()
             if self.settings.pace_s:
                 self.optimizer.register_step_post_hook(self._keep_pace)
-        self._step_ends = time.monotonic() + self.settings.pace_s
+        parts = len(batch[0]) * self.workers / self.settings.batch
+        self._step_ends = time.monotonic() + parts * self.settings.pace_s
         self._taken += 1
         if self.rank == 0 and self._taken % (self.settings.steps // (self.settings.snapshots + 1) + 1) == 0:
             self._snapshot()
