@@ -152,6 +152,7 @@ class TrainingController:
                 self.rounds.cut_short()
             case m.Stop(exiting=True):
                 block.workers[rank].exiting = message
+                self.rounds.exiting.add(block)
             case m.Stop():
                 state.stop("the script ended it")
             case m.Saved(diverged=True):

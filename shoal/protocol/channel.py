@@ -7,7 +7,7 @@ the orders that follow leave it out.
 import socket
 import threading
 from contextlib import suppress
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
@@ -31,16 +31,24 @@ def encode(message: object, without: set[str] | None = None) -> bytes:
 class Encoder:
     """Encodes what is sent on one connection to a `Channel`."""
 
+    _latest: ClassVar[tuple[object, bytes]] = None, b""
+    """The last message on any connection, and its line. All workers may be sent the same."""
+
     def __init__(self) -> None:
         self._membership: Membership | None = None
 
     def __call__(self, message: object) -> bytes:
-        if not isinstance(membership := getattr(message, "membership", None), Membership):
-            return encode(message)
+        membership = getattr(message, "membership", None)
+        has_one = isinstance(membership, Membership)
+        latest, line = Encoder._latest
+        if latest is not message:
+            line = _SAME_MEMBERSHIP + encode(message, without={"membership"}) if has_one else encode(message)
+            Encoder._latest = message, line
         # Equal memberships can list their blocks in different orders.
-        news = b"" if membership is self._membership else encode(membership)
+        if not has_one or membership is self._membership:
+            return line
         self._membership = membership
-        return news + _SAME_MEMBERSHIP + encode(message, without={"membership"})
+        return encode(membership) + line
 
 
 class Decoder(Generic[Incoming]):

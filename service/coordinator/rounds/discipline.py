@@ -159,6 +159,7 @@ class ExactRound(Round):
 class OpenStint(ExactRound):
     """Stands among the open rounds while workers take exact steps by themselves. See `stints.py`."""
 
+    halted: bool = False
     all_answered: bool = False
     waiting: dict[str, set[int]] = field(default_factory=dict)
     """The ranks in each block that wait for other blocks."""

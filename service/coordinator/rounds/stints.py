@@ -20,7 +20,7 @@ _FIRST_STEPS = 2
 _MOST_STEPS, _MOST_STEPS_OF_STREAM = 512, 32
 """A stream's samples wait in the workers' memory from when they are scouted."""
 _WORKERS_PER_STEP = 8
-_SHORTEST_S, _S_PER_WORKER, _LONGEST_S = 1.0, 0.01, 30.0
+_SHORTEST_S, _S_PER_WORKER, _LONGEST_S = 1.0, 0.02, 30.0
 """Ending a stint costs the coordinator a few messages for each worker, so a large job's are longer."""
 
 
@@ -184,7 +184,7 @@ class Stints:
             for rank in ranks:
                 if skipped := own.note_work(rank, lease.answers[block.name][rank].work):
                     ledger.give_back(skipped)
-        if rounds.membership.number == order.membership.number:
+        if not lease.round.halted:
             for block in rounds.members:
                 for rank, ended in lease.answers[block.name].items():
                     assert ended.exchanged is not None

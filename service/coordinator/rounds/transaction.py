@@ -37,13 +37,15 @@ class Rounds:
         """The members, and the blocks that take part in exchanges, under one number."""
         self.open: list[Round] = []
         self.dealt = 0
+        self.exiting: set[BlockHandle] = set()
+        """The blocks in which some script has left its loop."""
         self._unanswered: dict[WorkerId, deque[SampleLease]] = defaultdict(deque)
         self._shares_held: defaultdict[str, dict[int, m.Exchanged]] = defaultdict(dict)
 
     @property
     def script_exiting(self) -> bool:
         """Whether some member's script has left its loop."""
-        return any(worker.exiting for block in self.members for worker in block.workers.values())
+        return any(block in self.members for block in self.exiting)
 
     @property
     def present(self) -> list[BlockHandle]:
@@ -162,7 +164,9 @@ class Rounds:
         round.exchanged.clear()
         self._shares_held.clear()
         if isinstance(round, OpenStint):  # Nobody knows yet which step's exchange that is.
-            self.broadcast(m.Halt(round.number))
+            if not round.halted:
+                self.broadcast(m.Halt(round.number))
+            round.halted = True
             return
         weights = {block.name: work.weight for block, work in self.late.items() if work.merging}
         self.broadcast(m.Exchange(self.linked, round.number, weights))
