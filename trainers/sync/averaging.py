@@ -106,6 +106,10 @@ class Averager:
             self._vector = self.layout.empty()
         return self._vector
 
+    def use_vector(self, vector: Tensor | None) -> None:
+        """Leaves the present vector to whoever else holds it. None stands for a new one."""
+        self._vector = vector
+
     # Inside the block.
 
     def sum_gradients(self, summing: GradientSum, tally: Tally, ballot: Ballot, *, finite: bool) -> Tensor:
@@ -153,18 +157,18 @@ class Averager:
         self, packed: Tensor, *, commit: bool = False, divisor_of: Callable[[Tally], float] = Tally.divisor
     ) -> tuple[GradientStatus, Tally]:
         """Sets this worker's gradients to the mean. Returns their status, and what lies behind them."""
-        parts = self.layout.split(self.vector)
         tally, finite, users, _ = Counts.unpack(packed, len(self._optimizers.each))
         samples = tally.samples
         if not finite:
             return GradientStatus.NOT_FINITE, tally
-        if samples:
+        if samples and self.layout.has_buffers:
+            parts = self.layout.split(self.vector)
             self._set_buffers(parts, samples)
             if commit:
                 self._buffer_anchor = _finite(self._mean_buffers(parts, samples))
         if not (divisor := divisor_of(tally)):
             return GradientStatus.NONE, tally
-        self.layout.scatter_gradients(parts, users, 1 / divisor)
+        self.layout.scatter_gradients(self.vector, users, 1 / divisor)
         return GradientStatus.FINITE, tally
 
     def _means(self, deltas: Tensor, total: Tensor) -> Iterator[Mean]:
@@ -175,6 +179,9 @@ class Averager:
 
     def _gather_buffers(self, parts: VectorParts, samples: float) -> None:
         assert self._buffer_anchor is not None
+        parts.samples.fill_(samples)
+        if not self.layout.has_buffers:
+            return
         if samples:
             gather(parts.floats, self.layout.floats).sub_(self._buffer_anchor).mul_(samples)
         else:
@@ -183,7 +190,6 @@ class Averager:
             self.layout.gather_integers(parts.integers)
         else:
             parts.integers.zero_()
-        parts.samples.fill_(samples)
 
     def _set_buffers(self, parts: VectorParts, total: Tensor | float) -> None:
         scatter(self._mean_buffers(parts, total), self.layout.floats)

@@ -53,7 +53,7 @@ class Exchanger:
 
     def __post_init__(self) -> None:
         self._stream = LinkStream(self.block.device)
-        self.kept = KeptSums(self.block)
+        self.kept = KeptSums(self.block, self.averager)
 
     def is_alone(self, membership: m.Membership) -> bool:
         """A job's only replica has nothing to average. A check averages anyway, to test its memory use."""
@@ -82,7 +82,6 @@ class Exchanger:
         thread, self._thread = self._thread, None
         if thread:
             thread.abandon()
-            self.kept.abandon_next()
 
     # Gradients are summed over the block and, if a membership is given, over its other blocks too.
 
@@ -110,7 +109,7 @@ class Exchanger:
 
     def _relay(self, membership: m.Membership, span: slice, pending: Pending) -> None:
         layout, vector = self.averager.layout, self.averager.vector
-        kept = self.kept.place_for(layout, span)
+        kept = self.kept.place_for(span)
         self.thread_for(membership).sum_bucket(layout, vector, span, pending, kept)
 
     def await_sum(self, stint: int, order: m.Train) -> m.Exchanged | None:
@@ -119,7 +118,9 @@ class Exchanger:
         if self.blocks == 1:
             return m.Exchanged(order.membership.number, order.round)
         self.thread_for(order.membership).announce(order.round, self.coordinator.in_stint.put)
-        return self.coordinator.await_sum(stint, order)
+        if (exchanged := self.coordinator.await_sum(stint, order)) is None:
+            self.kept.abandon_next()
+        return exchanged
 
     def resupply(self, order: m.Resupply) -> None:
         """Afterwards the takers stand where they would if the halted exchange had gone through."""

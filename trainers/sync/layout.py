@@ -2,6 +2,7 @@
 
 import zlib
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import accumulate
@@ -105,6 +106,8 @@ class VectorLayout:
         slots = [(model.get_submodule(owner), name, buffer) for (owner, _, name), buffer in names]
         self._floats = [(module, name) for module, name, buffer in slots if buffer.is_floating_point()]
         self._integers = [(module, name) for module, name, buffer in slots if not buffer.is_floating_point()]
+        self.has_buffers = bool(slots)
+        self._known_slots: deque[tuple[Tensor, list[Tensor]]] = deque(maxlen=2)
         if any(parameter.is_complex() for parameter in parameters):
             raise TypeError("complex parameters cannot be averaged: store them with torch.view_as_real")
         double = any(tensor.dtype == torch.float64 for tensor in parameters + self.floats)
@@ -240,24 +243,31 @@ class VectorLayout:
         for buffer, piece in zip(buffers, pieces, strict=True):
             buffer.copy_(piece.to(torch.uint8).view(buffer.dtype).view(buffer.shape))
 
+    def _slots(self, vector: Tensor) -> list[Tensor]:
+        """Each parameter's view of the vector. Making them in each step would cost as much as the copies."""
+        for known, slots in self._known_slots:
+            if known is vector:
+                return slots
+        self._known_slots.append((vector, views(vector[self.head.stop :], self.weights)))
+        return self._known_slots[-1][1]
+
     @torch.no_grad()
     def gather_gradients(self, vector: Tensor, bucket: Bucket, scale: float) -> None:
-        parameters = self.parameters[bucket.indices.start : bucket.indices.stop]
-        part = vector[self.past_head(bucket.span)]
-        for slot, parameter in zip(views(part, list(map(local, parameters))), parameters, strict=True):
-            if parameter.grad is None:
-                slot.zero_()
+        slots = self._slots(vector)
+        for index in bucket.indices:
+            if (gradient := self.parameters[index].grad) is None:
+                slots[index].zero_()
+            elif gradient.dtype == self.dtype and not gradient.is_sparse:
+                torch.mul(local(gradient), scale, out=slots[index])
             else:
-                slot.copy_(local(parameter.grad).to_dense())
-        part.mul_(scale)
+                slots[index].copy_(local(gradient).to_dense()).mul_(scale)
 
-    def scatter_gradients(self, parts: VectorParts, users: list[float], scale: float) -> None:
+    def scatter_gradients(self, vector: Tensor, users: list[float], scale: float) -> None:
         """A parameter that no worker used keeps no gradient, so the optimiser skips it as it would alone."""
-        slots = views(parts.parameters, self.weights)
-        for slot, parameter, used in zip(slots, self.parameters, users, strict=True):
+        for slot, parameter, used in zip(self._slots(vector), self.parameters, users, strict=True):
             if 0 < used < 1:
                 parameter.grad = (slot * scale).to(parameter.dtype).to_sparse(1)
             elif used:
-                if parameter.grad is None or parameter.grad.is_sparse:
-                    parameter.grad = torch.empty_like(parameter)
-                torch.mul(slot, scale, out=local(parameter.grad))
+                if (gradient := parameter.grad) is None or gradient.is_sparse:
+                    gradient = parameter.grad = torch.empty_like(parameter)
+                torch.mul(slot, scale, out=local(gradient))

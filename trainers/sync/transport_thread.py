@@ -74,6 +74,7 @@ class TransportThread:
     Nothing interrupts a Gloo collective whose peer has frozen. So the training thread never waits for one: it
     waits for the coordinator, and on a new membership it abandons this thread. Collectives work on copies, a
     piece at a time, and an abandoned thread no longer writes them back. It aborts NCCL's, as it must.
+    What it is given as `kept` is the exception, and must be given up along with it.
     """
 
     def __init__(
@@ -93,6 +94,8 @@ class TransportThread:
         self._transports: dict[Lane, Transport] = {}
         self._compressors_for: tuple[VectorLayout, Compression] | None = None
         self._compressors: dict[int, Compressor] = {}
+        self._pieces_for: VectorLayout | None = None
+        self._pieces: dict[tuple[int, int], list[tuple[slice, Transport]]] = {}
         self._staging = torch.empty(0, device="cpu")
         self._busy_s = self._cpu_s = 0.0
         self._fragments_s: list[float] = []
@@ -232,21 +235,31 @@ class TransportThread:
 
     def _repeat(self, layout: VectorLayout, given: dict[int, Stretch] | None, target: Stretch | None) -> None:
         for _, span in layout.buckets:
-            for lane in self._lanes:
-                for part, _ in layout.pieces(layout.cut(span, *self._ends(lane))):
-                    values = Stretch.on_host(part, layout.dtype).values.zero_()
-                    if given:
-                        values.copy_(given[span.start].at(part))
-                    self._transports[lane].all_reduce(values)
-                    if target:
-                        self._write(target, part, values)
+            for part, transport in self._pieces_of(layout, span):
+                values = Stretch.on_host(part, layout.dtype).values.zero_()
+                if given:
+                    values.copy_(given[span.start].at(part))
+                transport.all_reduce(values)
+                if target:
+                    self._write(target, part, values)
 
     def _sum_span(
         self, layout: VectorLayout, span: slice, source: Stretch, target: Stretch, kept: Stretch | None = None
     ) -> None:
-        for lane in self._lanes:
-            for piece in layout.pieces(layout.cut(span, *self._ends(lane))):
-                self._sum(layout, piece.span, source, target, self._transports[lane], kept)
+        for part, transport in self._pieces_of(layout, span):
+            self._sum(layout, part, source, target, transport, kept)
+
+    def _pieces_of(self, layout: VectorLayout, span: slice) -> list[tuple[slice, Transport]]:
+        """This worker's pieces of the span. They are remembered, because each step asks for the same."""
+        if layout is not self._pieces_for:
+            self._pieces_for, self._pieces = layout, {}
+        if (key := (span.start, span.stop)) not in self._pieces:
+            self._pieces[key] = [
+                (piece.span, self._transports[lane])
+                for lane in self._lanes
+                for piece in layout.pieces(layout.cut(span, *self._ends(lane)))
+            ]
+        return self._pieces[key]
 
     def _sum(
         self,
@@ -258,16 +271,21 @@ class TransportThread:
         kept: Stretch | None = None,
     ) -> None:
         for precision, runs in layout.by_precision(span).items():
-            if in_kept := kept if precision == layout.dtype and len(runs) == 1 else None:
+            in_kept = kept if precision == layout.dtype and len(runs) == 1 else None
+            if in_place := in_kept and in_kept.values is source.values:
+                values = source.at(runs[0])
+            elif in_kept:
                 values = in_kept.at(runs[0]).copy_(source.at(runs[0]))
             else:
                 values = self._copy_of([source.at(run) for run in runs])
-            if self._rank and not runs[0].start:
+            if self._rank and layout.has_buffers and not runs[0].start:
                 values[layout.integers_span].zero_()  # Integer buffers are copied from the first block.
             if precision == layout.dtype:
                 transport.all_reduce(values)
             else:
                 values = sum_in_16_bits(values.to(self._block.device), precision, transport)
+            if in_place:
+                continue
             parts = values.split_with_sizes([run.stop - run.start for run in runs])
             for run, part in zip(runs, parts, strict=True):
                 if kept and not in_kept:

@@ -51,7 +51,6 @@ class ExactSync(SyncStrategy):
                 ballot = Ballot.count(counts)
             if self._stepper.replica.all_say(not ballot.ends):
                 self._counts = counts if self._contributed else None
-                exchanger.kept.note_commit()
                 return exchanged, ballot
         return exchanged, ballot._replace(ends=True)
 
@@ -73,5 +72,7 @@ class ExactSync(SyncStrategy):
             self._exchanger.take_sum()
             counts = self._exchanger.take_counts() if self._counts is None else self._counts
             status, tally = self._averager.take_gradients(counts, commit=True)
+            if self._counts is not None and order.blocks > 1:
+                self._exchanger.kept.note_commit()
             with self._exchanger.stopwatch.during("compute"):
                 self._stepper.step(status, tally)
