@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from shoal.protocol.messages import NodeUnfit
 from shoal.trainers import Loop
+from shoal.trainers.sync import fragments
 from tests.support import toy
 from tests.support.forked_job import ForkedJob, keep, preload
 from tests.support.process_job import ProcessJob, assert_each_sample_once
@@ -160,3 +162,21 @@ def test_each_sample_is_committed_once_through_a_join_and_a_retirement(tmp_path)
         assert job.until_block(first.block, "ended").ending == "retired"
         assert_each_sample_once(job)
     assert not job.of_kind("lost")
+
+
+def test_a_block_that_lives_but_sends_no_fragment_does_not_hold_the_other_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(fragments, "LINK_TIMEOUT", timedelta(seconds=0.2))
+
+    def train(_job, block, _rank):
+        model = toy.network()
+        loop = Loop(model, toy.OPTIMIZERS["sgd"](model.parameters()), toy.dataset(72), batch_size=6, epochs=1)
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                if block.endswith("1"):
+                    wait_until(lambda: loop._session._coordinator.cut_short)
+                loop.step(toy.loss(model, batch))
+        return model.state_dict()
+
+    job = run_in_threads(tmp_path, train, [1, 1], sync=SYNC)
+    toy.assert_same(job.values, job.values[0])
+    assert (job.last.training.samples, len(job.values)) == (72, 2)
