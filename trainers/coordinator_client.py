@@ -132,6 +132,8 @@ class RemoteCoordinator(CoordinatorClient):
                         self._orders.put(message)
                     case m.CutShort(round):
                         self.cut_short = round
+                    case m.SetAside(number):
+                        self.addresses.retire_before(number)
                     case m.RollCall(number):
                         self.send(m.Present(number))
                     case m.EndStint(round):

@@ -632,6 +632,13 @@ class CutShort:
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """The others go on without this block: give up the links of earlier memberships. It acts on arrival."""
+
+    membership: int
+
+
+@dataclass(frozen=True)
 class RollCall:
     """An exchange is overdue: say that this worker has not frozen. It acts on arrival."""
 
@@ -682,4 +689,15 @@ CopyOrder = GiveSlice | TakeSlice | GiveState | TakeState | LoadParts
 _StateOrder = Restore | Prepare | CopyOrder | Save | SaveBest
 _ScriptOrder = Settle | CloseEpoch | Score | Evaluated | Leave | Finish
 Order = _RoundOrder | _StateOrder | _ScriptOrder
-ToWorker = Welcome | Order | CutShort | EndStint | Halt | RollCall | CancelCopy | TakeOverFiles | PeerAddress
+ToWorker = (
+    Welcome
+    | Order
+    | CutShort
+    | EndStint
+    | Halt
+    | SetAside
+    | RollCall
+    | CancelCopy
+    | TakeOverFiles
+    | PeerAddress
+)

@@ -116,7 +116,7 @@ class ModelBlock:
             assert parts == list(range(7)) or not pieces, "an evaluation lost or doubled a part"
             report = m.Report(self.anchor.total(), {"score": self.job.scores[self.epoch]})
             self.outboxes[rank].extend([report, m.Settled({"notes": str(self.notes)})])
-        elif not isinstance(message, m.Welcome | m.Prepare | m.TakeOverFiles):
+        elif not isinstance(message, m.Welcome | m.Prepare | m.SetAside | m.TakeOverFiles):
             self.inboxes[rank].append(message)
 
     def run_script(self):

@@ -180,6 +180,8 @@ class Rounds:
                 work.leases += [lease for lease in round.leases if lease.block == block.name]
                 round.forget(block.name)
         self.renumber()
+        for block in blocks:
+            block.send(m.SetAside(self.membership.number))
         self.exchange()
 
     def merge_late(self, ledger: Ledger, block: BlockHandle, steps: int) -> None:
