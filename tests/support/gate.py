@@ -3,6 +3,8 @@
 import math
 import time
 
+from shoal.trainers.engine.stint import StintTaker
+from shoal.trainers.step.instances import instances_of
 from tests.support.forked_job import forking
 
 
@@ -16,6 +18,10 @@ class Gate:
         self.wait_at(loop._session._cursor.position)
 
     def wait_at(self, reached):
+        if reached >= self._position.value:
+            # What the test does meanwhile is to take effect at the next step, however late `EndStint` is.
+            for taker in instances_of(StintTaker):
+                taker.wants_end = True
         while reached >= (position := self._position.value):
             self._reached.value = position
             time.sleep(0.001)

@@ -48,12 +48,13 @@ class _Account:
 class StintTaker:
     trainer: RoundTrainer
     budget: Budget
-    _reports: list[m.Report] = field(default_factory=list)
-    """One for each set of names that the script has reported since the last vote."""
+    wants_end: bool = False
+    _reported: set[str] = field(default_factory=set)
+    """Both say what has happened since the last vote."""
 
     def note_report(self, report: m.Report) -> None:
-        if report.weights_held or all(one.values.keys() != report.values.keys() for one in self._reports):
-            self._reports.append(report)
+        self._reported.update(report.values)
+        self.wants_end |= report.weights_held
 
     def take(self, stint: m.Stint, train: Train) -> Iterator[MicroBatch | LoopEvent]:
         """Returns in a step that has been trained, but not committed."""
@@ -86,11 +87,12 @@ class StintTaker:
 
     def _must_end(self, stint: m.Stint, step: int, work: m.Trained) -> bool:
         """Whether the coordinator has to see this step before another is trained."""
-        reports, self._reports = self._reports, []
+        wanted = self.wants_end or not self._reported.isdisjoint(stint.watched)
+        self.wants_end, self._reported = False, set()
         return (
             step + 1 == len(stint.batches)
             or self.trainer.coordinator.ended_stint == stint.round
             or self.trainer.accumulator.skipping
             or not work.samples
-            or any(one.weights_held or not one.values.keys().isdisjoint(stint.watched) for one in reports)
+            or wanted
         )

@@ -49,8 +49,8 @@ class Ballot(NamedTuple):
         packed[-_BALLOT] = 1
 
     @staticmethod
-    def count(packed: Tensor) -> "Ballot":
-        """The result, from a sum of packed counts."""
+    def result(packed: Tensor) -> "Ballot":
+        """From a sum of packed counts."""
         ends, loss_sum, loss_weight, voters, *bits = packed[-_BALLOT:].tolist()
         return Ballot(bool(ends) or not {0, voters}.issuperset(bits), loss_sum, loss_weight)
 

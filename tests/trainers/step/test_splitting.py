@@ -82,7 +82,7 @@ def test_a_job_trains_on_while_a_raised_minimum_is_on_its_way(tmp_path):
         job.desired = replace(job.desired, min_workers=2)
         job.status()
         gate.move_to(48)
-        assert job.until_samples(48).training.holding is None
+        assert job.until(lambda _: gate.reached).training.holding is None
         second = job.add()
         job.until_block(second, "ready")
         gate.move_to(64)

@@ -48,7 +48,7 @@ class ExactSync(SyncStrategy):
             exchanged = exchanger.await_sum(stint, order)
             if self._contributed:
                 counts = exchanger.take_counts(held=exchanged is not None)
-                ballot = Ballot.count(counts)
+                ballot = Ballot.result(counts)
             if self._stepper.replica.all_say(not ballot.ends):
                 self._counts = counts if self._contributed else None
                 return exchanged, ballot
