@@ -16,7 +16,7 @@ from shoal.spec import JobSpec
 from shoal.trainers import Loop, job_params
 from shoal.trainers.recipes.formats import read_idx
 
-SITES, PASSES, BATCH, RATE = 10, 12, 100, 0.1
+SITES, PASSES, BATCH, RATE = 10, 9, 100, 0.1
 CASES = {
     "central": ("evenly", None),
     "split evenly": ("evenly", 1),
@@ -52,7 +52,7 @@ def indices_at(site: int, labels: Tensor, split: str) -> Tensor:
 def script() -> None:
     params, settings = job_params(), read_worker_settings()
     torch.manual_seed(params["seed"])
-    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    model = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
     data = torch.load(params["data"], mmap=True)
     images, labels = data["train"]
     if settings and settings.site:
