@@ -14,7 +14,14 @@ from statistics import fmean
 
 from benchmarks.elasticity.contenders import WORKLOAD, Contender, RayTrain, Shoal, StaleShoal, Torchft
 from benchmarks.elasticity.spot_trace import Stretch, first_stretch, read_changes, regular_kills
-from benchmarks.elasticity.steps import ROUND, Step, distinct_samples, nodes_with, repeated_samples
+from benchmarks.elasticity.steps import (
+    ROUND,
+    Step,
+    distinct_samples,
+    nodes_with,
+    repeated_samples,
+    usual_gap_s,
+)
 from benchmarks.harness import note, print_table, wait_for
 
 SAMPLE_S = 0.003
@@ -71,6 +78,14 @@ def replay(contender: Contender, stretch: Stretch, step_s: float) -> list[str]:
         done * SAMPLE_S / present_s,
         (done * SAMPLE_S + done_steps * step_s) / up_s,
     ]
+    lost_s = {
+        "the workload's arithmetic": done_steps * step_s,
+        "the contender's work in each step": done_steps * (usual_gap_s(steps, SAMPLE_S) - step_s),
+        "samples done again": repeated_samples(steps) * SAMPLE_S,
+    }
+    lost_s["averages, pauses and the rest"] = up_s - done * SAMPLE_S - sum(lost_s.values())
+    losses = ", ".join(f"{seconds / up_s:.1%} to {cause}" for cause, seconds in lost_s.items())
+    print(f"Of its workers' time up, {contender.name} lost {losses}.", end="\n\n")
     if isinstance(contender, Shoal):
         # A sample in the log has been trained on. This shows that it has been committed, too.
         committed, trained = contender.pause().samples, distinct_samples(contender.log.read())

@@ -68,6 +68,17 @@ def _rounds(steps: list[Step], node: str) -> list[tuple[float, float]]:
     return [(end, end - start) for start, end in zip(times, times[ROUND:], strict=False)]
 
 
+def usual_gap_s(steps: list[Step], sample_s: float) -> float:
+    """What a step takes beyond its sleep. It is the median, which leaves out averages and pauses."""
+    latest: dict[int, float] = {}
+    gaps = []
+    for step in steps:
+        if step.pid in latest:
+            gaps.append(step.at - latest[step.pid] - sample_s * len(step.samples))
+        latest[step.pid] = step.at
+    return median(gaps)
+
+
 def extra_memory_mb(steps: list[Step], event_at: float) -> float:
     """The most that any worker has held since the event, beyond the most that it holds in normal rounds.
 
