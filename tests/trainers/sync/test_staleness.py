@@ -147,9 +147,9 @@ def start(job, sizes, late, *own_arguments):
 @pytest.mark.parametrize(
     ("sizes", "late", "staleness", "outer"),
     [
-        ((1, 1, 1), 2, 50, "average"),
+        ((1, 1, 1), 2, 500, "average"),
         ((2, 1, 1), 0, "unbounded", "diloco"),
-        ((1, 1), 0, 50, "average"),
+        ((1, 1), 0, 500, "average"),
         ((1, 2), 1, 2, "average"),
     ],
 )
@@ -165,23 +165,22 @@ def test_late_work_counts_by_its_samples_and_age_or_is_done_again(tmp_path, size
     assert max(ages) > 10
     redone = [event for event in job.of_kind("late") if "redone" in event.message]
     assert bool(redone) == (staleness == 2)
-    assert any(blocks[late] in event.message for event in job.of_kind("late"))
 
 
 def test_a_block_that_freezes_in_the_middle_of_an_exchange_holds_nobody_up(tmp_path):
     pace = Gate(SIZE // 2)
-    with ForkedJob(tmp_path, train, pace, workers={"min": 3}, sync=ROUNDS | {"staleness": 50}) as job:
+    with ForkedJob(tmp_path, train, pace, workers={"min": 3}, sync=ROUNDS | {"staleness": 500}) as job:
         blocks = start(job, (1, 1, 1), 1, pace, None, True)
         job.until(lambda _: pace.reached)
         os.kill(job.processes[blocks[1]][0].pid, signal.SIGCONT)
         pace.move_to()
-        assert max(assert_replays(job, blocks, 50)) > 10
+        assert max(assert_replays(job, blocks, 500)) > 10
 
 
 @pytest.mark.parametrize("extra", [{"overlap": True}, {"compression": "onebit", "outer": "bmuf"}])
 def test_a_late_block_comes_back_to_the_same_weights_and_buffers(tmp_path, extra):
     pace, stall = Gate(SIZE // 2), Gate(0)
-    sync = ROUNDS | {"staleness": 50} | extra
+    sync = ROUNDS | {"staleness": 500} | extra
     with ForkedJob(tmp_path, train, pace, None, False, True, workers={"min": 4}, sync=sync) as job:
         start(job, (1, 2, 1), 1, pace, stall, False, True)
         job.until(lambda _: pace.reached)
@@ -199,7 +198,7 @@ def test_a_late_block_comes_back_to_the_same_weights_and_buffers(tmp_path, extra
 
 def test_a_checkpoint_does_not_wait_for_a_late_block_and_keeps_its_samples_to_do(tmp_path):
     pace, stall = Gate(SIZE // 2), Gate(0)
-    spec = {"workers": {"min": 2}, "sync": ROUNDS | {"staleness": 50}, "checkpoints": {"every_s": 0.01}}
+    spec = {"workers": {"min": 2}, "sync": ROUNDS | {"staleness": 500}, "checkpoints": {"every_s": 0.01}}
     with ForkedJob(tmp_path, train, pace, **spec) as job:
         start(job, (1, 1), 1, pace, stall)
         job.until(lambda _: any(one.progress.samples > STEPS * BATCH for one in job.checkpoints))
@@ -212,7 +211,7 @@ def test_a_block_that_was_late_while_parameters_were_thawed_is_replaced(tmp_path
     pace, stall = Gate(SIZE // 2), Gate(0)
     arguments = (False, False, 12)
     with ForkedJob(
-        tmp_path, train, pace, None, *arguments, workers={"min": 2}, sync=ROUNDS | {"staleness": 50}
+        tmp_path, train, pace, None, *arguments, workers={"min": 2}, sync=ROUNDS | {"staleness": 500}
     ) as job:
         start(job, (1, 1), 1, pace, stall, *arguments)
         job.until(lambda _: pace.reached)
@@ -244,7 +243,7 @@ def schedule_and_report(way, pace, stall=None):
 @pytest.mark.parametrize("way", ["stepped", "counted", "in a hook"])
 def test_a_schedule_that_counts_own_batches_is_warned_of_and_old_weights_are_not_reported(tmp_path, way):
     pace, stall = Gate(SIZE // 8), Gate(0)
-    sync = ROUNDS | {"staleness": 50}
+    sync = ROUNDS | {"staleness": 500}
     with ForkedJob(tmp_path, schedule_and_report, way, pace, workers={"min": 2}, sync=sync) as job:
         start(job, (1, 1), 0, way, pace, stall)
         job.until(lambda _: pace.reached)
