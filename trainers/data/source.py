@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.protocol.progress import BatchOrder, ShardOrder, SiteOrder, Span
@@ -21,6 +22,14 @@ from shoal.trainers.data.streams.reader import ShardReader, ShardSpan
 from shoal.trainers.data.streams.shards import Shards, as_shards
 
 _shuffle = lru_cache(2)(Shuffle)
+_WINDOW = 1024
+
+
+@lru_cache(4)
+def _window(length: int, seed: int, epoch: int, number: int) -> list[int]:
+    """A part of an epoch's order. Looking it up takes little longer than one small batch does."""
+    places = np.arange(number * _WINDOW, min(length, (number + 1) * _WINDOW))
+    return list(_shuffle(length, seed, epoch)[places].tolist())
 
 
 class SampleSource(ABC):
@@ -89,7 +98,9 @@ class OrderedDataset(_Indexed):
 
     def _indices(self, seed: int, number: int, places: list[int]) -> list[Any]:
         if self.sampler is None:
-            return list(_shuffle(self._length, seed, number)[places].tolist()) if self._shuffle else places
+            if not self._shuffle:
+                return places
+            return [_window(self._length, seed, number, at // _WINDOW)[at % _WINDOW] for at in places]
         if len(order := self.sampler.order(seed, number)) != self._length:
             raise ValueError(
                 f"The sampler gave {len(order)} samples in pass {number}, and {self._length} at first. "

@@ -114,6 +114,7 @@ class Averager:
 
     def sum_gradients(self, summing: GradientSum, tally: Tally, ballot: Ballot, *, finite: bool) -> Tensor:
         """Completes the block's sum. Returns this worker's part of its counts, on the host."""
+        finite &= summing.gather_rest()
         parts = self.layout.split(self.vector)
         counts = Counts.of(tally, finite, self.layout.parameters, ballot).pack(
             len(self._optimizers.each), parts.counts

@@ -152,7 +152,13 @@ class Exchanger:
             self._shared_spans, self._summed = [bucket.span for bucket in layout.buckets if several], None
             if several and not self._takes_turns(membership):
                 relay = partial(self._relay, membership)
-        return GradientSum(layout, self.block, vector, self.stepper.unit, relay)
+        checks = membership is not None and self.checks_buckets
+        return GradientSum(layout, self.block, vector, self.stepper.unit, relay, checks=checks)
+
+    @property
+    def checks_buckets(self) -> bool:
+        """A CPU finds out whether an exact step's gradients are finite while it has them in its cache."""
+        return self.averager.vector.is_cpu and not self.block.sharded
 
     def _takes_turns(self, membership: m.Membership) -> bool:
         """Two NCCL communicators at work on one GPU can deadlock, so the link waits for the block's.

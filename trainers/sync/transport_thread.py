@@ -145,8 +145,13 @@ class TransportThread:
 
     def on_each_lane(self, task: Callable[[Transport, Fraction, Fraction], None]) -> None:
         """The task gets the lane's transport, and where the lane begins and ends in a vector."""
+
+        def on_all() -> None:
+            for lane in self._lanes:
+                task(self._transports[lane], *self._ends(lane))
+
         self._follow(None)
-        self._tasks.put(lambda: [task(self._transports[lane], *self._ends(lane)) for lane in self._lanes])
+        self._tasks.put(on_all)
 
     def sum_fragment(
         self, task: Callable[[Transport, Fraction, Fraction], None], then: Callable[[], None]

@@ -30,7 +30,7 @@ class ExactSync(SyncStrategy):
         return self._exchanger.sending_gradients(order.membership)
 
     def commits_own_gradient(self, order: m.Train) -> bool:
-        return True
+        return self._exchanger.is_alone(order.membership) or not self._exchanger.checks_buckets
 
     def exchange(self, order: m.Exchange) -> None:
         # A repeated exchange sums afresh, because the gradients have taken in a lost block's samples.
