@@ -149,6 +149,14 @@ FINE_COMPRESSIONS = ("none", "bf16", "qsgd8")
 """Those for fragments. A fragment holds a whole round's change, in which a coarser one loses a period's."""
 
 
+_LEFT_TO_AUTO = ("overlap", "compression")
+"""A client of release 0.1.0 could list no jobs if one had `auto` in these. It ignores a new field."""
+
+
+def _is_auto(value: object) -> bool:
+    return value == "auto"
+
+
 class Sync(Section):
     """How workers average, by hierarchical local SGD. Periods of 1 and 1 are exact synchronous training."""
 
@@ -156,7 +164,7 @@ class Sync(Section):
     block_rounds: Count = Field(1, description="H_b: block averages between global averages.")
     warmup: float = Field(0, ge=0, le=1, description="The share of all samples trained exactly, first.")
     overlap: Annotated[bool | Literal["auto"], _ONE_ERROR] = Field(
-        False, description="Train on while the global average travels."
+        False, description="Train on while the global average travels.", exclude_if=_is_auto
     )
     fragments: Annotated[Annotated[int, Field(ge=1, le=1024)] | Literal["auto"], _ONE_ERROR] | None = Field(
         None,
@@ -180,7 +188,7 @@ class Sync(Section):
         exclude_if=lambda balance: balance is None,  # Older clients and replicas refuse a null here.
     )
     compression: Literal[Compression, "auto"] = Field(
-        "none", description="How deltas are packed between blocks."
+        "none", description="How deltas are packed between blocks.", exclude_if=_is_auto
     )
     density: float = Field(0.01, gt=0, le=1, description="The share of values that `topk` sends.")
     rank: int = Field(4, ge=1, le=1024, description="The rank of PowerSGD's factors. Higher sends more.")
@@ -201,6 +209,21 @@ class Sync(Section):
         description="How blocks reach each other. A job that cannot use `nccl` falls back to `gloo`.",
         exclude_if=lambda transport: transport == "gloo",
     )
+    left_to_auto: list[Literal["overlap", "compression"]] = Field(
+        [],
+        description="Fields that are `auto` unless they are given. Replies name them here instead.",
+        exclude_if=lambda names: not names,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_what_is_left_to_auto(cls, data: Any) -> Any:
+        named = data.get("left_to_auto", []) if isinstance(data, dict) else None
+        if not (isinstance(named, list) and all(name in _LEFT_TO_AUTO for name in named)):
+            return data
+        data = dict.fromkeys(named, "auto") | data
+        left = [name for name in _LEFT_TO_AUTO if _is_auto(data.get(name))]
+        return data | {"left_to_auto": left} if left or named else data
 
     @property
     def is_default(self) -> bool:
@@ -503,6 +526,7 @@ class JobSpec(Section):
         }
         if not self.sync.is_default:
             given |= {f"`sync.{name}`": getattr(self.sync, name) != value for name, value in sync}
+            del given["`sync.left_to_auto`"]
         if refused := [name for name, value in given.items() if value]:
             raise ValueError(f"a federated job cannot have {' or '.join(refused)}")
         workers = self.workers.model_copy()

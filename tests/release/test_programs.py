@@ -11,11 +11,12 @@ from fastapi.testclient import TestClient
 
 from shoal.api.app import create_app
 from shoal.service.app import Service
+from shoal.spec import JobSpec, Sync
 from tests.release import surface
 from tests.support.cluster import settle
 from tests.support.process_runtime import ProcessRuntime
 from tests.support.searches import report, start_search
-from tests.support.served import served
+from tests.support.served import served, start_job
 
 on_sqlite = pytest.mark.parametrize("installation", ["sqlite"], indirect=True)
 
@@ -51,14 +52,20 @@ def test_the_releases_client_can_read_jobs_and_searches_that_are_made_today(inst
     report(service, search_id, 1, epoch=1, accuracy=0.5)
     settle(service)
     with TestClient(create_app(service), headers={"Authorization": f"Bearer {service.admin_token}"}) as api:
-        reply = api.get(f"/v1/searches/{search_id}").raise_for_status().json()
-    described = installation.openapi["paths"]["/v1/searches/{search_id}"]["get"]["responses"]["200"]
+        search = api.get(f"/v1/searches/{search_id}").raise_for_status().json()
+        job_id, _ = start_job(service, sync="auto")
+        job = api.get(f"/v1/jobs/{job_id}").raise_for_status().json()
     schemas = {
         name: {key: value for key, value in schema.items() if key != "additionalProperties"}
         for name, schema in installation.openapi["components"]["schemas"].items()
     }
-    schema = described["content"]["application/json"]["schema"]
-    jsonschema.validate(reply, schema | {"components": {"schemas": schemas}})
+    for route, reply in (("/v1/searches/{search_id}", search), ("/v1/jobs/{job_id}", job)):
+        described = installation.openapi["paths"][route]["get"]["responses"]["200"]
+        schema = described["content"]["application/json"]["schema"]
+        jsonschema.validate(reply, schema | {"components": {"schemas": schemas}})
+    sync = JobSpec.model_validate(job["spec"]).sync
+    assert (sync.overlap, sync.compression) == ("auto", "auto")
+    assert Sync(**job["spec"]["sync"], overlap=False).model_dump()["left_to_auto"] == ["compression"]
 
 
 @on_sqlite
