@@ -1,5 +1,6 @@
 """The phases of the round protocol: how each begins, what it waits for, and how it ends."""
 
+import math
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -190,6 +191,8 @@ class TrainingController:
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
         self.state.note_late(self.rounds.late.values())
+        if not self.rounds.members:  # No commit will record what was reported in the latest stint.
+            self.state.curves.flush(before=math.inf if self.stints.under_way else self.state.ledger.samples)
         self.stints.forget(block)
         if not self.stints.under_way:  # Or it is not yet known how far the job has come.
             self.state.curves.forget(block.name, after=self.state.ledger.samples)

@@ -138,3 +138,26 @@ def test_a_report_stops_a_stint_where_it_would_stop_single_rounds(tmp_path, hear
 
     assert job.last.training.samples == (FATAL_STEP + 1) * BATCH
     assert job.curve("step") == [(step * BATCH, step) for step in range(1, FATAL_STEP + 2)]
+
+
+def report_and_raise(raises):
+    model = toy.network()
+    optimizer = toy.OPTIMIZERS["sgd"](model.parameters())
+    loop = Loop(model, optimizer, toy.dataset(SIZE), batch_size=BATCH, epochs=1)
+    for _ in loop.epochs():
+        for batch in loop.batches():
+            loop.step(toy.loss(model, batch))
+            loop.report(step=loop.global_step)
+            if raises and loop.global_step == FATAL_STEP:
+                raise ValueError("a fault of the script")
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_script_that_raises_in_a_stint_keeps_the_reports_that_led_up_to_it(tmp_path, heard, blocks):
+    spec = {"sync": {}, "workers": {"min": blocks}, "checkpoints": RARE_SAVES}
+    with ForkedJob(tmp_path, report_and_raise, False, **spec) as job:
+        job.join(*[1] * (blocks - 1))
+        job.add(1, True)
+        assert job.finish().outcome == "failed"
+
+    assert job.curve("step")[: FATAL_STEP - 1] == [(step * BATCH, step) for step in range(1, FATAL_STEP)]
