@@ -75,8 +75,8 @@ def choose(
     choice = Choice(local_steps, compression=compression, most_fragments=last.most_fragments)
     waiting = (costs.global_average + _ORDERS_S + costs.link) / allowed_s
     overlapping = max(2, (costs.global_average + _ORDERS_S) / allowed_s, _HEADROOM * costs.link / costs.step)
-    if stays_exact:
-        return choice
+    if stays_exact:  # The spec's own periods may be longer, and then its fragments apply.
+        return replace(choice, fragments=sync.fragments if isinstance(sync.fragments, int) else 0)
     # Both would take the job off NCCL.
     may_choose = sync.transport == "gloo" and blocks > 1
     may_overlap = sync.overlap is True or (sync.overlap == "auto" and may_choose)

@@ -108,6 +108,10 @@ def test_what_the_spec_spells_out_is_kept(written, expected):
     assert way(plans(200, **written)[-1]) == expected
 
 
+def test_the_spec_s_fragments_are_kept_on_a_link_that_costs_nothing():
+    assert way(plans(100_000, step_s=1, block_rounds=8, fragments=4)[-1]) == (4, "none")
+
+
 def test_with_staleness_no_round_is_exact():
     assert min(plan.steps for plan in plans(100_000, step_s=1, staleness=1)) == 2
 
