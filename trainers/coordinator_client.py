@@ -141,7 +141,7 @@ class RemoteCoordinator(CoordinatorClient):
                     case m.Halt():
                         self.in_stint.put(message)
                     case m.CancelCopy(copy):
-                        self.cancelled_copy = copy
+                        self.cancelled_copy = max(self.cancelled_copy, copy)
                     case m.TakeOverFiles():
                         self.may_take_files.set()
                     case m.Leave():

@@ -101,7 +101,7 @@ class ModelBlock:
         elif isinstance(message, m.RollCall):
             self.roll_call = message.number
         elif isinstance(message, m.CancelCopy):
-            self.cancelled = message.copy
+            self.cancelled = max(self.cancelled, message.copy)
         elif isinstance(message, s.Terminate):
             self.terminated = True
         elif isinstance(message, m.Score):
