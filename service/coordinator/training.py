@@ -280,7 +280,8 @@ class TrainingController:
             self.pacing.note_boundary()
         self.state.between_epochs = False
         self.state.unsettle()
-        stint = in_stint and plan.steps == 1 and not self.check
+        # What a departure has cost shows in the round that follows it.
+        stint = in_stint and plan.steps == 1 and not (self.check or self._departed)
         steps = self.pacing.steps_alike(ledger, self.stints.most_steps(ledger)) if stint else plan.steps
         self._scouted = not self._scouting.ready(
             ledger, steps, plan.batch_size, self.rounds.present, self.rounds.membership

@@ -8,6 +8,12 @@ from shoal.trainers.step.instances import instances_of
 from tests.support.forked_job import forking
 
 
+def end_stint():
+    """What a test does at a gate is to take effect at the next step, however late `EndStint` arrives."""
+    for taker in instances_of(StintTaker):
+        taker.wants_end = True
+
+
 class Gate:
     def __init__(self, position=math.inf):
         self._position = forking.RawValue("d", position)
@@ -19,9 +25,7 @@ class Gate:
 
     def wait_at(self, reached):
         if reached >= self._position.value:
-            # What the test does meanwhile is to take effect at the next step, however late `EndStint` is.
-            for taker in instances_of(StintTaker):
-                taker.wants_end = True
+            end_stint()
         while reached >= (position := self._position.value):
             self._reached.value = position
             time.sleep(0.001)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from shoal.trainers.lightning import ElasticStrategy
 from tests.support.forked_job import forking, preload
+from tests.support.gate import end_stint
 
 preload(__name__)
 SAMPLES = 100
@@ -44,6 +45,8 @@ class StepGate:
         return self
 
     def wait(self, trainer, hook):
+        if hook == self._hook and trainer.global_step >= self._step.value:
+            end_stint()
         while hook == self._hook and trainer.global_step >= (step := self._step.value):
             self._reached.value = step
             time.sleep(0.001)
