@@ -139,8 +139,8 @@ class _Workers:
         return None
 
 
-def _script(address: str, blocks: int, size: int, pipe: Connection) -> None:
-    workers = _Workers(address, blocks, size)
+def _script(blocks: int, size: int, pipe: Connection) -> None:
+    workers = _Workers(pipe.recv(), blocks, size)
     while pipe.recv():
         pipe.send(workers.train_a_round())
 
@@ -158,14 +158,15 @@ def measure(blocks: int, size: int) -> tuple[float, float]:
         single.enter_context(patch.object(stints.Stints, "most_steps", return_value=1))
         storage = stack.enter_context(tempfile.TemporaryDirectory())
         settings = AttemptSettings(job_id="job", attempt=1, secret="secret", spec=spec, storage=storage)
-        server = CoordinatorServer(settings, "127.0.0.1")
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("fork")
         pipe, theirs = context.Pipe()
-        process = context.Process(target=_script, args=[server.address, blocks, size, theirs])
+        process = context.Process(target=_script, args=[blocks, size, theirs])
         process.start()
         theirs.close()
         stack.callback(process.kill)
+        server = CoordinatorServer(settings, "127.0.0.1")  # Its thread starts only after the fork.
         stack.callback(server.close)
+        pipe.send(server.address)
 
         def train_a_round() -> int:
             pipe.send(True)
