@@ -137,6 +137,8 @@ class Exchanger:
         """At an exact round's commit: the counts of the whole job, with no wait for the device."""
         counts = self._own_counts
         assert counts is not None
+        if not self._thread and self.averager.vector.is_cpu:  # The block's own sum has brought them.
+            return self.averager.vector[self.averager.layout.counts_span]
         if self._thread:
             linked = self._thread.counts if held else None
             counts = torch.zeros_like(counts) if linked is None else linked

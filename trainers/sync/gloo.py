@@ -6,6 +6,9 @@ from torch import Tensor
 from shoal.trainers.sync.block_group import gloo_group
 from shoal.trainers.sync.rendezvous import LINK_TIMEOUT, Rendezvous
 
+_SWAPPED_BYTES = 1 << 20
+"""For more, the turns matter less than that in a ring each block adds up only half."""
+
 
 class GlooTransport:
     """A device's tensors go through pinned memory, so that Gloo never holds a stream up."""
@@ -16,10 +19,21 @@ class GlooTransport:
         self.sent_bytes = 0
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self._group.allreduce([staged := _on_host(tensor)]).wait()
+        staged = _on_host(tensor)
+        if self.size == 2 and 0 < staged.nbytes <= _SWAPPED_BYTES:
+            staged += self._swap(staged)
+        else:
+            self._group.allreduce([staged]).wait()
         if staged is not tensor:
             tensor.copy_(staged, non_blocking=True)
         self.sent_bytes += 2 * tensor.nbytes * (self.size - 1) // self.size  # Gloo sums in a ring.
+
+    def _swap(self, tensor: Tensor) -> Tensor:
+        """Sends no more than a ring of two, in one turn and without a hand-over to Gloo's own threads."""
+        theirs, other = torch.empty_like(tensor), 1 - self._rank
+        for work in [self._group.recv([theirs], other, 0), self._group.send([tensor], other, 0)]:
+            work.wait()
+        return theirs
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         received = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
