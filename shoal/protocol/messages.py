@@ -226,7 +226,7 @@ class Exchanged:
     fragment_s: float = 0
     """The median time on the link of the round's fragments, which `link_s` leaves out."""
     cpu_s: float = 0
-    """The processor's time that the link's thread has taken in the round."""
+    """The processor's time on the link's thread: the least for a fragment, or else for the exchange."""
 
 
 @dataclass(frozen=True)

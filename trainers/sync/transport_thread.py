@@ -98,7 +98,8 @@ class TransportThread:
         self._pieces: dict[tuple[int, int], list[tuple[slice, Transport]]] = {}
         self._staging = torch.empty(0, device="cpu")
         self._busy_s = self._cpu_s = 0.0
-        self._fragments_s: list[float] = []
+        self._fragments_s: list[tuple[float, float]] = []
+        """The link's time and the processor's, for each fragment of the round."""
         self._writing = threading.Lock()
         self._abandoned = False
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -160,7 +161,7 @@ class TransportThread:
 
         def finish() -> None:
             self._stream.drain()
-            self._fragments_s.append(self._busy_s)
+            self._fragments_s.append((self._busy_s, self._take_cpu_s()))
             self._busy_s = 0
             then()
 
@@ -173,9 +174,11 @@ class TransportThread:
         def task() -> None:
             transports = self._transports.values()
             sent_bytes = sum(transport.sent_bytes for transport in transports)
-            fragment_s, cpu_s = median(self._fragments_s or [0]), time.thread_time() - self._cpu_s
+            whole = [(0.0, self._take_cpu_s())]
+            on_link_s, on_cpu_s = zip(*self._fragments_s or whole, strict=True)
+            fragment_s, cpu_s = median(on_link_s), min(on_cpu_s)  # The first few pay for fresh pages.
             tell(Exchanged(self.membership.number, round, self._busy_s, sent_bytes, fragment_s, cpu_s))
-            self._busy_s, self._cpu_s, self._fragments_s = 0, self._cpu_s + cpu_s, []
+            self._busy_s, self._fragments_s = 0, []
             for transport in transports:
                 transport.sent_bytes = 0
 
@@ -234,6 +237,10 @@ class TransportThread:
         finally:
             for transport in self._transports.values():
                 transport.close()
+
+    def _take_cpu_s(self) -> float:
+        earlier, self._cpu_s = self._cpu_s, time.thread_time()
+        return self._cpu_s - earlier
 
     def _read_counts(self, counts: Tensor) -> None:
         self.counts = counts.to("cpu", copy=True)

@@ -104,7 +104,9 @@ def _costs_of(round: Round) -> Costs:
     # The last block to arrive waits for no other, so its time is the link's own.
     link_s = min(exchanged.link_s for exchanged in exchanges)
     fragment_s = min(exchanged.fragment_s for exchanged in exchanges)
+    cpu_s = max(exchanged.cpu_s for exchanged in exchanges)
     if plan.fragments and fragment_s:  # It is the median of many, where the whole was sent once.
+        cpu_s *= plan.fragments.count
         link_s = min(link_s, fragment_s * plan.fragments.count)
     if plan.speeds and fragment_s:  # A slow block may be a whole step of its own behind the others.
         fragment_s += max(
@@ -114,7 +116,7 @@ def _costs_of(round: Round) -> Costs:
         max(work.compute_s for work in round.works if work.samples) / steps,
         _own_s(round, "block_averaging") / math.ceil(steps / plan.local_steps),
         _own_s(round, "global_averaging") / averages,
-        max(exchanged.cpu_s for exchanged in exchanges) / averages,
+        cpu_s,
         link_s,
         fragment_s,
         max(exchanged.sent_bytes for exchanged in exchanges) / averages,
