@@ -31,7 +31,7 @@ def add(database: Database, numbers: range) -> None:
         "request_sha256": "0" * 64,
         "reason": "The script finished.",
         "metrics": {"loss": 0.1, "accuracy": 0.9},
-        "training": TrainingStatus(1000, 1000, 100, 10, 10, 10, 10, 2, 4, 50.0, None, None, True),
+        "training": TrainingStatus(1000, 1000, 100, 10, 10, 10, 10, 2, 4, samples_per_s=50.0, finishing=True),
         "attempts": 1,
     } | dict.fromkeys(("submitted_at", "wanted_at", "started_at", "finished_at"), now)
     with database.write() as session:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shoal.protocol.messages import Trained
+from shoal.protocol.messages import StintEnded, Trained
 from shoal.trainers import stopwatch
 from shoal.trainers.coordinator_client import RemoteCoordinator
 from shoal.trainers.engine import assembly
@@ -49,7 +49,8 @@ def test_a_gpus_work_is_charged_to_the_step_that_launched_it(tmp_path, monkeypat
     cuda = SimpleNamespace(current_stream=lambda _: own.device, Event=lambda enable_timing: SimpleNamespace())
 
     def send(coordinator, message):
-        reports.extend([message.seconds] if isinstance(message, Trained) else [])
+        works = [message.before, message.work] if isinstance(message, StintEnded) else [message]
+        reports.extend(work for work in works if isinstance(work, Trained) and work.samples)
         real_send(coordinator, message)
 
     def train(*_):
@@ -66,7 +67,6 @@ def test_a_gpus_work_is_charged_to_the_step_that_launched_it(tmp_path, monkeypat
     monkeypatch.setattr(RemoteCoordinator, "send", send)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     run_in_threads(tmp_path, train, [2], sync=sync)
-    steps = 4 if sync else 1
-    assert [{name: s for name, s in one.items() if s} for one in reports] == [{"compute": steps / 2}] * (
-        16 // steps
-    )
+    assert sum(work.samples for work in reports) == 32
+    for work in reports:  # A worker has two samples in each step.
+        assert {name: s for name, s in work.seconds.items() if s} == {"compute": 0.5 * work.samples / 2}

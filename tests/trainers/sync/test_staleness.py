@@ -251,5 +251,6 @@ def test_a_schedule_that_counts_own_batches_is_warned_of_and_old_weights_are_not
         pace.move_to()
         assert job.finish().outcome == "succeeded"
     assert any("its own batches" in event.message for event in job.of_kind("warning")) == (way != "in a hook")
-    assert all(abs(step - samples / BATCH) <= 1 for samples, step in job.curve("step"))
+    # The extra steps of a block that is back can put a position up to a round ahead of its step.
+    assert max(samples / BATCH - step for samples, step in job.curve("step")) <= STEPS
     assert job.curve("step")[-1] == (SIZE // 4, SIZE // 4 // BATCH)
