@@ -23,6 +23,7 @@ UNCORRECTED = {"local_steps": 2, "block_rounds": 4, "warmup": 0.05, "correct_ada
 CONTENDERS: dict[str, Any] = {
     "the default": default_sync(),
     "rounds of 8, without `correct_adam`": UNCORRECTED,
+    "overlapped": {"auto": True, "overlap": True, "compression": "bf16"},
     "`sync: auto`": "auto",
 }
 HALVES_OF_THE_DEFAULT: dict[str, Any] = {
