@@ -161,10 +161,9 @@ def _job_is_changing(training: TrainingController) -> bool:
     return bool(
         training.stop_reason
         or state.skipping_epoch
-        or training.newcomers
+        or _is_resizing(training)
         or (check and check.restore_due(rounds.dealt, over=False))
         or _awaits_verdict(training)
-        or any(block.retiring for block in rounds.members)
         or _short_of_workers(training)
     )
 

@@ -11,6 +11,10 @@ _EVERY_ONE_UP_TO = 10
 _MOST_ONCE_ONLY = 100
 
 
+def _is_recorded(occurrence: int) -> bool:
+    return occurrence <= _EVERY_ONE_UP_TO or occurrence.bit_count() == 1
+
+
 class EventRecorder:
     """Each event is at the job's present position. Events that recur are thinned out."""
 
@@ -32,7 +36,7 @@ class EventRecorder:
     def thinned(self, kind: str, message: str, cost_samples: int = 0) -> None:
         """Records the first few of a kind, and after that ever fewer."""
         self._counts[kind] += 1
-        if (number := self._counts[kind]) <= _EVERY_ONE_UP_TO or number.bit_count() == 1:
+        if _is_recorded(number := self._counts[kind]):
             so_far = f" ({number} such events so far)" * (number > _EVERY_ONE_UP_TO)
             self.add(kind, message + so_far, cost_samples=cost_samples)
 
@@ -41,7 +45,7 @@ class EventRecorder:
             return
         self._skipped_steps.add(step.position)
         number = len(self._skipped_steps)
-        if number <= _EVERY_ONE_UP_TO or number.bit_count() == 1:
+        if _is_recorded(number):
             so_far = f" ({number} such steps so far)" * (number > 1)
             message = f"The step at sample {step.position:,} was skipped: its gradient is not finite{so_far}"
             self.add("skipped", message)

@@ -17,7 +17,7 @@ from shoal.trainers.sync.counts import Ballot, Counts
 from shoal.trainers.sync.layout import VectorLayout, VectorParts, gather, scatter, views
 from shoal.trainers.sync.outer_optimizer import OuterOptimizer
 
-_IDLE = 2.0**-60
+IDLE_WEIGHT = 2.0**-60
 """The weight of a worker with no samples. It is negligible, yet gives a block of idle workers a mean."""
 _DRIFT_KEPT = 0.5
 """With overlap, the share of a block's distance from the mean that a commit leaves.
@@ -128,7 +128,7 @@ class Averager:
     @torch.no_grad()
     def sum_weights(self, samples: float) -> None:
         """Fills the vector with the block's sum, and gives this worker the block's mean."""
-        parts, weight, weights = self.layout.split(self.vector), samples or _IDLE, self.layout.weights
+        parts, weight, weights = self.layout.split(self.vector), samples or IDLE_WEIGHT, self.layout.weights
         origins, deltas = views(self._origin, weights), views(parts.parameters, weights)
         parts.counts.zero_()
         self.adam.gather_probe(parts.probe, self.layout.parameters, weight)

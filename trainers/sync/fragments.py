@@ -14,6 +14,7 @@ from torch import Tensor
 from shoal.protocol import messages as m
 from shoal.protocol.spans import count
 from shoal.trainers.seeds import Purpose
+from shoal.trainers.sync.averaging import IDLE_WEIGHT
 from shoal.trainers.sync.compression import compressor_for
 from shoal.trainers.sync.exchange import Exchanger
 from shoal.trainers.sync.layout import Piece, Rows, views
@@ -23,8 +24,6 @@ from shoal.trainers.sync.transport import Transport
 from shoal.trainers.sync.transport_thread import Stretch
 
 _LOOK_EVERY_S = 0.05
-_IDLE = 2.0**-60
-"""The weight of a worker with no samples. It is negligible, yet gives a block of idle workers a mean."""
 
 _Sum = Callable[[Tensor, Transport], Tensor]
 
@@ -66,7 +65,9 @@ class FragmentMixer:
         self._fragments = self._allocate([self._layout.cut(parameters, *ends) for ends in cuts])
         self._seed = exchanger.seeds.of(Purpose.COMPRESSION, order.positions[0] + 1)
         # Weights come from the deal, which all know, so that nothing but the fragment has to travel.
-        self._weight = sum(map(count, order.steps)) / (order.positions[-1] - order.positions[0]) or _IDLE
+        self._weight = (
+            sum(map(count, order.steps)) / (order.positions[-1] - order.positions[0]) or IDLE_WEIGHT
+        )
         weights = torch.tensor([self._weight], dtype=torch.float64, device="cpu")
         self._block_weight = float(self._block.sum_on_host(weights))
         self._linked = len(order.membership.blocks) > 1
