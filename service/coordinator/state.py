@@ -1,14 +1,15 @@
 """All that the coordinator knows about the weights that the members hold. A restore replaces it whole."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from typing import get_args
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
-from shoal.protocol.progress import Budget, Progress, Span
+from shoal.protocol.progress import Budget, Progress
+from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.control import MetricPoint
 from shoal.service.coordinator.metrics import stop_rule
 from shoal.service.coordinator.metrics.curves import CurveRecorder
@@ -23,21 +24,28 @@ _ORDERS_KEPT = 8
 class TrainingState:
     """A checkpoint holds `ledger` and `verdicts`. It is taken only when nothing else here is outstanding."""
 
-    def __init__(self, budget: Budget, restored: m.Restored, rule: StopRule | None, outbox: Outbox) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        restored: m.Restored,
+        rule: StopRule | None,
+        outbox: Outbox,
+        late: Mapping[BlockHandle, LateWork],
+    ) -> None:
         self.ledger = ledger_for(budget, restored.progress)
         self.verdicts = restored.verdicts
-        self.curves = CurveRecorder(outbox, self._judge)
+        self.curves = CurveRecorder(outbox, self._judge, self._awaited_from)
         self.skipping_epoch = False
         self.between_epochs = False
         self.differing: set[str] = set()
         """The parts of the state in which some worker differs from the leader."""
         self.behind: set[str] = set()
         """Blocks that had no samples in an exact step, so that their scripts have missed it."""
-        self.late_samples: list[Span] = []
         self.stop_announced = False
         self.over_at: float | None = None
         """When training ended, and the wait for its last checkpoint began."""
         self._rule = rule
+        self._late = late
         self._settled: m.Comparison | None = None
 
     @property
@@ -48,13 +56,9 @@ class TrainingState:
     def progress(self) -> Progress:
         """What a checkpoint holds. A job that goes on from it deals the samples of late blocks again."""
         ledger = copy(self.ledger)
-        if self.late_samples:
-            ledger.give_back(self.late_samples)
+        if late_samples := [span for work in self._late.values() for span in work.spans]:
+            ledger.give_back(late_samples)
         return ledger.progress()
-
-    def note_late(self, works: Collection[LateWork]) -> None:
-        self.late_samples = [span for work in works for span in work.spans]
-        self.curves.awaited_from = min((one.position for one in works if not one.dropped), default=math.inf)
 
     def is_settled(self, compared: m.Comparison) -> bool:
         """Whether every worker has settled since the last round, with at least this much compared."""
@@ -93,6 +97,9 @@ class TrainingState:
         orders = {listed.pass_number: listed.checksum} | self.verdicts.sampler_orders
         self.verdicts = replace(self.verdicts, sampler_orders=dict(sorted(orders.items())[-_ORDERS_KEPT:]))
         return orders[listed.pass_number] == listed.checksum
+
+    def _awaited_from(self) -> float:
+        return min((work.position for work in self._late.values() if not work.dropped), default=math.inf)
 
     def _judge(self, point: MetricPoint, within_epoch: bool) -> None:
         if self._rule:

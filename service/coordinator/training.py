@@ -78,11 +78,11 @@ class TrainingController:
         self.blocks = blocks
         self._outbox, self._clock = outbox, outbox.clock
         self.phase = Phase.BOUNDARY
-        self.state = TrainingState(budget, m.Restored(), spec.stop, outbox)
+        self.rounds = SiteRounds(sync) if spec.federated else Rounds(sync)
+        self.state = TrainingState(budget, m.Restored(), spec.stop, outbox, self.rounds.late)
         self.position_known = settings.attempt == 1
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
-        self.rounds = SiteRounds(sync) if spec.federated else Rounds(sync)
         self.stints = Stints(self.rounds, outbox.clock)
         self._scouting = Scouting()
         self._scouted = False
@@ -190,7 +190,6 @@ class TrainingController:
         self._barrier.remove(block)
         self._evaluations.leave(*((block.name, rank) for rank in range(block.size)))
         block.cost_s, block.cost_samples = None, self.rounds.remove(self.state.ledger, block)
-        self.state.note_late(self.rounds.late.values())
         if not self.rounds.members:  # No commit will record what was reported in the latest stint.
             self.state.curves.flush(before=math.inf if self.stints.under_way else self.state.ledger.samples)
         self.stints.forget(block)
@@ -307,7 +306,6 @@ class TrainingController:
         if not state.ledger.budget.keeps_up_when_idle:
             state.behind |= round.blocks_left_behind(self.rounds.members[0].name)
         self.staleness.note_commit(round, state.ledger)
-        state.note_late(self.rounds.late.values())
         for warning in round.warnings() if isinstance(round, SiteRound) else ():
             self.events.add("warning", warning)
         state.curves.note_commit(round, state.ledger.samples, state.epoch_over)
@@ -369,7 +367,7 @@ class TrainingController:
                 self.failure = restored.problems[0]
             return
         before, waited_s = self.state.ledger, self._clock() - self._transfer.since
-        self.state = TrainingState(before.budget, restored, self._spec.stop, self._outbox)
+        self.state = TrainingState(before.budget, restored, self._spec.stop, self._outbox, self.rounds.late)
         self.saver.note_restored(restored, self.state)
         self.position_known = True
         self.waiting.note_restored()
@@ -395,7 +393,6 @@ class TrainingController:
     # Saving, and the end.
 
     def ensure_saved(self) -> bool:
-        self.state.note_late(self.rounds.late.values())
         return self.saver.ensure_saved(self.rounds.members[0], self.state, self.rounds.script_exiting)
 
     @property

@@ -22,18 +22,22 @@ def mean(values: Collection[float]) -> float:
 
 
 class CurveRecorder:
-    """`judge` is called with each point, and with whether it is the loop's own loss within an epoch."""
+    """`judge` is called with each point, and with whether it is the loop's own loss within an epoch.
 
-    def __init__(self, outbox: Outbox, judge: Callable[[MetricPoint, bool], None]) -> None:
+    `awaited_from` gives the position from which a late block may yet report.
+    """
+
+    def __init__(
+        self, outbox: Outbox, judge: Callable[[MetricPoint, bool], None], awaited_from: Callable[[], float]
+    ) -> None:
         self._outbox = outbox
         self._judge = judge
+        self._awaited_from = awaited_from
         self._reports: dict[tuple[int, str], list[tuple[str, float]]] = defaultdict(list)
         """By position and name: each value, with the block that it came from."""
         self._weights: dict[str, int] = {}
         """How much each block's values count in a mean. A site's count by its samples."""
         self.latest: dict[str, MetricPoint] = {}
-        self.awaited_from = math.inf
-        """The position from which a late block may yet report."""
         self._script_reports_loss = False
         self._loss_sum = 0.0
         self._loss_weight = 0.0
@@ -68,7 +72,8 @@ class CurveRecorder:
 
     def flush(self, before: float = math.inf) -> None:
         """Records the mean of each name and position."""
-        for samples, name in sorted(key for key in self._reports if key[0] < min(before, self.awaited_from)):
+        before = min(before, self._awaited_from())
+        for samples, name in sorted(key for key in self._reports if key[0] < before):
             if reports := self._reports.pop((samples, name)):
                 values, weights = [one for _, one in reports], [self._weights[one] for one, _ in reports]
                 if len(set(values)) > 1 and len(set(weights)) > 1:
