@@ -12,7 +12,15 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.elasticity.contenders import WORKLOAD, Contender, RayTrain, Shoal, StaleShoal, Torchft
+from benchmarks.elasticity.contenders import (
+    WORKLOAD,
+    Contender,
+    OverlappedShoal,
+    RayTrain,
+    Shoal,
+    StaleShoal,
+    Torchft,
+)
 from benchmarks.elasticity.spot_trace import Stretch, first_stretch, read_changes, regular_kills
 from benchmarks.elasticity.steps import (
     ROUND,
@@ -26,12 +34,15 @@ from benchmarks.harness import note, print_table, wait_for
 
 SAMPLE_S = 0.003
 """A worker sleeps this long for each sample, which sets the most samples that it could do."""
+ON_RAY = (Shoal, StaleShoal, OverlappedShoal, RayTrain)
 
 
-def arithmetic_s(folder: str) -> float:
-    """What a step takes beyond its sleep, under no contender."""
-    command = [sys.executable, WORKLOAD / "alone.py", json.dumps({"sample_s": SAMPLE_S, "log_dir": folder})]
-    return float(subprocess.check_output(command, env=os.environ | {"BENCHMARK_NODE": "alone"}))
+def start_plain_loop(folder: Path, until: float) -> subprocess.Popen[bytes]:
+    """It runs beside the contender, because the machine's speed drifts from minute to minute."""
+    folder.mkdir()
+    params = json.dumps({"sample_s": SAMPLE_S, "log_dir": str(folder)})
+    command = [sys.executable, str(WORKLOAD / "alone.py"), params, str(until)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"BENCHMARK_NODE": "alone"})
 
 
 def without_last_rounds(steps: list[Step], nodes: set[str]) -> list[Step]:
@@ -43,10 +54,11 @@ def without_last_rounds(steps: list[Step], nodes: set[str]) -> list[Step]:
     return [step for step in steps if (step.node, step.at) not in dropped]
 
 
-def replay(contender: Contender, stretch: Stretch, step_s: float) -> list[str]:
+def replay(contender: Contender, stretch: Stretch) -> list[str]:
     contender.start(contender.workers)
     wait_for(lambda: len(nodes_with(contender.log.read(), rounds=4)) == contender.workers, "the start")
     began = time.time()
+    plain_loop = start_plain_loop(contender.folder / "alone", began + stretch.duration_s)
     places = dict(enumerate(contender.nodes))
     added_at, removed_at = dict.fromkeys(contender.nodes, began), {}
     for change in stretch.changes:
@@ -61,6 +73,7 @@ def replay(contender: Contender, stretch: Stretch, step_s: float) -> list[str]:
             removed_at[places[change.place]] = now
     time.sleep(max(0, began + stretch.duration_s - time.time()))
     ended = time.time()
+    step_s = float(plain_loop.communicate()[0])
 
     steps = [step for step in contender.log.read() if step.at < ended]
     first_step_at = {step.node: max(step.at, began) for step in reversed(steps)}
@@ -85,6 +98,7 @@ def replay(contender: Contender, stretch: Stretch, step_s: float) -> list[str]:
     }
     lost_s["averages, pauses and the rest"] = up_s - done * SAMPLE_S - sum(lost_s.values())
     losses = ", ".join(f"{seconds / up_s:.1%} to {cause}" for cause, seconds in lost_s.items())
+    print(f"In a plain loop, a step took {1000 * step_s:.2f} ms beyond its sleep.")
     print(f"Of its workers' time up, {contender.name} lost {losses}.", end="\n\n")
     if isinstance(contender, Shoal):
         # A sample in the log has been trained on. This shows that it has been committed, too.
@@ -106,14 +120,14 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--removals", type=int, default=3)
     parser.add_argument("--every-s", type=float, default=60, help="the mean time between removals")
-    names = [one.name for one in (Shoal, StaleShoal, Torchft, RayTrain)]
+    names = [one.name for one in (*ON_RAY, Torchft)]
     parser.add_argument("--only", nargs="+", choices=names, default=[Shoal.name, RayTrain.name])
     parser.add_argument("--torchft-python", type=Path, help="the Python of an environment that has torchft")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the logs")
     args = parser.parse_args()
     if Torchft.name in args.only and not args.torchft_python:
         parser.error("torchft needs --torchft-python")
-    contenders: dict[str, Callable[..., Contender]] = {one.name: one for one in (Shoal, StaleShoal, RayTrain)}
+    contenders: dict[str, Callable[..., Contender]] = {one.name: one for one in ON_RAY}
     contenders[Torchft.name] = partial(Torchft, python=args.torchft_python)
     if args.traces:
         try:
@@ -131,12 +145,10 @@ def main() -> None:
     shares = ["of the workers' time up", "with start-up counted", "of a plain loop's work in the time up"]
     rows = [["", "samples committed", "done again", *shares]]
     with tempfile.TemporaryDirectory() as scratch:
-        step_s = arithmetic_s(scratch)
-        print(f"In a plain loop, a step takes {1000 * step_s:.2f} ms beyond its sleep.", end="\n\n")
         for name in args.only:
             folder = Path(args.keep or scratch, name).absolute()
             with contenders[name](folder, {"sample_s": SAMPLE_S}, args.nodes) as contender:
-                rows.append(replay(contender, stretch, step_s))
+                rows.append(replay(contender, stretch))
             note(" ".join(rows[-1]))
     print_table(rows)
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 
@@ -149,7 +150,8 @@ class Shoal(OnRay):
     """`shoal serve --ray`, driven through its REST API."""
 
     name = "shoal"
-    staleness = 0
+    sync: ClassVar[dict[str, object]] = {}
+    """What differs from the default `sync`."""
 
     def start(self, nodes: int, **fields: object) -> None:
         super().start(nodes)
@@ -160,9 +162,7 @@ class Shoal(OnRay):
             "params": self.params,
             "workers": {"min": 1, "max": self.workers},
             # The default periods, without the exact first 5%, which in a job this long would never end.
-            "sync": JobSpec(command="true").sync.model_copy(
-                update={"warmup": 0, "staleness": self.staleness}
-            ),
+            "sync": JobSpec(command="true").sync.model_copy(update={"warmup": 0, **self.sync}),
         }
         self.job_id = self.client.submit(JobSpec.model_validate(spec | fields), WORKLOAD).id
 
@@ -187,7 +187,14 @@ class StaleShoal(Shoal):
     """Its rounds go on without a block that is late."""
 
     name = "shoal-stale"
-    staleness = 8
+    sync: ClassVar = {"staleness": 8}
+
+
+class OverlappedShoal(Shoal):
+    """Its workers train on while an average travels."""
+
+    name = "shoal-overlap"
+    sync: ClassVar = {"overlap": True}
 
 
 class PinnedShoal(Shoal):

@@ -8,12 +8,10 @@ from statistics import median
 import torch
 from paced import BATCH, Workload
 
-STEPS = 40
-
-workload = Workload(**json.loads(sys.argv[1]))
+workload, until = Workload(**json.loads(sys.argv[1])), float(sys.argv[2])
 model, optimizer = workload.build()
 samples, took_s = torch.arange(BATCH // 3), []
-for _ in range(STEPS):
+while time.time() < until:
     began = time.perf_counter()
     optimizer.zero_grad()
     workload.loss(model, samples).backward()
