@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.harness import print_table
-from shoal.spec import default_sync
+from shoal.sync_spec import default_sync
 from shoal.trainers import Loop
 from shoal.trainers.sync import layout
 from shoal.trainers.sync.link_stream import LinkStream

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from shoal.spec import Section
+from shoal.spec_fields import Section
 from shoal.wire import Name, NewTenant, Reply
 
 DAY_S = 86400

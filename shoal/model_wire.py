@@ -5,7 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from shoal.spec import JobSpec, Label, Section
+from shoal.spec import JobSpec
+from shoal.spec_fields import Label, Section
 from shoal.wire import Number, Reply, Unit
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from shoal.spec import Count, JobSpec, Label, Mode, Seconds, Section
+from shoal.spec import JobSpec, Mode
+from shoal.spec_fields import Count, Label, Seconds, Section
 
 MAX_TRIALS = 1000
 MAX_VALUES = 500

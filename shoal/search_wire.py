@@ -5,7 +5,8 @@ from datetime import datetime
 from pydantic import Field
 
 from shoal.search_spec import SearchSpec, Settings, TrialCount, WorkerHours
-from shoal.spec import Priority, Seconds, Section
+from shoal.spec import Priority
+from shoal.spec_fields import Seconds, Section
 from shoal.wire import Job, JobState, Reply
 
 

@@ -8,7 +8,8 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
-from shoal.spec import JobSpec, Section
+from shoal.spec import JobSpec
+from shoal.spec_fields import Section
 
 MAX_PAGE = 10_000
 

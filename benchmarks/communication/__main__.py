@@ -34,7 +34,7 @@ from benchmarks.communication.races import (
     on_torchft,
 )
 from benchmarks.harness import note, print_table
-from shoal.spec import Compression
+from shoal.sync_spec import Compression
 
 SEEDS = (0, 1, 2)
 SLOW_MBIT = 200

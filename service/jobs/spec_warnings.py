@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from shoal.recipes import RECIPE_METRICS
-from shoal.spec import JobSpec, Sync
+from shoal.spec import JobSpec
+from shoal.sync_spec import Sync
 
 _NEED_A_LOOP = ("sync", "checkpoints", "adaptive_batch")
 _NEED_LOCAL_STEPS = ("outer", "overlap", "fragments", "compression", "balance", "staleness", "correct_adam")

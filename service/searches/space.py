@@ -9,7 +9,8 @@ from shoal.recipes import RECIPE_METRICS
 from shoal.search_space import Space, Variable, has_nested_distribution
 from shoal.search_spec import DEFAULT_TRIALS, MAX_TRIALS, SEED, Search, SearchSpec, Settings
 from shoal.service.tuning.finite_space import point_count
-from shoal.spec import JobSpec, Sync
+from shoal.spec import JobSpec
+from shoal.sync_spec import Sync
 
 _SHARED = ("name", "tenant", "code", "secrets", "start_from", "check", "search")
 _SIZES = ("workers", "workers.min", "workers.max", "workers.per_block")

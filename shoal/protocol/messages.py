@@ -13,7 +13,8 @@ from typing import Literal
 
 from shoal.protocol.progress import Budget, Progress, Span, Verdicts
 from shoal.protocol.version import PROTOCOL
-from shoal.spec import Compression, Goal, Sync, TransportName
+from shoal.spec import Goal
+from shoal.sync_spec import Compression, Sync, TransportName
 
 Activity = Literal[
     "compute", "input", "block_averaging", "global_averaging", "waiting", "evaluation", "checkpoint", "resize"

@@ -16,6 +16,7 @@ from shoal.api.cli.commands import app
 
 REQUIRED = "required"
 _WHOLE_MODULES = ["wire", "access_wire", "model_wire", "search_wire", "spec", "search_spec", "errors"]
+_PARTS = {"shoal.spec": ["shoal.spec_fields", "shoal.sync_spec"]}
 _NAMES = {
     "client": ["Client", "Update"],
     "specfile": ["read_spec_file"],
@@ -58,7 +59,8 @@ def to_text(surface):
 
 
 def _is_class_of(module, value):
-    return inspect.isclass(value) and value.__module__ == module.__name__ and value.__name__.isidentifier()
+    homes = [module.__name__, *_PARTS.get(module.__name__, [])]
+    return inspect.isclass(value) and value.__module__ in homes and value.__name__.isidentifier()
 
 
 def _routes(openapi):

@@ -11,7 +11,8 @@ from fastapi.testclient import TestClient
 
 from shoal.api.app import create_app
 from shoal.service.app import Service
-from shoal.spec import JobSpec, Sync
+from shoal.spec import JobSpec
+from shoal.sync_spec import Sync
 from tests.release import surface
 from tests.support.cluster import settle
 from tests.support.process_runtime import ProcessRuntime

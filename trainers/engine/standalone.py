@@ -7,7 +7,7 @@ from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget, Progress, Span
 from shoal.protocol.spans import count, cut
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sharding.replica import Replica
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from shoal.protocol.messages import RoundPlan
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 from shoal.trainers.sharding.tensors import local
 from shoal.trainers.step.stepper import Stepper
 from shoal.trainers.sync.block_group import BlockGroup

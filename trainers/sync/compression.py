@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.spec import Compression, Sync
+from shoal.sync_spec import Compression, Sync
 from shoal.trainers.sync.layout import scatter
 from shoal.trainers.sync.precision import sum_in_16_bits
 from shoal.trainers.sync.transport import Transport

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.protocol import messages as m
-from shoal.spec import Compression
+from shoal.sync_spec import Compression
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.step.stepper import Stepper

@@ -15,7 +15,7 @@ from torch import Tensor
 from shoal.protocol.lanes import Lane, lanes_of
 from shoal.protocol.messages import Exchanged, Membership, NodeUnfit, TransportFailed
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
-from shoal.spec import Compression
+from shoal.sync_spec import Compression
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.sync.block_group import BlockGroup, Pending
 from shoal.trainers.sync.compression import Compressor, compressor_for

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shoal.protocol.progress import Budget, ShardOrder
-from shoal.spec import FINE_COMPRESSIONS, Compression, Sync
+from shoal.sync_spec import FINE_COMPRESSIONS, Compression, Sync
 
 _SHARE = 0.02
 """What each level of averaging may cost, as a share of the computing."""

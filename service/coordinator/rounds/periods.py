@@ -8,7 +8,7 @@ from shoal.protocol.messages import Activity, Fragments, Membership, RoundPlan
 from shoal.protocol.progress import Budget
 from shoal.service.coordinator.rounds.auto import Choice, Costs, choose
 from shoal.service.coordinator.rounds.discipline import Round
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 _SLOW_LINK_S = 0.25

@@ -14,7 +14,7 @@ from shoal.service.coordinator.rounds.discipline import OpenStint, Round, Sample
 from shoal.service.coordinator.rounds.late_work import LateWork
 from shoal.service.coordinator.rounds.stragglers import participants
 from shoal.service.coordinator.rounds.transport_choice import TransportChoice
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 
 _Batch = tuple[list[Span], list[BlockHandle]]
 """One step's samples, and the blocks that share them."""

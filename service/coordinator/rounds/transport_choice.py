@@ -1,7 +1,7 @@
 """Which transport the blocks use. A job that gives NCCL up keeps to Gloo for the rest of its attempt."""
 
 from shoal.protocol.messages import Membership, TransportFailed
-from shoal.spec import TransportName
+from shoal.sync_spec import TransportName
 
 _TRIES = 3
 _FORGOTTEN_AFTER_ROUNDS = 100

@@ -9,7 +9,7 @@ from shoal.service.coordinator.hardware import silent_abort, symptom_in
 from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.rounds.discipline import ExactRound, SampleLease
 from shoal.service.coordinator.rounds.transaction import Rounds
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 from tests.service.coordinator.test_attempt import Bench
 
 ECC = "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"

@@ -12,7 +12,8 @@ from shoal.protocol.spans import SEGMENT
 from shoal.service.coordinator import supervision as s
 from shoal.service.coordinator.attempt import Attempt
 from shoal.service.coordinator.block import WorkerHandle
-from shoal.spec import Federated, Sync
+from shoal.spec import Federated
+from shoal.sync_spec import Sync
 from tests.support.simulated_job import ModelBlock, SimulatedJob
 
 

@@ -9,7 +9,7 @@ from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
 from shoal.service.coordinator.block import BlockHandle, WorkerHandle
 from shoal.service.coordinator.rounds.transaction import Rounds
-from shoal.spec import Sync
+from shoal.sync_spec import Sync
 
 
 def test_orders_arrive_with_the_memberships_that_they_were_sent_with():

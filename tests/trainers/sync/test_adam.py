@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from shoal.spec import JobSpec, default_sync
+from shoal.spec import JobSpec
+from shoal.sync_spec import default_sync
 from shoal.trainers import Loop
 from tests.support import toy
 from tests.support.threaded_job import run_in_threads

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.spec import Compression, Sync
+from shoal.sync_spec import Compression, Sync
 from shoal.trainers import Loop
 from shoal.trainers.sync.compression import compressor_for
 from tests.support import toy

@@ -7,7 +7,8 @@ from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, ShardOrder
 from shoal.service.coordinator.rounds.discipline import SampleLease, discipline_for
 from shoal.service.coordinator.rounds.periods import Periods
-from shoal.spec import AUTO_SYNC, JobSpec, Sync
+from shoal.spec import JobSpec
+from shoal.sync_spec import AUTO_SYNC, Sync
 
 STEP_S, OWN_S = 0.02, 0.001
 BITS = {"none": 32, "bf16": 16, "qsgd8": 8, "qsgd4": 4, "topk": 1}
