@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -13,8 +14,9 @@ from typing import Any
 
 from benchmarks.harness import note, print_table
 from benchmarks.local_job import Job, Result, started
-from shoal.spec import JobSpec, default_sync
+from shoal.spec import JobSpec
 from shoal.specfile import read_spec_file
+from shoal.sync_spec import default_sync
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "language-model"
 
@@ -89,7 +91,9 @@ def _row(name: str, blocks: int, results: list[Result], baselines: list[Result])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--only", metavar="REGEX", help="the contenders to run besides exact training")
+    args = parser.parse_args()
+    seeds = range(args.seeds)
     os.environ["OMP_NUM_THREADS"] = "1"
 
     heading = ["", "blocks", "validation loss, by seed", "above exact", "steps a round", "MB a block", "load"]
@@ -97,10 +101,14 @@ def main() -> None:
     rows, results = [heading, _row("exact", 1, exact, exact)], {}
     cases = [*itertools.product(CONTENDERS, (2, 4)), *itertools.product(HALVES_OF_THE_DEFAULT, [4])]
     for name, blocks in cases:
+        if args.only and not re.search(args.only, name):
+            continue
         sync = (CONTENDERS | HALVES_OF_THE_DEFAULT)[name]
         results[name, blocks] = [train(sync, blocks, seed) for seed in seeds]
         rows.append(_row(name, blocks, results[name, blocks], exact))
     print_table(rows)
+    if args.only:
+        return
 
     disturbed = [train(default_sync(), 4, seed, disturb) for seed in seeds]
     row = _row("five resizes and three kills", 4, disturbed, results["the default", 4])
