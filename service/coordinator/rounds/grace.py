@@ -27,4 +27,4 @@ class Grace:
         if round.overlaps:  # The workers are busy with the next round, so this wait costs nothing.
             return max(_SHORTEST_S, longest_s)
         usual_s = sorted(self._lags_s)[len(self._lags_s) * 3 // 4]
-        return max(_SHORTEST_S, min(step_s / 2 + 2 * usual_s, longest_s))
+        return max(_SHORTEST_S, min(step_s / 4 + 2 * usual_s, longest_s))
