@@ -15,6 +15,7 @@ from benchmarks.harness import free_port, running, serve, wait_for
 from shoal import wire
 from shoal.errors import Invalid
 from shoal.spec import JobSpec
+from shoal.sync_spec import default_sync
 from tests.support.ray_cluster import RayCluster
 
 WORKLOAD = Path(__file__).with_name("workload")
@@ -162,7 +163,7 @@ class Shoal(OnRay):
             "params": self.params,
             "workers": {"min": 1, "max": self.workers},
             # The default periods, without the exact first 5%, which in a job this long would never end.
-            "sync": JobSpec(command="true").sync.model_copy(update={"warmup": 0, **self.sync}),
+            "sync": default_sync().model_copy(update={"warmup": 0, **self.sync}),
         }
         self.job_id = self.client.submit(JobSpec.model_validate(spec | fields), WORKLOAD).id
 
