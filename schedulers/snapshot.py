@@ -124,10 +124,14 @@ class Job:
     allow_spot: bool = True
     avoided: frozenset[str] = frozenset()  # The ids of the nodes that are closed to this job alone.
     weight: float = 1.0  # Against its tenant's other jobs; the trials of a search can share a weight of 1.
+    resumable: bool = False  # It is rigid, but saves when it is stopped, and goes on from there.
+    time_limit_s: float | None = None  # It is ended when `ran_s` reaches this.
 
     # What it holds and has had.
     blocks: tuple[Block, ...] = ()
     service_s: float = 0.0  # The worker-seconds that it has had.
+    ran_s: float = 0.0  # The seconds for which it has held any workers, over all its attempts.
+    earlier_run_s: float | None = None  # How long its tenant's runs of this program, at this size, have taken.
     costs: MoveCosts = field(default=MoveCosts())
 
     # What it reports. None of this is trusted beyond its own tenant's share.
