@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from shoal.schedulers.allocation.capacity import EligibleNodes, NodeClaims
 from shoal.schedulers.allocation.fair_share import Allocation
+from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.allocation.shapes import Shape, whole_blocks
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.plan import Cause
@@ -28,13 +29,10 @@ def nodes_wanted(
     if not snapshot.pools:
         return {}
     new_nodes, claims = _NewNodes(snapshot), allocation.claims
-    sizes, tenants = dict(sizes), snapshot.tenants_by_id
-    used = dict.fromkeys(tenants, Resources())
+    sizes, holdings = dict(sizes), Holdings(snapshot.tenants_by_id)
     for job in snapshot.jobs:
-        used[job.tenant] = used[job.tenant].plus(job.worker, sizes[job.id])
-
-    def allowed(job: Job) -> int:
-        return tenants[job.tenant].ceiling.left(used[job.tenant]).fits(job.worker)
+        holdings.add(job, sizes[job.id])
+    allowed = holdings.allowed
 
     def idle(job: Job) -> int:
         """The places on present nodes that would go to a job that is not sharded."""
@@ -52,7 +50,7 @@ def nodes_wanted(
             claims.claim(job, present := idle(job))
             new_nodes.add(job, count - present)
         sizes[job.id] += count
-        used[job.tenant] = used[job.tenant].plus(job.worker, count)
+        holdings.add(job, count)
 
     # A new node would not have a site's data.
     jobs = sorted((job for job in snapshot.jobs if not job.sites), key=lambda job: job.submitted_at_s)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import Allocation, Fairness
+from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.allocation.sites import sites_without_room
 from shoal.schedulers.estimates.work import WorkLeft
 from shoal.schedulers.plan import Cause, JobPlan
@@ -39,12 +40,14 @@ class Explainer:
         self._eligible, self._grants, self._sizes = eligible, allocation.grants, sizes
         self._fairness, self._ranks_by_progress = fairness, ranks_by_progress
         self._tenants, self._capacity = snapshot.tenants_by_id, snapshot.capacity
-        self._used = dict.fromkeys(self._tenants, Resources())
+        self._holdings = Holdings(self._tenants)
+        self._by_user: Counter[tuple[str, str]] = Counter()
         self._by_priority: dict[str, Counter[int]] = {name: Counter() for name in self._tenants}
         self._guaranteed: Counter[str] = Counter()
         for job in snapshot.jobs:
             if size := sizes[job.id]:
-                self._used[job.tenant] = self._used[job.tenant].plus(job.worker, size)
+                self._holdings.add(job, size)
+                self._by_user[job.tenant, job.user] += size
                 self._by_priority[job.tenant][_given_priority(job)] += size
                 self._guaranteed[job.tenant] += min(size, self._grants[job.id].guaranteed)
         self._workers = sum(sizes.values())
@@ -66,9 +69,14 @@ class Explainer:
         return f", in blocks of {job.stride} on {counted(len(self._eligible.shapes[job.id]), 'node')} each"
 
     def _why_not_more(self, job: Job, size: int) -> tuple[Cause, str]:
-        grant, tenant, used = self._grants[job.id], self._tenants[job.tenant], self._used[job.tenant]
+        grant, tenant, used = self._grants[job.id], self._tenants[job.tenant], self._holdings.of_tenant(job)
         needed, total = max(size + job.stride, job.min_workers), self._eligible.total(job)
-        if grant.limited_by is Cause.CEILING or tenant.ceiling.left(used).fits(job.worker) < needed - size:
+        if grant.limited_by is Cause.USER_CEILING or self._holdings.allowed_by_user(job) < needed - size:
+            return Cause.USER_CEILING, (
+                f"{_user(job)} uses {describe(self._holdings.of_user(job))}, "
+                f"and tenant {tenant.id} has a ceiling of {describe(tenant.user_ceiling)} for each user"
+            )
+        if grant.limited_by is Cause.CEILING or self._holdings.allowed_by_tenant(job) < needed - size:
             ceiling = describe(tenant.ceiling)
             return Cause.CEILING, f"tenant {tenant.id} uses {describe(used)}, and its ceiling is {ceiling}"
         if total < needed and job.sites:
@@ -105,11 +113,22 @@ class Explainer:
                 f"other tenants hold {counted(others, 'worker')} as their share, and tenant {tenant.id} "
                 f"has {share:.0%} of the cluster at weight {tenant.weight:g}"
             )
+        of_user = self._by_user[job.tenant, job.user]
+        # A job that waits while its user holds nothing lacks only room: shares stop no running job.
+        if 0 < of_user < own.total() and self._fairness is not Fairness.ONE_QUEUE:
+            return Cause.USER_SHARE, (
+                f"{_user(job)} holds {counted(of_user, 'worker')}, "
+                f"and the other users of tenant {tenant.id} hold {own.total() - of_user}"
+            )
         if size and siblings and self._ranks_by_progress:
             held = counted(siblings, "worker")
             return Cause.PROGRESS, f"its tenant's other jobs gain more from the {held} they hold"
         held = counted(siblings + others, "worker")
         return Cause.CAPACITY, f"other jobs hold {held}, on nodes with room for {total}"
+
+
+def _user(job: Job) -> str:
+    return f"user {job.user}" if job.user else "its user"
 
 
 def _given_priority(job: Job) -> int:

@@ -12,8 +12,10 @@ class Cause(StrEnum):
 
     FULL = "full"  # It has all that it asked for.
     CEILING = "ceiling"  # Its tenant may have no more.
+    USER_CEILING = "user_ceiling"  # Its user may have no more in this tenant.
     GUARANTEE = "guarantee"  # Other tenants are using what they are guaranteed.
     FAIR_SHARE = "fair_share"  # Other tenants are using their share of the rest.
+    USER_SHARE = "user_share"  # Its tenant's other users are using their share of what the tenant has.
     PRIORITY = "priority"  # Its tenant's jobs of higher priority come first.
     PROGRESS = "progress"  # Other jobs gain more from the workers.
     NO_GAIN = "no_gain"  # More workers would not speed it up enough.

@@ -49,6 +49,8 @@ class Tenant:
     ceiling: Quota = field(default_factory=Quota)
     weight: float = 1.0
     usage: float = 0.0
+    user_ceiling: Quota = field(default_factory=Quota)  # The most that any one of its users may hold.
+    user_usage: Mapping[str, float] = field(default_factory=dict)  # Like `usage`, for each user.
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,7 @@ class Job:
     priority: int = 0  # Higher goes first, within its tenant.
     gives_way: bool = False  # A trial whose search has lowered its priority by 1, for a job that waits.
     submitted_at_s: float = 0.0
+    user: str = ""  # Who submitted it. A tenant's jobs without a user count as one user's.
 
     # What it asks for.
     min_workers: int = 1
@@ -123,7 +126,7 @@ class Job:
     labels: Mapping[str, str] = field(default_factory=dict)
     allow_spot: bool = True
     avoided: frozenset[str] = frozenset()  # The ids of the nodes that are closed to this job alone.
-    weight: float = 1.0  # Against its tenant's other jobs; the trials of a search can share a weight of 1.
+    weight: float = 1.0  # Against its user's other jobs; the trials of a search can share a weight of 1.
     resumable: bool = False  # It is rigid, but saves when it is stopped, and goes on from there.
     time_limit_s: float | None = None  # It is ended when `ran_s` reaches this.
 
@@ -131,7 +134,9 @@ class Job:
     blocks: tuple[Block, ...] = ()
     service_s: float = 0.0  # The worker-seconds that it has had.
     ran_s: float = 0.0  # The seconds for which it has held any workers, over all its attempts.
-    earlier_run_s: float | None = None  # How long its tenant's runs of this program, at this size, have taken.
+    earlier_run_s: float | None = (
+        None  # How long its tenant's runs of this program, at this size, have taken.
+    )
     costs: MoveCosts = field(default=MoveCosts())
 
     # What it reports. None of this is trusted beyond its own tenant's share.

@@ -2,16 +2,19 @@
 
 A policy only makes requests, job by job, for the next workers. This module takes the tenants in turn, and
 serves each one's most urgent request. Ranks are compared only within a tenant, so nothing that a job reports
-can cost another tenant its share.
+can cost another tenant its share. A tenant's users take turns in the same way; see `SharedQueue`.
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from shoal.schedulers.allocation.capacity import EligibleNodes, NodeClaims
+from shoal.schedulers.allocation.holdings import Holdings
+from shoal.schedulers.allocation.queues import Queue, SharedQueue
 from shoal.schedulers.plan import Cause
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
@@ -28,9 +31,9 @@ def decayed_usage(
 
 
 class Fairness(Enum):
-    """Which of the tenants' terms a policy respects. Ceilings always hold."""
+    """Which of the tenants' terms a policy respects. Ceilings always hold, those of users too."""
 
-    ONE_QUEUE = auto()  # No others: all jobs queue together.
+    ONE_QUEUE = auto()  # No others: all jobs queue together, whoever their user is.
     DOMINANT_SHARE = auto()  # Weights.
     GUARANTEES = auto()  # Guarantees, then weights, with past usage counted against a tenant.
 
@@ -47,7 +50,7 @@ class Tier(IntEnum):
 
 
 class SizeRequest(NamedTuple):
-    """A job asks to have `workers` in all. Within a tenant and a tier, the lowest rank is served first."""
+    """A job asks to have `workers` in all. Of a user's requests in a tier, the lowest rank goes first."""
 
     tier: Tier
     rank: tuple[float, ...]
@@ -105,14 +108,6 @@ def allocate(snapshot: Snapshot, eligible: EligibleNodes, ask: NextRequest, fair
         never_yield |= stopped
 
 
-@dataclass
-class _Queue:
-    """A heap of one tenant's requests, or of all under `ONE_QUEUE`, each with the index of its job."""
-
-    requests: list[tuple[Tier, tuple[float, ...], int, SizeRequest]] = field(default_factory=list)
-    held_up: bool = False
-
-
 class _Allocator:
     """One pass over the requests, starting from an empty cluster."""
 
@@ -123,7 +118,7 @@ class _Allocator:
         self.claims = NodeClaims(snapshot, eligible)
         self._jobs, self._capacity, self._tenants = snapshot.jobs, snapshot.capacity, snapshot.tenants_by_id
         self._eligible, self._ask, self._fairness = eligible, ask, fairness
-        self._used = dict.fromkeys(self._tenants, Resources())
+        self._holdings = Holdings(self._tenants)
         self._held = [job.workers for job in snapshot.jobs]
         self._turns = 0
         self._yields_to: dict[str, tuple[str, ...]] = {}
@@ -145,11 +140,7 @@ class _Allocator:
         }
 
     def _serve(self, indices: Iterable[int], guaranteed: bool, never_held_up: set[str]) -> dict[str, Job]:
-        queues: dict[str, _Queue] = {}
-        for index in indices:
-            job = self._jobs[index]
-            name = "" if self._fairness is Fairness.ONE_QUEUE else job.tenant
-            self._enqueue(queues.setdefault(name, _Queue()), index, job.most_workers)
+        queues = self._queues(indices)
         turns = [(self._turn_key(queue), name) for name, queue in queues.items() if queue.requests]
         heapq.heapify(turns)
 
@@ -169,23 +160,41 @@ class _Allocator:
                 allowed, obstacle = 0, Cause.RESERVED
 
             if obstacle:
-                heapq.heappop(queue.requests)
+                queue.pop()
                 grant.limited_by = None if guaranteed else obstacle
                 if request.holds_up_queue and obstacle is Cause.CAPACITY:
                     queue.held_up |= self._eligible.total(job) >= job.min_workers
                 self._enqueue(queue, index, grant.workers + allowed)
             else:
-                # While other tenants wait, workers go out one by one, so that none gets ahead of its share.
+                # While others wait, workers go out one by one, so that nobody gets ahead of their share.
                 least = max(job.stride, job.min_workers - grant.workers)
-                self._give(job, least if turns else wanted, guaranteed)
+                self._give(job, least if turns or queue.shared else wanted, guaranteed)
                 if grant.workers == request.workers:
-                    heapq.heappop(queue.requests)
+                    queue.pop()
                     self._enqueue(queue, index, job.most_workers)
+            queue.next_turn()
             if queue.requests:
                 heapq.heappush(turns, (self._turn_key(queue) if turns else (0, 0.0), name))
         return holding_up
 
-    def _enqueue(self, queue: _Queue, index: int, at_most: int) -> None:
+    def _queues(self, indices: Iterable[int]) -> dict[str, Queue[SizeRequest]]:
+        """The first requests of these jobs, in a queue for each tenant, or in one under `ONE_QUEUE`."""
+        one_queue = self._fairness is Fairness.ONE_QUEUE
+        by_name: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            by_name["" if one_queue else self._jobs[index].tenant].append(index)
+        queues: dict[str, Queue[SizeRequest]] = {}
+        for name, own in by_name.items():
+            shared = not one_queue and len({self._jobs[index].user for index in own}) > 1
+            queues[name] = (
+                SharedQueue(self._jobs, self._user_share, self._lacks_minimum) if shared else Queue()
+            )
+            for index in own:
+                self._enqueue(queues[name], index, self._jobs[index].most_workers)
+            queues[name].next_turn()
+        return queues
+
+    def _enqueue(self, queue: Queue[SizeRequest], index: int, at_most: int) -> None:
         job = self._jobs[index]
         granted = self.grants[job.id].workers
         if at_most > granted and at_most >= job.min_workers and (request := self._ask(job, granted, at_most)):
@@ -193,16 +202,18 @@ class _Allocator:
                 self._yields_to[job.id] = request.yields_to
             if job.sharded:  # A request for a part of a block is one for the whole.
                 request = request._replace(workers=job.usable(request.workers + job.stride - 1))
-            heapq.heappush(queue.requests, (request.tier, request.rank, index, request))
+            queue.push((request.tier, request.rank, index, request))
 
     def _allowed(self, job: Job, wanted: int, guaranteed: bool) -> tuple[int, Cause | None]:
         """How many of the workers wanted the job can have, and what stands in the way of the rest."""
-        tenant, used = self._tenants[job.tenant], self._used[job.tenant]
+        tenant, used = self._tenants[job.tenant], self._holdings.of_tenant(job)
         allowed, obstacle = wanted, None
         if guaranteed and (count := tenant.guarantee.left(used).fits(job.worker)) < allowed:
             allowed, obstacle = job.usable(count), Cause.GUARANTEE
-        if (count := tenant.ceiling.left(used).fits(job.worker)) < allowed:
+        if (count := self._holdings.allowed_by_tenant(job)) < allowed:
             allowed, obstacle = job.usable(count), Cause.CEILING
+        if (count := self._holdings.allowed_by_user(job)) < allowed:
+            allowed, obstacle = job.usable(count), Cause.USER_CEILING
         if (count := self.claims.available(job, allowed)) < allowed:
             allowed, obstacle = count, Cause.CAPACITY
         return allowed, obstacle
@@ -214,15 +225,28 @@ class _Allocator:
         grant.workers += count
         grant.guaranteed += count * guaranteed
         self.claims.claim(job, count)
-        self._used[job.tenant] = self._used[job.tenant].plus(job.worker, count)
+        self._holdings.add(job, count)
 
-    def _turn_key(self, queue: _Queue) -> tuple[int, float]:
+    def _turn_key(self, queue: Queue[SizeRequest]) -> tuple[int, float]:
         """Tenants go by tier, then by least share·(1 + usage) / weight, the next worker in the share."""
         tier, _, index, _ = queue.requests[0]
         job = self._jobs[index]
         tenant = self._tenants[job.tenant]
-        # A worker already running counts half, or an odd one would change hands at every drift in usage.
-        next_worker = 0.5 if self.grants[job.id].workers < self._held[index] else 1.0
-        share = self._used[job.tenant].plus(job.worker, next_worker).dominant_share(self._capacity)
+        share = self._share_with_next_worker(self._holdings.of_tenant(job), index)
         usage = tenant.usage if self._fairness is Fairness.GUARANTEES else 0.0
         return tier, share * (1 + usage) / tenant.weight
+
+    def _user_share(self, index: int) -> float:
+        """Users go by least share·(1 + usage), so they alternate even where only one job fits at a time."""
+        job = self._jobs[index]
+        usage = self._tenants[job.tenant].user_usage.get(job.user, 0.0)
+        return self._share_with_next_worker(self._holdings.of_user(job), index) * (1 + usage)
+
+    def _share_with_next_worker(self, used: Resources, index: int) -> float:
+        job = self._jobs[index]
+        # A worker already running counts half, or an odd one would change hands at every drift in usage.
+        next_worker = 0.5 if self.grants[job.id].workers < self._held[index] else 1.0
+        return used.plus(job.worker, next_worker).dominant_share(self._capacity)
+
+    def _lacks_minimum(self, index: int) -> bool:
+        return bool(self._held[index]) and not self.grants[self._jobs[index].id].workers

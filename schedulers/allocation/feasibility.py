@@ -13,11 +13,14 @@ from shoal.text import counted
 def refusal(job: Job, tenant: Tenant, nodes: Sequence[Node], pools: Sequence[Pool] = ()) -> str | None:
     """Why the job could not run even with the cluster empty and fully grown, or None if it could.
 
-    A cluster with no nodes and no pools is taken to be still starting: only the ceiling is checked.
+    A cluster with no nodes and no pools is taken to be still starting: only the ceilings are checked.
     """
     asked = f"{counted(job.min_workers, 'worker')} of {describe(job.worker)}"
     if tenant.ceiling.left(Resources()).fits(job.worker) < job.min_workers:
         return f"The job needs {asked}, but tenant {tenant.id} has a ceiling of {describe(tenant.ceiling)}."
+    if tenant.user_ceiling.left(Resources()).fits(job.worker) < job.min_workers:
+        ceiling = describe(tenant.user_ceiling)
+        return f"The job needs {asked}, but tenant {tenant.id} has a ceiling of {ceiling} for each user."
 
     kinds: list[tuple[Node | Pool, int]] = [(node, 1) for node in nodes]
     kinds += [(pool, pool.max_nodes - sum(node.pool == pool.name for node in nodes)) for pool in pools]

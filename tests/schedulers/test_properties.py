@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -27,6 +28,8 @@ from tests.support.snapshots import GPU, carried_out, moves
 
 SEEDS = range(40)
 WITH_GUARANTEES = sorted(name for name in POLICY_NAMES if policy_named(name).fairness is Fairness.GUARANTEES)
+WITH_USER_SHARES = sorted(set(POLICY_NAMES) - {"fifo"})
+USERS = ("ann", "bo", "cy")
 NONSENSE = (math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-300, 1e300, 1.0, 50.0)
 
 
@@ -127,8 +130,22 @@ def random_snapshot(rng, mixed):
     return Snapshot(1000.0, tuple(nodes), jobs, tenants, pools)
 
 
+def with_users(rng, snapshot):
+    """Gives the jobs that have none a user, and the tenants a ceiling for each user, which may be new."""
+    ceilings = [Quota(), Quota(), Quota(gpus=3), Quota(gpus=6, cpus=5)]
+    tenants = [
+        replace(tenant, user_ceiling=rng.choice(ceilings), user_usage={"ann": rng.random()})
+        for tenant in snapshot.tenants
+    ]
+    jobs = [
+        job if job.user else replace(job, user=rng.choice(USERS), tenant=rng.choice("aab"))
+        for job in snapshot.jobs
+    ]
+    return replace(snapshot, tenants=tuple(tenants), jobs=tuple(jobs))
+
+
 @cache
-def history(seed, policy, mixed, sharded=False):
+def history(seed, policy, mixed, sharded=False, users=False):
     """Four snapshots with their plans. Between them jobs come and go, and nodes close or vanish."""
     rng = random.Random(seed)
     snapshot, steps = random_snapshot(rng, mixed), []
@@ -136,6 +153,8 @@ def history(seed, policy, mixed, sharded=False):
         if sharded:
             jobs = [j if j.blocks or rng.random() < 0.4 else as_sharded(rng, j) for j in snapshot.jobs]
             snapshot = replace(snapshot, jobs=tuple(jobs))
+        if users:
+            snapshot = with_users(rng, snapshot)
         plan = policy_named(policy).plan(snapshot)
         steps.append((snapshot, plan))
         jobs = [job for job in carried_out(snapshot.jobs, plan) if rng.random() < 0.85]
@@ -173,6 +192,13 @@ def assert_sound(snapshot, plan):
                 on_node[node] = on_node[node].plus(job.worker, workers)
     assert all(min(nodes[node].capacity.plus(used, -1)) >= 0 for node, used in on_node.items())
     assert all(min(tenant.ceiling.left(of_tenant[tenant.id])) >= 0 for tenant in snapshot.tenants)
+    for tenant, user in product(snapshot.tenants, USERS):
+        used = Resources()
+        for job in snapshot.jobs:
+            used = used.plus(
+                job.worker, plan.jobs[job.id].workers * ((job.tenant, job.user) == (tenant.id, user))
+            )
+        assert min(tenant.user_ceiling.left(used)) >= 0
     assert all(plan.nodes_wanted.get(pool.name, 0) <= pool.max_nodes for pool in snapshot.pools)
 
 
@@ -295,11 +321,73 @@ def test_nonsense_reports_cost_no_other_tenant_its_share(policy):
         assert gpus_of("b", lying, plan) >= gpus_of("b", honest, policy_named(policy).plan(honest)) > 0
 
 
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_plans_keep_to_users_ceilings(policy):
+    at_ceiling = 0
+    for seed in SEEDS:
+        for snapshot, plan in history(seed, policy, mixed=True, sharded=seed % 2, users=True):
+            assert_sound(snapshot, plan)
+            at_ceiling += any(decided.cause == "user_ceiling" for decided in plan.jobs.values())
+    assert at_ceiling > len(SEEDS)
+
+
+def crowded_tenant(rng, **fields):
+    """One tenant, whose users could each fill the cluster. The first has many more jobs, and older ones."""
+    nodes = tuple(Node(f"n{i}", Resources(4, 8, 64)) for i in range(rng.randint(2, 4)))
+    users = [USERS[0]] * 20 + [user for user in USERS for _ in range(16)]
+    jobs = (Job(f"j{i}", user=user, submitted_at_s=i, worker=GPU, **fields) for i, user in enumerate(users))
+    return Snapshot(100.0, nodes, tuple(jobs))
+
+
+def workers_by_user(snapshot, plan):
+    return [sum(plan.jobs[job.id].workers for job in snapshot.jobs if job.user == user) for user in USERS]
+
+
+@pytest.mark.parametrize("policy", WITH_USER_SHARES)
+def test_users_start_as_many_jobs_as_each_other_however_many_they_submit(policy):
+    for seed in SEEDS[:10]:
+        snapshot = crowded_tenant(random.Random(seed), elastic=seed % 2)
+        held = workers_by_user(snapshot, policy_named(policy).plan(snapshot))
+        assert sum(held) == snapshot.capacity.gpus
+        assert max(held) - min(held) <= 1, seed
+
+
+@pytest.mark.parametrize("policy", WITH_USER_SHARES)
+def test_users_grow_to_equal_shares_however_many_jobs_they_run(policy):
+    for seed in SEEDS[:10]:
+        rng = random.Random(seed)
+        users = [*USERS, *[USERS[0]] * rng.randint(1, 3)]
+        jobs = [Job(f"j{i}", user=user, max_workers=16, worker=GPU) for i, user in enumerate(users)]
+        snapshot = Snapshot(0, tuple(Node(f"n{i}", Resources(4, 8)) for i in range(3)), tuple(jobs))
+        held = workers_by_user(snapshot, policy_named(policy).plan(snapshot))
+        assert held == [4, 4, 4], seed
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_no_running_job_is_stopped_for_another_users_share(policy):
+    for seed in SEEDS[:10]:
+        everyone = crowded_tenant(random.Random(seed), elastic=seed % 2, max_workers=1 + seed % 3)
+        alone = replace(everyone, jobs=everyone.jobs[:36])
+        running = carried_out(alone.jobs, policy_named(policy).plan(alone))
+        plan = policy_named(policy).plan(replace(everyone, jobs=running + everyone.jobs[36:]))
+        assert all(plan.jobs[job.id].workers for job in running if job.blocks), seed
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_users_change_no_size_under_fifo_or_where_a_tenant_has_only_one(policy):
+    for seed in SEEDS[:10]:
+        for snapshot, plan in history(seed, policy, mixed=True):
+            users = [job.id if policy == "fifo" else job.tenant for job in snapshot.jobs]
+            jobs = tuple(replace(job, user=user) for job, user in zip(snapshot.jobs, users, strict=True))
+            assert policy_named(policy).plan(replace(snapshot, jobs=jobs)) == plan
+
+
+@pytest.mark.parametrize("users", [False, True])
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("mixed", [False, True])
-def test_an_undisturbed_cluster_comes_to_rest(mixed, sharded):
+def test_an_undisturbed_cluster_comes_to_rest(mixed, sharded, users):
     for seed in SEEDS:
-        *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed, sharded=sharded)
+        *_, (snapshot, plan) = history(seed, "shoal", mixed=mixed, sharded=sharded, users=users)
         for _ in range(4):
             snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
             plan = policy_named("shoal").plan(snapshot)
