@@ -248,6 +248,21 @@ class JobSpec(Section):
     priority: Priority = Field(0, description="Among the tenant's own jobs, higher goes first.")
     retries: int = Field(0, ge=0, le=1000, description="New attempts after the script itself fails.")
     hang_after_s: Seconds = Field(300, description="A worker that is stuck for this long is flagged.")
+    time_limit_s: Seconds | None = Field(
+        None,
+        description="After running for this long in all, the job is stopped and fails. It keeps its files.",
+        exclude_if=lambda limit_s: limit_s is None,
+    )
+    resumable: bool = Field(
+        False,
+        description="A fixed-size script saves on SIGTERM and resumes, so it may be stopped for other jobs.",
+        exclude_if=lambda resumable: not resumable,
+    )
+
+    @property
+    def saves_on_sigterm(self) -> bool:
+        """Whether `resumable` has an effect. An elastic job gives its workers back without it."""
+        return self.resumable and not self.elastic
 
     @property
     def size(self) -> Workers:

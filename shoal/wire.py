@@ -116,6 +116,7 @@ class Job(Reply):
     workers: list[Worker] = []
     allocated: int = Field(0, description="Workers held, those starting and leaving included.")
     attempts: int = 0
+    ran_s: float = Field(0, description="How long it has run, without waits. `time_limit_s` limits this.")
     worker_hours: float = 0
     cost: float = 0
     submitted_at: datetime

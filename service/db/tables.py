@@ -202,6 +202,8 @@ class Job(Submitted):
     started_at: Mapped[float | None]
     first_workers: Mapped[int | None]
     """Its `workers.min` when it was first given workers."""
+    ran_s: Mapped[float] = mapped_column(default=0, server_default="0")
+    """How long its commands have run, over all attempts, as its coordinators have measured it."""
     workers: Mapped[list[stored.Worker]] = mapped_column(Json(list[stored.Worker]), default=list)
     allocated: Mapped[int] = mapped_column(default=0)
     training: Mapped[stored.TrainingStatus | None] = mapped_column(
@@ -243,6 +245,10 @@ class Job(Submitted):
     estimated_start_at: Mapped[float | None]
     estimated_finish_at: Mapped[float | None]
     start_cost_s: Mapped[float | None]
+    stop_cost_s: Mapped[float | None]
+    """How long a resumable job takes to save and to have its files stored."""
+    earlier_run_s: Mapped[float | None]
+    """The longest `ran_s` among the last few jobs that did the same work."""
 
     @property
     def samples(self) -> int:
@@ -260,6 +266,15 @@ class Job(Submitted):
     def stopped_early(self) -> str | None:
         """A stop that came after the last sample has cut nothing short."""
         return None if self.spent_budget else self.stop
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.spec.time_limit_s is not None and self.ran_s >= self.spec.time_limit_s
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether it was ended by its time limit, and not by an error."""
+        return self.state == wire.JobState.FAILED and self.out_of_time and self.error is None
 
 
 class JobLabel(Base):
