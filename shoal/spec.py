@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
+from shoal.chain_spec import InputName, InputSource
 from shoal.spec_fields import Count, Label, Seconds
 from shoal.spec_fields import Section as Section
 from shoal.sync_spec import AUTO_SYNC, default_sync
@@ -230,6 +231,18 @@ class JobSpec(Section):
         {}, max_length=50, description="Tags by which the job can be found again."
     )
     start_from: StartFrom | None = None
+    after: list[Label] = Field(
+        [],
+        max_length=100,
+        description="The ids of the tenant's jobs that must succeed before this one starts.",
+        exclude_if=lambda after: not after,
+    )
+    inputs: dict[InputName, InputSource] = Field(
+        {},
+        max_length=100,
+        description="Jobs whose outputs it finds in `./inputs/NAME`. It starts after them.",
+        exclude_if=lambda inputs: not inputs,
+    )
     check: bool = Field(
         False, description="Run on up to two workers, and succeed after a few steps, a save and a restore."
     )
@@ -277,6 +290,11 @@ class JobSpec(Section):
         per_block = 2 if (workers.per_block or (most if workers.gpus else 1)) >= most else 1
         return workers.model_copy(update={"min": 1, "max": min(2, most), "per_block": per_block})
 
+    @property
+    def parents(self) -> list[str]:
+        """The ids of the jobs that must succeed first, each once."""
+        return list(dict.fromkeys([*self.after, *(source.job for source in self.inputs.values())]))
+
     @field_validator("command")
     @classmethod
     def _not_blank(cls, command: str | None) -> str | None:
@@ -313,10 +331,10 @@ class JobSpec(Section):
     def _spell_out_file(cls, requirements: Any) -> Any:
         return [f"-r {shlex.quote(requirements)}"] if isinstance(requirements, str) else requirements
 
-    @field_validator("outputs", mode="before", json_schema_input_type=list[str] | str)
+    @field_validator("outputs", "after", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
-    def _list_one_output(cls, outputs: Any) -> Any:
-        return [outputs] if isinstance(outputs, str) else outputs
+    def _list_one(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _runs_one_thing(self) -> Self:

@@ -201,8 +201,11 @@ def _nested(path: Location, value: Any) -> str:
 
 
 def _fields_at(location: Location, model: type[BaseModel]) -> list[str]:
-    section = tuple(part for part in location if isinstance(part, str))
-    return [path[-1] for path in _all_fields(model) if path[:-1] == section]
+    paths, section = list(_all_fields(model)), tuple[str, ...]()
+    for part in location:
+        if (*section, part) in paths:  # Any other part is a list's index, or a mapping's key.
+            section = (*section, str(part))
+    return [path[-1] for path in paths if path[:-1] == section]
 
 
 def _all_fields(annotation: Any) -> Iterator[tuple[str, ...]]:

@@ -165,6 +165,8 @@ class Submitted(Base):
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str]
     submitted_at: Mapped[float]
+    ready_at: Mapped[float | None]
+    """When its parents were found to have all succeeded. Without parents, it stays empty."""
     wanted: Mapped[Wanted] = mapped_column(SafeText, default="run")
     state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
     reason: Mapped[str]
@@ -174,6 +176,11 @@ class Submitted(Base):
     @classmethod
     def kind(cls) -> str:
         return cls.__name__.lower()
+
+    @property
+    def awaits_parents(self: Any) -> bool:
+        """Whether a job that it has to follow has not succeeded. This stays true if it ends meanwhile."""
+        return self.ready_at is None and bool(self.spec.parents)
 
 
 class Job(Submitted):

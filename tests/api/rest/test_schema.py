@@ -52,7 +52,7 @@ def aim(case, known):
     }
     if case.path in ("/v1/jobs", "/v1/jobs/dry-run", "/v1/searches") and isinstance(case.body, dict):
         case.body = case.body | {"tenant": "default", "command": "train", "recipe": None, "code": None}
-        case.body |= {"secrets": [], "start_from": None}
+        case.body |= {"secrets": [], "start_from": None, "after": [], "inputs": {}}
         case.body |= {"search": SEARCH} if case.path == "/v1/searches" else {}
     if case.path == "/v1/models" and isinstance(case.body, dict):
         case.body = case.body | {"job": known["job_id"], "checkpoint": "latest"}
