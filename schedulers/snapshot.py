@@ -38,6 +38,9 @@ class Pool:
     labels: Mapping[str, str] = field(default_factory=dict)
     spot: bool = False
     boot_s: float = 60.0  # From asking for a node to having it.
+    price: float | None = None  # Of one node for an hour.
+    preemption_rate: float = 0.0  # The nodes that it loses in a node-hour.
+    sold_out: bool = False  # It has lately failed to deliver a node.
 
 
 @dataclass(frozen=True, slots=True)
