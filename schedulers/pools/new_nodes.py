@@ -11,7 +11,7 @@ from shoal.schedulers.resources import UNLIMITED, Resources
 from shoal.schedulers.snapshot import Job, Pool, Snapshot
 
 _Place = str | int | tuple[str, int]
-"""A present node's id, the index of one that has been asked for, or a pool's name and a further node's index."""
+"""A present node's id, the index of one that has been asked for, or a pool and a further node's index."""
 
 
 class NewNodes:
