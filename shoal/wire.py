@@ -8,7 +8,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
-from shoal.spec import JobSpec
+from shoal.spec import MAX_PRIORITY, JobSpec
 from shoal.spec_fields import Section
 
 MAX_PAGE = 10_000
@@ -243,6 +243,9 @@ class Quota(Section):
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$", max_length=63)]
 Weight = Annotated[float, Field(ge=1e-6, le=1e6, description="Its share of what guarantees leave over.")]
+MaxPriority = Annotated[
+    int, Field(ge=0, le=MAX_PRIORITY, description="The highest priority that a member may set.")
+]
 
 
 class NewTenant(Section):
@@ -252,14 +255,18 @@ class NewTenant(Section):
     guarantee: Quota = Quota()
     ceiling: Quota = Quota()
     weight: Weight = 1
+    user_ceiling: Quota = Field(Quota(), description="The most that any one of its users may hold.")
+    max_priority: MaxPriority | None = None
 
 
 class TenantPatch(Section):
-    """Only what is given changes, resource by resource. A resource set to null is lifted."""
+    """Only what is given changes, resource by resource. A limit set to null is lifted."""
 
     guarantee: Quota | None = None
     ceiling: Quota | None = None
     weight: Weight | None = None
+    user_ceiling: Quota | None = None
+    max_priority: MaxPriority | None = None
 
 
 class Tenant(Reply):
@@ -269,6 +276,8 @@ class Tenant(Reply):
     guarantee: Quota
     ceiling: Quota
     weight: float
+    user_ceiling: Quota = Quota()
+    max_priority: int | None = None
     in_use: Resources
     recent_share: float = Field(description="Its share of the cluster, with the past decayed.")
     jobs: dict[JobState, int] = Field(description="How many unfinished jobs it has, by state.")

@@ -78,7 +78,15 @@ class Tenant(Base):
     guarantee: Mapped[wire.Quota] = mapped_column(Json(wire.Quota), default=wire.Quota())
     ceiling: Mapped[wire.Quota] = mapped_column(Json(wire.Quota), default=wire.Quota())
     weight: Mapped[float] = mapped_column(default=1)
+    user_ceiling: Mapped[wire.Quota] = mapped_column(
+        Json(wire.Quota), default=wire.Quota(), server_default="{}"
+    )
+    max_priority: Mapped[int | None]
     recent_share: Mapped[float] = mapped_column(default=0)
+    user_shares: Mapped[dict[str, float]] = mapped_column(
+        Json(dict[str, float]), default=dict, server_default="{}"
+    )
+    """The part of `recent_share` that is each user's."""
     recent_share_at: Mapped[float] = mapped_column(default=0)
     worker_s: Mapped[float] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=0)
@@ -162,6 +170,8 @@ class Submitted(Base):
     id: Mapped[str] = mapped_column(unique=True)
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
     name: Mapped[str]
+    owner: Mapped[str | None]
+    """Who submitted it, or its search. It is null where release 0.1.0 wrote the row, and empty if unknown."""
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str]
     submitted_at: Mapped[float]

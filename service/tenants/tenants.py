@@ -1,5 +1,6 @@
 """Adding, changing and listing tenants, with their quotas and what they hold."""
 
+import json
 from collections.abc import Sequence
 
 from sqlalchemy import select
@@ -20,7 +21,9 @@ from shoal.service.identity import audit, members
 from shoal.service.identity.auth import Caller, find_tenant
 
 HOUR_S = 3600
-_SETTINGS = {"guarantee", "ceiling", "weight"}
+_QUOTAS = {"guarantee", "ceiling", "user_ceiling"}
+_FOR_USERS = {"user_ceiling", "max_priority"}
+_SETTINGS = {*_QUOTAS, *_FOR_USERS, "weight"}
 
 
 def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant:
@@ -39,14 +42,17 @@ def get(context: Context, caller: Caller, name: str) -> wire.Tenant:
 
 
 def patch(context: Context, caller: Caller, name: str, change: wire.TenantPatch) -> wire.Tenant:
-    """Changes a tenant's quotas or weight. Its running jobs are resized to fit them."""
+    """Changes a tenant's terms. Its running jobs are resized to fit them, but keep their priorities."""
     with context.database.write() as session:
         tenant = find_tenant(session, caller, name, lock=True)
         caller.require_admin()
-        quotas = {"guarantee": tenant.guarantee, "ceiling": tenant.ceiling}
-        for setting in change.model_fields_set & quotas.keys():
-            quotas[setting] = _merged(quotas[setting], getattr(change, setting))
-        _update(session, caller, wire.NewTenant(name=name, weight=change.weight or tenant.weight, **quotas))
+        terms = {setting: getattr(tenant, setting) for setting in _SETTINGS}
+        for setting in change.model_fields_set & _QUOTAS:
+            terms[setting] = _merged(terms[setting], getattr(change, setting))
+        terms["weight"] = change.weight or tenant.weight
+        if "max_priority" in change.model_fields_set:
+            terms["max_priority"] = change.max_priority
+        _update(session, caller, wire.NewTenant(name=name, **terms))
     context.changed.set()
     return get(context, caller, name)
 
@@ -87,7 +93,8 @@ def _add(session: Session, caller: Caller, new: wire.NewTenant) -> None:
     _check(new)
     session.add(tables.Tenant(name=new.name, **{setting: getattr(new, setting) for setting in _SETTINGS}))
     session.flush()
-    audit.record(session, caller, "tenant.create", new.name, new.name, _as_json(new, _SETTINGS))
+    unused = _FOR_USERS - new.model_dump(exclude_defaults=True).keys()
+    audit.record(session, caller, "tenant.create", new.name, new.name, _as_json(new, _SETTINGS - unused))
 
 
 def _update(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
@@ -100,7 +107,10 @@ def _update(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
 
 
 def _as_json(tenant: wire.NewTenant, which: set[str]) -> str:
-    return tenant.model_dump_json(include=which, exclude_none=True)
+    terms = tenant.model_dump(mode="json", include=which, exclude_none=True)
+    if "max_priority" in which:  # A limit that is lifted must show.
+        terms["max_priority"] = tenant.max_priority
+    return json.dumps(terms, separators=(",", ":"))
 
 
 def _merged(quota: wire.Quota, change: wire.Quota | None) -> wire.Quota:
