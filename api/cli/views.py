@@ -57,6 +57,12 @@ def format_speed(job: Job) -> str:
     return f"{speed:.3g} steps/s" if speed >= 1 else f"{format_duration(1 / speed)} a step"
 
 
+def _format_time_run(job: Job) -> str | None:
+    if limit_s := job.spec.time_limit_s:
+        return f"{format_duration(job.ran_s)}, of a limit of {format_duration(limit_s)}"
+    return format_duration(job.ran_s) if job.ran_s else None
+
+
 def format_event(event: Event) -> str:
     cost = f" ({format_cost([event])})" if event.cost_s >= 0.0005 or event.cost_samples else ""
     message = format_warning(event.message) if event.kind in WARNING_KINDS else event.message
@@ -125,6 +131,8 @@ def _fields(job: Job) -> dict[str, object]:
         "sync": job.sync and _format_plan(job.sync),
         "speed": format_speed(job),
         "time left": format_duration(job.time_left_s) if job.time_left_s else None,
+        "time run": _format_time_run(job),
+        "resumable": "yes" if job.spec.saves_on_sigterm else None,
         "time spent": ", ".join(f"{name} {share:.0%}" for name, share in time_shares(job.time_s)),
         "sent": format_bytes(job.sent_bytes) if job.sent_bytes else None,
         "metrics": format_metrics(job.metrics),

@@ -25,6 +25,7 @@ from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
 from shoal.service.coordinator.rounds.staleness import Alarm
 from shoal.service.coordinator.status import block_status, training_status
+from shoal.service.coordinator.time_limit import TimeLimit
 from shoal.service.coordinator.training import TrainingController
 from shoal.storage.checkpoints import Manifest
 
@@ -59,7 +60,9 @@ class Attempt:
         self._has_gpus = bool(settings.spec.workers.gpus)
         self._overdue = OverdueBlocks(settings.spec.hang_after_s)
         self._failures = BlockFailures(clock, settings.silence_s, self._has_gpus, self._overdue)
-        self._script = None if settings.newest_checkpoint else ScriptMonitor(settings.spec, self._outbox)
+        self._limit = TimeLimit(settings.spec.time_limit_s, settings.ran_s)
+        script = ScriptMonitor(settings.spec, self._outbox, settings.last_steps)
+        self._script = None if settings.newest_checkpoint else script
         """None once the job is known to have a session."""
 
     # Workers.
@@ -188,7 +191,7 @@ class Attempt:
                 self._event("warning", text)
             case s.Exited():
                 self._failures.command_exited(block, rank, message)
-                if block.out is None and len(block.exits) == block.size:
+                if (block.out is None and len(block.exits) == block.size) or block.outran_interruption:
                     self._finished_without_loop(block)
             case s.Closing(error):
                 supervisor.note_closing(message, has_gpus=self._has_gpus, training=block.entered_loop)
@@ -231,7 +234,7 @@ class Attempt:
         if block.out is None and block.notice is None:
             block.notice = reason
             self._event("notice", f"Block {block.name} must leave within {seconds_left:.0f} s: {reason}")
-            self._retire(block, reason, max(seconds_left - 2, 0))
+            self._take_back(block, reason, max(seconds_left - 2, 0))
             if self._training and block in self._training.rounds.members:
                 self._training.rounds.cut_short()
 
@@ -253,6 +256,7 @@ class Attempt:
             storage_error=training.saver.error if training else None,
             records=self._outbox.after(poll.acknowledged),
             conclusion=self._conclusion(),
+            ran_s=self._limit.ran_s,
         )
 
     def _training_status(self) -> TrainingStatus | None:
@@ -277,6 +281,7 @@ class Attempt:
         now = self._clock()
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
         self._failures.check_progress(now - self._ticked_at - deaf_s)
+        self._limit.count(now - self._ticked_at, self._live)
         self._ticked_at = now
         if self._script:
             self._script.tick(deaf_s)
@@ -315,7 +320,15 @@ class Attempt:
         if block.name in self._desired.dead and not block.external_fault:
             self._failures.lose(block, self._desired.dead[block.name])
         elif block.name in self._desired.retire and not block.retiring:
-            self._retire(block, self._desired.retire[block.name], _GRACE_S)
+            self._take_back(block, self._desired.retire[block.name])
+
+    def _take_back(self, block: BlockHandle, reason: str, seconds_left: float | None = None) -> None:
+        """Retires a block whose work is not done. `seconds_left` is what its node's notice allows."""
+        should_save = self._settings.spec.saves_on_sigterm or self._limit.reason
+        if self._script and should_save and block.out is None:
+            self._script.interrupt(block, reason, seconds_left)
+        else:
+            self._retire(block, reason, _GRACE_S if seconds_left is None else seconds_left)
 
     def _retire(self, block: BlockHandle, reason: str, grace_s: float) -> None:
         """A member leaves at the next round boundary. Any other block has nothing to hand over."""
@@ -336,6 +349,11 @@ class Attempt:
         for block in [block for block in self._live if block.ended]:
             self._live.remove(block)
             self._note_ended(block)
+        if reason := self._limit.reason:
+            for block in self._live:
+                self._limit.end_code_after_loop(block)
+                if not block.retiring:
+                    self._take_back(block, reason)
         training = self._training
         if training and (self._outcome is None or (self._outcome == "succeeded" and training.finishing)):
             for block in [] if training.finishing else training.copying.stranded:

@@ -123,6 +123,8 @@ class BlockHandle:
     """A fault that was seen while its commands were running."""
     stopping: bool = False
     """Its script has no session, and has been told to stop by SIGTERM. Dying of that is finishing."""
+    interrupted: bool = False
+    """Its script has no session, and has been told by SIGTERM to save and go. No exit status then counts."""
     terminate_at: float | None = None
     cost_s: float | None = 0
     """How long the others waited in the round that it left. None until that round is over."""
@@ -190,6 +192,18 @@ class BlockHandle:
         self.out, self.stopping = "finishing", True
         self.terminate(grace_s, spare_outputs=True)
 
+    @property
+    def outran_interruption(self) -> bool:
+        """Whether its script succeeded by itself before the signal. A node under notice sends its own."""
+        exits = [self.supervisors[rank].exit for rank in self.exits]
+        unaided = exits == [Exited(0, terminated=False)] * self.size
+        return self.interrupted and unaided and not (self.notice or self.external_fault)
+
+    def interrupt(self, reason: str, grace_s: float) -> None:
+        """A script whose node is going away has no time to finish a file first."""
+        self.out, self.reason, self.retiring, self.interrupted = "dismissed", reason, reason, True
+        self.terminate(grace_s, spare_outputs=self.notice is None, expects_save=True)
+
     def finish(self) -> None:
         """Notes that its scripts have only the code after the loop left to run."""
         self.out = "finishing"
@@ -223,11 +237,11 @@ class BlockHandle:
         for worker in self.workers.values():
             worker.hang_up()
 
-    def terminate(self, grace_s: float, *, spare_outputs: bool = False) -> None:
+    def terminate(self, grace_s: float, *, spare_outputs: bool = False, expects_save: bool = False) -> None:
         self.terminate_at = None
         for supervisor in self.supervisors.values():
             if supervisor.exit is None:
-                supervisor.send(Terminate(grace_s, spare_outputs))
+                supervisor.send(Terminate(grace_s, spare_outputs, expects_save))
 
     def note_exit(self, rank: int, exit: Exited) -> None:
         self.supervisors[rank].exit = exit

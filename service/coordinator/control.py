@@ -25,6 +25,10 @@ class AttemptSettings(BaseModel):
     """The newest checkpoint that earlier attempts left, and that training can resume from."""
     best_value: float | None = None
     """The metric's value in the best checkpoint of earlier attempts."""
+    ran_s: float = 0
+    """How long earlier attempts have run."""
+    last_steps: dict[str, int] = {}
+    """Where earlier attempts left each curve of a resumable job."""
 
 
 @dataclass(frozen=True)
@@ -213,6 +217,8 @@ class Status:
     records: Records
     conclusion: str | None = None
     """Why training is over, in sentences for the reason of a job that succeeds."""
+    ran_s: float = 0
+    """For how long some block has had its commands or pip running, in this attempt and the earlier ones."""
 
 
 _DECODER: Decoder[Status] = Decoder(Status)

@@ -100,6 +100,8 @@ class Terminate:
     grace_s: float
     spare_outputs: bool = False
     """First let the command finish any output file that it is in the middle of, for another such period."""
+    expects_save: bool = False
+    """The script's work is cut short, and the job is warned if it then saves nothing."""
 
 
 FromSupervisor = Supervising | Started | Heartbeat | Printed | Reported | Noticed | Warned | Exited | Closing

@@ -57,6 +57,8 @@ def request(job_id: str, spec: JobSpec) -> schedulers.Job:
         per_block=spec.size.per_replica if spec.workers.sharded else spec.size.per_block,
         sharded=spec.workers.sharded,
         elastic=spec.elastic,
+        resumable=spec.saves_on_sigterm,
+        time_limit_s=spec.time_limit_s,
         gpu_type=spec.workers.gpu_type,
         labels=spec.workers.node_labels,
         allow_spot=spec.workers.spot,

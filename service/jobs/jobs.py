@@ -19,7 +19,7 @@ from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, Submitted, find_job, find_submitted, sha256
-from shoal.service.jobs import admission, spec_warnings, submission
+from shoal.service.jobs import admission, earlier_runs, spec_warnings, submission
 from shoal.spec import JobSpec, Workers
 from shoal.wire import JobState
 
@@ -107,6 +107,7 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
         require_open(job, "changed")
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
+            earlier_runs.refresh(session, job.fingerprint, [job])
             size = f"between {workers.min} and {workers.max}" if workers.min < workers.max else workers.min
             blocks = f", in blocks of {workers.per_replica}," if workers.sharded else ""
             _record_update(session, caller, job, f"Workers set to {size}{blocks} by {caller.name}.")

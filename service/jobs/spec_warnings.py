@@ -20,6 +20,11 @@ def find(spec: JobSpec) -> list[str]:
 
 def _about_fixed_size(spec: JobSpec) -> Iterator[str]:
     if spec.elastic:
+        if spec.resumable:
+            yield (
+                "`resumable` does nothing in an elastic job, whose workers can be taken back already. "
+                "For a script without a Loop, set `elastic: false`."
+            )
         return
     if spec.command and not spec.workers.sharded:  # A recipe has a Loop, and `sharded` is for one.
         for name in _changed(spec, *_NEED_A_LOOP):

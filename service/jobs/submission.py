@@ -17,7 +17,7 @@ from shoal.service.db.database import insert_many, retry_if_raced
 from shoal.service.db.job_state import AWAITING_PLAN
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
-from shoal.service.jobs import admission, spec_warnings, starting_weights
+from shoal.service.jobs import admission, earlier_runs, spec_warnings, starting_weights
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 
@@ -134,10 +134,12 @@ def _admit(session: Session, request: JobRequest, checker: admission.Checker, mo
 def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
     queued = {"state": JobState.QUEUED, "reason": AWAITING_PLAN, "submitted_at": now, "wanted_at": now}
     programs = {job.id: admission.fingerprint(job.spec) for job in jobs}
+    run_s = earlier_runs.for_new_jobs(session, {job.id: job.spec for job in jobs}, programs)
     rows = [
         queued
         | {"id": job.id, "tenant": job.spec.tenant, "name": job.name, "spec": job.spec}
         | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
+        | {"earlier_run_s": run_s[job.id]}
         for job in jobs
     ]
     insert_many(session, tables.Job, rows)

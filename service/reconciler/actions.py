@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from shoal import placeholders
 from shoal.service.active.rows import ActiveRows
@@ -88,4 +88,12 @@ def _attempt_settings(rows: ActiveRows, job: tables.Job, storage: str) -> Attemp
         storage=storage,
         newest_checkpoint=latest.name if latest else None,
         best_value=best.metrics[goal.metric] if best and goal else None,
+        ran_s=job.ran_s,
+        last_steps=_last_steps(rows, job) if job.spec.saves_on_sigterm and job.metrics else {},
     )
+
+
+def _last_steps(rows: ActiveRows, job: tables.Job) -> dict[str, int]:
+    point = tables.MetricPoint
+    query = select(point.name, func.max(point.samples)).filter_by(job_id=job.id, rolled_back=False)
+    return dict(rows.session.execute(query.group_by(point.name)).all())

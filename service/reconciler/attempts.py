@@ -1,9 +1,11 @@
-"""Ends each attempt that has an outcome, has lost its coordinator, or is no longer wanted."""
+"""Ends each attempt that has an outcome, has lost its coordinator, is out of time, or is not wanted."""
 
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Status
 from shoal.service.coordinator.plain_script.monitor import FINISHED
+from shoal.service.coordinator.time_limit import describe_limit
 from shoal.service.db import tables
+from shoal.service.jobs import earlier_runs
 from shoal.service.reconciler import backoff, diagnosis, hardware_faults
 from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import ClusterView
@@ -32,7 +34,11 @@ def _end_if_over(rows: ActiveRows, job: tables.Job, view: ClusterView | None, po
         rows.add_event(job, "lost", f"Attempt {attempt.number} ended: {reason}.")
         backoff.count_job_loss(rows, job, reason, rows.assignments(job))
         rows.end_attempt(job, "lost")
-    if job.wanted != "run" and not job.state.final:
+    if job.state.final:
+        return
+    if job.out_of_time and job.wanted != "cancel":
+        _time_out(rows, job, all_stored=status is not None)
+    elif job.wanted != "run":
         _pause_or_cancel(rows, job, all_stored=status is not None)
 
 
@@ -56,6 +62,7 @@ def _record_outcome(rows: ActiveRows, job: tables.Job, status: Status) -> None:
         reason = f"Stopped early: {job.stopped_early}." if job.stopped_early else FINISHED
         reason = "The check passed." if job.spec.check else status.conclusion or reason
         rows.set_state(job, JobState.SUCCEEDED, reason)
+        earlier_runs.refresh(rows.session, job.fingerprint, rows.jobs.values())
         return
     reason, retries = diagnosis.diagnose(status.error or "", job.spec.retries)
     _fail_or_retry(rows, job, reason, status.error, retries)
@@ -63,10 +70,23 @@ def _record_outcome(rows: ActiveRows, job: tables.Job, status: Status) -> None:
 
 def _fail_or_retry(rows: ActiveRows, job: tables.Job, reason: str, error: str | None, retries: int) -> None:
     job.error, job.failures, job.faults = error, job.failures + 1, []
-    if job.failures > retries:
+    if job.failures > retries or job.out_of_time:
         rows.set_state(job, JobState.FAILED, reason)
     else:
         rows.add_event(job, "retry", f"Retry {job.failures} of {retries}. {reason}")
+
+
+def _time_out(rows: ActiveRows, job: tables.Job, *, all_stored: bool) -> None:
+    """The coordinator has begun to retire the blocks. Doing so here too puts a deadline on that."""
+    limit = describe_limit(job.spec.time_limit_s or 0)
+    for assignment in rows.assignments(job):
+        rows.retire(assignment, f"the job has reached {limit}")
+    if job.id in rows.attempts:
+        if rows.assignments(job) or not all_stored:
+            return
+        rows.end_attempt(job, "timed out")
+    job.error = None  # That of an earlier attempt is not why it has ended.
+    rows.set_state(job, JobState.FAILED, f"It reached {limit} (`time_limit_s`) before it had finished.")
 
 
 def _pause_or_cancel(rows: ActiveRows, job: tables.Job, *, all_stored: bool) -> None:

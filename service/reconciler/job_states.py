@@ -47,6 +47,8 @@ def _state_and_reason(
         planned = f"{planned} {mismatch.message}"
     if silent and assignments:
         return JobState.STARTING, _SILENT
+    if job.out_of_time:
+        return job.state, "It has reached its time limit, and is stopping."
     if workers and holding and workers < job.spec.size.min:
         return JobState.STARTING, f"Training is {holding}. {planned}"
     if workers:

@@ -53,6 +53,7 @@ def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Sta
         rows.forbid_growth(job)  # A new block could not talk to this coordinator either.
     if status := poll.status if poll.after == attempt.acknowledged else None:
         records.store(rows, job, attempt, status.records)
+        job.ran_s = max(job.ran_s, status.ran_s)
         if status.training:
             job.training = to_stored.training(status.training, job.training)
         attempt.storage_error, attempt.concluding = status.storage_error, _is_concluding(status)
@@ -84,9 +85,9 @@ def _record_block_status(
     assignment.working = status.working and assignment.phase != "dead"
     if assignment.working and assignment.working_at is None:
         assignment.working_at, assignment.samples_at_start = rows.now, job.samples
-    if status.state == "training" and assignment.launched_at:
-        took_s, assignment.launched_at = rows.now - assignment.launched_at, None
-        job.start_cost_s = (min(took_s, START_DEADLINE_S) + (job.start_cost_s or took_s)) / 2
+        if job.spec.saves_on_sigterm and job.started_at is not None:
+            rows.add_event(job, "resumed", f"Resumed on block {assignment.name}, with its stored outputs.")
+    _measure_costs(rows, job, assignment, status)
     if status.ending == "lost":
         if status.fault and assignment.phase != "dead":
             hardware_faults.record(rows, job, assignment, status.fault)
@@ -97,6 +98,18 @@ def _record_block_status(
         rows.end_assignment(assignment, keep_block=assignment.phase != "dead")
     elif status.notice:
         rows.retire(assignment, status.notice)
+
+
+def _measure_costs(
+    rows: ActiveRows, job: tables.Job, assignment: tables.Assignment, status: BlockStatus
+) -> None:
+    resumable = job.spec.saves_on_sigterm
+    if assignment.launched_at and (status.state == "training" or (resumable and status.working)):
+        took_s, assignment.launched_at = rows.now - assignment.launched_at, None
+        job.start_cost_s = (min(took_s, START_DEADLINE_S) + (job.start_cost_s or took_s)) / 2
+    if resumable and (assignment.phase, status.state, status.ending) == ("retiring", "ended", "retired"):
+        took_s = min(rows.now - assignment.phase_at, RETIRE_DEADLINE_S)
+        job.stop_cost_s = (took_s + (job.stop_cost_s or took_s)) / 2
 
 
 def _enforce_deadlines(rows: ActiveRows, assignment: tables.Assignment, poll: PollResult) -> None:
@@ -125,7 +138,10 @@ def _enforce_retirement(rows: ActiveRows, assignment: tables.Assignment, waited_
         assignment.phase_at = rows.now  # Its time starts when storage is back.
         return
     saving = is_last and job.training is not None and job.training.holding is not None
-    deadline_s = SAVE_DEADLINE_S if saving else RETIRE_DEADLINE_S
+    has_loop = job.training is not None and job.unit == "samples"
+    # Its script is killed when its grace period ends, so a long wait is for its outputs to be stored.
+    storing = assignment.reported_state == "ending" and job.spec.saves_on_sigterm and not has_loop
+    deadline_s = SAVE_DEADLINE_S if saving or storing else RETIRE_DEADLINE_S
     if waited_s > deadline_s:
         rows.kill(assignment, f"it did not retire within {deadline_s} s")
 

@@ -55,10 +55,12 @@ def _job(
     job = replace(
         job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, timings=timings
     )
+    job = replace(job, ran_s=row.ran_s, earlier_run_s=row.earlier_run_s)
     if avoided := hardware_faults.avoided_by(rows, row, job):
         job = replace(job, avoided=avoided)
     if row.start_cost_s is not None:
-        restart_s = row.start_cost_s + _SAVE_AND_RESTORE_S
+        # Nothing shows when a script has loaded its state, so that is taken to last as long as saving it.
+        restart_s = row.start_cost_s + max(_SAVE_AND_RESTORE_S, 2 * (row.stop_cost_s or 0))
         job = replace(job, costs=schedulers.MoveCosts(start_s=row.start_cost_s, restart_s=restart_s))
     may_grow = rows.may_grow(row)
     return _with_reports(_with_bounds(_resharded(job, may_grow), row, may_grow=may_grow), row, curves)

@@ -107,6 +107,8 @@ def _about_winner(goal: Search, place: ranking.Place, job: tables.Job) -> list[s
         sentences.append(f"Its settings have the best mean, {place.mean:.4g}{spread} over {seeds}.")
         if place.spread == 0:
             sentences.append(f"Each seed gave the same value: check that the script uses {SEED}.")
+    if job.timed_out:
+        sentences.append("It reached its time limit before it had finished.")
     if job.unit == "steps":  # No checkpoint holds such a script's weights, so its own files have to do.
         if (last := job.metrics.get(goal.metric or "", value)) != value:
             sentences.append(f"Its last value was {last:.4g}, and its files are as the script left them.")

@@ -32,7 +32,10 @@ def read(session: Session, search: tables.Search, row: tables.Trial, job: tables
         best = row.value if is_unchanged else best_value(session, goal, [job.id])
         candidates = [one for one in (value, best) if one is not None and math.isfinite(one)]
         value = max(candidates, key=goal.score, default=math.nan)
-    counts = math.isfinite(value) and job.state not in (JobState.FAILED, JobState.CANCELLED)
+    # What a trial has reached within its time limit is a result, like that of one that was stopped early.
+    counts = math.isfinite(value) and (
+        job.timed_out or job.state not in (JobState.FAILED, JobState.CANCELLED)
+    )
     row.value = value if counts else None
 
 

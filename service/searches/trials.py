@@ -37,7 +37,8 @@ class Trial(NamedTuple):
 
     @property
     def crashed(self) -> bool:
-        return self.job.state in (JobState.FAILED, JobState.CANCELLED) and not self.diverged
+        has_result = self.diverged or self.job.timed_out
+        return self.job.state in (JobState.FAILED, JobState.CANCELLED) and not has_result
 
     def lacks_a_loop(self, goal: Search) -> bool:
         """Until it reports, the spec has to tell: a fixed size or a job array suggests no Loop."""

@@ -47,6 +47,7 @@ class FakeCoordinator:
         self.blocks = {}
         self.spool = Outbox(time.time)
         self.answers = self.obeys = True
+        self.ran_s = settings.ran_s
         self.desired = self.training = self.outcome = self.error = self.conclusion = None
 
     def poll(self, request):
@@ -61,7 +62,7 @@ class FakeCoordinator:
         records = self.spool.after(request.acknowledged)
         blocks = list(self.blocks.values())
         return Status(
-            self.outcome, self.error, blocks, self.training, None, records, conclusion=self.conclusion
+            self.outcome, self.error, blocks, self.training, None, records, self.conclusion, self.ran_s
         )
 
     def admit(self, name, size):

@@ -76,6 +76,12 @@ def run(
     torchrun_env: Annotated[
         bool, typer.Option(help="Whether to set RANK, WORLD_SIZE and torchrun's other variables.")
     ] = True,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Stop the job once it has run for this long.")
+    ] = None,
+    resumable: Annotated[
+        bool, typer.Option("--resumable", help="The script saves on SIGTERM, and may be stopped for others.")
+    ] = False,
     settings: Settings = None,
     tenant: Tenant = None,
     wait: Wait = True,
@@ -86,8 +92,8 @@ def run(
     """Run a command in a copy of this folder, as torchrun would."""
     line = _command_line(command)
     size = _size(workers, per_block, elastic=elastic, sharded=sharded)
-    fields = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
-    fields["torchrun_env"] = torchrun_env
+    fields: dict[str, object] = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
+    fields |= {"torchrun_env": torchrun_env, "time_limit_s": time_limit, "resumable": resumable}
     spec = _revised(read_spec(json.dumps(fields).encode()), settings, tenant)
     _launch(spec, Path(), wait, dry_run, check, as_json)
 

@@ -1,13 +1,18 @@
 """Follows a script that has no session, and ends it by SIGTERM when it should stop or has hung."""
 
+from collections.abc import Mapping
+
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.control import Event, TrainingStatus
 from shoal.service.coordinator.outbox import Outbox
+from shoal.service.coordinator.plain_script.counts import ContinuedCounts
 from shoal.service.coordinator.plain_script.run import ScriptRun
 from shoal.service.coordinator.supervision import ScriptReport
 from shoal.spec import JobSpec
 
 STOP_GRACE_S = 20.0
+SAVE_GRACE_S = 60.0
+"""For a resumable script, which may finish its step first, and then writes all its state."""
 FINISHED = "The script finished."
 """The conclusion of a script that no signal has cut short."""
 HUNG = "The script hangs"
@@ -18,8 +23,9 @@ _DEFAULT_HANG_S = JobSpec.model_fields["hang_after_s"].default
 class ScriptMonitor:
     """It does nothing until the script has reported, since only that shows that the script trains."""
 
-    def __init__(self, spec: JobSpec, outbox: Outbox) -> None:
+    def __init__(self, spec: JobSpec, outbox: Outbox, last_steps: Mapping[str, int]) -> None:
         self._spec = spec
+        self._counts = ContinuedCounts(last_steps)
         self._outbox, self._clock = outbox, outbox.clock
         self._run: ScriptRun | None = None
         self._stop_reason = ""
@@ -42,9 +48,13 @@ class ScriptMonitor:
         run = self._run
         if run is None or (block not in run.blocks and all(other.out for other in run.blocks)):
             self.record_everything()
-            run = self._run = ScriptRun(self._spec.stop, self._outbox)
+            earlier = run if self._spec.saves_on_sigterm else None
+            run = self._run = ScriptRun(self._spec.stop, self._outbox, earlier)
+            self._counts.begin_run()
             self._active_at = self._clock()
         self.note_activity()
+        if self._spec.saves_on_sigterm:
+            reports = [self._counts.shifted(report) for report in reports]
         run.note(block, rank, reports)
 
     def note_activity(self) -> None:
@@ -61,6 +71,8 @@ class ScriptMonitor:
     def note_ended(self, block: BlockHandle) -> None:
         if self._run and all(other.ended for other in self._run.blocks):
             self.record_everything()
+        if block.interrupted and block.out == "dismissed":
+            self._warn_of_failed_save(block)
         rule, names = self._spec.stop, self._run.names if self._run else []
         if rule and rule.metric not in names and block.ending() == "finished":
             reported = ", ".join(names[:20]) or "nothing"
@@ -88,6 +100,13 @@ class ScriptMonitor:
             if block.out is None:
                 block.stop(STOP_GRACE_S)
 
+    def interrupt(self, block: BlockHandle, reason: str, seconds_left: float | None = None) -> None:
+        """Has the script save and exit before its work is done. `seconds_left` is its node's notice."""
+        usual_s = SAVE_GRACE_S if self._spec.saves_on_sigterm else STOP_GRACE_S
+        grace_s = usual_s if seconds_left is None else seconds_left
+        self._event("stopping", f"The script is stopped by SIGTERM, with {grace_s:.0f} s to save: {reason}")
+        block.interrupt(reason, grace_s)
+
     def check_for_hang(self) -> str | None:
         """Flags a long silence. Returns the job's error if its spec has set a limit, and so ends it."""
         if self._run is None or self._flagged or all(block.out for block in self._run.blocks):
@@ -103,6 +122,17 @@ class ScriptMonitor:
             "hang", f"The script has {silence}. It is {'sent SIGTERM' if chosen else 'left running'}."
         )
         return f"{HUNG}: it has {silence}, which is its `hang_after_s`." if chosen else None
+
+    def _warn_of_failed_save(self, block: BlockHandle) -> None:
+        for rank, supervisor in block.supervisors.items():
+            if supervisor.raised_own_error:
+                cause = f"worker {rank} raised {(supervisor.error or '').splitlines()[-1]:.300}"
+            elif block.external_fault or not supervisor.outputs_stored:
+                cause = "its outputs could not all be stored"
+            else:
+                continue
+            self._event("warning", f"What the script saved when it was stopped may be incomplete: {cause}")
+            return
 
     def _event(self, kind: str, message: str) -> None:
         self._outbox.add(Event(self._clock(), kind, message, self._run.progress.done if self._run else 0))

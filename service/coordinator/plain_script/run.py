@@ -20,16 +20,22 @@ _TIMING_EVERY_S = 5.0
 
 
 class ScriptRun:
-    """Records the script's curves, judges them by the stop rule, and times its steps for the scheduler."""
+    """Records the script's curves, judges them by the stop rule, and times its steps for the scheduler.
 
-    def __init__(self, rule: StopRule | None, outbox: Outbox) -> None:
+    `earlier` is the run that it resumes, whose best value and patience it takes over.
+    """
+
+    def __init__(self, rule: StopRule | None, outbox: Outbox, earlier: "ScriptRun | None" = None) -> None:
         self._rule = rule
         self._outbox, self._clock = outbox, outbox.clock
         self.blocks: list[BlockHandle] = []
         """Those that have reported."""
         self.progress = ScriptProgress()
-        self.verdicts = Verdicts()
-        self._values_judged = 0
+        # A verdict that came after the earlier run's SIGTERM is reached again by the next value.
+        self.verdicts: Verdicts = replace(earlier.verdicts, stop_reason=None) if earlier else Verdicts()
+        self._values_judged: int = earlier._values_judged if earlier else 0
+        self._judged_step: int = earlier._judged_step if earlier else -1
+        self._resumes = earlier is not None
         self._curves: dict[str, ScriptCurve] = {}
         self._reported_directly: set[str] = set()
         self._warned_of_going_back = False
@@ -104,7 +110,9 @@ class ScriptRun:
         self._outbox.add(Event(self._clock(), "warning", message, self.progress.done))
 
     def _judge(self, rule: StopRule, recorded: MetricPoint, point: Point) -> None:
-        if point.rewinds and not self.verdicts.stop_reason:
+        carries_on = self._resumes and point.step > self._judged_step
+        self._resumes, self._judged_step = False, point.step
+        if point.rewinds and not (carries_on or self.verdicts.stop_reason):
             self.verdicts = Verdicts()
         # The rule ignores a value at position 0, which for a script is its first epoch's.
         self._values_judged += 1

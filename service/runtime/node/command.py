@@ -21,6 +21,8 @@ _SHELL_SYNTAX = re.compile(r"[|&;<>()$`\\*?\[\]{}#~!\n]")
 _RESCAN_S = 2.0
 _FREEZE_S = 1.0
 """A process stops only once its present system call is over."""
+_LOADER = "pt_data_worker"
+"""The name that torch gives to the processes of a `DataLoader`."""
 
 
 def python_arguments(command: str) -> list[str] | None:
@@ -96,7 +98,8 @@ class Command:
         return not running or any(_was_sent_sigkill(process.pid) for process in self._family)
 
     def is_gone(self) -> bool:
-        return all(_status(process) == psutil.STATUS_ZOMBIE for process in self._family)
+        """Whether nothing is left of it but loaders, which have nothing to save."""
+        return all(_status(one) == psutil.STATUS_ZOMBIE or _is_loader(one) for one in self._family)
 
     def files_open_for_writing(self) -> set[Path]:
         """Only Linux tells a file's mode. Elsewhere every open file counts."""
@@ -118,6 +121,18 @@ class Command:
             yield
         finally:
             self.signal(signal.SIGCONT)
+
+    def terminate(self) -> None:
+        """Sends SIGTERM to all but its loaders, whose death raises an error in a script that is saving."""
+        self._scan()
+        if not any(map(_is_loader, self._family)):
+            self.signal(signal.SIGTERM)
+            return
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                belongs = process in self._family or os.getpgid(process.pid) == self.pid
+                if belongs and not _is_loader(process):
+                    process.terminate()
 
     def signal(self, number: int) -> None:
         """Signals the group, and the descendants that have left it."""
@@ -142,6 +157,13 @@ def _status(process: psutil.Process) -> str:
         return process.status()
     except psutil.Error:
         return psutil.STATUS_ZOMBIE
+
+
+def _is_loader(process: psutil.Process) -> bool:
+    try:
+        return process.name() == _LOADER
+    except psutil.Error:
+        return False
 
 
 def _was_sent_sigkill(pid: int) -> bool:

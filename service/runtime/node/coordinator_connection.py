@@ -39,7 +39,9 @@ class CoordinatorConnection:
     def __init__(self, address: str, hello: Supervising, command: Command | None) -> None:
         self.kill_at_s: float | None = None
         self.stopped_early = False
-        """Whether the command was told to end because its training should, and not to make way."""
+        """Whether the command was told to end because its training should, or to save and make way."""
+        self.asked_to_save_at: float | None = None
+        """When the command was told to end before its work was done, by the clock of files."""
         self.output_roots: Callable[[], list[Path]] = list
         self._command = command
         self._memory_kills = MemoryKills()
@@ -99,7 +101,9 @@ class CoordinatorConnection:
     def _listen(self) -> None:
         with suppress(OSError, ValueError):
             while True:
-                if (order := self._channel.receive()).spare_outputs:
+                if (order := self._channel.receive()).expects_save:
+                    self.asked_to_save_at = time.time()
+                if order.spare_outputs:
                     self.stopped_early = True
                     threading.Thread(
                         target=self._terminate_between_writes, args=[order.grace_s], daemon=True
@@ -135,7 +139,7 @@ class CoordinatorConnection:
         if (command := self._command) is None:
             return
         if first and grace_s > 0:
-            command.signal(signal.SIGTERM)
+            command.terminate()
         timer = threading.Timer(grace_s, self.kill_command)
         timer.daemon = True
         timer.start()

@@ -161,11 +161,12 @@ class Supervisor:
             script = _state_after(exit, command, connection.kill_at_s)
             last_lines = self._kill_leftovers(connection, relay)
         # A search's poor trials are stopped too, but nobody misses their models.
-        if connection.stopped_early and assignment.spec.stop and self._placement.rank == 0:
+        asked_at = connection.asked_to_save_at if exit.terminated else None
+        if connection.stopped_early and assignment.spec.stop and self._placement.rank == 0 and not asked_at:
             warn_if_nothing_saved(output.own_files, connection.warn)
         error = error_in(last_lines, signalled=exit.code < 0) if exit.code else None
         try:
-            for warning in workspace.store_output(script, connection.is_up):
+            for warning in workspace.store_output(script, connection.is_up, asked_at):
                 connection.warn(warning)
         except OSError as failure:
             connection.finish(

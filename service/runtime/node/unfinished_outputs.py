@@ -1,11 +1,12 @@
 """What SIGTERM can cost a script: a model that is half written, or one that it never came to save."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 _RECENT_S = 2.0
+_FILE_CLOCK_LAG_S = 0.02
 _APPENDED_RECORDS = ("tfevents", ".wandb")
 """Marks in the names of binary files that are open all the time, and are readable wherever they end."""
 
@@ -23,6 +24,18 @@ def warn_if_nothing_saved(outputs: Callable[[], Iterable[str]], warn: Callable[[
                 "The script was stopped before it had saved anything that is kept. Have it save its model "
                 "whenever it reports or gets SIGTERM, in ./output or under the spec's `outputs`."
             )
+
+
+def unsaved_warning(outputs: Callable[[], Mapping[str, Path]], asked_at: float) -> str | None:
+    """Says so if no output has been written since the script was asked to save."""
+    with suppress(OSError):
+        written_at = (path.stat().st_mtime for name, path in outputs().items() if not _is_appended(name))
+        if max(written_at, default=0) < asked_at - _FILE_CLOCK_LAG_S:
+            return (
+                "The script saved nothing when it was stopped, so its work since any earlier save is lost. "
+                "Have it save when it gets SIGTERM, in ./output or under the spec's `outputs`."
+            )
+    return None
 
 
 def _is_appended(name: str) -> bool:

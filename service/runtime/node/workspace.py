@@ -17,6 +17,7 @@ from shoal.service.runtime.node.environment import WorkerPlacement, command_envi
 from shoal.service.runtime.node.output_keeper import FolderWriter
 from shoal.service.runtime.node.packages import Packages
 from shoal.service.runtime.node.scripts import mend_line_ends
+from shoal.service.runtime.node.unfinished_outputs import unsaved_warning
 from shoal.storage.output_folder import OutputFolder
 from shoal.storage.output_folder.storing import ScriptState
 from shoal.storage.stores import Storage, upload_key
@@ -87,7 +88,9 @@ class Workspace:
         outside = [entry for entry in given if not Path(entry).resolve().is_relative_to(self.cwd.resolve())]
         return [*outside, str(self.packages.site_packages)] if self.packages else outside
 
-    def store_output(self, script: ScriptState, still_wanted: Callable[[], bool]) -> list[str]:
+    def store_output(
+        self, script: ScriptState, still_wanted: Callable[[], bool], asked_to_save_at: float | None
+    ) -> list[str]:
         """Of the workers that share a folder, the last to end stores it, since its files are then whole."""
         if not (self._writer and self._writer.leave()):
             return []
@@ -97,7 +100,9 @@ class Workspace:
         # A script often saves on rank 0 alone, and a check ends before the script would save.
         should_have_saved = script == "succeeded" and 0 in self._placement.local_ranks and not spec.check
         missing = output.missing_warning(spec.outputs) if should_have_saved else None
-        return [*warnings, *filter(None, [missing, output.discard_warning(spec.outputs)])]
+        asked_at = asked_to_save_at if 0 in self._placement.local_ranks else None
+        unsaved = unsaved_warning(output.own_files, asked_at) if asked_at else None
+        return [*warnings, *filter(None, [missing, unsaved, output.discard_warning(spec.outputs)])]
 
     def remove(self) -> None:
         """Removes this worker's folder. The shared one may be in use, and stays until the next assignment."""
@@ -117,7 +122,9 @@ class Workspace:
             mend_line_ends(self.assignment.spec.command or "", unpacking)
         spec = self.assignment.spec
         may_lead = self._placement.rank == 0 or spec.workers.sharded
-        self._output_folder(unpacking).lay_out(self.assignment.attempt, may_lead=may_lead, kept=spec.outputs)
+        self._output_folder(unpacking).lay_out(
+            self.assignment.attempt, may_lead=may_lead, kept=spec.outputs, resumable=spec.saves_on_sigterm
+        )
         unpacking.rename(self.cwd)
 
     def _output_folder(self, code: Path) -> OutputFolder:

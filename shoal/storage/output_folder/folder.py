@@ -121,7 +121,9 @@ class OutputFolder:
 
     # For the supervisor.
 
-    def lay_out(self, attempt: int, *, may_lead: bool, kept: Iterable[str] = ()) -> None:
+    def lay_out(
+        self, attempt: int, *, may_lead: bool, kept: Iterable[str] = (), resumable: bool = False
+    ) -> None:
         """Prepares the folder before the command starts. It may hold files that came with the upload.
 
         The other kept paths are not made, since a script may insist on making its folder itself.
@@ -137,7 +139,7 @@ class OutputFolder:
             # A worker that joins a leader should not wait for files. It gets them if it takes over.
             if claim is None or (may_lead and claim.attempt != attempt):
                 self._fetch(stored, fresh)
-            index.kept, index.attempt = fresh.kept, attempt
+            index.kept, index.attempt, index.resumable = fresh.kept, attempt, resumable
             index.synced, index.fetched = fresh.synced, fresh.fetched
 
     def roots(self) -> list[Path]:

@@ -31,6 +31,8 @@ class FolderIndex(BaseModel):
     logs: dict[str, tuple[int, int]] = {}
     """The size of each log that was being written at the last look, and a checksum of how it ended."""
     attempt: int = 0
+    resumable: bool = False
+    """The script is expected to write its saved state anew after each start."""
     has_loop: bool = False
     joined_ns: int | None = None
     """When the command made its first `Loop`."""

@@ -98,7 +98,9 @@ class StoringPass:
                 version = FileVersion(os.fstat(source.fileno()).st_size)
                 shorter = name in listing and version.size < listing[name].size
             displaces = name in listing and name in self.index.displacing
-            if (shorter or displaces) and name in self.index.fetched:
+            # The size of a saved state varies a little from one save to the next.
+            begun_again = shorter and not (self.index.resumable and 2 * version.size > listing[name].size)
+            if (begun_again or displaces) and name in self.index.fetched:
                 self._keep_beside(name, listing)
             self.files.put(name, source)
         self.index.synced[name], self.index.put[name] = version, FileVersion(version.size)

@@ -6,32 +6,12 @@ from dataclasses import replace
 import pytest
 
 from shoal import wire
-from shoal.schedulers import Plan, policy_named
 from shoal.service import cluster
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.jobs import jobs
 from shoal.service.reconciler import autoscaling
 from shoal.service.reconciler.curve_cache import DownsampledCurve
 from tests.support.cluster import ADMIN, settle, skip_ahead, submit
-
-
-class Spy:
-    """First come, first served, with the test's amendments to each job's plan."""
-
-    def __init__(self):
-        self.amendments = {}
-
-    def plan(self, snapshot):
-        self.jobs = {job.id: job for job in snapshot.jobs}
-        plans = policy_named("fifo").plan(snapshot).jobs
-        return Plan({job: replace(plan, **self.amendments) for job, plan in plans.items()})
-
-
-@pytest.fixture
-def spy(monkeypatch):
-    spy = Spy()
-    monkeypatch.setattr("shoal.service.reconciler.loop.policy_named", lambda name: spy)
-    return spy
 
 
 def test_the_policy_sees_a_jobs_budget_curves_and_speeds_and_a_rerun_inherits_the_speeds(service, spy):
