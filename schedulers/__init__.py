@@ -6,6 +6,7 @@ This package uses no Ray, torch, SQL or clock, and nothing else of Shoal that do
 
 from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
+from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.plan import Cause, JobPlan, Plan
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.resources import Quota, Resources
@@ -25,6 +26,7 @@ __all__ = [
     "POLICY_NAMES",
     "Block",
     "Cause",
+    "Holdings",
     "Job",
     "JobPlan",
     "MoveCosts",

@@ -11,7 +11,7 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.identity.auth import Caller
-from shoal.service.jobs import admission, spec_warnings, starting_weights
+from shoal.service.jobs import admission, priorities, spec_warnings, starting_weights
 from shoal.service.reconciler import snapshot
 from shoal.service.reconciler.curve_cache import CurveCache
 from shoal.service.searches import space
@@ -28,12 +28,13 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
         table: type[tables.Submitted] = tables.Search if isinstance(spec, SearchSpec) else tables.Job
         specs = space.check(spec) if isinstance(spec, SearchSpec) else [spec]
         first, *others = [checker.admit(caller, one) for one in specs]
+        priorities.check_new(session, caller, spec.tenant, max(one.priority for one in specs))
         checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
         first = starting_weights.resolve(session, first, hold=False)
         rows, curves = ActiveRows(session, now, context.limits, failures=None), CurveCache()
         curves.refresh(rows)
         situation = snapshot.take(rows, curves)
-    job = replace(scheduler_inputs.request(_ID, first), submitted_at_s=now)
+    job = replace(scheduler_inputs.request(_ID, first), submitted_at_s=now, user=caller.name)
     plan = policy_named(rows.cluster.policy).plan(replace(situation, jobs=(*situation.jobs, job))).jobs[_ID]
     start_s = now if plan.workers else plan.starts_at_s
     known = start_s is not None and abs(start_s - now) < scheduler_inputs.FARTHEST_S

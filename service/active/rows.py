@@ -122,8 +122,8 @@ class ActiveRows:
 
     # Changing jobs and their attempts.
 
-    def add_job(self, spec: JobSpec, submitter: str) -> tables.Job:
-        job = submission.add(self.session, spec, submitter, self.now)
+    def add_job(self, spec: JobSpec, submitter: str, owner: str | None) -> tables.Job:
+        job = submission.add(self.session, spec, submitter, owner, self.now)
         self.jobs, self.needs_follow_up = {**self.jobs, job.id: job}, True
         return job
 

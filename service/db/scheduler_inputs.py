@@ -77,6 +77,8 @@ def tenant(row: tables.Tenant) -> schedulers.Tenant:
         ceiling=schedulers.Quota(**row.ceiling.model_dump()),
         weight=row.weight,
         usage=row.recent_share,
+        user_ceiling=schedulers.Quota(**row.user_ceiling.model_dump()),
+        user_usage=row.user_shares,
     )
 
 

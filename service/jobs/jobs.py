@@ -19,7 +19,7 @@ from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, Submitted, find_job, find_submitted, sha256
-from shoal.service.jobs import admission, earlier_runs, spec_warnings, submission
+from shoal.service.jobs import admission, earlier_runs, priorities, spec_warnings, submission
 from shoal.spec import JobSpec, Workers
 from shoal.wire import JobState
 
@@ -111,7 +111,8 @@ def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) 
             size = f"between {workers.min} and {workers.max}" if workers.min < workers.max else workers.min
             blocks = f", in blocks of {workers.per_replica}," if workers.sharded else ""
             _record_update(session, caller, job, f"Workers set to {size}{blocks} by {caller.name}.")
-        if change.priority not in (None, job.spec.priority):
+        if change.priority is not None and change.priority != job.spec.priority:
+            priorities.check_change(session, caller, job, change.priority)
             job.spec = _revised(job.spec, priority=change.priority)
             _record_update(session, caller, job, f"Priority set to {change.priority} by {caller.name}.")
     return describe(job)

@@ -17,7 +17,7 @@ from shoal.service.db.database import insert_many, retry_if_raced
 from shoal.service.db.job_state import AWAITING_PLAN
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
-from shoal.service.jobs import admission, earlier_runs, spec_warnings, starting_weights
+from shoal.service.jobs import admission, earlier_runs, priorities, spec_warnings, starting_weights
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 
@@ -40,6 +40,7 @@ class JobRequest:
 class _NewJob:
     spec: JobSpec
     submitter: str
+    owner: str | None
     key: str | None = None
     digest: str = ""
     id: str = field(default_factory=lambda: f"j{secrets.token_hex(5)}")
@@ -59,9 +60,9 @@ def accept(context: Context, requests: list[JobRequest]) -> Sequence[tables.Job 
         return [_accept_alone(context, request) for request in requests]
 
 
-def add(session: Session, spec: JobSpec, submitter: str, now: float) -> tables.Job:
+def add(session: Session, spec: JobSpec, submitter: str, owner: str | None, now: float) -> tables.Job:
     """Queues a job that has been admitted."""
-    job = _NewJob(spec, submitter)
+    job = _NewJob(spec, submitter, owner)
     _enqueue(session, [job], now)
     # SQLite reuses the number of a job whose insertion was rolled back, and the session may still hold that.
     return session.scalars(_WITH_IDS.execution_options(populate_existing=True), {"ids": [job.id]}).one()
@@ -126,9 +127,10 @@ def _find_repeated(request: JobRequest, known: _ByKey) -> str | None:
 
 def _admit(session: Session, request: JobRequest, checker: admission.Checker, most_queued: int) -> _NewJob:
     spec = checker.admit(request.caller, request.spec)
+    priorities.check_new(session, request.caller, spec.tenant, spec.priority)
     checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
     spec = starting_weights.resolve(session, spec)
-    return _NewJob(spec, request.caller.name, request.key, request_digest(request.spec))
+    return _NewJob(spec, request.caller.name, request.caller.name, request.key, request_digest(request.spec))
 
 
 def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
@@ -139,7 +141,7 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         queued
         | {"id": job.id, "tenant": job.spec.tenant, "name": job.name, "spec": job.spec}
         | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
-        | {"earlier_run_s": run_s[job.id]}
+        | {"owner": job.owner, "earlier_run_s": run_s[job.id]}
         for job in jobs
     ]
     insert_many(session, tables.Job, rows)

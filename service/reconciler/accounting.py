@@ -1,6 +1,7 @@
 """Charges jobs and tenants for the workers that they hold. Idle blocks are charged to nobody."""
 
 from collections import defaultdict
+from functools import partial
 
 from shoal.schedulers import Resources, decayed_usage
 from shoal.service.active.rows import ActiveRows
@@ -27,19 +28,30 @@ def charge_jobs(rows: ActiveRows) -> None:
 
 
 def update_recent_shares(rows: ActiveRows, half_life_s: float) -> None:
-    """Moves each tenant's recent share of the cluster towards the share that it holds now."""
-    held: dict[str, Resources] = defaultdict(Resources)
-    for _, block in _held_blocks(rows):
-        held[block.tenant] = held[block.tenant].plus(scheduler_inputs.held_by(block))
+    """Moves each tenant's recent share of the cluster, and each of its users', towards the share held now."""
+    held: dict[str, dict[str, Resources]] = defaultdict(lambda: defaultdict(Resources))
+    for assignment, block in _held_blocks(rows):
+        by_user, user = held[block.tenant], rows.jobs[assignment.job_id].owner or ""
+        by_user[user] = by_user[user].plus(scheduler_inputs.held_by(block))
     capacity = scheduler_inputs.total(scheduler_inputs.resources(node.offer) for node in rows.nodes.values())
     for tenant in rows.tenants.values():
-        share, elapsed_s = held[tenant.name].dominant_share(capacity), rows.now - tenant.recent_share_at
+        by_user, elapsed_s = held[tenant.name], rows.now - tenant.recent_share_at
+        share = scheduler_inputs.total(by_user.values()).dominant_share(capacity)
         if elapsed_s >= _EVERY_S and (share or tenant.recent_share):
             # A tenant with no share is not kept up to date, and has held this one for a moment only.
             elapsed_s = elapsed_s if tenant.recent_share else _EVERY_S
-            recent = decayed_usage(tenant.recent_share, share, elapsed_s, half_life_s)
-            tenant.recent_share = recent if share or recent > _NEGLIGIBLE_SHARE else 0
-            tenant.recent_share_at = rows.now
+            moved = partial(_moved_towards, elapsed_s=elapsed_s, half_life_s=half_life_s)
+            tenant.recent_share, tenant.recent_share_at = moved(tenant.recent_share, share), rows.now
+            tenant.user_shares = {
+                user: recent
+                for user in sorted({*by_user, *tenant.user_shares})
+                if (recent := moved(tenant.user_shares.get(user, 0), by_user[user].dominant_share(capacity)))
+            }
+
+
+def _moved_towards(recent: float, share: float, elapsed_s: float, half_life_s: float) -> float:
+    recent = decayed_usage(recent, share, elapsed_s, half_life_s)
+    return recent if share or recent > _NEGLIGIBLE_SHARE else 0
 
 
 def _held_blocks(rows: ActiveRows) -> list[tuple[tables.Assignment, tables.Block]]:

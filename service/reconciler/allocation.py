@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from shoal.schedulers import Resources
+from shoal.schedulers import Quota, Resources
 from shoal.service.active.rows import ActiveRows
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.runtime.interface import ClusterView
@@ -73,18 +73,27 @@ def _fits(rows: ActiveRows, block: tables.Block, assignment: tables.Assignment, 
 
 
 def _make_quota(rows: ActiveRows, assignment: tables.Assignment) -> bool:
-    """Whether the tenant's ceiling allows the block now. If not, the tenant's superseded blocks are retired.
+    """Whether the tenant's ceiling and the user's allow the block now. If not, superseded blocks are retired.
 
-    The ceiling counts the blocks that are still leaving, and a job that is not elastic never has two.
+    A ceiling counts the blocks that are still leaving, and a job that is not elastic never has two.
     """
     job = rows.jobs[assignment.job_id]
     if not job.spec.elastic and len(rows.assignments(job)) > 1:
         return False
+    tenant = scheduler_inputs.tenant(rows.tenants[job.tenant])
     siblings = [one for one in rows.all_assignments() if rows.jobs[one.job_id].tenant == job.tenant]
+    own = [one for one in siblings if rows.jobs[one.job_id].owner == job.owner]
+    return _make_quota_among(rows, assignment, own, tenant.user_ceiling) and _make_quota_among(
+        rows, assignment, siblings, tenant.ceiling
+    )
+
+
+def _make_quota_among(
+    rows: ActiveRows, assignment: tables.Assignment, siblings: list[tables.Assignment], ceiling: Quota
+) -> bool:
     blocks = [rows.block_of(sibling) for sibling in siblings]
     held = scheduler_inputs.total(scheduler_inputs.held_by(block) for block in blocks if block)
-    allowance = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling.left(held)
-    if allowance.fits(_worker(rows, assignment)) >= len(assignment.nodes):
+    if ceiling.left(held).fits(_worker(rows, assignment)) >= len(assignment.nodes):
         return True
     for sibling in siblings:
         if sibling.phase == "superseded":

@@ -13,6 +13,7 @@ from shoal.schedulers import Plan, Snapshot, policy_named
 from shoal.service.active.failures import StepFailures
 from shoal.service.active.rows import ActiveRows
 from shoal.service.context import Context
+from shoal.service.jobs import owners
 from shoal.service.reconciler import (
     accounting,
     actions,
@@ -69,6 +70,7 @@ class Reconciler:
 
         with self._write_rows() as rows:
             rows.cluster.reachable = view is not None
+            owners.fill_in(rows.session, rows.jobs.values())
             polls = observing.record_reports(rows, polls)
             if view:
                 observing.record_cluster(rows, view, polls, self._settings.idle_block_s)

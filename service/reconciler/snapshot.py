@@ -55,7 +55,7 @@ def _job(
     job = replace(
         job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, timings=timings
     )
-    job = replace(job, ran_s=row.ran_s, earlier_run_s=row.earlier_run_s)
+    job = replace(job, user=row.owner or "", ran_s=row.ran_s, earlier_run_s=row.earlier_run_s)
     if avoided := hardware_faults.avoided_by(rows, row, job):
         job = replace(job, avoided=avoided)
     if row.start_cost_s is not None:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sqlalchemy import select
@@ -15,6 +15,7 @@ from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
+from shoal.service.jobs import owners
 from shoal.service.runtime.interface import Runtime
 from shoal.service.searches import outcome, repeats, rollbacks, sharing, status, trials
 from shoal.service.searches.trials import Trial
@@ -86,13 +87,14 @@ class SearchController:
     def advance(self, rows: ActiveRows, situation: Snapshot) -> bool:
         """Moves every unfinished search on, and returns whether there are any."""
         searches = sorted(rows.session.scalars(_SEARCHES), key=lambda search: search.number)
+        owners.fill_in(rows.session, searches)
         # This is a step of its own, so that a search that cannot be advanced can still stop its trials.
         asked = [search for search in searches if not search.wanted_passed_on]
         rows.for_each(asked, "pass the request on to its trials", partial(_pass_wanted_on, rows))
 
         waiting, earlier_rungs = self._waiting_for_driver(searches), self.rungs
         admitted = [search for search in searches if search.id not in waiting]
-        running = Counter(search.tenant for search in admitted if search.wanted == "run")
+        running = [search for search in admitted if search.wanted == "run"]
         trial_jobs = trials.open_job_ids(rows.session, admitted)
         other_jobs = [job for job in situation.jobs if job.id not in trial_jobs]
 
@@ -100,7 +102,7 @@ class SearchController:
             if search.id in waiting:
                 search.reason = f"Waiting for another search to end: {self._most_drivers} may run at once."
                 return None
-            max_open = _max_open_trials(rows, search, situation, other_jobs, running[search.tenant] or 1)
+            max_open = _max_open_trials(rows, search, situation, other_jobs, running)
             return self._advance(rows, search, max_open)
 
         results = rows.for_each(searches, "advance the search", step)
@@ -201,11 +203,16 @@ def _grid_settings(goal: Search, number: int) -> Settings:
 
 
 def _max_open_trials(
-    rows: ActiveRows, search: tables.Search, situation: Snapshot, jobs: list[Job], searches: int
+    rows: ActiveRows,
+    search: tables.Search,
+    situation: Snapshot,
+    jobs: list[Job],
+    running: list[tables.Search],
 ) -> int:
     spec = scheduler_inputs.with_default_gpus(search.spec, rows.cluster, rows.nodes.values())
     neighbours = [job for job in jobs if job.tenant == search.tenant]
-    request = scheduler_inputs.request(search.id, spec)
+    request = replace(scheduler_inputs.request(search.id, spec), user=search.owner or "")
+    searches = Counter(one.owner or "" for one in running if one.tenant == search.tenant)
     return sharing.max_open_trials(search.spec.search, request, situation, neighbours, searches)
 
 

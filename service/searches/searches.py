@@ -22,7 +22,7 @@ from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_submitted, sha256
-from shoal.service.jobs import admission, jobs, starting_weights, submission
+from shoal.service.jobs import admission, jobs, priorities, starting_weights, submission
 from shoal.service.searches import ranking, results, space, status, trials
 from shoal.wire import JobPatch, JobState, Page
 
@@ -114,6 +114,8 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
         if goal.trial_count < search.made:
             raise Invalid(f"trials: search {search.id} has made {goal.setting_of(search.made)} already.")
         if goal != search.spec.search:
+            if search.state.final or goal.trial_count > search.spec.search.trial_count:
+                _check_priority_of_more_trials(session, caller, search, change.priority)
             search.spec = search.spec.model_copy(update={"search": goal})
             search.ending = status.spent_budget(search, time.time())
             if search.state.final:
@@ -129,11 +131,23 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
     return get(context, caller, search_id)
 
 
+def _check_priority_of_more_trials(
+    session: Session, caller: Caller, search: tables.Search, new_priority: int | None
+) -> None:
+    """More trials are new work, although the search's priority may be an admin's, or older than the limit."""
+    if "priority" in search.spec.search.space:
+        highest = max(trial.priority for trial in space.check(search.spec))
+    else:
+        highest = search.spec.priority if new_priority is None else new_priority
+    priorities.check_new(session, caller, search.tenant, highest)
+
+
 def _set_priority(session: Session, caller: Caller, search: tables.Search, priority: int) -> set[str]:
     """Sets the priority of the trials still to come, and returns the job ids of the open ones."""
     jobs.require_open(search, "changed")
     if "priority" in search.spec.search.space:
         raise Conflict(f"Search {search.id} varies its trials' priority, so change that of each trial.")
+    priorities.check_change(session, caller, search, priority)
     search.spec = search.spec.model_copy(update={"priority": priority})
     audit.record(
         session, caller, "search.update", search.tenant, search.id, json.dumps({"priority": priority})
@@ -160,6 +174,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
         checker = admission.Checker(session)
         for trial_spec in trial_specs:
             checker.admit(caller, trial_spec)
+            priorities.check_new(session, caller, spec.tenant, trial_spec.priority)
         checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
         now, search_id = time.time(), f"s{secrets.token_hex(5)}"
         name = spec.name or spec.recipe or search_id
@@ -168,6 +183,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 id=search_id,
                 tenant=spec.tenant,
                 name=name,
+                owner=caller.name,
                 idempotency_key=key,
                 request_sha256=request,
                 submitted_at=now,

@@ -90,7 +90,7 @@ def _first_seed(spec: SearchSpec) -> int:
 
 
 def check(spec: SearchSpec) -> list[JobSpec]:
-    """Tries each listed value and each bound. Returns one of those specs for each kind of workers."""
+    """Tries each listed value and bound. Returns one of those specs for each priority and kind of workers."""
     spec = with_defaults(spec)
     search = spec.search
     check_trial_count(search)
@@ -103,13 +103,13 @@ def check(spec: SearchSpec) -> list[JobSpec]:
             raise Invalid(f"search.space: {name} is no field of a spec; write params.{name}")
         if outer := next((other for other in search.space if name.startswith(f"{other}.")), None):
             raise Invalid(f"search.space: {name} lies within {outer}, which varies too")
-    by_workers = {}
+    kinds = {}
     for probe in _probes(Space(search)):
         trial = _first_valid(spec, probe)
-        by_workers[trial.workers.model_dump_json()] = trial
-    if any(trial.workers.per_replica > 1 for trial in by_workers.values()):
+        kinds[trial.workers.model_dump_json(), trial.priority] = trial
+    if any(trial.workers.per_replica > 1 for trial in kinds.values()):
         _require_listed_sizes(search)
-    return list(by_workers.values())
+    return list(kinds.values())
 
 
 def _require_listed_sizes(search: Search) -> None:

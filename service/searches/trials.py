@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from shoal.errors import Invalid
-from shoal.schedulers import Resources
+from shoal.schedulers import Holdings
 from shoal.search_spec import Search, Settings
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
@@ -19,7 +19,7 @@ from shoal.service.tuning.protocol import Result, TrialRecord
 from shoal.wire import JobState
 
 CEILING_WAIT_S = 300
-"""How long a trial waits for its tenant's ceiling to be raised to its minimum."""
+"""How long a trial waits for a ceiling of its tenant's to be raised to its minimum."""
 
 ENDED = tables.Trial.ended.is_(True)
 
@@ -86,7 +86,7 @@ def make(rows: ActiveRows, search: tables.Search, settings: Settings) -> Trial:
     search.made += 1
     spec = spec.model_copy(update={"name": f"{search.name[:190]}-{search.made}"})
     spec = scheduler_inputs.with_default_gpus(spec, rows.cluster, rows.nodes.values())
-    job = rows.add_job(spec, f"search {search.id}")
+    job = rows.add_job(spec, f"search {search.id}", search.owner)
     row = tables.Trial(search_id=search.id, number=search.made, job_id=job.id, settings=settings)
     rows.session.add(row)
     rows.session.flush()
@@ -141,11 +141,16 @@ def verdict(goal: Search, result: Result, unit: str) -> str:
 def _enforce_ceiling(rows: ActiveRows, trial: Trial) -> None:
     row, job = trial
     request = scheduler_inputs.request(job.id, job.spec)
-    ceiling = scheduler_inputs.tenant(rows.tenants[job.tenant]).ceiling
-    if job.wanted != "run" or ceiling.left(Resources()).fits(request.worker) >= request.min_workers:
+    ceilings = Holdings({job.tenant: scheduler_inputs.tenant(rows.tenants[job.tenant])})
+    if job.wanted != "run" or ceilings.allowed(request) >= request.min_workers:
         row.over_ceiling_since = None
     elif row.over_ceiling_since is None:
         row.over_ceiling_since = rows.now
     elif rows.now - row.over_ceiling_since > CEILING_WAIT_S:
-        rows.stop_training(job, reason := "its tenant's ceiling is below its minimum")
+        which = (
+            "ceiling"
+            if ceilings.allowed_by_tenant(request) < request.min_workers
+            else "ceiling for each user"
+        )
+        rows.stop_training(job, reason := f"its tenant's {which} is below its minimum")
         ask_to(rows, job, "cancel", reason)

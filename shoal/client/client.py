@@ -342,7 +342,7 @@ class Client:
         return self._api.send(wire.Tenant, "POST", route("tenants"), tenant)
 
     def update_tenant(self, name: str, patch: wire.TenantPatch) -> wire.Tenant:
-        """Changes a tenant's guarantee, ceiling or weight."""
+        """Changes a tenant's terms."""
         return self._api.send(wire.Tenant, "PATCH", route("tenants", name), patch)
 
     def apply_tenants(self, file: access_wire.TenantsFile, *, dry_run: bool = False) -> access_wire.Applied:

@@ -216,6 +216,7 @@ def test_jobs_can_have_an_image_of_their_own():
         ("ray.workers.gpu-spot.maxNodes=1", "cannot share a ReadWriteOnce volume"),
         ("pod.serviceAccountName=shared", "jobs must not share it"),
         ("tenants[0].name=Vision", "name"),
+        ("tenants[0].name=vision,tenants[0].max_priority=-1", "minimum"),
     ],
 )
 def test_values_that_cannot_work_are_refused(setting, message):

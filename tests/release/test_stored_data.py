@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 import torch
+from sqlalchemy import select
 
 from shoal import document
 from shoal.access_wire import TenantsFile
@@ -13,6 +14,7 @@ from shoal.errors import Forbidden, Unauthorized
 from shoal.search_wire import SearchPatch
 from shoal.service.app import Service
 from shoal.service.artifacts import retention
+from shoal.service.db import tables
 from shoal.specfile import read_spec_file, validate
 from tests.release.answers import content_of, without_additions
 from tests.support.cluster import FakeCluster, scripted_service, settle
@@ -55,6 +57,19 @@ def test_reconciling_and_cleaning_up_change_no_job_search_or_model(installation)
         settle(service)
         retention.clean_up(service)
         assert_answers_as_recorded(url, service.admin_token, answers)
+
+
+def test_every_job_and_search_gets_its_owner_from_the_audit_trail(installation):
+    with Service(installation.settings, FakeCluster()) as service, service.database.read() as session:
+        submitters = {
+            entry.target: entry.actor
+            for entry in session.scalars(select(tables.AuditEntry))
+            if entry.action.endswith(".submit")
+        }
+        trials = session.scalars(select(tables.Trial))
+        submitters |= {trial.job_id: submitters[trial.search_id] for trial in trials}
+        rows = [*session.scalars(select(tables.Job)), *session.scalars(select(tables.Search))]
+        assert {row.id: row.owner for row in rows} == submitters
 
 
 def test_tokens_keep_their_roles(installation):

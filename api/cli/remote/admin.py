@@ -30,6 +30,13 @@ Ceiling = Annotated[
     typer.Option(metavar="RESOURCE=N", help="The most that it may hold; gpus=null lifts one."),
 ]
 Weight = Annotated[float | None, typer.Option(help="Its share of what guarantees leave over.")]
+UserCeiling = Annotated[
+    list[str] | None,
+    typer.Option(metavar="RESOURCE=N", help="The most that any one of its users may hold."),
+]
+MaxPriority = Annotated[
+    str | None, typer.Option(metavar="N", help="The highest priority that a member may set; null lifts it.")
+]
 Moment = Annotated[
     datetime | None, typer.Option(metavar="TIME", help="Local time, as 2026-01-31[T12:00:00].")
 ]
@@ -48,10 +55,14 @@ def create_tenant(
     guarantee: Guarantee = None,
     ceiling: Ceiling = None,
     weight: Weight = None,
+    user_ceiling: UserCeiling = None,
+    max_priority: MaxPriority = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a tenant."""
-    tenant = validated(wire.NewTenant, name=name, **_terms(guarantee, ceiling, weight))
+    tenant = validated(
+        wire.NewTenant, name=name, **_terms(guarantee, ceiling, weight, user_ceiling, max_priority)
+    )
     created = Client().create_tenant(tenant)
     print_result(created, _format_tenants([created]), as_json)
 
@@ -62,10 +73,12 @@ def set_tenant(
     guarantee: Guarantee = None,
     ceiling: Ceiling = None,
     weight: Weight = None,
+    user_ceiling: UserCeiling = None,
+    max_priority: MaxPriority = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's terms. Running jobs follow at once."""
-    patch = validated(wire.TenantPatch, **_terms(guarantee, ceiling, weight))
+    patch = validated(wire.TenantPatch, **_terms(guarantee, ceiling, weight, user_ceiling, max_priority))
     tenant = Client().update_tenant(name, patch)
     print_result(tenant, _format_tenants([tenant]), as_json)
 
@@ -142,9 +155,25 @@ def set_cluster(
     _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, **fields)), as_json)
 
 
-def _terms(guarantee: list[str] | None, ceiling: list[str] | None, weight: float | None) -> dict[str, Any]:
-    terms = {"guarantee": _amounts(guarantee), "ceiling": _amounts(ceiling), "weight": weight}
-    return {name: value for name, value in terms.items() if value not in (None, {})}
+def _terms(
+    guarantee: list[str] | None,
+    ceiling: list[str] | None,
+    weight: float | None,
+    user_ceiling: list[str] | None,
+    max_priority: str | None,
+) -> dict[str, Any]:
+    terms = {
+        "guarantee": _amounts(guarantee),
+        "ceiling": _amounts(ceiling),
+        "weight": weight,
+        "user_ceiling": _amounts(user_ceiling),
+    }
+    given: dict[str, Any] = {name: value for name, value in terms.items() if value not in (None, {})}
+    if max_priority is not None:
+        if not max_priority.strip():  # YAML would take that for null.
+            raise Invalid("--max-priority should be a number, or null to lift the limit")
+        given["max_priority"] = parse(max_priority.encode(), what="--max-priority").data
+    return given
 
 
 def _amounts(options: list[str] | None) -> dict[str, Any]:
@@ -176,7 +205,17 @@ def _format_held(held: wire.Resources, capacity: wire.Resources | None = None) -
 
 def _format_tenants(found: list[wire.Tenant]) -> str:
     headers = ["TENANT", "GUARANTEE", "CEILING", "WEIGHT", "IN USE", "RECENT SHARE", "JOBS"]
-    return format_table(headers, map(_tenant_row, found))
+    rows = [_tenant_row(tenant) for tenant in found]
+    if any(tenant.user_ceiling != wire.Quota() or tenant.max_priority is not None for tenant in found):
+        headers += ["USER CEILING", "MAX PRIORITY"]
+        rows = [(*row, *_limits_for_users(tenant)) for row, tenant in zip(rows, found, strict=True)]
+    return format_table(headers, rows)
+
+
+def _limits_for_users(tenant: wire.Tenant) -> tuple[str, str]:
+    return _format_quota(tenant.user_ceiling), "-" if tenant.max_priority is None else str(
+        tenant.max_priority
+    )
 
 
 def _tenant_row(tenant: wire.Tenant) -> tuple[str, ...]:

@@ -49,3 +49,16 @@ def test_a_trial_that_makes_way_is_not_told_of_a_priority_that_nobody_set(shoal,
     }
     submit(service, workers=2, priority=3)
     assert reasons() == {"Waiting for 1 worker: its tenant's jobs of a priority above 0 hold 2 workers."}
+
+
+def test_a_tenants_limits_for_users_are_set_shown_and_lifted(shoal):
+    header, row = shoal(
+        "tenants", "create", "lab", "--user-ceiling", "gpus=2", "--max-priority", 0
+    ).out.splitlines()
+    assert header.split()[-4:] == ["USER", "CEILING", "MAX", "PRIORITY"]
+    assert row.split()[-2:] == ["gpus=2", "0"]
+    for bad in ("-1", "high", "1.5", ""):
+        assert "priority" in shoal("tenants", "set", "lab", "--max-priority", bad).err
+    assert shoal("tenants", "set", "lab", "--weight", 2, "--json").json["max_priority"] == 0
+    lifted = shoal("tenants", "set", "lab", "--user-ceiling", "gpus=null", "--max-priority", "null")
+    assert "MAX PRIORITY" not in lifted.out

@@ -145,6 +145,13 @@ def test_a_search_ranks_its_trials_and_places_their_settings(pages, service):
     assert look(service, search_id).state == "cancelled"
 
 
+def test_the_cluster_page_gives_a_tenants_limits_for_its_users(pages, service, admin):
+    tenants.patch(service, admin, "default", TenantPatch(user_ceiling={"cpus": 37}, max_priority=41))
+    assert '<td class="number">37</td><td class="number">41</td>' in re.sub(
+        r">\s+<", "><", pages.get("/cluster").text
+    )
+
+
 def test_a_tenants_use_is_drawn_against_its_terms(pages, service, admin):
     tenants.patch(service, admin, "default", TenantPatch(guarantee={"cpus": 1}, ceiling={"cpus": 3}))
     figure = pages.get("/cluster/charts/use?tenant=default&resource=cpus&period=day").json()

@@ -77,10 +77,10 @@ def test_a_move_starts_the_new_block_before_it_retires_the_old(service, move):
     assert states(service, job.id) == ["queued", "starting", "running"]
 
 
-@pytest.mark.parametrize("obstacle", ["room", "ceiling", "rigidity"])
+@pytest.mark.parametrize("obstacle", ["room", "ceiling", "user_ceiling", "rigidity"])
 def test_a_move_that_cannot_overlap_retires_first(service, move, obstacle):
-    if obstacle == "ceiling":
-        tenants.patch(service, ADMIN, "default", wire.TenantPatch(ceiling={"cpus": 2}))
+    if obstacle.endswith("ceiling"):
+        tenants.patch(service, ADMIN, "default", wire.TenantPatch(**{obstacle: {"cpus": 2}}))
     job = move("node-0" if obstacle == "room" else "node-1", elastic=obstacle != "rigidity")
     coordinator = service.runtime.coordinator(job.id)
     coordinator.obeys = False
