@@ -1,5 +1,6 @@
 """Time limits and resumable jobs, with real processes and signals."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,8 @@ from shoal.schedulers import Plan, policy_named
 from shoal.service.app import Service
 from shoal.service.settings import Settings
 from shoal.storage.stores import output_prefix
-from tests.support.journey import PATIENCE_S, Counting, Run
+from tests.support.journey import PATIENCE_S, Counting, Run, ServeProcess
+from tests.support.process_cluster import ProcessCluster
 from tests.support.process_job import write_script
 from tests.support.process_runtime import ProcessRuntime
 from tests.support.processes import wait_until
@@ -152,3 +154,23 @@ def test_the_code_after_a_loop_is_ended_at_the_limit_and_that_is_no_success(serv
     use_up_time(service, run)
     assert "time limit" in run.reaches("failed").reason
     assert [checkpoint.samples for checkpoint in client.checkpoints(run.id)][-1:] == [180]
+
+
+def test_the_limit_holds_while_the_server_is_down_and_the_outage_does_not_count(tmp_path):
+    with ProcessCluster(nodes=1, slots=1) as cluster:
+        server = ServeProcess(tmp_path / "home", cluster)
+        try:
+            server.start()
+            run = resuming(server.client, tmp_path, 0, time_limit_s=4)
+            run.until(lambda job: job.workers)
+            server.kill()
+            (block,) = cluster.runtime.blocks.values()
+            wait_until(lambda: block.view().state == "idle", PATIENCE_S)
+            restarted_at = time.time()
+            server.start()
+            job = run.reaches("failed")
+            began_at = next(event.at for event in run.events("starting")).timestamp()
+            assert 4 <= job.ran_s < restarted_at - began_at
+            assert "time limit" in job.reason
+        finally:
+            server.kill()
