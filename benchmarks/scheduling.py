@@ -18,6 +18,7 @@ from benchmarks.harness import note, print_table
 from shoal.schedulers import (
     Block,
     Job,
+    JobPlan,
     MoveCosts,
     Node,
     Quota,
@@ -154,25 +155,38 @@ def crowded_cluster(gpus: int, jobs: int, seed: int) -> Snapshot:
     return Snapshot(0, nodes, tuple(map(job, range(jobs))), tenants)
 
 
+def with_parts_of_gpus(snapshot: Snapshot) -> Snapshot:
+    """Three jobs in four take a part of a GPU instead."""
+    parts = (0.1, 0.25, 0.5, 0.6, 0.75)
+    jobs = (
+        replace(job, max_workers=1, worker=Resources(parts[i // 10 % 5], 1, 4)) if i % 4 else job
+        for i, job in enumerate(snapshot.jobs)
+    )
+    return replace(snapshot, jobs=tuple(jobs))
+
+
+def started_blocks(decided: JobPlan) -> tuple[Block, ...]:
+    return tuple(Block(str(i), at, device=decided.device) for i, at in enumerate(decided.start))
+
+
 def speed(_: Path) -> Rows:
     """The first decision places every job with nothing cached. Then 1% of the jobs are replaced."""
     rows = [["GPUs", "jobs", "first decision (s)", "next decision (s)"]]
-    for gpus, count in ((2048, 1000), (20_480, 10_000)):
+    for gpus, count, parts in ((2048, 1000, False), (2048, 1000, True), (20_480, 10_000, False)):
         first_s, next_s = [], []
         for seed in range(5):
             snapshot = crowded_cluster(gpus, count, seed + count)
+            snapshot = with_parts_of_gpus(snapshot) if parts else snapshot
             started = time.process_time()
             plan = policy_named("shoal").plan(snapshot)
             first_s.append(time.process_time() - started)
-            jobs = [
-                replace(job, blocks=tuple(Block(str(i), at) for i, at in enumerate(plan.jobs[job.id].start)))
-                for job in snapshot.jobs
-            ]
+            jobs = [replace(job, blocks=started_blocks(plan.jobs[job.id])) for job in snapshot.jobs]
             jobs[::100] = [replace(job, blocks=(), timings=()) for job in jobs[::100]]
             started = time.process_time()
             policy_named("shoal").plan(replace(snapshot, jobs=tuple(jobs)))
             next_s.append(time.process_time() - started)
-        rows.append([f"{gpus:,}", f"{count:,}", f"{median(first_s):.2f}", f"{median(next_s):.2f}"])
+        label = f"{count:,}" + (", three in four on parts of GPUs" if parts else "")
+        rows.append([f"{gpus:,}", label, f"{median(first_s):.2f}", f"{median(next_s):.2f}"])
     return rows
 
 

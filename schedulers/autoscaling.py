@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.devices import Device
 from shoal.schedulers.allocation.fair_share import Allocation
 from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.estimates.forecast import Forecast
@@ -19,6 +20,7 @@ def nodes_wanted(
     eligible: EligibleNodes,
     allocation: Allocation,
     sizes: Mapping[str, int],
+    devices: Mapping[str, Device],
     forecast: Callable[[Job], Forecast],
 ) -> dict[str, int]:
     """Nodes to add, by pool: first for the jobs that wait, then for those that would gain enough."""
@@ -27,7 +29,7 @@ def nodes_wanted(
     new_nodes, claims = NewNodes(snapshot, forecast), allocation.claims
     sizes, holdings = dict(sizes), Holdings(snapshot.tenants_by_id)
     for job in snapshot.jobs:
-        holdings.add(job, sizes[job.id])
+        holdings.add(job, sizes[job.id], devices.get(job.id))
     allowed = holdings.allowed
 
     def idle(job: Job) -> int:
@@ -48,6 +50,15 @@ def nodes_wanted(
         sizes[job.id] += count
         holdings.add(job, count)
 
+    def add_part(job: Job, others: int) -> None:
+        may_take_gpu = holdings.devices_left(job) >= 1
+        if device := claims.next_device(job, may_take_gpu):
+            claims.claim_device(job, device)
+        else:
+            device = new_nodes.add_part(job, may_take_gpu, min(others, allowed(job) - 1))
+        if device:
+            holdings.add(job, 1, device)
+
     # A new node would not have a site's data.
     jobs = sorted((job for job in snapshot.jobs if not job.sites), key=lambda job: job.submitted_at_s)
     short = [j for j in jobs if not sizes[j.id] or allocation.grants[j.id].limited_by is Cause.CAPACITY]
@@ -57,7 +68,10 @@ def nodes_wanted(
         behind[_needs(job)] += job.min_workers
     for job in waiting:
         behind[_needs(job)] -= job.min_workers
-        if min(allowed(job), available(job, job.min_workers)) >= job.min_workers:
+        if job.shares_gpu:
+            if allowed(job):
+                add_part(job, behind[_needs(job)])
+        elif min(allowed(job), available(job, job.min_workers)) >= job.min_workers:
             add(job, job.min_workers, behind[_needs(job)])
     for job in short:
         if held := sizes[job.id]:

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.devices import Device
 from shoal.schedulers.allocation.fair_share import Allocation, Fairness
 from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.allocation.sites import sites_without_room
 from shoal.schedulers.estimates.work import WorkLeft
 from shoal.schedulers.plan import Cause, JobPlan
-from shoal.schedulers.resources import Resources, describe
+from shoal.schedulers.resources import ROUNDING, Resources, describe
 from shoal.schedulers.snapshot import Job, Snapshot
 from shoal.text import counted
 
@@ -34,6 +35,7 @@ class Explainer:
         eligible: EligibleNodes,
         allocation: Allocation,
         sizes: Mapping[str, int],
+        devices: Mapping[str, Device],
         fairness: Fairness,
         ranks_by_progress: bool,
     ) -> None:
@@ -46,7 +48,7 @@ class Explainer:
         self._guaranteed: Counter[str] = Counter()
         for job in snapshot.jobs:
             if size := sizes[job.id]:
-                self._holdings.add(job, size)
+                self._holdings.add(job, size, devices.get(job.id))
                 self._by_user[job.tenant, job.user] += size
                 self._by_priority[job.tenant][_given_priority(job)] += size
                 self._guaranteed[job.tenant] += min(size, self._grants[job.id].guaranteed)
@@ -65,7 +67,7 @@ class Explainer:
         if job.sites:
             return f", at {counted(len(job.sites), 'site')}"
         if not job.sharded:
-            return ""
+            return f", on {job.worker.gpus:g} of a GPU" if job.shares_gpu else ""
         return f", in blocks of {job.stride} on {counted(len(self._eligible.shapes[job.id]), 'node')} each"
 
     def _why_not_more(self, job: Job, size: int) -> tuple[Cause, str]:
@@ -77,8 +79,13 @@ class Explainer:
                 f"and tenant {tenant.id} has a ceiling of {describe(tenant.user_ceiling)} for each user"
             )
         if grant.limited_by is Cause.CEILING or self._holdings.allowed_by_tenant(job) < needed - size:
-            ceiling = describe(tenant.ceiling)
-            return Cause.CEILING, f"tenant {tenant.id} uses {describe(used)}, and its ceiling is {ceiling}"
+            uses, taken = describe(used), self._holdings.taken(job).gpus
+            if taken > used.gpus + ROUNDING:
+                uses += f", on {counted(taken, 'device')}"
+            return (
+                Cause.CEILING,
+                f"tenant {tenant.id} uses {uses}, and its ceiling is {describe(tenant.ceiling)}",
+            )
         if total < needed and job.sites:
             lacking = sites_without_room(job, self._eligible.nodes[self._eligible.kind[job.id]])
             return Cause.CAPACITY, f"no open node suits it at {', '.join(lacking)}"
@@ -108,7 +115,7 @@ class Explainer:
         if others > siblings and self._fairness is not Fairness.ONE_QUEUE:
             if owed := self._guaranteed.total() - self._guaranteed[job.tenant]:
                 return Cause.GUARANTEE, f"other tenants hold {counted(others, 'worker')}, {owed} by guarantee"
-            share = used.dominant_share(self._capacity)
+            share = self._holdings.taken(job).dominant_share(self._capacity)
             return Cause.FAIR_SHARE, (
                 f"other tenants hold {counted(others, 'worker')} as their share, and tenant {tenant.id} "
                 f"has {share:.0%} of the cluster at weight {tenant.weight:g}"
@@ -123,6 +130,11 @@ class Explainer:
         if size and siblings and self._ranks_by_progress:
             held = counted(siblings, "worker")
             return Cause.PROGRESS, f"its tenant's other jobs gain more from the {held} they hold"
+        if job.shares_gpu:
+            return (
+                Cause.CAPACITY,
+                f"neither a free GPU nor one that tenant {tenant.id} shares has room for it",
+            )
         held = counted(siblings + others, "worker")
         return Cause.CAPACITY, f"other jobs hold {held}, on nodes with room for {total}"
 

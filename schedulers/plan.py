@@ -38,6 +38,7 @@ class JobPlan:
     reason: str
     starts_at_s: float | None = None  # Estimates, None when unknown; a running job has no start.
     finishes_at_s: float | None = None
+    device: int = 0  # The `Block.device` of a job that shares a GPU.
 
 
 @dataclass(frozen=True, slots=True)

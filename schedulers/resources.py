@@ -49,6 +49,11 @@ class Quota(NamedTuple):
     cpus: float | None = None
     memory_gb: float | None = None
 
+    @property
+    def devices(self) -> float:
+        """The most GPUs that a tenant with this ceiling may take, however little of each it uses."""
+        return math.inf if self.gpus is None or self.gpus == math.inf else math.ceil(self.gpus)
+
     def left(self, used: Resources) -> Resources:
         """What remains of the quota after `used`. A resource that it does not name is infinite."""
         return Resources(

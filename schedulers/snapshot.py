@@ -63,6 +63,7 @@ class Block:
     id: str
     layout: Layout
     starting: bool = False
+    device: int = 0  # If its job shares a GPU: which of its tenant's shared GPUs on the node it lies on.
 
     @property
     def workers(self) -> int:
@@ -166,6 +167,11 @@ class Job:
     def most_workers(self) -> int:
         """A rigid job runs at its minimum or its preferred size, whatever its maximum says."""
         return self.max_workers if self.elastic else max(self.min_workers, self.preferred_workers)
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether it needs only a part of a GPU. Such a job has one worker, and is not sharded."""
+        return 0 < self.worker[0] < 1
 
     @property
     def stride(self) -> int:

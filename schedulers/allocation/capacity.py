@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from itertools import chain
 
+from shoal.schedulers.allocation.devices import Device, SharedDevices, present_devices
 from shoal.schedulers.allocation.shapes import Shape, block_shape, nodes_to_come, room_in_blocks, whole_blocks
 from shoal.schedulers.allocation.sites import room_at_vacant_sites, sites_without_room
 from shoal.schedulers.resources import Resources
@@ -70,6 +71,7 @@ class NodeClaims:
     def __init__(self, snapshot: Snapshot, eligible: EligibleNodes) -> None:
         self.by_job: dict[str, Counter[str]] = {job.id: Counter() for job in snapshot.jobs}
         self.blocks: dict[str, list[Layout]] = {job_id: [] for job_id in eligible.shapes}  # If sharded.
+        self.devices = SharedDevices()  # The claims of the jobs that share a GPU.
         self._kind, self._shapes = eligible.kind, eligible.shapes
         self._nodes = {node.id: node for node in snapshot.nodes}
         self._free = {node.id: node.capacity for node in snapshot.nodes}  # Not claimed.
@@ -80,7 +82,12 @@ class NodeClaims:
         self._under_blocks: dict[str, Resources] = defaultdict(Resources)
         self._under_minimums: dict[str, Resources] = defaultdict(Resources)
         closed = {node.id for node in snapshot.nodes if node.closed}
+        self._present = SharedDevices()
+        own_devices = present_devices(snapshot.jobs)
         for job in snapshot.jobs:
+            if device := own_devices.get(job.id):
+                self._idle[device.node] = self._idle[device.node].plus(self._present.add(job, device), -1)
+                continue
             own: dict[str, int] = {}
             for block in job.blocks:
                 for node, count in block.layout.items():
@@ -102,7 +109,10 @@ class NodeClaims:
         self._open = [set(order) for order in orders]
 
     def available(self, job: Job, enough: int) -> int:
-        """How many more workers of the job fit, counting no further than `enough`."""
+        """How many more workers of the job fit, counting no further than `enough`.
+
+        This and `claim` are not for a job that shares a GPU, which has `next_device` and `claim_device`.
+        """
         if job.sharded:
             own, new = self._next_blocks(job, enough)
             return (len(own) + len(new)) * job.stride
@@ -148,6 +158,29 @@ class NodeClaims:
             if count := count - self._take(job, free[0], count):
                 free.popleft()
 
+    def next_device(self, job: Job, may_take_gpu: bool) -> Device | None:
+        """Where a job that shares a GPU fits: on its own device, its tenant's fullest, or a further one."""
+
+        def fits(device: Device) -> bool:
+            cost = self.devices.cost(job, device)
+            return (may_take_gpu or not cost.gpus) and self._free[device.node].fits(cost) > 0
+
+        own = self._present.of_job.get(job.id)
+        if own and self.devices.has_room(job, own) and fits(own):
+            return own
+        is_open = self._open[self._kind[job.id]]
+        for device in self.devices.with_room(job):
+            if device.node in is_open and fits(device):
+                return device
+        node = self._node_with_a_gpu(job) if may_take_gpu else None
+        return None if node is None else self.devices.unused(job, node, self._present.jobs_on)
+
+    def claim_device(self, job: Job, device: Device) -> None:
+        cost, node = self.devices.add(job, device), device.node
+        self._free[node] = self._free[node].plus(cost, -1)
+        if device != self._present.of_job.get(job.id) and self._idle[node].fits(cost):
+            self._idle[node] = self._idle[node].plus(cost, -1)
+
     def unclaimed(self, job: Job) -> dict[str, int]:
         """The job's workers that still fit on each open node that is not full."""
         kind = self._kind[job.id]
@@ -162,6 +195,17 @@ class NodeClaims:
                 job.worker, -min(count, self._idle[node].fits(job.worker))
             )
             self._take(job, node, count)
+
+    def _node_with_a_gpu(self, job: Job) -> str | None:
+        """A node for a further device, in the order in which `claim` takes places."""
+        idle, free = self._with_idle[self._kind[job.id]], self._with_free[self._kind[job.id]]
+        while idle and not (self._idle[idle[0]].fits(job.worker) and self._free[idle[0]].fits(job.worker)):
+            idle.popleft()
+        while free and not self._free[free[0]].fits(job.worker):
+            free.popleft()
+        shields = (self._under_blocks, self._under_minimums)
+        spare = (node for shield in shields if shield for node in free if self._spare(job, node, shield))
+        return next(chain(idle, spare, free), None)
 
     def _spare(self, job: Job, node: str, shielded: dict[str, Resources]) -> int:
         """Unclaimed places, apart from sharded blocks'. To take one of those would end a whole block."""

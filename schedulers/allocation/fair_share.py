@@ -13,6 +13,7 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from shoal.schedulers.allocation.capacity import EligibleNodes, NodeClaims
+from shoal.schedulers.allocation.devices import Device
 from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.allocation.queues import Queue, SharedQueue
 from shoal.schedulers.plan import Cause
@@ -120,6 +121,7 @@ class _Allocator:
         self._eligible, self._ask, self._fairness = eligible, ask, fairness
         self._holdings = Holdings(self._tenants)
         self._held = [job.workers for job in snapshot.jobs]
+        self._beyond_guarantee: set[str] = set()  # Tenants that share more GPUs than they are guaranteed.
         self._turns = 0
         self._yields_to: dict[str, tuple[str, ...]] = {}
 
@@ -152,7 +154,11 @@ class _Allocator:
             job = self._jobs[index]
             grant = self.grants[job.id]
             wanted = request.workers - grant.workers
-            allowed, obstacle = self._allowed(job, wanted, guaranteed)
+            if job.shares_gpu:
+                device, obstacle = self._device_for(job, guaranteed)
+                allowed = 0 if obstacle else 1
+            else:
+                device, (allowed, obstacle) = None, self._allowed(job, wanted, guaranteed)
             if obstacle is Cause.GUARANTEE and request.holds_up_guarantee and name not in never_held_up:
                 holding_up[name] = job
                 continue
@@ -168,7 +174,7 @@ class _Allocator:
             else:
                 # While others wait, workers go out one by one, so that nobody gets ahead of their share.
                 least = max(job.stride, job.min_workers - grant.workers)
-                self._give(job, least if turns or queue.shared else wanted, guaranteed)
+                self._give(job, least if turns or queue.shared else wanted, guaranteed, device)
                 if grant.workers == request.workers:
                     queue.pop()
                     self._enqueue(queue, index, job.most_workers)
@@ -206,7 +212,7 @@ class _Allocator:
 
     def _allowed(self, job: Job, wanted: int, guaranteed: bool) -> tuple[int, Cause | None]:
         """How many of the workers wanted the job can have, and what stands in the way of the rest."""
-        tenant, used = self._tenants[job.tenant], self._holdings.of_tenant(job)
+        tenant, used = self._tenants[job.tenant], self._holdings.taken(job)
         allowed, obstacle = wanted, None
         if guaranteed and (count := tenant.guarantee.left(used).fits(job.worker)) < allowed:
             allowed, obstacle = job.usable(count), Cause.GUARANTEE
@@ -218,21 +224,43 @@ class _Allocator:
             allowed, obstacle = count, Cause.CAPACITY
         return allowed, obstacle
 
-    def _give(self, job: Job, count: int, guaranteed: bool) -> None:
+    def _device_for(self, job: Job, guaranteed: bool) -> tuple[Device | None, Cause | None]:
+        """`_allowed`, for a job that shares a GPU: where it can go, or else what stands in the way."""
+        may_take_gpu = self._holdings.devices_left(job) >= 1
+        device = self.claims.next_device(job, may_take_gpu)
+        if guaranteed:
+            left = self._tenants[job.tenant].guarantee.left(self._holdings.taken(job))
+            if not left.fits(self.claims.devices.cost(job, device)):
+                if job.blocks:
+                    self._beyond_guarantee.add(job.tenant)
+                return None, Cause.GUARANTEE
+            # A waiting job must not pass a running one by fitting beside others, or the two would swap.
+            if job.tenant in self._beyond_guarantee and not job.blocks:
+                return None, Cause.GUARANTEE
+        if not self._holdings.allowed_by_tenant(job) or not (device or may_take_gpu):
+            return None, Cause.CEILING
+        if not self._holdings.allowed_by_user(job):
+            return None, Cause.USER_CEILING
+        return device, None if device else Cause.CAPACITY
+
+    def _give(self, job: Job, count: int, guaranteed: bool, device: Device | None) -> None:
         grant = self.grants[job.id]
         if not grant.workers:
             grant.turn = self._turns = self._turns + 1
         grant.workers += count
         grant.guaranteed += count * guaranteed
-        self.claims.claim(job, count)
-        self._holdings.add(job, count)
+        if device:
+            self.claims.claim_device(job, device)
+        else:
+            self.claims.claim(job, count)
+        self._holdings.add(job, count, device)
 
     def _turn_key(self, queue: Queue[SizeRequest]) -> tuple[int, float]:
         """Tenants go by tier, then by least share·(1 + usage) / weight, the next worker in the share."""
         tier, _, index, _ = queue.requests[0]
         job = self._jobs[index]
         tenant = self._tenants[job.tenant]
-        share = self._share_with_next_worker(self._holdings.of_tenant(job), index)
+        share = self._share_with_next_worker(self._holdings.taken(job), index)
         usage = tenant.usage if self._fairness is Fairness.GUARANTEES else 0.0
         return tier, share * (1 + usage) / tenant.weight
 

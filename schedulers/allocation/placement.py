@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
+from shoal.schedulers.allocation.devices import Device, SharedDevices, present_devices
 from shoal.schedulers.allocation.fair_share import Allocation
 from shoal.schedulers.allocation.shapes import whole_blocks
 from shoal.schedulers.allocation.sites import room_at_vacant_sites
-from shoal.schedulers.resources import ROUNDING
+from shoal.schedulers.resources import ROUNDING, Resources
 from shoal.schedulers.snapshot import Block, Job, Layout, Snapshot
 
 
@@ -22,6 +23,7 @@ class PlacedBlocks:
 
     keep: list[Block] = field(default_factory=list)
     start: list[Layout] = field(default_factory=list)
+    device: Device | None = None  # If it shares a GPU.
 
     @property
     def layouts(self) -> list[Layout]:
@@ -65,13 +67,22 @@ def place(
     """
     placer = _Placer(snapshot, eligible, best_fit)
     for job in snapshot.jobs:
-        placer.keep(job, blocks_to_keep(job, allocation.grants[job.id].workers, job.blocks))
+        if not job.shares_gpu:
+            placer.keep(job, blocks_to_keep(job, allocation.grants[job.id].workers, job.blocks))
+    if allocation.claims.devices.of_job:
+        placer.keep_devices(allocation)
 
     pending = deque(order)
     while pending:
         job = pending.popleft()
         grant, placed = allocation.grants[job.id], placer.placed[job.id]
         if job.id in placer.pinned or placed.workers == grant.workers:
+            continue
+        if job.shares_gpu:
+            if device := placer.choose_device(job):
+                placer.put_on_device(job, device)
+            else:
+                pending.extend(placer.pin_devices(job.tenant, allocation.claims.devices))
             continue
         if job.sharded:
             placer.start_whole_blocks(job, grant.workers - placed.workers)
@@ -100,6 +111,8 @@ class _Placer:
         self._is_eligible = np.zeros((len(eligible.nodes), len(snapshot.nodes)), dtype=bool)
         for kind, nodes in enumerate(eligible.nodes):
             self._is_eligible[kind, [self._row[node.id] for node in nodes]] = True
+        self._devices, self._own_device = SharedDevices(), present_devices(snapshot.jobs)
+        self._most_devices: dict[str, float] = {}  # By tenant: what its ceiling leaves beside whole GPUs.
 
     def keep(self, job: Job, blocks: list[Block]) -> None:
         self.placed[job.id].keep += blocks
@@ -158,6 +171,53 @@ class _Placer:
             slots[row] = 0
         return layout
 
+    def keep_devices(self, allocation: Allocation) -> None:
+        """Leaves the jobs that share a GPU where they are, as far as their tenants' ceilings allow."""
+        self._most_devices = {name: one.ceiling.devices for name, one in self._snapshot.tenants_by_id.items()}
+        claimed, running = allocation.claims.devices.of_job, []
+        for job in self._snapshot.jobs:
+            if not job.shares_gpu:
+                self._most_devices[job.tenant] -= job.worker.gpus * allocation.grants[job.id].workers
+            elif job.blocks and job.id in claimed:
+                running.append(job)
+        for job in sorted(running, key=lambda job: claimed[job.id] != self._own_device[job.id]):
+            if self._fits_on(job, self._own_device[job.id]):
+                self.put_on_device(job, self._own_device[job.id])
+
+    def choose_device(self, job: Job) -> Device | None:
+        """The job's own device, or its tenant's fullest that has room, or else a further one."""
+        if (own := self._own_device.get(job.id)) and self._fits_on(job, own):
+            return own
+        is_open = self._is_eligible[self._eligible.kind[job.id]]
+        for device in self._devices.with_room(job):
+            if is_open[self._row[device.node]] and self._fits_on(job, device):
+                return device
+        # Of the nodes with the CPUs and memory to fill most of a device, the one with the fewest GPUs free.
+        slots = np.minimum(self._slots(job), Resources(gpus=1).fits(Resources(gpus=job.worker.gpus)))
+        if (most := slots.max(initial=0)) <= 0:
+            return None
+        row = int(np.where(slots == most, self._free[0], np.inf).argmin())
+        device = self._devices.unused(job, self._snapshot.nodes[row].id)
+        return device if self._fits_on(job, device) else None
+
+    def put_on_device(self, job: Job, device: Device) -> None:
+        self._free[:, self._row[device.node]] -= self._devices.add(job, device)
+        if device == self._own_device.get(job.id):
+            self.placed[job.id] = PlacedBlocks(keep=[job.blocks[0]], device=device)
+        else:
+            self.placed[job.id] = PlacedBlocks(start=[{device.node: 1}], device=device)
+
+    def pin_devices(self, tenant: str, claims: SharedDevices) -> list[Job]:
+        """`pin`, for all of a tenant's jobs that share GPUs: only together do they fit on its claims."""
+        jobs = [job for device, jobs in claims.jobs_on.items() if device.tenant == tenant for job in jobs]
+        for job in jobs:
+            self._take_off_device(job)
+        for job in jobs:
+            self.pinned.add(job.id)
+            self.put_on_device(job, claims.of_job[job.id])
+        nodes = dict.fromkeys(claims.of_job[job.id].node for job in jobs)
+        return [moved for node in nodes for moved in self._evict_from(node)]
+
     def pin(self, job: Job, claims: Counter[str], workers: int) -> list[Job]:
         """Puts the job on its claims, which always fit together. Returns the jobs that had to make way."""
         self._remove(job, list(self.placed[job.id].layouts))
@@ -199,6 +259,19 @@ class _Placer:
             self.start(job, layout)
         return [moved for layout in claims for node in layout for moved in self._evict_from(node)]
 
+    def _fits_on(self, job: Job, device: Device) -> bool:
+        cost = self._devices.cost(job, device)
+        return (
+            self._devices.has_room(job, device)
+            and self._devices.by_tenant[job.tenant] + cost.gpus <= self._most_devices[job.tenant]
+            and Resources(*self._free[:, self._row[device.node]].tolist()).fits(cost) > 0
+        )
+
+    def _take_off_device(self, job: Job) -> None:
+        if device := self.placed[job.id].device:
+            self._free[:, self._row[device.node]] += self._devices.remove(job)
+            self.placed[job.id] = PlacedBlocks()
+
     def _absorb(self, job: Job, node: str, new: int, largest: int) -> int:
         """Gives up the node's small blocks if new workers then make fewer in all. Returns their workers."""
         small = [layout for layout in self.placed[job.id].layouts if 0 < layout.get(node, 0) < largest]
@@ -228,11 +301,26 @@ class _Placer:
             for layout in self.placed[job.id].layouts
             if node in layout
         ]
-        blocks.sort(
-            key=lambda b: (all(b[1] is not new for new in self.placed[b[0].id].start), not b[0].elastic)
-        )
-        for job, layout in blocks:
-            if any(left < -ROUNDING and need > 0 for left, need in zip(free, job.worker, strict=True)):
+
+        def leaving_with(job: Job) -> list[Job]:
+            """A shared GPU is freed only if all its jobs leave."""
+            device = self.placed[job.id].device
+            return self._devices.jobs_on[device] if device and free[0] < -ROUNDING else [job]
+
+        def loss(job: Job, layout: Layout) -> tuple[bool, bool, int]:
+            if not job.shares_gpu:
+                return all(layout is not new for new in self.placed[job.id].start), not job.elastic, 1
+            running = [one for one in leaving_with(job) if self.placed[one.id].keep]
+            return bool(running), any(not one.elastic for one in running), len(running)
+
+        for job, layout in sorted(blocks, key=lambda block: loss(*block)):
+            if not any(left < -ROUNDING and need > 0 for left, need in zip(free, job.worker, strict=True)):
+                continue
+            if job.shares_gpu:
+                for one in leaving_with(job):
+                    self._take_off_device(one)
+                    moved.append(one)
+            else:
                 whole = not job.elastic or job.costs.always_restarts
                 self._remove(job, self.placed[job.id].layouts if whole else [layout])
                 moved.append(job)

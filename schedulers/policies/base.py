@@ -73,12 +73,15 @@ class Policy(ABC):
         allocation = allocate(snapshot, eligible, self._request_or_preferred_size, self.fairness)
         placed = place(snapshot, eligible, allocation, self.placing_order(allocation.grants), self.best_fit)
         sizes = {job_id: blocks.workers for job_id, blocks in placed.items()}
-        explainer = Explainer(snapshot, eligible, allocation, sizes, self.fairness, self.ranks_by_progress)
+        devices = {job_id: blocks.device for job_id, blocks in placed.items() if blocks.device}
+        explainer = Explainer(
+            snapshot, eligible, allocation, sizes, devices, self.fairness, self.ranks_by_progress
+        )
         plans = {job.id: self._job_plan(job, placed[job.id], explainer) for job in snapshot.jobs}
 
         for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
-        return Plan(plans, nodes_wanted(snapshot, eligible, allocation, sizes, self.forecast))
+        return Plan(plans, nodes_wanted(snapshot, eligible, allocation, sizes, devices, self.forecast))
 
     def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         """The policy's request, or one for the job's preferred size if that would be served sooner."""
@@ -106,6 +109,7 @@ class Policy(ABC):
             reason=f"{reason} {self.describe_progress(job, left_s)}".strip(),
             starts_at_s=None if trains else trains_at_s,
             finishes_at_s=None if left_s is None else trains_at_s + left_s,
+            device=placed.device.number if placed.device else 0,
         )
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from shoal.schedulers.allocation.capacity import NodeClaims
+from shoal.schedulers.allocation.devices import Device, SharedDevices
 from shoal.schedulers.allocation.shapes import Shape, whole_blocks
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.pools.costs import PoolCosts
@@ -28,6 +29,7 @@ class NewNodes:
             UNLIMITED if snapshot.max_nodes is None else max(0, snapshot.max_nodes - len(snapshot.nodes))
         )
         self._spare: list[tuple[Pool, Resources]] = []
+        self._devices = SharedDevices()  # Their nodes are named by their indices in `_spare`.
 
     def pools(self, job: Job) -> list[Pool]:
         """The pools that suit the job and can grow. Sold-out ones are asked only if there is no other."""
@@ -57,6 +59,29 @@ class NewNodes:
             taken = min(count, pool.capacity.fits(job.worker))
             self._ask_for(pool, job, taken)
             count -= taken
+
+    def add_part(self, job: Job, may_take_gpu: bool, others: int) -> Device | None:
+        """`add`, for a job that shares a GPU. Returns its device, if there is room for it."""
+
+        def fits(index: int, need: Resources) -> bool:
+            pool, free = self._spare[index]
+            return free.fits(need) > 0 and job.accepts(pool)
+
+        beside_gpu = job.worker._replace(gpus=0)
+        device = next((one for one in self._devices.with_room(job) if fits(int(one.node), beside_gpu)), None)
+        if device is None:
+            if not may_take_gpu:
+                return None
+            index = next((i for i in range(len(self._spare)) if fits(i, job.worker)), len(self._spare))
+            if index == len(self._spare):
+                pools = [pool for pool in self.pools(job) if self._left[pool.name]]
+                if not (pools and self._left_in_all):
+                    return None
+                self._ask_for(self._cheapest_first(job, pools, 1 + others)[0], job, 0)
+            device = self._devices.unused(job, str(index))
+        pool, free = self._spare[int(device.node)]
+        self._spare[int(device.node)] = pool, free.plus(self._devices.add(job, device), -1)
+        return device
 
     def blocks(self, job: Job, shape: Shape, workers: int, claims: NodeClaims) -> list[dict[_Place, int]]:
         """Where more blocks of a sharded job would go. A part of one may lie on a present node."""

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -23,6 +24,7 @@ from shoal.schedulers import (
     policy_named,
 )
 from shoal.schedulers.allocation.fair_share import Fairness
+from shoal.schedulers.resources import ROUNDING
 from shoal.spec import SITE_LABEL
 from tests.support.snapshots import GPU, carried_out, moves
 
@@ -73,6 +75,17 @@ def as_sharded(rng, job):
     block, least = rng.choice([1, 2, 2, 3, 4, 6, 8]), rng.choice([1, 1, 2]) if job.elastic else 1
     most = least + rng.choice([0, 1, 5])
     return replace(job, sharded=True, per_block=block, min_workers=least * block, max_workers=most * block)
+
+
+def as_part(rng, job):
+    worker = job.worker._replace(gpus=rng.choice([0.1, 0.25, 1 / 3, 0.5, 0.5, 0.6, 0.75]))
+    return replace(job, worker=worker, min_workers=1, max_workers=1, sharded=False, per_block=None)
+
+
+def with_parts(rng, snapshot, step, mixed):
+    """Adds jobs that share GPUs, enough to fill the cluster within a few steps."""
+    new = [random_job(rng, f"p{step}-{i}", rng.choice("abc"), mixed) for i in range(rng.randint(2, 9))]
+    return replace(snapshot, jobs=(*snapshot.jobs, *(as_part(rng, job) for job in new)))
 
 
 def random_job(rng, name, tenant, mixed):
@@ -145,14 +158,19 @@ def with_users(rng, snapshot):
 
 
 @cache
-def history(seed, policy, mixed, sharded=False, users=False):
+def history(seed, policy, mixed, sharded=False, users=False, parts=False):
     """Four snapshots with their plans. Between them jobs come and go, and nodes close or vanish."""
     rng = random.Random(seed)
     snapshot, steps = random_snapshot(rng, mixed), []
     for step in range(4):
         if sharded:
-            jobs = [j if j.blocks or rng.random() < 0.4 else as_sharded(rng, j) for j in snapshot.jobs]
+            jobs = [
+                j if j.blocks or j.shares_gpu or rng.random() < 0.4 else as_sharded(rng, j)
+                for j in snapshot.jobs
+            ]
             snapshot = replace(snapshot, jobs=tuple(jobs))
+        if parts:
+            snapshot = with_parts(rng, snapshot, step, mixed)
         if users:
             snapshot = with_users(rng, snapshot)
         plan = policy_named(policy).plan(snapshot)
@@ -164,6 +182,20 @@ def history(seed, policy, mixed, sharded=False, users=False):
             nodes = tuple(replace(node, closed=rng.random() < 0.15) for node in nodes if rng.random() < 0.93)
         snapshot = replace(snapshot, now_s=snapshot.now_s + 200, nodes=nodes, jobs=tuple(jobs))
     return steps
+
+
+def parts_by_device(jobs):
+    """A device is a tenant's own, so two tenants' parts on a node take two of its GPUs."""
+    parts = defaultdict(list)
+    for job in jobs:
+        for block in job.blocks if job.shares_gpu else ():
+            parts[job.tenant, *block.layout, block.device].append(job.worker.gpus)
+    return parts
+
+
+def devices_of(tenant, jobs):
+    own = [job for job in jobs if job.tenant == tenant]
+    return len(parts_by_device(own)) + sum(job.workers * job.worker.gpus for job in own if not job.shares_gpu)
 
 
 def assert_sound(snapshot, plan):
@@ -189,16 +221,22 @@ def assert_sound(snapshot, plan):
                 assert 0 < block.workers <= (job.per_block or 99)
             for node, workers in block.layout.items():
                 assert job.accepts(nodes[node])
-                on_node[node] = on_node[node].plus(job.worker, workers)
+                worker = job.worker._replace(gpus=0) if job.shares_gpu else job.worker
+                on_node[node] = on_node[node].plus(worker, workers)
+    after = carried_out(snapshot.jobs, plan)
+    for (_, node, _), parts in parts_by_device(after).items():
+        assert sum(parts) <= 1 + ROUNDING
+        on_node[node] = on_node[node].plus(Resources(gpus=1))
+    assert all(devices_of(tenant.id, after) <= tenant.ceiling.devices for tenant in snapshot.tenants)
     assert all(min(nodes[node].capacity.plus(used, -1)) >= 0 for node, used in on_node.items())
-    assert all(min(tenant.ceiling.left(of_tenant[tenant.id])) >= 0 for tenant in snapshot.tenants)
+    assert all(min(tenant.ceiling.left(of_tenant[tenant.id])) >= -ROUNDING for tenant in snapshot.tenants)
     for tenant, user in product(snapshot.tenants, USERS):
         used = Resources()
         for job in snapshot.jobs:
             used = used.plus(
                 job.worker, plan.jobs[job.id].workers * ((job.tenant, job.user) == (tenant.id, user))
             )
-        assert min(tenant.user_ceiling.left(used)) >= 0
+        assert min(tenant.user_ceiling.left(used)) >= -ROUNDING
     assert all(plan.nodes_wanted.get(pool.name, 0) <= pool.max_nodes for pool in snapshot.pools)
 
 
@@ -329,6 +367,41 @@ def test_plans_keep_to_users_ceilings(policy):
             assert_sound(snapshot, plan)
             at_ceiling += any(decided.cause == "user_ceiling" for decided in plan.jobs.values())
     assert at_ceiling > len(SEEDS)
+
+
+@pytest.mark.parametrize("policy", POLICY_NAMES)
+def test_no_shared_gpu_is_overfilled_or_has_two_tenants_and_every_part_granted_is_placed(policy):
+    shared = 0
+    for seed in SEEDS:
+        for snapshot, plan in history(seed, policy, seed % 4 > 0, seed % 3 == 0, seed % 2, parts=True):
+            assert_sound(snapshot, plan)
+            assert not any("in pieces" in plan.jobs[j.id].reason for j in snapshot.jobs if j.shares_gpu), seed
+            shared += sum(len(on) > 1 for on in parts_by_device(carried_out(snapshot.jobs, plan)).values())
+    assert shared > len(SEEDS)
+
+
+@pytest.mark.parametrize("policy", WITH_GUARANTEES)
+def test_other_tenants_parts_cost_no_tenant_a_guaranteed_gpu(policy):
+    for seed in SEEDS[:15]:
+        for snapshot, plan in history(seed, policy, mixed=False, parts=True):
+            # Where placing packs the parts tighter than granting did, the next decision hands out the rest.
+            packed = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
+            plan = policy_named(policy).plan(packed)
+            after = carried_out(packed.jobs, plan)
+            guarantees = {tenant.id: tenant.guarantee.gpus for tenant in snapshot.tenants}
+            for job in after:
+                if not job.workers and plan.jobs[job.id].cause not in ("reserved", "ceiling"):
+                    assert guarantees[job.tenant] - devices_of(job.tenant, after) < job.min_workers, seed
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_an_undisturbed_cluster_with_shared_gpus_comes_to_rest(mixed):
+    for seed in (*SEEDS, 185):  # In the last, a waiting job fits on a guaranteed GPU, and a running one not.
+        *_, (snapshot, plan) = history(seed, "shoal", mixed, seed % 3 == 0, seed % 2, parts=True)
+        for _ in range(4):
+            snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
+            plan = policy_named("shoal").plan(snapshot)
+        assert not moves(snapshot.jobs, plan), seed
 
 
 def crowded_tenant(rng, **fields):

@@ -36,7 +36,7 @@ def carried_out(jobs, plan):
         decided = plan.jobs[job.id]
         kept = [block for block in job.blocks if block.id in decided.keep]
         name = "+".join(block.id for block in job.blocks)
-        new = [Block(f"{name}/{i}", layout) for i, layout in enumerate(decided.start)]
+        new = [Block(f"{name}/{i}", layout, device=decided.device) for i, layout in enumerate(decided.start)]
         after.append(replace(job, blocks=(*kept, *new)))
     return tuple(after)
 
