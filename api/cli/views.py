@@ -123,6 +123,8 @@ def _fields(job: Job) -> dict[str, object]:
         "tenant": job.tenant,
         "runs": job.spec.command or f"recipe {job.spec.recipe}",
         "labels": ", ".join(f"{name}={value}" for name, value in job.spec.labels.items()),
+        "after": ", ".join(job.spec.after),
+        "inputs": ", ".join(f"{name}={source.job}" for name, source in job.spec.inputs.items()),
         "state": f"{job.state}: {job.reason}",
         "workers": f"{len(job.workers)} (asks for {format_range(job)})",
         job.unit: f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,

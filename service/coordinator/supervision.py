@@ -10,6 +10,8 @@ from typing import Literal
 HEARTBEAT_S = 0.5
 INSTALL_FAILED = "The requirements could not be installed"
 """How the last line of `Closing.error` begins, if that is the cause."""
+INPUT_UNUSABLE = "Its inputs could not be provided"
+"""Likewise."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 
 from shoal.protocol.divergence import DIVERGED
 from shoal.service.coordinator.plain_script.monitor import HUNG
-from shoal.service.coordinator.supervision import INSTALL_FAILED
+from shoal.service.coordinator.supervision import INPUT_UNUSABLE, INSTALL_FAILED
 
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|DefaultCPUAllocator|Cannot allocate memory|is killed by signal: Killed"
@@ -22,6 +22,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
     # In a traceback the last line names the exception. CUDA follows it with advice.
     if lines[-1].startswith(INSTALL_FAILED):
         return lines[-1][:300], retries
+    if lines[-1].startswith(INPUT_UNUSABLE):
+        return lines[-1][:300], 0
     if error.startswith(DIVERGED):  # The same seeds would lead to the same place.
         return error, 0
     if error.startswith(HUNG):

@@ -27,6 +27,15 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Such as params.lr=0.1; may be repeated."),
 ]
+After = Annotated[
+    list[str] | None, typer.Option(metavar="JOB", help="Start once this job has succeeded; may be repeated.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="NAME=JOB", help="That job's outputs, in ./inputs/NAME; may be repeated."
+    ),
+]
 Tenant = Annotated[str | None, typer.Option(help="Who owns the job.")]
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", "-w", help="Follow the job, and exit as it did.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only check it, and say when it would start.")]
@@ -36,6 +45,8 @@ Check = Annotated[bool, typer.Option("--check", help="First try a few steps, on 
 def submit(
     path: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")],
     settings: Settings = None,
+    after: After = None,
+    inputs: Inputs = None,
     tenant: Tenant = None,
     upload: Annotated[
         bool | None, typer.Option(help="Whether to upload the spec's folder. By default, for a command.")
@@ -50,7 +61,7 @@ def submit(
     if path.suffix in _INTERPRETERS:
         line = shlex.join([_INTERPRETERS[path.suffix], str(path)])
         raise Invalid(f"{path} is a script, and not a spec. To run it, use `shoal run -- {line}`")
-    spec = _revised(read_spec_file(path), settings, tenant)
+    spec = _chained(_revised(read_spec_file(path), settings, tenant), after, inputs)
     if upload is None:  # A pipe has no folder.
         upload = (
             spec.command is not None and spec.code is None and path.is_file() and path.parent != Path("/dev")
@@ -83,6 +94,8 @@ def run(
         bool, typer.Option("--resumable", help="The script saves on SIGTERM, and may be stopped for others.")
     ] = False,
     settings: Settings = None,
+    after: After = None,
+    inputs: Inputs = None,
     tenant: Tenant = None,
     wait: Wait = True,
     dry_run: DryRun = False,
@@ -95,12 +108,14 @@ def run(
     fields: dict[str, object] = {"name": line[:200], "command": line, "elastic": elastic, "workers": size}
     fields |= {"torchrun_env": torchrun_env, "time_limit_s": time_limit, "resumable": resumable}
     spec = _revised(read_spec(json.dumps(fields).encode()), settings, tenant)
-    _launch(spec, Path(), wait, dry_run, check, as_json)
+    _launch(_chained(spec, after, inputs), Path(), wait, dry_run, check, as_json)
 
 
 def clone(
     job_id: JobId,
     settings: Settings = None,
+    after: After = None,
+    inputs: Inputs = None,
     wait: Wait = False,
     dry_run: DryRun = False,
     check: Check = False,
@@ -108,7 +123,7 @@ def clone(
 ) -> None:
     """Submit a job like another, in the same code."""
     spec = original_of(Client().job(job_id).spec, _parsed(settings))
-    _launch(_revised(spec, settings), None, wait, dry_run, check, as_json)
+    _launch(_chained(_revised(spec, settings), after, inputs), None, wait, dry_run, check, as_json)
 
 
 def schema() -> None:
@@ -144,6 +159,20 @@ def _command_line(words: list[str]) -> str:
 
 def _revised(spec: JobSpec, settings: list[str] | None, tenant: str | None = None) -> JobSpec:
     given = ({} if tenant is None else {"tenant": tenant}) | _parsed(settings)
+    return revised(spec, given) if given else spec
+
+
+def _chained(spec: JobSpec, after: list[str] | None, inputs: list[str] | None) -> JobSpec:
+    """`--after` replaces the spec's list, and each `--input` replaces the input of its name."""
+    given = {"after": Document(after)} if after else {}
+    sources = {name: source.job for name, source in spec.inputs.items()}
+    for one in inputs or ():
+        name, _, job_id = one.partition("=")
+        if not job_id:
+            raise Invalid(f"--input takes NAME=JOB, such as data=j5f0c2a91be, not {one!r}")
+        sources[name] = job_id
+    if inputs:
+        given["inputs"] = Document(sources)
     return revised(spec, given) if given else spec
 
 

@@ -17,6 +17,7 @@ from shoal.service.runtime.node.coordinator_connection import CoordinatorConnect
 from shoal.service.runtime.node.environment import WorkerPlacement
 from shoal.service.runtime.node.gpu_check import check_gpus
 from shoal.service.runtime.node.independent_copies import NO_LOOP, examine, may_run_copies, warning_if_late
+from shoal.service.runtime.node.inputs import UnusableInput
 from shoal.service.runtime.node.log_lines import error_in
 from shoal.service.runtime.node.notices import Notice
 from shoal.service.runtime.node.output_keeper import stored_periodically
@@ -134,8 +135,8 @@ class Supervisor:
         assignment, output = workspace.assignment, workspace.output
         relay = OutputRelay(command.output, connection, assignment.secrets.values())
         connection.output_roots = output.roots
-        if self._warning:
-            connection.warn(self._warning)
+        for warning in filter(None, [*workspace.warnings, self._warning]):
+            connection.warn(warning)
         needs_loop = may_run_copies(assignment.spec) and not self._warning
         with (
             closing(ReportRelay(reports, self._tensorboard_runs(workspace), connection)),
@@ -206,7 +207,8 @@ def _report_no_start(connection: CoordinatorConnection, error: Exception) -> Non
     # Storage that does not answer, a full disk or a GPU that does not work is not the job's fault.
     transient = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
     connection.send(Exited(EXIT_CUT_OFF if transient else EXIT_CANNOT_START, terminated=False))
-    connection.finish(f"The command could not be started: {error}")
+    explained = isinstance(error, UnusableInput)
+    connection.finish(str(error) if explained else f"The command could not be started: {error}")
 
 
 def _state_after(exit: Exited, command: Command, kill_at_s: float | None) -> ScriptState:

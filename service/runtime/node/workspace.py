@@ -1,4 +1,4 @@
-"""Prepares a worker for one assignment: the job's code, its `WorkerSettings` and its output folder."""
+"""Prepares a worker for one assignment: the job's code and inputs, its `WorkerSettings` and its output folder."""
 
 import fcntl
 import hashlib
@@ -14,6 +14,7 @@ from typing import TypeVar
 from shoal.protocol import worker_settings
 from shoal.service.runtime.interface import Assignment
 from shoal.service.runtime.node.environment import WorkerPlacement, command_environment
+from shoal.service.runtime.node.inputs import fetch_inputs
 from shoal.service.runtime.node.output_keeper import FolderWriter
 from shoal.service.runtime.node.packages import Packages
 from shoal.service.runtime.node.scripts import mend_line_ends
@@ -46,6 +47,7 @@ class Workspace:
         self.cwd = (self._shared if assignment.block_is_world else self._own) / "work"
         self.env: dict[str, str] = {}
         self.packages: Packages | None = None
+        self.warnings: list[str] = []
         self._writer: FolderWriter | None = None
 
     @property
@@ -121,6 +123,8 @@ class Workspace:
                 extract(source, unpacking)
             mend_line_ends(self.assignment.spec.command or "", unpacking)
         spec = self.assignment.spec
+        # What is there before the output folder is laid out counts as uploaded, and is not stored again.
+        self.warnings = fetch_inputs(spec, self.assignment.storage, unpacking)
         may_lead = self._placement.rank == 0 or spec.workers.sharded
         self._output_folder(unpacking).lay_out(
             self.assignment.attempt, may_lead=may_lead, kept=spec.outputs, resumable=spec.saves_on_sigterm

@@ -38,6 +38,15 @@ def test_a_waiting_job_says_why_on_its_page_and_in_the_queue(pages, service):
     assert f"next {waiting.reason}" in words(pages.get("/cluster")).partition("Queue")[2]
 
 
+def test_the_page_of_a_job_or_a_search_links_its_parents(pages, service):
+    first, second = submit(service), submit(service)
+    fields = {"after": [first], "inputs": {"data": second}}
+    for path in (f"/jobs/{submit(service, **fields)}", f"/searches/{start_search(service, fields)}"):
+        page = pages.get(path)
+        assert f"after {first} · inputs/data from {second}" in words(page)
+        assert all(f'/jobs/{parent}">' in page.text for parent in (first, second))
+
+
 def test_a_failed_job_shows_its_error_first(pages, service):
     job_id, coordinator = start_job(service)
     coordinator.finish("Traceback:\n\x1b[31mValueError: no data\x1b[0m")
