@@ -1,5 +1,7 @@
 """The functions that change a job's state and record its events. Nothing else sets the state."""
 
+from collections.abc import Sequence
+
 from sqlalchemy.orm import Session
 
 from shoal.service.db import tables
@@ -7,6 +9,16 @@ from shoal.wire import JobState
 
 UNFINISHED = [state for state in JobState if not state.final]
 AWAITING_PLAN = "Waiting for the scheduler."
+_MOST_NAMED = 5
+
+
+def waiting_reason(awaited: Sequence[str]) -> str:
+    """The reason of a queued job, given the ids of the parents that it waits for, if any."""
+    if not awaited:
+        return AWAITING_PLAN
+    more = f" and {len(awaited) - _MOST_NAMED} more" if len(awaited) > _MOST_NAMED else ""
+    jobs = "jobs" if len(awaited) > 1 else "job"
+    return f"Waiting for {jobs} {', '.join(awaited[:_MOST_NAMED])}{more} to succeed."
 
 
 def set_state(session: Session, job: tables.Job, state: JobState, reason: str, now: float) -> None:
@@ -34,7 +46,8 @@ def set_wanted(session: Session, job: tables.Job, wanted: tables.Wanted, message
     job.wanted, job.wanted_at = wanted, now
     add_event(session, job, "requested", message, now)
     if job.state == JobState.PAUSED and wanted == "run":
-        set_state(session, job, JobState.QUEUED, AWAITING_PLAN, now)
+        reason = waiting_reason(job.spec.parents if job.awaits_parents else [])
+        set_state(session, job, JobState.QUEUED, reason, now)
 
 
 def add_event(session: Session, job: tables.Job, kind: str, message: str, now: float) -> None:

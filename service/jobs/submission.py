@@ -14,10 +14,10 @@ from shoal.errors import Conflict, ShoalError, Unavailable
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many, retry_if_raced
-from shoal.service.db.job_state import AWAITING_PLAN
+from shoal.service.db.job_state import waiting_reason
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, sha256
-from shoal.service.jobs import admission, earlier_runs, priorities, spec_warnings, starting_weights
+from shoal.service.jobs import admission, chains, earlier_runs, priorities, spec_warnings, starting_weights
 from shoal.spec import JobSpec
 from shoal.wire import JobState
 
@@ -43,11 +43,18 @@ class _NewJob:
     owner: str | None
     key: str | None = None
     digest: str = ""
+    awaited: Sequence[str] = ()
+    """Those of its parents that have yet to succeed."""
     id: str = field(default_factory=lambda: f"j{secrets.token_hex(5)}")
 
     @property
     def name(self) -> str:
         return self.spec.name or self.spec.recipe or self.id
+
+    @property
+    def has_followed(self) -> bool:
+        """Whether it has parents, and all have succeeded already."""
+        return bool(self.spec.parents) and not self.awaited
 
 
 def accept(context: Context, requests: list[JobRequest]) -> Sequence[tables.Job | Exception]:
@@ -85,13 +92,14 @@ def _accept_alone(context: Context, request: JobRequest) -> tables.Job | Excepti
 def _accept(context: Context, requests: list[JobRequest]) -> list[tables.Job | Exception]:
     outcomes: list[str | Exception] = []
     new: list[tuple[_NewJob, Caller]] = []
+    empty = set[str]().union(*(chains.without_outputs(context, one.caller, one.spec) for one in requests))
     with context.database.write() as session:
         checker, known = admission.Checker(session), _earlier_jobs(session, requests)
         for request in requests:
             try:
                 job_id = _find_repeated(request, known)
                 if job_id is None:
-                    job = _admit(session, request, checker, context.limits.max_queued_jobs)
+                    job = _admit(session, request, checker, context.limits.max_queued_jobs, empty)
                     job_id, known[job.spec.tenant, job.key] = job.id, (job.id, job.digest)
                     new.append((job, request.caller))
                 outcomes.append(job_id)
@@ -125,16 +133,21 @@ def _find_repeated(request: JobRequest, known: _ByKey) -> str | None:
     return job_id
 
 
-def _admit(session: Session, request: JobRequest, checker: admission.Checker, most_queued: int) -> _NewJob:
+def _admit(
+    session: Session, request: JobRequest, checker: admission.Checker, most_queued: int, empty: set[str]
+) -> _NewJob:
     spec = checker.admit(request.caller, request.spec)
     priorities.check_new(session, request.caller, spec.tenant, spec.priority)
+    awaited = chains.check(session, spec, empty)
     checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
     spec = starting_weights.resolve(session, spec)
-    return _NewJob(spec, request.caller.name, request.caller.name, request.key, request_digest(request.spec))
+    return _NewJob(
+        spec, request.caller.name, request.caller.name, request.key, request_digest(request.spec), awaited
+    )
 
 
 def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
-    queued = {"state": JobState.QUEUED, "reason": AWAITING_PLAN, "submitted_at": now, "wanted_at": now}
+    queued = {"state": JobState.QUEUED, "submitted_at": now, "wanted_at": now}
     programs = {job.id: admission.fingerprint(job.spec) for job in jobs}
     run_s = earlier_runs.for_new_jobs(session, {job.id: job.spec for job in jobs}, programs)
     rows = [
@@ -142,6 +155,7 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         | {"id": job.id, "tenant": job.spec.tenant, "name": job.name, "spec": job.spec}
         | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
         | {"owner": job.owner, "earlier_run_s": run_s[job.id]}
+        | {"reason": waiting_reason(job.awaited), "ready_at": now if job.has_followed else None}
         for job in jobs
     ]
     insert_many(session, tables.Job, rows)

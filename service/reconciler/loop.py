@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shoal.schedulers import Plan, Snapshot, policy_named
+from shoal.service.active import waiting
 from shoal.service.active.failures import StepFailures
 from shoal.service.active.rows import ActiveRows
 from shoal.service.context import Context
@@ -75,6 +76,7 @@ class Reconciler:
             if view:
                 observing.record_cluster(rows, view, polls, self._settings.idle_block_s)
             attempts.end_attempts(rows, view, polls)
+            waiting.follow_parents(rows, rows.jobs.values())
             if view:
                 accounting.charge_jobs(rows)
                 accounting.update_recent_shares(rows, self._settings.usage_half_life_s)

@@ -52,9 +52,8 @@ def _job(
         if rows.nodes.keys() >= set(one.nodes)  # The loss of a node may have failed to be recorded.
     )
     job = scheduler_inputs.request(row.id, row.spec)
-    job = replace(
-        job, submitted_at_s=row.submitted_at, blocks=blocks, service_s=row.worker_s, timings=timings
-    )
+    queued_at = row.ready_at or row.submitted_at  # Waiting for its parents earns it no place in the queue.
+    job = replace(job, submitted_at_s=queued_at, blocks=blocks, service_s=row.worker_s, timings=timings)
     job = replace(job, user=row.owner or "", ran_s=row.ran_s, earlier_run_s=row.earlier_run_s)
     if avoided := hardware_faults.avoided_by(rows, row, job):
         job = replace(job, avoided=avoided)

@@ -12,6 +12,7 @@ from shoal.schedulers import Job, Snapshot
 from shoal.search_space import Space
 from shoal.search_spec import MAX_TRIALS, Search, Settings
 from shoal.service.active.rows import ActiveRows
+from shoal.service.active.waiting import follow_parents
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
@@ -91,6 +92,13 @@ class SearchController:
         # This is a step of its own, so that a search that cannot be advanced can still stop its trials.
         asked = [search for search in searches if not search.wanted_passed_on]
         rows.for_each(asked, "pass the request on to its trials", partial(_pass_wanted_on, rows))
+        follow_parents(rows, searches)
+        # One that waits for its parents has no driver and no share yet, but can be paused or cancelled.
+        searches = [
+            search
+            for search in searches
+            if not (search.state.final or (search.awaits_parents and search.wanted == "run"))
+        ]
 
         waiting, earlier_rungs = self._waiting_for_driver(searches), self.rungs
         admitted = [search for search in searches if search.id not in waiting]

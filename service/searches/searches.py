@@ -18,11 +18,12 @@ from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import retry_if_raced
+from shoal.service.db.job_state import waiting_reason
 from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_submitted, sha256
-from shoal.service.jobs import admission, jobs, priorities, starting_weights, submission
+from shoal.service.jobs import admission, chains, jobs, priorities, starting_weights, submission
 from shoal.service.searches import ranking, results, space, status, trials
 from shoal.wire import JobPatch, JobState, Page
 
@@ -166,6 +167,7 @@ def _reopen(search: tables.Search) -> None:
 def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | None) -> str:
     trial_specs, request, table = space.check(spec), submission.request_digest(spec), tables.Search
     same_key = select(table).filter_by(tenant=spec.tenant, idempotency_key=key)
+    empty = chains.without_outputs(context, caller, spec)
     with context.database.write() as session:
         if key and caller.has(Role.MEMBER, spec.tenant) and (earlier := session.scalar(same_key)):
             if earlier.request_sha256 != request:
@@ -175,9 +177,11 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
         for trial_spec in trial_specs:
             checker.admit(caller, trial_spec)
             priorities.check_new(session, caller, spec.tenant, trial_spec.priority)
+        awaited = chains.check(session, spec, empty)
         checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
         now, search_id = time.time(), f"s{secrets.token_hex(5)}"
         name = spec.name or spec.recipe or search_id
+        starting = "Starting Tune." if spec.search.metric else "Making its trials."
         session.add(
             table(
                 id=search_id,
@@ -189,7 +193,7 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 submitted_at=now,
                 spec=starting_weights.resolve(session, space.with_defaults(spec)),
                 state=JobState.QUEUED,
-                reason="Starting Tune." if spec.search.metric else "Making its trials.",
+                reason=waiting_reason(awaited) if awaited else starting,
             )
         )
         audit.record(session, caller, "search.submit", spec.tenant, search_id, name)

@@ -12,7 +12,7 @@ from shoal.service.tuning.finite_space import point_count
 from shoal.spec import JobSpec
 from shoal.sync_spec import Sync
 
-_SHARED = ("name", "tenant", "code", "secrets", "start_from", "check", "search")
+_SHARED = ("name", "tenant", "code", "secrets", "start_from", "after", "inputs", "check", "search")
 _SIZES = ("workers", "workers.min", "workers.max", "workers.per_block")
 
 
