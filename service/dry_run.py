@@ -33,7 +33,7 @@ def forecast(context: Context, caller: Caller, spec: JobSpec) -> wire.Forecast:
         priorities.check_new(session, caller, spec.tenant, max(one.priority for one in specs))
         awaited = chains.check(session, spec, empty)
         checker.reserve_queue_place(table, spec.tenant, context.limits.max_queued_jobs)
-        first = starting_weights.resolve(session, first, hold=False)
+        first = starting_weights.resolve(session, first, hold=False, waits=bool(awaited))
         rows, curves = ActiveRows(session, now, context.limits, failures=None), CurveCache()
         curves.refresh(rows)
         situation = snapshot.take(rows, curves)

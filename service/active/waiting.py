@@ -5,9 +5,10 @@ from functools import partial
 
 from sqlalchemy import select
 
+from shoal.errors import NotFound
 from shoal.service.active.rows import ActiveRows
 from shoal.service.db import job_state, tables
-from shoal.service.jobs import chains
+from shoal.service.jobs import chains, starting_weights
 from shoal.wire import JobState
 
 _IDS_IN_A_QUERY = 10_000
@@ -37,13 +38,21 @@ def _follow(rows: ActiveRows, known: Mapping[str, tables.Job], row: tables.Job |
         if reason := chains.ending_after(parent):
             return _end(rows, row, parent.state, reason)
     if not awaited:
-        row.ready_at = rows.now
-        if isinstance(row, tables.Job):
-            rows.add_event(row, "ready", "All that it waited for has succeeded.")
+        _release(rows, row)
     elif row.wanted == "run":
         paused = [f" Job {parent.id} is paused." for parent in awaited if parent.state == JobState.PAUSED]
         row.reason = job_state.waiting_reason([parent.id for parent in awaited]) + "".join(paused[:1])
     return None
+
+
+def _release(rows: ActiveRows, row: tables.Job | tables.Search) -> None:
+    row.ready_at = rows.now
+    if isinstance(row, tables.Job):
+        rows.add_event(row, "ready", "All that it waited for has succeeded.")
+    try:
+        row.spec = starting_weights.resolve_rest(rows.session, row.spec)
+    except NotFound as error:
+        _end(rows, row, JobState.FAILED, f"It has no weights for `start_from`. {error}")
 
 
 def _end(rows: ActiveRows, row: tables.Job | tables.Search, state: JobState, reason: str) -> None:

@@ -176,7 +176,7 @@ class Submitted(Base):
     request_sha256: Mapped[str]
     submitted_at: Mapped[float]
     ready_at: Mapped[float | None]
-    """When its parents were found to have all succeeded. Without parents, it stays empty."""
+    """Since when it has had no parent to wait for."""
     wanted: Mapped[Wanted] = mapped_column(SafeText, default="run")
     state: Mapped[wire.JobState] = mapped_column(Enum(wire.JobState, native_enum=False, length=16))
     reason: Mapped[str]

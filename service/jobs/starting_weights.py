@@ -15,8 +15,11 @@ from shoal.spec import JobSpec, StartFrom
 Spec = TypeVar("Spec", bound=JobSpec)
 
 
-def resolve(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
-    """The spec with an exact checkpoint or version, which `hold` keeps from ever being cleaned up."""
+def resolve(session: Session, spec: Spec, *, hold: bool = True, waits: bool = False) -> Spec:
+    """The spec with an exact checkpoint or version, which `hold` keeps from ever being cleaned up.
+
+    If it `waits` for its parents, the latest or best of a job that still trains is left to `resolve_rest`.
+    """
     if (start := spec.start_from) is None:
         return spec
     # It is the job's tenant that must see the weights, whatever else the submitter may.
@@ -33,6 +36,9 @@ def resolve(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
     else:
         job_id, wanted = find_job(session, tenant, start.job or "").id, start.checkpoint or "latest"
     job = session.scalars(select(tables.Job).filter_by(id=job_id)).one()
+    may_change = wanted == "latest" or (wanted == "best" and job.spec.checkpoints.best)
+    if waits and may_change and not job.state.final:
+        return spec
     checkpoint = retention.find(job, retention.list_kept(session, job_id, lock=hold), wanted)
     if hold:
         checkpoint.holds += 1
@@ -40,6 +46,13 @@ def resolve(session: Session, spec: Spec, *, hold: bool = True) -> Spec:
         StartFrom(model=model.reference) if start.model else StartFrom(job=job_id, checkpoint=checkpoint.name)
     )
     return spec.model_copy(update={"start_from": exact})
+
+
+def resolve_rest(session: Session, spec: Spec) -> Spec:
+    """Chooses the checkpoint that `resolve` has left open, if any, now that the wait is over."""
+    start = spec.start_from
+    is_open = start and start.job and start.checkpoint in (None, "latest", "best")
+    return resolve(session, spec) if is_open else spec
 
 
 def source(session: Session, spec: JobSpec) -> tuple[str, str] | None:

@@ -51,11 +51,6 @@ class _NewJob:
     def name(self) -> str:
         return self.spec.name or self.spec.recipe or self.id
 
-    @property
-    def has_followed(self) -> bool:
-        """Whether it has parents, and all have succeeded already."""
-        return bool(self.spec.parents) and not self.awaited
-
 
 def accept(context: Context, requests: list[JobRequest]) -> Sequence[tables.Job | Exception]:
     """Returns each request's job or refusal. They share a transaction, and are tried alone if it fails."""
@@ -140,7 +135,7 @@ def _admit(
     priorities.check_new(session, request.caller, spec.tenant, spec.priority)
     awaited = chains.check(session, spec, empty)
     checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
-    spec = starting_weights.resolve(session, spec)
+    spec = starting_weights.resolve(session, spec, waits=bool(awaited))
     return _NewJob(
         spec, request.caller.name, request.caller.name, request.key, request_digest(request.spec), awaited
     )
@@ -155,7 +150,7 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         | {"id": job.id, "tenant": job.spec.tenant, "name": job.name, "spec": job.spec}
         | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
         | {"owner": job.owner, "earlier_run_s": run_s[job.id]}
-        | {"reason": waiting_reason(job.awaited), "ready_at": now if job.has_followed else None}
+        | {"reason": waiting_reason(job.awaited), "ready_at": None if job.awaited else now}
         for job in jobs
     ]
     insert_many(session, tables.Job, rows)

@@ -191,7 +191,8 @@ def _find_or_add(context: Context, caller: Caller, spec: SearchSpec, key: str | 
                 idempotency_key=key,
                 request_sha256=request,
                 submitted_at=now,
-                spec=starting_weights.resolve(session, space.with_defaults(spec)),
+                spec=starting_weights.resolve(session, space.with_defaults(spec), waits=bool(awaited)),
+                ready_at=None if awaited else now,
                 state=JobState.QUEUED,
                 reason=waiting_reason(awaited) if awaited else starting,
             )

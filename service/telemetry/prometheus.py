@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from sqlalchemy import func, select
+from sqlalchemy import case, func, select
 
 from shoal.errors import Unavailable
 from shoal.service import cluster
@@ -64,7 +64,9 @@ class _Installation(Collector):
 
     def _tenants(self) -> list[Metric]:
         job, now = tables.Job, time.time()
-        totals = select(job.tenant, job.state, func.count(), func.sum(job.allocated), func.min(job.wanted_at))
+        # A job that waits for its parents has no `ready_at`, and is no sign of a full cluster.
+        since = case((job.ready_at < job.wanted_at, job.wanted_at), else_=func.coalesce(job.ready_at, now))
+        totals = select(job.tenant, job.state, func.count(), func.sum(job.allocated), func.min(since))
         with self._context.database.read() as session:
             rows = session.execute(totals.where(job.state.in_(UNFINISHED)).group_by(job.tenant, job.state))
             found = {(tenant, state): figures for tenant, state, *figures in rows}
@@ -73,7 +75,7 @@ class _Installation(Collector):
         jobs = GaugeMetricFamily("shoal_jobs", "Unfinished jobs.", labels=["tenant", "state"])
         workers = GaugeMetricFamily("shoal_workers", "Workers that jobs hold.", labels=["tenant"])
         oldest = GaugeMetricFamily(
-            "shoal_oldest_queued_seconds", "Since a queued job was submitted or resumed.", labels=["tenant"]
+            "shoal_oldest_queued_seconds", "The longest wait of a job for workers.", labels=["tenant"]
         )
         used = CounterMetricFamily("shoal_worker_seconds", "Workers' time charged.", labels=["tenant"])
         cost = CounterMetricFamily("shoal_cost", "What that time has cost.", labels=["tenant"])

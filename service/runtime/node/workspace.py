@@ -1,4 +1,4 @@
-"""Prepares a worker for one assignment: the job's code and inputs, its `WorkerSettings` and its output folder."""
+"""Prepares a worker for one assignment: the job's code and inputs, its settings and its output folder."""
 
 import fcntl
 import hashlib

@@ -1,6 +1,7 @@
 import json
 import logging
 import re
+import time
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
@@ -38,6 +39,17 @@ def scrape(api, **options):
 
 def total(samples, name, **labels):
     return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
+
+
+def test_waiting_for_a_parent_is_not_waiting_for_workers(api, service):
+    parent, coordinator = start_job(service)
+    start_job(service)
+    child = submit(service, after=parent, workers={"min": 4})
+    assert total(scrape(api), "shoal_oldest_queued_seconds") == 0
+    coordinator.finish()
+    before = time.time()
+    assert settle(service, child).state == "queued"
+    assert 0 < total(scrape(api), "shoal_oldest_queued_seconds") <= time.time() - before
 
 
 def test_the_metrics_follow_jobs_and_requests(api, service):

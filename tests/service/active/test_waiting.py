@@ -1,19 +1,31 @@
 """Jobs and searches that follow other jobs, on the scripted cluster."""
 
+from itertools import pairwise
+
 import pytest
 from sqlalchemy import event
 
 from shoal.errors import Conflict, Invalid, NotFound
 from shoal.service import cluster, dry_run
+from shoal.service.artifacts import files, retention
 from shoal.service.jobs import jobs
 from shoal.service.reconciler import snapshot
 from shoal.service.searches import searches
 from shoal.spec import JobSpec
 from shoal.wire import ClusterPatch, Pool
-from tests.support.cluster import ADMIN, events, scripted_service, settle, skip_ahead, states, submit
+from tests.support.cluster import (
+    ADMIN,
+    FakeCluster,
+    events,
+    scripted_service,
+    settle,
+    skip_ahead,
+    states,
+    submit,
+)
 from tests.support.people import add_tenants
 from tests.support.searches import look, search_spec, start_search
-from tests.support.served import start_job, store_output
+from tests.support.served import start_job, store_checkpoint, store_output
 
 
 def finish(service, job_id, error=None):
@@ -84,7 +96,7 @@ def test_a_parent_s_ending_goes_down_the_whole_chain_in_one_turn(service, ending
         "failed": "failed: The script failed: KeyError: 'label'. Really",
         "cancelled": "was cancelled: Cancelled on request.",
     }[ending]
-    for parent, child in zip(chain, chain[1:], strict=False):
+    for parent, child in pairwise(chain):
         job = jobs.get(service, ADMIN, child)
         assert (job.state, job.attempts) == (ending, 0)
         assert job.reason == f"It needed job {parent} to succeed. Job {root} (prepare) {cause}"
@@ -152,6 +164,59 @@ def test_a_parent_that_has_failed_or_left_no_outputs_is_refused_but_a_repeated_s
             attempt(service, inputs={"data": bare})
     child = submit(service, after=bare, inputs={"data": full})
     assert settle(service, child).state == "running"
+
+
+def test_a_waiting_job_starts_from_the_weights_that_its_parent_ends_with(service):
+    parent, _ = start_job(service, checkpoints={"keep": 1, "best": {"metric": "loss"}})
+
+    def starting(**checkpoint):
+        return {"after": parent, "start_from": {"job": parent} | checkpoint}
+
+    def save(name, loss):
+        store_checkpoint(service, parent, name, b"weights", loss=loss)
+        retention.clean_up(service)
+
+    assert forecast(service, **starting()).workers == 0
+    best = submit(service, **starting(checkpoint="best"))
+    save("00001-000001", 0.9)
+    latest, named = submit(service, **starting()), submit(service, **starting(checkpoint="00001-000001"))
+    search_id = start_search(service, {"command": "train"} | starting())
+    save("00001-000002", 0.1)
+    save("00001-000003", 0.5)
+    finish(service, parent)
+
+    given = {work.job_id: work.start_from for work in service.runtime.work.values()}
+    assert [given[job] for job in (named, best, latest)] == [(parent, f"00001-00000{n}") for n in (1, 2, 3)]
+    assert look(service, search_id).trials[0].spec.start_from.checkpoint == "00001-000003"
+    assert [one.held for one in files.checkpoints(service, ADMIN, parent).items] == [True] * 3
+
+
+def test_a_job_fails_if_its_parent_leaves_no_checkpoint_to_start_from(service):
+    parent, _ = start_job(service)
+    with pytest.raises(NotFound, match="no checkpoint 'best'"):  # It keeps none.
+        submit(service, after=parent, start_from={"job": parent, "checkpoint": "best"})
+    child = submit(service, after=parent, start_from={"job": parent})
+    last = submit(service, after=child)
+    finish(service, parent)
+    cause = f"It has no weights for `start_from`. Job {parent} has no checkpoint 'latest'."
+    assert (settle(service, child).state, settle(service, child).reason) == ("failed", cause)
+    assert settle(service, last).reason.endswith(f"Job {child} failed: {cause}")
+
+
+def test_a_chain_goes_on_with_a_new_server_at_every_turn(tmp_path):
+    nodes = FakeCluster()
+    with scripted_service(tmp_path, nodes) as service:
+        first, coordinator = start_job(service)
+        second = submit(service, after=first)
+        third = submit(service, after=second)
+    coordinator.finish()
+    for _ in range(12):
+        with scripted_service(tmp_path, nodes) as service:  # This takes one turn.
+            if jobs.get(service, ADMIN, second).state == "running":
+                nodes.coordinator(second).finish("ValueError: no data")
+            history = [states(service, job_id) for job_id in (second, third)]
+            readied = len(events(service, second, "ready"))
+    assert (history, readied) == ([["queued", "starting", "running", "failed"], ["queued", "failed"]], 1)
 
 
 def test_a_dry_run_gives_no_start_until_the_parents_have_succeeded(service):
