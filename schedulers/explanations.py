@@ -149,7 +149,10 @@ def _given_priority(job: Job) -> int:
 
 
 def estimate_starts(
-    snapshot: Snapshot, plans: Mapping[str, JobPlan], time_left_s: Callable[[Job, int], float | None]
+    snapshot: Snapshot,
+    plans: Mapping[str, JobPlan],
+    time_left_s: Callable[[Job, int], float | None],
+    rank: Callable[[Job], tuple[float, ...]],
 ) -> Iterator[tuple[Job, float, float | None]]:
     """Yields each waiting job with its likely start and finish, for as long as the jobs ahead have one.
 
@@ -167,7 +170,7 @@ def estimate_starts(
         j for j in snapshot.jobs if not plans[j.id].workers and capacity.fits(j.worker) >= j.min_workers
     ]
     start_s = None
-    for job in sorted(waiting, key=lambda job: (-job.priority, job.submitted_at_s)):
+    for job in sorted(waiting, key=rank):
         while start_s is None or free.fits(job.worker) < job.min_workers:
             if not ending:
                 return

@@ -64,6 +64,7 @@ class Block:
     layout: Layout
     starting: bool = False
     device: int = 0  # If its job shares a GPU: which of its tenant's shared GPUs on the node it lies on.
+    started_at_s: float = 0.0
 
     @property
     def workers(self) -> int:
@@ -138,9 +139,7 @@ class Job:
     blocks: tuple[Block, ...] = ()
     service_s: float = 0.0  # The worker-seconds that it has had.
     ran_s: float = 0.0  # The seconds for which it has held any workers, over all its attempts.
-    earlier_run_s: float | None = (
-        None  # How long its tenant's runs of this program, at this size, have taken.
-    )
+    earlier_run_s: float | None = None  # How long its tenant's runs of this program have taken.
     costs: MoveCosts = field(default=MoveCosts())
 
     # What it reports. None of this is trusted beyond its own tenant's share.
@@ -162,6 +161,11 @@ class Job:
     def workers(self) -> int:
         """The workers it holds, those still starting included."""
         return sum(block.workers for block in self.blocks)
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether it keeps its work when it is stopped."""
+        return self.elastic or self.resumable
 
     @property
     def most_workers(self) -> int:

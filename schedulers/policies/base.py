@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
-from shoal.schedulers.allocation.fair_share import Fairness, SizeGrant, SizeRequest, Tier, allocate
+from shoal.schedulers.allocation.fair_share import (
+    Allocation,
+    Fairness,
+    SizeGrant,
+    SizeRequest,
+    Tier,
+    allocate,
+)
 from shoal.schedulers.allocation.placement import PlacedBlocks, place
 from shoal.schedulers.autoscaling import nodes_wanted
 from shoal.schedulers.estimates.forecast import Forecast
@@ -48,6 +55,10 @@ class Policy(ABC):
         """The largest jobs are placed first, while there are whole nodes to be had."""
         return sorted(self.snapshot.jobs, key=lambda j: Resources().plus(j.worker, -grants[j.id].workers))
 
+    def queue_rank(self, job: Job) -> tuple[float, ...]:
+        """Waiting jobs are expected to start in this order."""
+        return -job.priority, job.submitted_at_s
+
     def time_left_s(self, job: Job, workers: int) -> float | None:
         """How long the job would still take at this size, or None if that is not known."""
         return None if job.budget_samples is None else self.forecast(job).time_left_s(workers)
@@ -67,11 +78,21 @@ class Policy(ABC):
             self._forecasts[job.id] = Forecast(job, self.eligible.per_node(job), most)
         return self._forecasts[job.id]
 
-    def decide(self) -> Plan:
-        """Sizes the jobs, places their blocks, explains the sizes, and asks for more nodes."""
+    def batch(self, job: Job, workers: int) -> int | None:
+        """The batch that the job should use at this size, if that is the scheduler's to choose."""
+        return self.forecast(job).batch(workers) if job.batch_bounds else None
+
+    def lay_out(self) -> tuple[Allocation, dict[str, PlacedBlocks]]:
+        """Sizes the jobs and places their blocks."""
         snapshot, eligible = self.snapshot, self.eligible
         allocation = allocate(snapshot, eligible, self._request_or_preferred_size, self.fairness)
-        placed = place(snapshot, eligible, allocation, self.placing_order(allocation.grants), self.best_fit)
+        order = self.placing_order(allocation.grants)
+        return allocation, place(snapshot, eligible, allocation, order, self.best_fit)
+
+    def decide(self) -> Plan:
+        """Lays the jobs out, explains their sizes, and asks for more nodes."""
+        snapshot, eligible = self.snapshot, self.eligible
+        allocation, placed = self.lay_out()
         sizes = {job_id: blocks.workers for job_id, blocks in placed.items()}
         devices = {job_id: blocks.device for job_id, blocks in placed.items() if blocks.device}
         explainer = Explainer(
@@ -79,7 +100,7 @@ class Policy(ABC):
         )
         plans = {job.id: self._job_plan(job, placed[job.id], explainer) for job in snapshot.jobs}
 
-        for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s):
+        for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s, self.queue_rank):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
         return Plan(plans, nodes_wanted(snapshot, eligible, allocation, sizes, devices, self.forecast))
 
@@ -104,7 +125,7 @@ class Policy(ABC):
             workers,
             keep=tuple(block.id for block in placed.keep),
             start=tuple(placed.start),
-            batch=self.forecast(job).batch(workers) if job.batch_bounds else None,
+            batch=self.batch(job, workers),
             cause=cause,
             reason=f"{reason} {self.describe_progress(job, left_s)}".strip(),
             starts_at_s=None if trains else trains_at_s,

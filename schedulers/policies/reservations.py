@@ -1,106 +1,110 @@
-"""The order in which the `shoal` policy hands out minimum sizes: priorities, reservations and backfill.
+"""How the `shoal` policy keeps a large job from starving: reservations, and backfill of the reserved room.
 
-A tenant's first waiting job is overdue once now − submitted ≥ RESERVE_AFTER_S. Smaller, younger jobs then
-yield to it, a job's size being its minimum times one worker's share of the cluster. Elastic ones still run in
-the reserved room, since they can stop through a checkpoint the moment the overdue job fits. Rigid ones would
-lose their work, so they start only if start-up + time left ≤ the overdue job's expected wait.
+A tenant's first waiting job is overdue once it has waited RESERVE_AFTER_S. The younger jobs that would pass
+it then yield to it. Elastic and resumable ones still run in the reserved room, since they can stop the moment
+that it fits. The others would lose their work, so they can only be held back, which leaves GPUs idle. That is
+done much later (see `_holds_back`), and even then one starts if it will end before the room is needed.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cached_property
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
+from shoal.schedulers.allocation.holdings import Holdings
+from shoal.schedulers.policies.queue_order import QueueOrder, queued_at_s
+from shoal.schedulers.policies.yielding import Yielding
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 
 RESERVE_AFTER_S = 600.0
+PATIENCE = 4  # How many times as long as the jobs that it holds back an overdue job must have waited.
 
 
 class Reservations:
-    """Makes each job's request for its minimum. `time_left_s` gives a job's time left at a size, or None."""
+    """Makes each job's request for its minimum."""
 
-    def __init__(
-        self, snapshot: Snapshot, eligible: EligibleNodes, time_left_s: Callable[[Job, int], float | None]
-    ) -> None:
-        self._snapshot, self._eligible, self._time_left_s = snapshot, eligible, time_left_s
+    def __init__(self, snapshot: Snapshot, eligible: EligibleNodes, order: QueueOrder) -> None:
+        self._snapshot, self._eligible, self._order = snapshot, eligible, order
         self._tenants, self._capacity = snapshot.tenants_by_id, snapshot.capacity
+        self._nothing_held = Holdings(self._tenants)
+        self._running = [job for job in snapshot.jobs if job.blocks]
+        self._waiting = [job for job in snapshot.jobs if not job.blocks]
         self._heads: dict[str, Job] = {}  # Each tenant's first waiting job, of those that could ever start.
-        waiting = [job for job in snapshot.jobs if not job.blocks]
-        for job in sorted(waiting, key=lambda job: (-job.priority, job.submitted_at_s)):
+        for job in sorted(self._waiting, key=lambda job: (-job.priority, queued_at_s(job))):
             if job.tenant not in self._heads and self._could_ever_start(job):
                 self._heads[job.tenant] = job
-        overdue = [j for j in self._heads.values() if snapshot.now_s - j.submitted_at_s >= RESERVE_AFTER_S]
-        self._overdue = sorted(overdue, key=lambda job: job.submitted_at_s)
-        self._sizes = {job.id: self._size(job) for job in overdue}
+        self._yielding = Yielding(snapshot, eligible, order, self._heads)
+        self._overdue = [job for job in self._heads.values() if self._waited_s(job) >= RESERVE_AFTER_S]
+        self._holding_back = [large for large in self._overdue if self._holds_back(large)]
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
 
     def request_minimum(self, job: Job) -> SizeRequest | None:
-        head = self._heads.get(job.tenant)
-        rank = (-job.priority, not job.blocks, job.submitted_at_s)
-        ahead = [large for large in self._overdue if self._yields(job, large)]
+        head, rank = self._heads.get(job.tenant), self._order.rank(job)
         if job.blocks:
-            if head and head.priority > job.priority:  # The job queues again, behind the higher priority.
+            if (head and head.priority > job.priority) or self._order.has_had_its_turn(job):
                 return SizeRequest(Tier.START, rank, job.min_workers, holds_up_guarantee=True)
-            yields_to = tuple(large.id for large in ahead if job.elastic)
+            yields_to = tuple(large.id for large in self._overdue if self._yielding.stops(job, large))
             tier = Tier.BACKFILL if yields_to else Tier.KEEP
             return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True, yields_to=yields_to)
 
-        blocking = [] if job.elastic else [large for large in ahead if not self._ends_in_time(job, large)]
+        blocking = [
+            large
+            for large in (() if job.can_stop else self._holding_back)
+            if self._yielding.yields(job, large) and not self._ends_in_time(job, large)
+        ]
         if any(large is head for large in blocking):
             return None  # Its own tenant's job is waiting for the room, the guarantee included.
-        reserved = job is head and job.id in self._reserved
+        reserved = job is head and self._is_reserved(job)
         outranks = job is head and job.priority > self._lowest_priorities.get(job.tenant, math.inf)
-        tier = Tier.RESERVED if reserved else Tier.START
         return SizeRequest(
-            tier,
+            Tier.RESERVED if reserved else Tier.START,
             rank,
             job.min_workers,
             holds_up_guarantee=reserved or outranks,
             guarantee_only=bool(blocking),
         )
 
-    @cached_property
-    def _reserved(self) -> set[str]:
-        """The overdue jobs that some other job must make way for."""
-        jobs = self._snapshot.jobs
-        return {large.id for large in self._overdue if any(self._yields(job, large) for job in jobs)}
+    def _is_reserved(self, large: Job) -> bool:
+        """Whether the job is overdue, and some other job must make way for it."""
+        if any(job is large for job in self._holding_back):
+            return True
+        return self._waited_s(large) >= RESERVE_AFTER_S and any(
+            job.can_stop and self._yielding.yields(job, large) for job in self._snapshot.jobs
+        )
+
+    def _holds_back(self, large: Job) -> bool:
+        """Whether the overdue job keeps out the jobs that could not stop for it.
+
+        It must have waited PATIENCE times as long as any of them has. Or PATIENCE times as long as any such
+        job has been running, which bounds its wait at PATIENCE + 1 times the length of the longest.
+        """
+        passing = (job for job in self._waiting if not job.can_stop and self._yielding.would_pass(job, large))
+        if (longest_s := max(map(self._waited_s, passing), default=None)) is None:
+            return False
+        in_the_way = (job for job in self._running if not job.can_stop and self._eligible.compete(job, large))
+        now_s = self._snapshot.now_s
+        oldest_s = max((now_s - job.blocks[0].started_at_s for job in in_the_way), default=0.0)
+        return self._waited_s(large) >= RESERVE_AFTER_S + PATIENCE * min(longest_s, oldest_s)
 
     @cached_property
     def _lowest_priorities(self) -> dict[str, float]:
-        running = sorted((job for job in self._snapshot.jobs if job.blocks), key=lambda job: -job.priority)
-        return {job.tenant: job.priority for job in running}
+        return {job.tenant: job.priority for job in sorted(self._running, key=lambda job: -job.priority)}
 
-    def _size(self, job: Job) -> float:
-        return job.min_workers * job.worker.dominant_share(self._capacity)
-
-    def _yields(self, job: Job, large: Job) -> bool:
-        """Whether the job must make way for an overdue one that it would pass only by being smaller."""
-        if job.submitted_at_s <= large.submitted_at_s or self._size(job) >= self._sizes[large.id]:
-            return False
-        if not self._eligible.compete(job, large):
-            return False
-        if job.tenant == large.tenant:
-            return job.priority <= large.priority
-        # A tenant with a long queue of large jobs must not turn reservations into more than its share. So its
-        # usage must be no higher than that of the job's tenant, by weight, or under half the reserved size.
-        ours, theirs = self._tenants[job.tenant], self._tenants[large.tenant]
-        used_no_more = theirs.usage / theirs.weight <= ours.usage / ours.weight
-        return used_no_more or theirs.usage < self._sizes[large.id] / 2
+    def _waited_s(self, job: Job) -> float:
+        return self._snapshot.now_s - queued_at_s(job)
 
     def _could_ever_start(self, job: Job) -> bool:
-        """Whether the job fits within its ceiling, the nodes, and what others' guarantees leave over."""
+        """Whether the job fits within its ceilings, the nodes, and what others' guarantees leave over."""
         rest = self._capacity
         for tenant, owed in self._owed.items():
             if tenant != job.tenant:
                 rest = rest.plus(owed, -1)
-        ceiling = self._tenants[job.tenant].ceiling.left(Resources())
         own = self._tenants[job.tenant].guarantee
         assured = own.left(Resources()).fits(job.worker) if own.covers(job.worker) else 0
         room = max(assured, rest.fits(job.worker))
-        return min(ceiling.fits(job.worker), self._eligible.total(job), room) >= job.min_workers
+        return min(self._nothing_held.allowed(job), self._eligible.total(job), room) >= job.min_workers
 
     @cached_property
     def _owed(self) -> dict[str, Resources]:
@@ -115,7 +119,7 @@ class Reservations:
         return owed
 
     def _ends_in_time(self, job: Job, large: Job) -> bool:
-        if (left_s := self._time_left_s(job, job.min_workers)) is None:
+        if (left_s := self._order.left_s(job)) is None:
             return False
         if large.id not in self._waits_s:
             self._waits_s[large.id] = self._expected_wait_s(large)
@@ -123,13 +127,12 @@ class Reservations:
 
     def _expected_wait_s(self, large: Job) -> float:
         """How long until enough jobs have ended for the overdue one to fit; 0 if that is unknown."""
-        running = (job for job in self._snapshot.jobs if job.blocks)
-        in_the_way = [job for job in running if not (job.elastic and self._yields(job, large))]
         free, ends = self._capacity, []
-        for job in in_the_way:
-            free = free.plus(job.worker, -job.min_workers)
-            if (left_s := self._time_left_s(job, job.workers)) is not None:
-                ends.append((left_s, job))
+        for job in self._running:
+            if not (self._order.has_had_its_turn(job) or self._yielding.stops(job, large)):
+                free = free.plus(job.worker, -job.min_workers)
+                if (left_s := self._order.left_s(job)) is not None:
+                    ends.append((left_s, job))
         wait_s = 0.0
         for left_s, job in sorted(ends, key=lambda end: end[0]):
             if free.fits(large.worker) < large.min_workers:

@@ -21,6 +21,7 @@ from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
 from shoal.schedulers.allocation.placement import largest_block
 from shoal.schedulers.estimates.forecast import Forecast
 from shoal.schedulers.policies.base import Policy
+from shoal.schedulers.policies.queue_order import QueueOrder
 from shoal.schedulers.policies.reservations import Reservations
 from shoal.schedulers.snapshot import Job, Snapshot
 
@@ -45,7 +46,8 @@ class ShoalPolicy(Policy):
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        self._reservations = Reservations(self.snapshot, self.eligible, self.time_left_s)
+        self._order = QueueOrder(snapshot.now_s, self.time_left_s)
+        self._reservations = Reservations(self.snapshot, self.eligible, self._order)
         self._utilities: dict[str, Utilities] = {}
 
     def request(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
@@ -63,6 +65,9 @@ class ShoalPolicy(Policy):
         if lends and (size := utilities.largest_harmless_size(granted, at_most)):
             return SizeRequest(Tier.SPARE, (-job.priority, size > job.workers, granted), size)
         return None
+
+    def queue_rank(self, job: Job) -> tuple[float, ...]:
+        return self._order.rank(job)
 
     def price(self, job: Job) -> float:
         """p = PRICE · jobs · one worker's share of the cluster / (1 + least T(k) / short)^PRICE_DECAY."""

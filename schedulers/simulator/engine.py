@@ -1,22 +1,29 @@
-"""The simulation's loop, as in the Pollux benchmark: train for a tick, ask the policy, and repeat."""
+"""The simulation's loop, as in the Pollux benchmark: train for a tick, ask the policy, and repeat.
+
+Ticks in which no job comes, ends or reports are skipped.
+"""
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from shoal.errors import Invalid
 from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
+from shoal.schedulers.allocation.placement import PlacedBlocks
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
+from shoal.schedulers.policies.base import Policy
 from shoal.schedulers.policies.optimus import OptimusOracle
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.simulator.applications import packed
-from shoal.schedulers.simulator.jobs import SimulatedJob
+from shoal.schedulers.simulator.backlog import Backlog
+from shoal.schedulers.simulator.jobs import ProfiledJob, RigidJob, SimulatedJob
 from shoal.schedulers.simulator.workloads import NodeChange, Submission, tenants_by_demand
 from shoal.schedulers.snapshot import Job, MoveCosts, Node, Snapshot, Tenant
 
 TICK_S = 60
+LONGEST_SKIP_S = 600  # While a job waits, the passing of time alone can change a plan.
 BENCHMARK_COSTS = MoveCosts(start_s=30, retire_s=30, restart_s=30, always_restarts=True)
 ORACLE = "optimus-oracle"
 SIMULATED_POLICIES = (*POLICY_NAMES, ORACLE)
@@ -32,6 +39,8 @@ class Setup:
     costs: MoveCosts = BENCHMARK_COSTS
     history: bool = False  # A job starts with the timings of the last finished job of its application.
     spot_trace: Sequence[NodeChange] = ()
+    time_limits: bool = False  # A rigid job's limit is the next power of 4 s above its duration and a minute.
+    resumable: bool = False  # A rigid job keeps its work when it is stopped.
 
     @property
     def gpus(self) -> int:
@@ -70,8 +79,9 @@ class _Simulation:
         self._changes = deque(setup.spot_trace)
         self._capacity = Resources(gpus=setup.gpus_per_node)
         self._nodes = {f"node-{i}": Node(f"node-{i}", self._capacity) for i in range(setup.nodes)}
-        self._active: dict[str, SimulatedJob] = {}
-        self._last_finished: dict[str, SimulatedJob] = {}
+        self._active: dict[str, SimulatedJob] = {}  # The unfinished jobs, but for those the backlog hides.
+        self._backlog = Backlog()
+        self._last_finished: dict[str, ProfiledJob] = {}
         self._short: set[str] = set()  # The tenants that are now below their guarantee.
         self._result = Replay(setup, capacity=[(0.0, setup.gpus)])
         for job in map(self._as_submitted, submissions):
@@ -82,39 +92,43 @@ class _Simulation:
     def run(self) -> Replay:
         now_s = 0.0
         while self._arrivals or self._active:
-            next_s = now_s + TICK_S
-            if not self._active:
-                next_s = max(next_s, math.ceil(self._arrivals[0].time_s / TICK_S) * TICK_S)
-            changed = self._train(now_s, next_s)
+            next_s = max(now_s + TICK_S, math.ceil(self._next_event_s(now_s) / TICK_S) * TICK_S)
+            self._train(now_s, next_s)
             now_s = next_s
-            changed |= self._change_nodes(now_s) | self._admit(now_s)
-            # Rigid jobs report nothing, so between events only the passing of time can change a plan.
-            quiet = all(job.submission.rigid and job.workers for job in self._active.values())
-            if self._active and (changed or not quiet):
+            self._change_nodes(now_s)
+            self._admit(now_s)
+            if self._active:
                 self._decide(now_s)
         return self._result
 
-    def _train(self, from_s: float, to_s: float) -> bool:
-        """Advances every job and every tenant's usage. Returns whether a job ended."""
+    def _next_event_s(self, now_s: float) -> float:
+        times_s = [job.quiet_until_s(now_s) for job in self._active.values()]
+        times_s += [queue[0].time_s for queue in (self._arrivals, self._changes) if queue]
+        if not all(job.workers for job in self._active.values()):
+            times_s.append(now_s + LONGEST_SKIP_S)
+        return min(times_s)
+
+    def _train(self, from_s: float, to_s: float) -> None:
+        """Advances every job and every tenant's usage."""
         used: Counter[str] = Counter()
-        before = len(self._active)
         for name, job in list(self._active.items()):
             used[job.submitted.tenant] += job.workers
-            job.advance(from_s, to_s)
+            if job.workers:
+                job.advance(from_s, to_s)
             if job.finished_at_s is not None:
-                self._last_finished[job.submission.application.name] = self._active.pop(name)
+                del self._active[name]
+                if isinstance(job, ProfiledJob):
+                    self._last_finished[job.submission.application.name] = job
         elapsed_s, gpus = to_s - from_s, self._result.capacity[-1][1]
         self._result.owed_s += elapsed_s * sum(t.id in used and bool(t.guarantee.gpus) for t in self._tenants)
         self._result.short_s += elapsed_s * len(self._short & used.keys())
         self._tenants = tuple(
             replace(t, usage=decayed_usage(t.usage, used[t.id] / gpus, elapsed_s)) for t in self._tenants
         )
-        return len(self._active) < before
 
-    def _change_nodes(self, now_s: float) -> bool:
-        changed = False
+    def _change_nodes(self, now_s: float) -> None:
         while self._changes and self._changes[0].time_s <= now_s:
-            change, changed = self._changes.popleft(), True
+            change = self._changes.popleft()
             node = f"spot-{change.node}"
             if change.added:
                 self._nodes[node] = Node(node, self._capacity, spot=True)
@@ -122,19 +136,27 @@ class _Simulation:
                 for job in self._active.values():
                     job.lose_node(node)
             self._result.capacity.append((change.time_s, len(self._nodes) * self._setup.gpus_per_node))
-        return changed
 
-    def _admit(self, now_s: float) -> bool:
-        before = len(self._active)
+    def _admit(self, now_s: float) -> None:
         while self._arrivals and self._arrivals[0].time_s <= now_s:
-            submission = self._arrivals.popleft()
-            submitted = self._as_submitted(submission)
-            if self._setup.history and (earlier := self._last_finished.get(submission.application.name)):
-                timings = tuple(replace(timing, earlier_run=True) for timing in earlier.timings.values())
-                submitted = replace(submitted, timings=timings)
-            self._active[submission.name] = job = SimulatedJob(submission, submitted)
+            job = self._simulated(self._arrivals.popleft())
             self._result.jobs.append(job)
-        return len(self._active) > before
+            self._show(self._backlog.add(job))
+
+    def _show(self, jobs: Iterable[SimulatedJob]) -> None:
+        self._active.update((job.submitted.id, job) for job in jobs)
+
+    def _simulated(self, submission: Submission) -> SimulatedJob:
+        submitted, setup = self._as_submitted(submission), self._setup
+        if submission.rigid:
+            duration_s = submission.duration_s(setup.gpus_per_node)
+            limit_s = _next_power_of_4(duration_s + 60) if setup.time_limits else None
+            submitted = replace(submitted, time_limit_s=limit_s, resumable=setup.resumable)
+            return RigidJob(submission, submitted, duration_s)
+        if setup.history and (earlier := self._last_finished.get(submission.application.name)):
+            timings = tuple(replace(timing, earlier_run=True) for timing in earlier.timings.values())
+            submitted = replace(submitted, timings=timings)
+        return ProfiledJob(submission, submitted)
 
     def _as_submitted(self, submission: Submission) -> Job:
         """The job as a policy first sees it. Its id only tells it apart: no policy reads anything into it."""
@@ -161,27 +183,47 @@ class _Simulation:
         return replace(job, elastic=True, min_workers=job.stride, max_workers=most, batch_bounds=bounds)
 
     def _decide(self, now_s: float) -> None:
-        jobs = tuple(job.report(now_s) for job in self._active.values())
+        policy, placed = self._plan(now_s)
+        for reported in policy.snapshot.jobs:
+            job = self._active[reported.id]
+            job.move(placed[reported.id], now_s)
+            if isinstance(job, ProfiledJob) and reported.batch_bounds:
+                job.use_batch(policy.batch(reported, job.workers))
+        self._show(self._backlog.move_up())
+        self._short = self._below_guarantee()
+
+    def _plan(self, now_s: float) -> tuple[Policy, dict[str, PlacedBlocks]]:
+        # Policies break ties by the order of the snapshot, which must not depend on what was hidden.
+        active = sorted(self._active.values(), key=lambda job: job.submission.time_s)
+        jobs = tuple(job.report(now_s) for job in active)
         snapshot = Snapshot(now_s, tuple(self._nodes.values()), jobs, self._tenants)
-        if self._policy is OptimusOracle:
-            plan = OptimusOracle(snapshot, self._true_time_left_s).decide()
-        else:
-            plan = self._policy.plan(snapshot)
+        is_oracle = self._policy is OptimusOracle
+        policy = OptimusOracle(snapshot, self._true_time_left_s) if is_oracle else self._policy(snapshot)
+        _, placed = policy.lay_out()
+        if more := self._backlog.more_behind(lambda job: bool(placed[job.submitted.id].start)):
+            self._show(more)
+            return self._plan(now_s)
+        return policy, placed
+
+    def _below_guarantee(self) -> set[str]:
         left = {tenant.id: tenant.guarantee.gpus or 0 for tenant in self._tenants}
         lacks: dict[str, float] = {}  # The fewest more GPUs that one of the tenant's jobs could use.
-        for name, job in self._active.items():
-            decided, tenant = plan.jobs[name], job.submitted.tenant
-            job.apply_plan(decided, now_s)
-            if tenant in left:
-                left[tenant] -= decided.workers
-                if not decided.workers:
+        for job in self._active.values():
+            if (tenant := job.submitted.tenant) in left:
+                left[tenant] -= job.workers
+                if not job.workers:
                     lacks[tenant] = min(lacks.get(tenant, math.inf), job.submitted.min_workers)
-        self._short = {tenant for tenant, gpus in lacks.items() if gpus <= left[tenant]}
+        return {tenant for tenant, gpus in lacks.items() if gpus <= left[tenant]}
 
     def _true_time_left_s(self, job: Job, gpus: int) -> float:
         simulated = self._active[job.id]
+        epoch = len(simulated.epoch_ended_at_s)
         app, batch = simulated.submission.application, simulated.submission.batch
         iteration = app.run_at(batch).iteration
-        steps = float(iteration[-1] - iteration[simulated.epoch]) or 1.0
+        steps = float(iteration[-1] - iteration[epoch]) or 1.0
         step = app.global_step(packed(gpus, self._setup.gpus_per_node), batch, always_split=True)
         return steps * step.step_s
+
+
+def _next_power_of_4(seconds: float) -> float:
+    return float(4 ** ((int(seconds).bit_length() + 1) // 2))

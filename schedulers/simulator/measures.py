@@ -25,6 +25,7 @@ class Summary:
     resizes_per_job: float
     mean_time_to_90_s: float | None  # To 90% of a job's fall in loss; None without curves.
     below_guarantee_fraction: float | None  # Of the time that tenants had jobs; None without guarantees.
+    largest_jobs_wait_s: float  # The longest time without workers, among the largest 1% of the jobs.
 
 
 def summarise(replay: Replay) -> Summary:
@@ -40,6 +41,7 @@ def summarise(replay: Replay) -> Summary:
         resizes_per_job=sum(job.moves for job in replay.jobs) / len(jcts),
         mean_time_to_90_s=float(np.mean(to_90)) if to_90 else None,
         below_guarantee_fraction=replay.short_s / replay.owed_s if replay.owed_s else None,
+        largest_jobs_wait_s=_longest_wait_of_largest_s(replay),
     )
 
 
@@ -72,6 +74,13 @@ def finish_time_fairness(replay: Replay) -> Floats:
         alone_s.append(first_tick_s - submission.time_s + setup.costs.start_s + train_s)
     rhos: Floats = (ends - starts) / np.array(alone_s)
     return rhos
+
+
+def _longest_wait_of_largest_s(replay: Replay) -> float:
+    gpus = np.array([job.submission.gpus for job in replay.jobs])
+    waits_s = completion_times_s(replay) - [job.held_s for job in replay.jobs]
+    largest = (gpus > np.percentile(gpus, 99)) | (gpus == gpus.max())
+    return float(waits_s[largest].max())
 
 
 def _time_averages(times: Floats, steps: Floats, starts: Floats, ends: Floats) -> Floats:

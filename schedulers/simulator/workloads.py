@@ -35,6 +35,11 @@ class Submission:
     rigid: bool = False
     shards: int = 1  # The GPUs that hold one copy of its model. Above 1, it has sharded blocks of that size.
 
+    def duration_s(self, gpus_per_node: int) -> float:
+        """How long it trains for as it was asked for, on the fewest nodes."""
+        step_s = self.application.global_step(packed(self.gpus, gpus_per_node), self.batch).step_s
+        return step_s * float(self.application.run_at(self.batch).iteration[-1])
+
 
 class NodeChange(NamedTuple):
     """A spot node comes or goes."""
@@ -141,8 +146,7 @@ def tenants_by_demand(jobs: Sequence[Submission], gpus: int, per_node: int) -> t
     if len(demand) == 1:
         return ()
     for job in jobs:
-        step_s = job.application.global_step(packed(job.gpus, per_node), job.batch).step_s
-        demand[job.tenant] += job.gpus * step_s * job.application.run_at(job.batch).iteration[-1]
+        demand[job.tenant] += job.gpus * job.duration_s(per_node)
     total = sum(demand.values()) or 1.0
     return tuple(Tenant(name, Quota(gpus=int(gpus * gpu_s / total))) for name, gpu_s in demand.items())
 

@@ -47,7 +47,9 @@ def _job(
     rows: ActiveRows, row: tables.Job, curves: CurveCache, timings: tuple[schedulers.StepTiming, ...]
 ) -> schedulers.Job:
     blocks = tuple(
-        schedulers.Block(one.name, Counter(one.nodes), starting=not one.working)
+        schedulers.Block(
+            one.name, Counter(one.nodes), starting=not one.working, started_at_s=one.working_at or rows.now
+        )
         for one in rows.assignments(row, "wanted")
         if rows.nodes.keys() >= set(one.nodes)  # The loss of a node may have failed to be recorded.
     )

@@ -88,6 +88,24 @@ def with_parts(rng, snapshot, step, mixed):
     return replace(snapshot, jobs=(*snapshot.jobs, *(as_part(rng, job) for job in new)))
 
 
+def with_declarations(rng, snapshot):
+    """Makes most new jobs rigid, with limits or resumable, and lets much time pass for those that run."""
+
+    def declared(job):
+        if job.blocks:
+            return replace(job, ran_s=job.ran_s + rng.choice([1, 5000]))
+        if job.ran_s or rng.random() < 0.2:
+            return job
+        limit_s, earlier_s = rng.choice([None, 100, 1e4, 1e6]), rng.choice([None, None, 300])
+        resumable = rng.random() < 0.5
+        return replace(job, elastic=False, resumable=resumable, time_limit_s=limit_s, earlier_run_s=earlier_s)
+
+    now_s = snapshot.now_s + rng.choice([0, 600, 1e5])
+    new = [random_job(rng, f"d{now_s}-{i}", rng.choice("abc"), False) for i in range(2)]
+    new = [replace(job, submitted_at_s=now_s - rng.uniform(0, 900)) for job in new]
+    return replace(snapshot, now_s=now_s, jobs=tuple(map(declared, (*snapshot.jobs, *new))))
+
+
 def random_job(rng, name, tenant, mixed):
     least = rng.choice([1, 1, 1, 2, 3, 6])
     job = Job(
@@ -158,7 +176,7 @@ def with_users(rng, snapshot):
 
 
 @cache
-def history(seed, policy, mixed, sharded=False, users=False, parts=False):
+def history(seed, policy, mixed, sharded=False, users=False, parts=False, declared=False):
     """Four snapshots with their plans. Between them jobs come and go, and nodes close or vanish."""
     rng = random.Random(seed)
     snapshot, steps = random_snapshot(rng, mixed), []
@@ -169,13 +187,15 @@ def history(seed, policy, mixed, sharded=False, users=False, parts=False):
                 for j in snapshot.jobs
             ]
             snapshot = replace(snapshot, jobs=tuple(jobs))
+        if declared:
+            snapshot = with_declarations(rng, snapshot)
         if parts:
             snapshot = with_parts(rng, snapshot, step, mixed)
         if users:
             snapshot = with_users(rng, snapshot)
         plan = policy_named(policy).plan(snapshot)
         steps.append((snapshot, plan))
-        jobs = [job for job in carried_out(snapshot.jobs, plan) if rng.random() < 0.85]
+        jobs = [job for job in carried_out(snapshot.jobs, plan, snapshot.now_s) if rng.random() < 0.85]
         jobs += [random_job(rng, f"j{step}-{i}", rng.choice("abc"), mixed) for i in range(2)]
         nodes = snapshot.nodes
         if mixed:
@@ -402,6 +422,24 @@ def test_an_undisturbed_cluster_with_shared_gpus_comes_to_rest(mixed):
             snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan))
             plan = policy_named("shoal").plan(snapshot)
         assert not moves(snapshot.jobs, plan), seed
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_plans_with_time_limits_and_resumable_jobs_are_sound_and_come_to_rest(mixed):
+    stopped = 0
+    for seed in SEEDS:
+        for snapshot, plan in history(
+            seed, "shoal", mixed, users=seed % 2, parts=seed % 5 == 0, declared=True
+        ):
+            assert_sound(snapshot, plan)
+            stopped += sum(
+                bool(j.resumable and j.blocks and not plan.jobs[j.id].workers) for j in snapshot.jobs
+            )
+        for _ in range(4):
+            snapshot = replace(snapshot, jobs=carried_out(snapshot.jobs, plan, snapshot.now_s))
+            plan = policy_named("shoal").plan(snapshot)
+        assert not moves(snapshot.jobs, plan), seed
+    assert stopped > len(SEEDS) / 4
 
 
 def crowded_tenant(rng, **fields):

@@ -11,8 +11,8 @@ def cpu_nodes(count=2, slots=2, **fields):
     return tuple(Node(f"n{i}", Resources(cpus=slots), **fields) for i in range(count))
 
 
-def holding(*layouts):
-    return tuple(Block(f"b{i}", layout) for i, layout in enumerate(layouts))
+def holding(*layouts, **fields):
+    return tuple(Block(f"b{i}", layout, **fields) for i, layout in enumerate(layouts))
 
 
 def measured(job_id, left_s, **fields):
@@ -29,14 +29,17 @@ def sizes(plan):
     return {job_id: decided.workers for job_id, decided in plan.jobs.items()}
 
 
-def carried_out(jobs, plan):
+def carried_out(jobs, plan, now_s=0.0):
     """The jobs once the plan's blocks are running."""
     after = []
     for job in jobs:
         decided = plan.jobs[job.id]
         kept = [block for block in job.blocks if block.id in decided.keep]
         name = "+".join(block.id for block in job.blocks)
-        new = [Block(f"{name}/{i}", layout, device=decided.device) for i, layout in enumerate(decided.start)]
+        new = [
+            Block(f"{name}/{i}", layout, device=decided.device, started_at_s=now_s)
+            for i, layout in enumerate(decided.start)
+        ]
         after.append(replace(job, blocks=(*kept, *new)))
     return tuple(after)
 

@@ -27,6 +27,12 @@ def simulate(
     block_costs: Annotated[
         bool, Option("--block-costs", help="Resize by blocks at Shoal's costs, not by a 30 s restart.")
     ] = False,
+    time_limits: Annotated[
+        bool, Option("--time-limits", help="Jobs in the Philly format declare a time limit.")
+    ] = False,
+    resumable: Annotated[
+        bool, Option("--resumable", help="Jobs in the Philly format keep their work when stopped.")
+    ] = False,
     nodes: Annotated[int, Option(min=1, max=10_000, help="On-demand nodes.")] = 16,
     gpus_per_node: Annotated[int, Option(min=1, max=64)] = 4,
     spot_trace: Annotated[
@@ -52,12 +58,16 @@ def simulate(
     jobs = workloads.read_workload(workload, profiles) if workload else workloads.generated()
     if days:
         jobs = workloads.within_days(jobs, *days)
+    if (time_limits or resumable) and not any(job.rigid for job in jobs):
+        note("--time-limits and --resumable change nothing here: they apply to jobs in the Philly format.")
     setup = engine.Setup(
         nodes,
         gpus_per_node,
         adaptive_batch,
         costs=MoveCosts() if block_costs else engine.BENCHMARK_COSTS,
         spot_trace=workloads.read_spot_trace(spot_trace) if spot_trace else (),
+        time_limits=time_limits,
+        resumable=resumable,
     )
 
     replays = {name: engine.replay(jobs, name, setup) for name in policies}
@@ -72,7 +82,17 @@ def simulate(
         pictures.plot({name: measures.completion_times_s(replay) for name, replay in replays.items()}, plot)
 
 
-_HEADERS = ("POLICY", "MEAN JCT", "P99 JCT", "MAKESPAN", "TO 90% LOSS", "FAIR", "BELOW GUARANTEE", "RESIZES")
+_HEADERS = (
+    "POLICY",
+    "MEAN JCT",
+    "P99 JCT",
+    "MAKESPAN",
+    "TO 90% LOSS",
+    "FAIR",
+    "BELOW GUARANTEE",
+    "RESIZES",
+    "LARGEST WAIT",
+)
 
 
 def _row(policy: str, summary: "Summary") -> list[str]:
@@ -83,4 +103,5 @@ def _row(policy: str, summary: "Summary") -> list[str]:
         *("-" if time_s is None else f"{time_s:,.0f} s" for time_s in times_s),
         *("-" if fraction is None else f"{fraction:.1%}" for fraction in fractions),
         f"{summary.resizes_per_job:.1f}",
+        f"{summary.largest_jobs_wait_s:,.0f} s",
     ]

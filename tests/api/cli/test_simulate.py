@@ -20,6 +20,17 @@ def test_json_holds_the_figures_of_the_default_policy(capsys, tmp_path):
     assert figures["mean_jct_s"] == figures["p99_jct_s"] == figures["makespan_s"] == 60 + 30 + 100
 
 
+@pytest.mark.parametrize("flags", [[], ["--time-limits"]])
+def test_what_jobs_declare_lets_a_short_one_go_first(capsys, tmp_path, flags):
+    workload = tmp_path / "jobs.csv"
+    rows = (f"2017-10-01 00:00:00,{duration_s},64,a\n" for duration_s in (9030, 150))
+    workload.write_text("timestamp,duration,num_gpus,cluster\n" + "".join(rows))
+    _, out, _ = simulate(capsys, "--workload", workload, "--json", *flags)
+    first_s, both_s = 60 + 30 + (150 if flags else 9030), 60 + 30 + 9030 + 30 + 150
+    assert json.loads(out)["mean_jct_s"] == (first_s + both_s) / 2
+    assert json.loads(out)["largest_jobs_wait_s"] == first_s
+
+
 @pytest.mark.slow
 def test_every_policy_is_compared_and_drawn_with_no_files(capsys, tmp_path):
     code, out, _ = simulate(capsys, "--policy", "all", "--days", 0, 0.01, "--plot", tmp_path / "all.png")

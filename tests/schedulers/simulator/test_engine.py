@@ -52,17 +52,17 @@ def test_time_below_guarantee_counts_a_tenant_kept_waiting_by_a_borrower():
 
 
 def test_a_policy_sees_nothing_of_a_job_before_it_has_run_and_only_sizes_it_has_run(monkeypatch):
-    held, plan, reports = {}, ShoalPolicy.plan, []
+    held, lay_out, reports = {}, ShoalPolicy.lay_out, []
 
-    def watching(snapshot):
-        for job in snapshot.jobs:
+    def watching(policy):
+        for job in policy.snapshot.jobs:
             held.setdefault(job.id, set()).add(job.workers)
             assert {timing.workers for timing in job.timings} <= held[job.id]
             assert job.service_s or (job.budget_samples, job.noise_scale, job.losses) == (None, None, ())
             reports.extend(job.timings)
-        return plan(snapshot)
+        return lay_out(policy)
 
-    monkeypatch.setattr(ShoalPolicy, "plan", watching)
+    monkeypatch.setattr(ShoalPolicy, "lay_out", watching)
     replay(SMALL_JOBS, "shoal", Setup(adaptive_batch=True))
     assert reports
 
