@@ -191,7 +191,7 @@ class SearchController:
         state.predictions = {
             job.id: None if row.predicted is None else goal.score(row.predicted) for row, job in current
         }
-        state.unsaved = {trial.job.id for trial in open_trials if trial.lacks_a_loop(goal)}
+        state.unsaved = {trial.job.id for trial in open_trials if trial.loses_work_if_stopped(goal)}
         state.rungs = {}
         if not proceeds or search.state.final or goal.metric is None:  # A job array needs no driver.
             return None

@@ -40,11 +40,13 @@ class Trial(NamedTuple):
         has_result = self.diverged or self.job.timed_out
         return self.job.state in (JobState.FAILED, JobState.CANCELLED) and not has_result
 
-    def lacks_a_loop(self, goal: Search) -> bool:
-        """Until it reports, the spec has to tell: a fixed size or a job array suggests no Loop."""
+    def loses_work_if_stopped(self, goal: Search) -> bool:
+        """Whether it has no Loop and is not resumable. Until it reports, its spec has to tell."""
+        if self.job.spec.saves_on_sigterm:
+            return False
         if self.job.training:
             return self.job.unit == "steps"
-        return not self.job.spec.elastic or goal.metric is None
+        return not self.job.spec.elastic or goal.metric is None  # A job array seldom has a Loop.
 
     def record(self, goal: Search) -> TrialRecord:
         row, job = self

@@ -118,6 +118,14 @@ def test_trials_without_checkpoints_are_not_stopped_to_make_way(plain):
     assert settle(plain, waiting).state == "running"
 
 
+def test_resumable_trials_are_stopped_to_make_way(plain):
+    search_id = start_search(plain, FLAGS | {"elastic": False, "resumable": True}, trials=20)
+    for number in range(1, 5):
+        report_step(plain, search_id, number, 1, accuracy=0.5)
+    assert settle(plain, submit(plain)).state == "running"
+    assert [one.state for one in look(plain, search_id).trials].count("running") == 3
+
+
 def test_repeats_differ_in_their_seed_and_are_ranked_by_their_mean(service):
     search_id = start_search(service, {"params": {"seed": 7}}, repeats=2)
     for number, accuracy in enumerate([0.95, 0.1, 0.6, 0.7, 0.99], 1):
