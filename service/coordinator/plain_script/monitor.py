@@ -17,6 +17,8 @@ FINISHED = "The script finished."
 """The conclusion of a script that no signal has cut short."""
 HUNG = "The script hangs"
 """How the error of a job that is ended for its silence begins."""
+_NEARLY_DONE = 0.9
+"""A script that reports every so many steps may leave out its last."""
 _DEFAULT_HANG_S = JobSpec.model_fields["hang_after_s"].default
 
 
@@ -73,6 +75,8 @@ class ScriptMonitor:
             self.record_everything()
         if block.interrupted and block.out == "dismissed":
             self._warn_of_failed_save(block)
+        if self._spec.saves_on_sigterm and block.ending() == "finished" and not block.was_stopped:
+            self._warn_of_steps_left()
         rule, names = self._spec.stop, self._run.names if self._run else []
         if rule and rule.metric not in names and block.ending() == "finished":
             reported = ", ".join(names[:20]) or "nothing"
@@ -133,6 +137,16 @@ class ScriptMonitor:
                 continue
             self._event("warning", f"What the script saved when it was stopped may be incomplete: {cause}")
             return
+
+    def _warn_of_steps_left(self) -> None:
+        """A script that obeys somebody else's SIGTERM exits just as one that has chosen to stop early."""
+        progress = self._run.progress if self._run else None
+        if progress and progress.done < _NEARLY_DONE * progress.total:
+            self._event(
+                "warning",
+                f"The script exited with status 0 at step {progress.done:,} of {progress.total:,}, although "
+                "Shoal had not stopped it. If something else sent it SIGTERM, it is only partly trained.",
+            )
 
     def _event(self, kind: str, message: str) -> None:
         self._outbox.add(Event(self._clock(), kind, message, self._run.progress.done if self._run else 0))

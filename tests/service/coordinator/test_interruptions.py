@@ -43,6 +43,15 @@ def test_a_script_succeeds_only_if_every_rank_ended_before_the_signal(signalled,
     assert script.status().outcome == outcome
 
 
+@pytest.mark.parametrize(("step", "warned"), [(30, True), (95, False)])
+def test_a_resumable_script_that_ends_unasked_with_steps_left_is_warned(step, warned):
+    script = Script(resumable=True)
+    script.report(step, total=100)
+    script.exit(0, terminated=False)
+    assert script.status().outcome == "succeeded"
+    assert [f"at step {step} of 100" in text for text in script.events("warning")] == [True] * warned
+
+
 def test_under_notice_the_signal_may_be_the_nodes_own():
     script = Script(resumable=True)
     script.say(s.Noticed("preempted", 30))
