@@ -126,15 +126,15 @@ def test_a_script_that_ignores_the_signal_is_killed(client, monkeypatch):
     assert any("was killed" in event.message for event in run.events("warning"))
 
 
-def use_up_time(service, run):
+def use_up_time(runtime, run):
     """How long torch takes to start depends on the machine, so no fixed limit would fall in the loop."""
-    service.runtime.coordinators[f"coordinator-{run.id}-1"]._attempt._limit.ran_s += 1000
+    runtime.coordinators[f"coordinator-{run.id}-1"]._attempt._limit.ran_s += 1000
 
 
 def test_a_loop_saves_a_checkpoint_at_its_limit(service, client, tmp_path):
     run = Counting(client, tmp_path, time_limit_s=1000)
     run.until(lambda job: job.samples)
-    use_up_time(service, run)
+    use_up_time(service.runtime, run)
     job = run.reaches("failed")
     assert "time limit" in job.reason
     assert [checkpoint.samples for checkpoint in client.checkpoints(run.id)][-1:] == [job.samples]
@@ -151,7 +151,7 @@ def test_the_code_after_a_loop_is_ended_at_the_limit_and_that_is_no_success(serv
     """
     run = Run(client, write_script(tmp_path, body).name, tmp_path, time_limit_s=1000)
     wait_until(lambda: "after the loop" in run.lines(), PATIENCE_S)
-    use_up_time(service, run)
+    use_up_time(service.runtime, run)
     assert "time limit" in run.reaches("failed").reason
     assert [checkpoint.samples for checkpoint in client.checkpoints(run.id)][-1:] == [180]
 
@@ -161,16 +161,17 @@ def test_the_limit_holds_while_the_server_is_down_and_the_outage_does_not_count(
         server = ServeProcess(tmp_path / "home", cluster)
         try:
             server.start()
-            run = resuming(server.client, tmp_path, 0, time_limit_s=4)
-            run.until(lambda job: job.workers)
+            run = resuming(server.client, tmp_path, 0, time_limit_s=1000)
+            run.until(lambda job: job.samples)
             server.kill()
+            use_up_time(cluster.runtime, run)
             (block,) = cluster.runtime.blocks.values()
             wait_until(lambda: block.view().state == "idle", PATIENCE_S)
             restarted_at = time.time()
             server.start()
             job = run.reaches("failed")
             began_at = next(event.at for event in run.events("starting")).timestamp()
-            assert 4 <= job.ran_s < restarted_at - began_at
+            assert 0 <= job.ran_s - 1000 < restarted_at - began_at
             assert "time limit" in job.reason
         finally:
             server.kill()
