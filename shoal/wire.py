@@ -98,6 +98,7 @@ class Job(Reply):
     id: str
     name: str
     tenant: str
+    owner: str | None = Field(None, description="Who submitted it, or its search.")
     state: JobState
     reason: str = Field(description="Why it is in this state, or has this size.")
     error: str | None = Field(None, description="The script's last failure, its own traceback first.")

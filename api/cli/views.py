@@ -121,6 +121,7 @@ def _fields(job: Job) -> dict[str, object]:
         "id": job.id,
         "name": job.name,
         "tenant": job.tenant,
+        "owner": job.owner,
         "runs": job.spec.command or f"recipe {job.spec.recipe}",
         "labels": ", ".join(f"{name}={value}" for name, value in job.spec.labels.items()),
         "after": ", ".join(job.spec.after),

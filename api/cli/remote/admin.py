@@ -213,9 +213,8 @@ def _format_tenants(found: list[wire.Tenant]) -> str:
 
 
 def _limits_for_users(tenant: wire.Tenant) -> tuple[str, str]:
-    return _format_quota(tenant.user_ceiling), "-" if tenant.max_priority is None else str(
-        tenant.max_priority
-    )
+    max_priority = "-" if tenant.max_priority is None else str(tenant.max_priority)
+    return _format_quota(tenant.user_ceiling), max_priority
 
 
 def _tenant_row(tenant: wire.Tenant) -> tuple[str, ...]:

@@ -73,6 +73,15 @@ def test_a_job_says_where_its_time_goes(pages, service):
     assert "2.5 MB sent between blocks ■ compute 75.0% ■ global averaging 25.0% Log" in shown
 
 
+def test_a_job_is_shown_with_its_owner_and_its_time_limit(pages, service):
+    job_id, coordinator = start_job(service, elastic=False, resumable=True, time_limit_s=600)
+    coordinator.ran_s = 90
+    settle(service)
+    shown = words(pages.get(f"/jobs/{job_id}"))
+    for expected in ("by admin", "Time run 1m 30s of a limit of 10m", "resumable"):
+        assert expected in shown
+
+
 def test_a_script_without_a_loop_is_shown_in_its_own_steps(pages, service):
     job_id, coordinator = start_job(service, elastic=False)
     coordinator.progress(40, total_samples=100, epochs=0, samples_per_s=2.0, unit="steps")

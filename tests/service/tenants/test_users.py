@@ -143,6 +143,7 @@ def test_owners_are_stored_and_are_found_for_rows_that_the_first_release_wrote(s
     settle(service)
     expected = [["default/ci", "bo"], ["bo"]]
     assert [owners(service, table) for table in (tables.Job, tables.Search)] == expected
+    assert [job.owner for job in jobs.list_jobs(service, BO).items] == ["bo", "default/ci"]
 
     with service.database.write() as session:
         for table in (tables.Job, tables.Search):
