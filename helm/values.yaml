@@ -35,7 +35,8 @@ storage:
     # ReadWriteOnce keeps the control plane and all of Ray on one node. ReadWriteMany lets them spread.
     accessMode: ReadWriteOnce
 
-# The list that `shoal tenants apply` takes. It is applied after every install and upgrade.
+# The list that `shoal tenants apply` takes. It is applied after every install and upgrade. Each entry has
+# a name, and may have guarantee, ceiling, weight, user_ceiling, max_priority and members.
 tenants: []
 
 # The control plane.
