@@ -65,6 +65,8 @@ ray:
   image: ""
   # How long a worker's pod may stay without blocks.
   idleTimeoutSeconds: 300
+  # How long a worker's pod may stay pending once the scheduler no longer wants it.
+  pendingTimeoutSeconds: 60
   head:
     # Each running job's coordinator takes about 150 MB of this.
     resources:
@@ -72,6 +74,7 @@ ray:
       limits: {memory: 4Gi}
     pod: {}
   # Each group is one kind of Ray node, and one of the scheduler's pools. Add your own under any name.
+  # Give each a `price`, which is what a pod costs an hour, to have the scheduler buy by it.
   workers:
     cpu:
       cpus: 2
@@ -125,6 +128,11 @@ networkPolicy:
 
 # Needs the Prometheus Operator.
 serviceMonitor:
+  enabled: false
+  labels: {}
+
+# Alerts for the series that `serviceMonitor` collects. Needs the Prometheus Operator.
+prometheusRule:
   enabled: false
   labels: {}
 

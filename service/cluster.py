@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from sqlalchemy import select
@@ -12,7 +13,7 @@ from shoal.access_wire import Role
 from shoal.errors import Invalid
 from shoal.schedulers import Resources, policy_named
 from shoal.service.context import Context
-from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db import pricing, scheduler_inputs, tables
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller
@@ -51,6 +52,8 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
         cluster,
         capacity=scheduler_inputs.total(offered.values()),
         in_use=scheduler_inputs.total(used.values()),
+        supply=_supply(cluster, nodes, now),
+        autoscaler_up=cluster.autoscaler_up if cluster.pools and cluster.reachable else None,
         nodes=[
             from_row(
                 wire.Node,
@@ -96,6 +99,21 @@ def checked_policy(name: str) -> str:
     except ValueError as error:
         raise Invalid(str(error)) from None
     return name
+
+
+def _supply(cluster: tables.Cluster, nodes: Iterable[tables.Node], now: float) -> list[wire.PoolSupply]:
+    present = Counter(scheduler_inputs.pool_of(node.offer, cluster) for node in nodes)
+    return [
+        from_row(
+            wire.PoolSupply,
+            pricing.supply_of(given, cluster, now),
+            nodes=present[pool.name],
+            price=pool.price,
+            preemption_rate=pool.preemption_rate,
+            sold_out=pool.sold_out,
+        )
+        for given, pool in zip(cluster.pools, pricing.priced_pools(cluster, now), strict=True)
+    ]
 
 
 def _reopen(session: Session, prefix: str) -> None:

@@ -72,8 +72,11 @@ PRIVATE_NAMES = (
     "ray._private.state.state._connect_and_get_accessor",
     "ray._raylet.GcsClient",
     "ray._raylet.InnerGcsClient.drain_node",
+    "ray._raylet.InnerGcsClient.get_cluster_status",
     "ray._raylet.GlobalStateAccessor.get_placement_group_table",
     "ray.core.generated.autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION",
+    "ray.core.generated.autoscaler_pb2.GetClusterStatusReply",
+    "ray.core.generated.common_pb2.NodeDeathInfo.AUTOSCALER_DRAIN_IDLE",
     "ray.core.generated.gcs_pb2.PlacementGroupTableData",
     "ray.scripts.scripts.cli",
     "ray.train.v2._internal.callbacks.datasets.DatasetsCallback",
@@ -124,6 +127,24 @@ def drain_node(node: str, reason: str, deadline: float) -> None:
 
     gcs = GcsClient(address=get_runtime_context().gcs_address)
     gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000))
+
+
+def was_given_back(node: dict[str, Any]) -> bool:
+    """Whether the autoscaler ended this row of `ray.nodes()` for being idle. Its reason is only a number."""
+    from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
+
+    return bool(node["DeathReason"] == NodeDeathInfo.AUTOSCALER_DRAIN_IDLE)
+
+
+def autoscaler_heartbeat() -> int:
+    """A number that autoscaler v2 raises every 5 s, or 0 if none has run. `ray status` does not show it."""
+    from ray import get_runtime_context
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+
+    reply = GcsClient(address=get_runtime_context().gcs_address).get_cluster_status()
+    state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    return int(state.last_seen_cluster_resource_state_version)
 
 
 def placement_groups(namespace: str, label: str) -> list[tuple[str, Any]]:

@@ -328,6 +328,9 @@ class Node(Reply):
     blocks: list[NodeBlock]
 
 
+Price = Annotated[float, Field(ge=0, le=1e9)]
+
+
 class Pool(Section):
     """A kind of node that the cluster's autoscaler can add."""
 
@@ -339,9 +342,23 @@ class Pool(Section):
     labels: dict[str, str] = Field(default_factory=dict)
     spot: bool = False
     max_nodes: int = Field(ge=0, le=100_000, description="Counting those that already run.")
+    price: Price | None = Field(
+        None,
+        description="Of one node for an hour. Without it, the cluster's `prices` count.",
+        exclude_if=lambda price: price is None,  # Release 0.1.0 refuses the field.
+    )
 
 
-Price = Annotated[float, Field(ge=0, le=1e9)]
+class PoolSupply(Reply):
+    """What the scheduler knows of a pool when it buys. The totals halve with each day."""
+
+    pool: str
+    nodes: int
+    price: float | None = Field(description="Of one node for an hour: its own, or at the cluster's `prices`.")
+    node_hours: float
+    preemptions: float
+    preemption_rate: float = Field(description="The nodes that it is expected to lose in a node-hour.")
+    sold_out: bool = Field(description="It has lately failed to deliver a node.")
 
 
 class Prices(Section):
@@ -378,3 +395,7 @@ class Cluster(Reply):
     in_use: Resources
     nodes: list[Node]
     nodes_wanted: dict[str, int] = Field(description="What is asked of the autoscaler, by pool.")
+    supply: list[PoolSupply] = Field([], description="One entry for each pool.")
+    autoscaler_up: bool | None = Field(
+        None, description="Whether Ray's autoscaler v2 is at work. Null without pools, or without Ray."
+    )

@@ -24,6 +24,8 @@ ray:
       gpuType: A10G
       memoryGb: 170
       maxNodes: 2
+      # Of one pod for an hour.
+      price: 5.7
       # A notice comes two minutes ahead.
       drainSeconds: 90
       pod:
@@ -32,6 +34,7 @@ ray:
       <<: *a10g
       spot: true
       maxNodes: 8
+      price: 2.1
 
 ingress:
   host: shoal.example.org

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from shoal.service.active.failures import Row, StepFailures
-from shoal.service.db import job_state, scheduler_inputs, stored, tables
+from shoal.service.db import job_state, pricing, scheduler_inputs, stored, tables
 from shoal.service.jobs import submission
 from shoal.service.limits import Limits
 from shoal.service.tenants import usage
@@ -213,7 +213,7 @@ class ActiveRows:
         since, assignment.charged_at = assignment.charged_at or self.now, self.now
         until = min(self.now, since + _LONGEST_LAST_CHARGE_S) if assignment.ended_at else self.now
         nodes = [self.nodes[node].offer for node in block.nodes if node in self.nodes]
-        price = sum(usage.hourly_price(self.cluster.prices, block.worker, node) for node in nodes)
+        price = sum(pricing.hourly_price(self.cluster.prices, block.worker, node) for node in nodes)
         usage.charge(self.session, self.jobs[assignment.job_id], block, price, since, until)
 
     # Changing blocks and nodes.

@@ -90,8 +90,12 @@ def node(offer: Node, cluster: tables.Cluster, *, closed: bool = False) -> sched
         labels=offer.labels,
         spot=offer.spot,
         closed=closed,
-        pool=next((pool.name for pool in cluster.pools if _belongs(offer, pool)), None),
+        pool=pool_of(offer, cluster),
     )
+
+
+def pool_of(offer: Node, cluster: tables.Cluster) -> str | None:
+    return next((pool.name for pool in cluster.pools if _belongs(offer, pool)), None)
 
 
 def pools(cluster: tables.Cluster) -> tuple[schedulers.Pool, ...]:

@@ -10,6 +10,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from shoal import wire
 from shoal.access_wire import Role
+from shoal.schedulers.pools.supply import Supply
 from shoal.search_spec import SearchSpec, Settings
 from shoal.service.db import stored
 from shoal.service.db.columns import ExactText, FloatOrNan, Json, SafeText, Serial, VersionedJson
@@ -47,6 +48,8 @@ class Cluster(Base):
     prices: Mapped[wire.Prices] = mapped_column(Json(wire.Prices), default=wire.Prices())
     reachable: Mapped[bool] = mapped_column(default=False)
     nodes_wanted: Mapped[dict[str, int]] = mapped_column(Json(dict[str, int]), default=dict)
+    pool_supply: Mapped[list[Supply]] = mapped_column(Json(list[Supply]), default=list, server_default="[]")
+    autoscaler_up: Mapped[bool | None]
 
 
 class Node(Base):

@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import exc, text
+from sqlalchemy import exc, select, text
 
 from shoal import __version__
 from shoal.errors import Invalid, ShoalError, Unavailable
+from shoal.service.db import tables
 from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
 from shoal.service.runtime.on_ray.local_cluster import visible_gpus
@@ -28,6 +29,7 @@ from shoal.storage.stores import Storage
 
 _SAMPLE_BYTES = 1 << 16
 _RAY_PATIENCE_S = 180
+_FAILURES = (ShoalError, OSError, ValueError, exc.DBAPIError)
 _MAY_WRITE = text(
     "SELECT has_schema_privilege(current_schema(), 'CREATE')"
     " AND NOT current_setting('transaction_read_only')::boolean"
@@ -52,7 +54,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
     try:
         yield (stored := _finding("storage", lambda: _round_trip(settings.storage_url, sample)))
         if settings.ray:
-            yield from _cluster(settings.ray, settings.storage_url, sample if stored.ok else None)
+            readable = sample if stored.ok else None
+            yield from _cluster(settings.ray, settings.storage_url, readable, _has_pools(settings))
         else:
             yield Finding("ray", True, f"Ray {version('ray')}, for a cluster of the service's own.")
             yield _gpus({"this machine": (len(visible_gpus()), count_gpus())})
@@ -64,14 +67,14 @@ def examine(settings: Settings) -> Iterator[Finding]:
 def _finding(check: str, run: Callable[[], str]) -> Finding:
     try:
         return Finding(check, True, run())
-    except (ShoalError, OSError, ValueError, exc.DBAPIError) as error:
+    except _FAILURES as error:
         return Finding(check, False, " ".join(str(error).split()))
 
 
 def _database(url: str) -> str:
     with closing(Database(url)) as database:
         is_sqlite = database.engine.name == "sqlite"
-        if is_sqlite and not Path(path := str(database.engine.url.database)).exists():
+        if path := _file_to_make(database):
             return f"SQLite. The service will make {path}."
         with database.read() as session:
             if not is_sqlite and not session.scalar(_MAY_WRITE):
@@ -90,6 +93,23 @@ def _database(url: str) -> str:
     raise Invalid("The database was written by a later release of Shoal.")
 
 
+def _has_pools(settings: Settings) -> bool:
+    if settings.pools is not None:
+        return bool(settings.pools)
+    # A database that cannot be read has its own finding, and one without tables has no pools.
+    with suppress(*_FAILURES), closing(Database(settings.database_url)) as database:
+        if _file_to_make(database) is None:
+            with database.read() as session:
+                return bool(session.scalar(select(tables.Cluster.pools)))
+    return False
+
+
+def _file_to_make(database: Database) -> str | None:
+    """The path of an SQLite database that does not exist yet. Connecting would make it."""
+    path = str(database.engine.url.database)
+    return path if database.engine.name == "sqlite" and not Path(path).exists() else None
+
+
 def _round_trip(url: str, key: str) -> str:
     storage, content = Storage(url), secrets.token_bytes(_SAMPLE_BYTES)
     spare = f"{key}-spare"
@@ -106,9 +126,9 @@ def _round_trip(url: str, key: str) -> str:
     return "A file was written, read, listed and deleted."
 
 
-def _cluster(address: str, storage: str, sample: str | None) -> Iterator[Finding]:
+def _cluster(address: str, storage: str, sample: str | None, has_pools: bool) -> Iterator[Finding]:
     try:
-        nodes, foreign_jobs = _ask_nodes(address, storage, sample)
+        nodes, foreign_jobs, autoscaler_fault = _ask_nodes(address, storage, sample, has_pools)
     except ShoalError as error:
         yield Finding("ray", False, str(error))
         return
@@ -120,12 +140,16 @@ def _cluster(address: str, storage: str, sample: str | None) -> Iterator[Finding
     yield Finding("nodes", not faults, " ".join(faults) or all_well)
     if foreign_jobs:
         yield Finding("jobs", False, foreign_jobs)
+    if has_pools:
+        yield Finding("autoscaler", not autoscaler_fault, autoscaler_fault or "Version 2 is at work.")
     # A node with an error has not counted its GPUs.
     if not any(node.gpus and node.error for node in nodes):
         yield _gpus({node.name: (node.gpus, node.usable_gpus) for node in nodes})
 
 
-def _ask_nodes(address: str, storage: str, sample: str | None) -> tuple[list[NodeReport], str | None]:
+def _ask_nodes(
+    address: str, storage: str, sample: str | None, has_pools: bool
+) -> tuple[list[NodeReport], str | None, str | None]:
     check_address(address)
     # Ray would take minutes to find that nothing answers.
     host, _, port = address.rpartition(":")
@@ -141,7 +165,7 @@ def _ask_nodes(address: str, storage: str, sample: str | None) -> tuple[list[Nod
     try:
         survey = subprocess.run(
             python_module("shoal.service.doctor.nodes"),
-            input=json.dumps([address, storage, sample]),
+            input=json.dumps([address, storage, sample, has_pools]),
             cwd="/",
             capture_output=True,
             text=True,
@@ -152,8 +176,8 @@ def _ask_nodes(address: str, storage: str, sample: str | None) -> tuple[list[Nod
     last_line = (survey.stdout.strip() or survey.stderr.strip()).rpartition("\n")[2]
     if survey.returncode:
         raise Unavailable(last_line)
-    reports, foreign_jobs = json.loads(last_line)
-    return [NodeReport(**fields) for fields in reports], foreign_jobs
+    reports, foreign_jobs, autoscaler_fault = json.loads(last_line)
+    return [NodeReport(**fields) for fields in reports], foreign_jobs, autoscaler_fault
 
 
 def _fault(node: NodeReport) -> str | None:

@@ -8,12 +8,14 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shoal.protocol.version import PROTOCOL, describe_mismatch, installed_protocol
 
 _NODE_PATIENCE_S = 90
+_AUTOSCALER_PATIENCE_S = 20
 _COUNT_GPUS = "from torch import cuda; print(cuda.device_count() if cuda.is_available() else 0)"
 
 
@@ -54,8 +56,29 @@ def _inspect_node(node: NodeReport, storage: str, sample: str | None) -> NodeRep
     return replace(node, shoal=__version__, usable_gpus=count_gpus(env) if node.gpus else 0)
 
 
-def _survey(address: str, storage: str, sample: str | None) -> tuple[list[NodeReport], str | None]:
-    """Each node's report, and what to say about any coordinators of another release."""
+def _autoscaler_fault() -> str | None:
+    from shoal.service.ray_internals import autoscaler_heartbeat
+
+    if not (first := autoscaler_heartbeat()):
+        return (
+            "There are pools, but Ray's autoscaler v2 has never run here. "
+            "Start the head with RAY_enable_autoscaler_v2=1: version 1 ignores which pool is asked for."
+        )
+    deadline_s = time.monotonic() + _AUTOSCALER_PATIENCE_S
+    while time.monotonic() < deadline_s:
+        time.sleep(0.5)
+        if autoscaler_heartbeat() != first:
+            return None
+    return (
+        f"Ray's autoscaler has done nothing for {_AUTOSCALER_PATIENCE_S} s, so no node will come or go. "
+        "See its log. If it has died, restart the head."
+    )
+
+
+def _survey(
+    address: str, storage: str, sample: str | None, has_pools: bool
+) -> tuple[list[NodeReport], str | None, str | None]:
+    """Each node's report, and what to say about any coordinators of another release and the autoscaler."""
     import ray
 
     from shoal.service.runtime.on_ray.nodes import run_on
@@ -91,7 +114,7 @@ def _survey(address: str, storage: str, sample: str | None) -> tuple[list[NodeRe
     reports = [report(*asked[node_id]) for node_id in living() if node_id in asked]
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     ours = [one["name"] for one in actors if one["namespace"].startswith("shoal-")]
-    return reports, foreign_coordinators(ours)
+    return reports, foreign_coordinators(ours), _autoscaler_fault() if has_pools else None
 
 
 if __name__ == "__main__":

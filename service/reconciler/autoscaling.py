@@ -1,16 +1,15 @@
-"""What is asked of the cluster's autoscaler, and what is done when spot nodes never come."""
+"""What is asked of the cluster's autoscaler, and the record of what each pool delivers and loses."""
 
-import math
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterable
 
-from shoal.schedulers import Snapshot
-from shoal.service.db import tables
-from shoal.service.runtime.interface import NodeDemand, WorkerShape
+from shoal.service.active.rows import ActiveRows
+from shoal.service.db import pricing, scheduler_inputs, stored, tables
+from shoal.service.reconciler import to_stored
+from shoal.service.runtime.interface import ClusterView, NodeDemand, WorkerShape
 
 _GPU_TYPE_LABEL = "ray.io/accelerator-type"
-PATIENCE_S = 600
-"""How long a spot pool has to deliver a node. If it does not, it is passed over for as long again."""
+_MEASURE_EVERY_S = 60  # While no node comes or goes. Measuring at every turn would be a write at every turn.
 
 
 def demand(cluster: tables.Cluster) -> list[NodeDemand]:
@@ -23,26 +22,24 @@ def demand(cluster: tables.Cluster) -> list[NodeDemand]:
     return wanted
 
 
-class SpotSupply:
-    """Shows the policy a sold-out spot pool as full, so that it turns to on-demand nodes."""
+def record_supply(rows: ActiveRows, view: ClusterView) -> None:
+    """Compares the cluster with the rows of the last turn, so this must come before they are updated."""
+    cluster, now = rows.cluster, rows.now
+    cluster.autoscaler_up = view.autoscaler_up
 
-    def __init__(self) -> None:
-        self._waiting: dict[str, tuple[float, int]] = {}
-        """Since when each pool has been asked for more, and the nodes it had then."""
-        self._sold_out_at: dict[str, float] = {}
+    def by_pool(nodes: Iterable[stored.Node]) -> Counter[str | None]:
+        return Counter(scheduler_inputs.pool_of(node, cluster) for node in nodes)
 
-    def limit_sold_out_pools(self, snapshot: Snapshot, wanted: dict[str, int]) -> Snapshot:
-        now, present = snapshot.now_s, Counter(node.pool for node in snapshot.nodes)
-        pools = []
-        for pool in snapshot.pools:
-            since, had = self._waiting.pop(pool.name, (now, present[pool.name]))
-            if pool.spot and pool.name in wanted and present[pool.name] <= had:
-                if now - since < PATIENCE_S:
-                    self._waiting[pool.name] = since, present[pool.name]
-                else:
-                    self._sold_out_at[pool.name] = now
-            sold_out = now - self._sold_out_at.get(pool.name, -math.inf) < PATIENCE_S
-            pools.append(
-                replace(pool, max_nodes=min(pool.max_nodes, present[pool.name])) if sold_out else pool
-            )
-        return replace(snapshot, pools=tuple(pools))
+    # Nodes that went with a lost head are neither present nor known as lost, and say nothing of their pool.
+    present = {node.id for node in view.nodes}
+    kept = by_pool(node.offer for node in rows.nodes.values() if node.id in present)
+    lost = by_pool(rows.nodes[node_id].offer for node_id in (rows.nodes.keys() - present) & view.lost_nodes)
+    came = by_pool(to_stored.node(node) for node in view.nodes if node.id not in rows.nodes)
+
+    records = []
+    for pool in cluster.pools:
+        name, supply = pool.name, pricing.supply_of(pool, cluster, now)
+        if present != rows.nodes.keys() or now - supply.measured_at_s >= _MEASURE_EVERY_S:
+            supply = supply.measured(now, kept[name] + lost[name], lost[name])
+        records.append(supply.awaited(now, asked=name in cluster.nodes_wanted, delivered=came[name] > 0))
+    cluster.pool_supply = records

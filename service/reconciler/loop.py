@@ -58,7 +58,6 @@ class Reconciler:
         self._poller = polling.Poller()
         self._curves = CurveCache()
         self._searches = SearchController(runtime, context.changed.set, settings.max_running_searches)
-        self._spot_supply = autoscaling.SpotSupply()
         self._last_actions: set[str] = set()
         self._has_asked_for_nodes = True  # An earlier server may have.
         self._policy_failed = False
@@ -74,6 +73,7 @@ class Reconciler:
             owners.fill_in(rows.session, rows.jobs.values())
             polls = observing.record_reports(rows, polls)
             if view:
+                autoscaling.record_supply(rows, view)
                 observing.record_cluster(rows, view, polls, self._settings.idle_block_s)
             attempts.end_attempts(rows, view, polls)
             waiting.follow_parents(rows, rows.jobs.values())
@@ -82,7 +82,6 @@ class Reconciler:
                 accounting.update_recent_shares(rows, self._settings.usage_half_life_s)
             self._curves.refresh(rows)
             situation = self._advance_searches(rows)
-            situation = self._spot_supply.limit_sold_out_pools(situation, rows.cluster.nodes_wanted)
         self._searches.update_drivers(rows.now)
 
         plan = self._make_plan(rows.cluster.policy, situation) if view else None

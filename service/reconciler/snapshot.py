@@ -8,7 +8,7 @@ from sqlalchemy import select
 from shoal import schedulers
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.metrics.curves import LOSS
-from shoal.service.db import scheduler_inputs, tables
+from shoal.service.db import pricing, scheduler_inputs, tables
 from shoal.service.db.job_state import UNFINISHED
 from shoal.service.reconciler import hardware_faults
 from shoal.service.reconciler.curve_cache import CurveCache
@@ -38,7 +38,7 @@ def take(rows: ActiveRows, curves: CurveCache) -> schedulers.Snapshot:
             if rows.may_grow(job) or rows.assignments(job, "wanted")
         ),
         tenants=tuple(scheduler_inputs.tenant(tenant) for tenant in rows.tenants.values()),
-        pools=scheduler_inputs.pools(rows.cluster),
+        pools=pricing.priced_pools(rows.cluster, rows.now),
         max_nodes=rows.cluster.max_nodes,
     )
 

@@ -108,6 +108,10 @@ class ClusterView:
     blocks: dict[str, BlockView]
     coordinators: dict[str, str | None]
     """The address of each living coordinator by name; None while it starts."""
+    lost_nodes: frozenset[str] = frozenset()
+    """The ids of the nodes that the head has seen die, other than those given back for being idle."""
+    autoscaler_up: bool = True
+    """Whether an autoscaler that understands `Runtime.demand` has been at work lately."""
 
 
 class Runtime(Protocol):

@@ -61,6 +61,16 @@ class _Installation(Collector):
             for resource, amount in amounts:
                 family.add_metric([resource], amount)
             yield family
+        if view.autoscaler_up is not None:
+            yield GaugeMetricFamily("shoal_autoscaler_up", "Whether it is at work.", view.autoscaler_up)
+        for name, meaning in (
+            ("preemption_rate", "The nodes that a pool is expected to lose in a node-hour."),
+            ("sold_out", "Whether a pool has lately failed to deliver a node."),
+        ):
+            family = GaugeMetricFamily(f"shoal_pool_{name}", meaning, labels=["pool"])
+            for supply in view.supply:
+                family.add_metric([supply.pool], getattr(supply, name))
+            yield family
 
     def _tenants(self) -> list[Metric]:
         job, now = tables.Job, time.time()

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from shoal import spreadsheet, wire
 from shoal.service.context import Context
-from shoal.service.db import stored, tables
+from shoal.service.db import tables
 from shoal.service.db.paging import paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_tenant
@@ -50,12 +50,6 @@ def preloaded(session: Session, job_ids: Collection[str], now: float) -> Iterato
     query = select(_used).where(_used.job_id.in_(job_ids), _used.hour_at == _hour_of(now))
     held = session.scalars(query).all() if job_ids else []
     yield held
-
-
-def hourly_price(prices: wire.Prices, worker: stored.WorkerShape, node: stored.Node) -> float:
-    gpu_hour = prices.gpu_types.get(node.gpu_type or "", prices.gpu_hour)
-    price = worker.gpus * gpu_hour + worker.cpus * prices.cpu_hour + worker.memory_gb * prices.memory_gb_hour
-    return price * (prices.spot_factor if node.spot else 1)
 
 
 def of_tenant(

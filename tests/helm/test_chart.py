@@ -33,6 +33,7 @@ def on_eks():
     more = {
         "storage": {"secret": "keys"},
         "serviceMonitor": {"enabled": True},
+        "prometheusRule": {"enabled": True},
         "dashboard": {"enabled": True},
     }
     return render(f"--values={CHART / 'examples/eks.yaml'}", values=more)
@@ -95,6 +96,26 @@ def test_the_scheduler_s_pools_are_the_autoscaler_s_node_types():
             "new", offers["CPU"], offers["GPU"], 1, labels["ray.io/accelerator-type"], labels, spot
         )
         assert scheduler_inputs.node(arrived, cluster).pool == pool.name
+
+
+def test_a_group_s_price_reaches_its_pool_and_free_differs_from_unpriced():
+    workers = {
+        "gpu": {"maxNodes": 1, "price": 0},
+        "large": {"cpus": 8, "memoryGb": 8, "maxNodes": 1, "price": 0.75},
+    }
+    server = render(values={"ray": {"workers": workers}}).pods()["server"]
+    pools = Settings(pools=json.loads(variables(server)["SHOAL_POOLS"])).pools
+    assert {pool.name: pool.price for pool in pools} == {"cpu": None, "gpu": 0, "large": 0.75}
+
+
+def test_the_autoscaler_cancels_orders_that_are_withdrawn_and_has_an_alert():
+    from ray.autoscaler._private import constants
+
+    [variable] = on_eks().only("RayCluster")["spec"]["autoscalerOptions"]["env"]
+    assert (getattr(constants, variable["name"]), variable["value"]) == (-1, "60")
+    [group] = on_eks().only("PrometheusRule")["spec"]["groups"]
+    service = on_eks().only("Service")["metadata"]["name"]
+    assert f'service="{service}"}}) == 0' in group["rules"][0]["expr"]
 
 
 @pytest.mark.parametrize("label", [None, *(name for name in _SPOT_LABELS if name != MARKET_LABEL)])

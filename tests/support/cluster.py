@@ -131,6 +131,7 @@ class FakeCluster:
         self.reachable, self.slow, self.incompatible = True, False, None
         self.blocks, self.work, self.errors, self.coordinators = {}, {}, {}, {}
         self.started, self.wanted = [], []
+        self.lost_nodes, self.autoscaler_up = frozenset(), True
         self.drivers = {}
         self._starting = set()
 
@@ -149,7 +150,8 @@ class FakeCluster:
         if self.incompatible:
             raise ClusterIncompatible(self.incompatible)
         blocks = {name: self._run(name) for name in self.blocks}
-        return ClusterView(list(self.nodes.values()), blocks, {name: name for name in self.coordinators})
+        nodes, coordinators = list(self.nodes.values()), {name: name for name in self.coordinators}
+        return ClusterView(nodes, blocks, coordinators, self.lost_nodes, self.autoscaler_up)
 
     def start_coordinator(self, name, settings):
         self.coordinators.setdefault(name, FakeCoordinator(settings))

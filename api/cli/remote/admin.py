@@ -229,11 +229,21 @@ def _print_cluster(view: wire.Cluster, as_json: bool) -> None:
         "policy": view.policy,
         "in use": _format_held(view.in_use, view.capacity),
         "max nodes": view.max_nodes,
-        "pools": ", ".join(f"{pool.name} (up to {pool.max_nodes})" for pool in view.pools),
-        "nodes wanted": ", ".join(f"{count} of {pool}" for pool, count in view.nodes_wanted.items()),
+        "autoscaler": "not at work; run `shoal doctor`" if view.autoscaler_up is False else "",
     }
+    headers = ["POOL", "NODES", "WANTED", "PRICE/H", "PREEMPTIONS/NODE-H", "SOLD OUT"]
+    pools = format_table(headers, [_pool_row(pool, view) for pool in view.pools]) if view.pools else ""
     nodes = format_table(["NODE", "KIND", "IN USE", "BLOCKS", "CLOSED"], map(_node_row, view.nodes))
-    print_result(view, f"{format_fields(fields)}\n\n{nodes}", as_json)
+    print_result(view, "\n\n".join(filter(None, [format_fields(fields), pools, nodes])), as_json)
+
+
+def _pool_row(pool: wire.Pool, view: wire.Cluster) -> tuple[object, ...]:
+    wanted = view.nodes_wanted.get(pool.name, 0)
+    if not (supply := next((one for one in view.supply if one.pool == pool.name), None)):
+        return pool.name, f"up to {pool.max_nodes}", wanted, "-", "-", "-"  # A server of release 0.1.0.
+    price = "-" if supply.price is None else f"{supply.price:g}"
+    nodes, rate = f"{supply.nodes} of {pool.max_nodes}", f"{supply.preemption_rate:.3f}"
+    return pool.name, nodes, wanted, price, rate, "yes" if supply.sold_out else "no"
 
 
 def _node_row(node: wire.Node) -> tuple[str, ...]:

@@ -8,7 +8,7 @@
 {{- $pools := list -}}
 {{- range $name, $group := .Values.ray.workers -}}
   {{- if $group.maxNodes -}}
-    {{- $pools = append $pools (dict
+    {{- $pool := dict
       "name" $name
       "cpus" $group.cpus
       "gpus" (int $group.gpus)
@@ -17,7 +17,8 @@
       "labels" (include "shoal.poolLabels" (list $name $group) | fromJson)
       "spot" ($group.spot | default false)
       "max_nodes" $group.maxNodes
-    ) -}}
+    -}}
+    {{- $pools = append $pools (merge $pool (pick $group "price")) -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $pools -}}

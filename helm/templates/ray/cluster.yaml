@@ -21,6 +21,9 @@ spec:
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: {{ int $ray.idleTimeoutSeconds }}
+    env:
+      # Otherwise a pod that is no longer wanted stays pending for an hour, and a machine may be bought for it.
+      - {name: RAY_AUTOSCALER_PENDING_NODE_IDLE_TIMEOUT_S, value: {{ dig "pendingTimeoutSeconds" 60 $ray | int | quote }}}
     imagePullPolicy: {{ .Values.image.pullPolicy }}
     securityContext: {{- include "shoal.unprivileged" . | nindent 6 }}
     resources:

@@ -15,6 +15,24 @@ spec:
       authorization:
         credentials: {name: {{ include "shoal.secretName" . | quote }}, key: metrics_token}
 {{- end }}
+{{- if (.Values.prometheusRule).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "shoal.metadata" (list . "") | fromYaml | merge (pick .Values.prometheusRule "labels") | toYaml | nindent 2 }}
+spec:
+  groups:
+    - name: shoal
+      rules:
+        - alert: ShoalAutoscalerDown
+          expr: max(shoal_autoscaler_up{namespace="{{ .Release.Namespace }}", service="{{ include "shoal.name" . }}"}) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Ray's autoscaler is not at work, so no node will be added or given back.
+            description: Run `shoal doctor`. KubeRay does not restart a dead autoscaler until the head's pod is deleted.
+{{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
 apiVersion: v1

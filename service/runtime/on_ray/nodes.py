@@ -1,5 +1,7 @@
 """Ray's nodes in Shoal's terms, and asking its autoscaler for more."""
 
+import math
+import time
 from typing import Any
 
 import ray
@@ -19,6 +21,8 @@ _SPOT_LABELS = {
     "kubernetes.azure.com/scalesetpriority": "spot",
 }
 _GB = 1 << 30
+_HEARTBEAT_EVERY_S = 10
+_SILENCE_S = 60
 
 
 def bundle(worker: WorkerShape) -> dict[str, float]:
@@ -46,9 +50,31 @@ def living_nodes() -> list[Node]:
     ]
 
 
+def lost_nodes() -> frozenset[str]:
+    """The dead nodes that Ray remembers, without those that the autoscaler ended for being idle."""
+    dead = [row for row in ray.nodes() if not row["Alive"]]  # type: ignore[no-untyped-call]
+    return frozenset(row["NodeID"] for row in dead if not ray_internals.was_given_back(row))
+
+
 def run_on(node: str, task: Any, *arguments: object) -> Any:
     """Starts a remote function on a node, where it takes no CPU from jobs. Returns its result's reference."""
     return task.options(num_cpus=0, max_retries=0, label_selector={NODE_LABEL: node}).remote(*arguments)
+
+
+class AutoscalerWatch:
+    """Tells whether an autoscaler is at work. Nothing in Ray or KubeRay restarts one that has died."""
+
+    def __init__(self) -> None:
+        self._heartbeat = 0
+        self._read_at_s = self._changed_at_s = -math.inf
+
+    def is_up(self) -> bool:
+        now_s = time.monotonic()
+        if now_s - self._read_at_s >= _HEARTBEAT_EVERY_S:
+            heartbeat, self._read_at_s = ray_internals.autoscaler_heartbeat(), now_s
+            if heartbeat != self._heartbeat:
+                self._heartbeat, self._changed_at_s = heartbeat, now_s
+        return now_s - self._changed_at_s < _SILENCE_S
 
 
 class AutoscalerRequests:

@@ -30,7 +30,7 @@ from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray import versions
 from shoal.service.runtime.on_ray.block import BLOCK_LABEL, BlockActor, block_tag
 from shoal.service.runtime.on_ray.coordinator import CoordinatorActor
-from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, living_nodes
+from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, AutoscalerWatch, living_nodes, lost_nodes
 
 _BLOCK = versions.actor_name("block", "")
 _COORDINATOR = versions.actor_name("coordinator", "")
@@ -72,6 +72,7 @@ class RayConnection:
         self._namespace = ray.get_runtime_context().namespace
         self._actors: dict[str, _Actor] = {}
         self._demand = AutoscalerRequests()
+        self._autoscaler = AutoscalerWatch()
         self._block_class: Any = ray.remote(BlockActor)
         self._coordinator_class: Any = ray.remote(CoordinatorActor)
         self._adopt(ray.util.list_named_actors())
@@ -95,7 +96,8 @@ class RayConnection:
                 self._end(name, actor)
             else:
                 coordinators[name.removeprefix(_COORDINATOR)] = actor.view
-        return ClusterView([node for node in nodes if node.cpus], blocks, coordinators)
+        workers = [node for node in nodes if node.cpus]
+        return ClusterView(workers, blocks, coordinators, lost_nodes(), self._autoscaler.is_up())
 
     def start_coordinator(self, name: str, settings: AttemptSettings) -> None:
         # The head is the best place, since its loss ends every job's attempt anyway.

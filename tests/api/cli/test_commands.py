@@ -153,11 +153,11 @@ def test_tenants_usage_and_the_cluster(shoal, service, tmp_path):
     assert [used["tenant"] for used in shoal("usage", "--json").json] == ["default", "vision"]
     assert "total" in shoal("usage", "vision", "--since", "2026-01-01").out
 
-    (tmp_path / "cluster.yaml").write_text("pools: [{name: spot, cpus: 8, max_nodes: 3}]")
+    (tmp_path / "cluster.yaml").write_text("pools: [{name: spot, cpus: 8, max_nodes: 3, price: 1.5}]")
     shown = shoal(
         "cluster", "set", "--policy", "drf", "--max-nodes", 5, "--file", tmp_path / "cluster.yaml"
     ).out
-    assert "spot (up to 3)" in shown
+    assert "spot 0 of 3 0 1.5 0.000 no" in " ".join(shown.split())
     assert f"{job_id} x1 working" in shown
     cluster = shoal("cluster", "--json").json
     assert (cluster["policy"], cluster["max_nodes"]) == ("drf", 5)

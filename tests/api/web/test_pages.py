@@ -7,10 +7,11 @@ import re
 import pytest
 
 from shoal.errors import Unavailable
+from shoal.service import cluster
 from shoal.service.artifacts import files
 from shoal.service.jobs import jobs
 from shoal.service.tenants import tenants
-from shoal.wire import TenantPatch
+from shoal.wire import ClusterPatch, TenantPatch
 from tests.support.cluster import settle, submit
 from tests.support.searches import look, report, start_search
 from tests.support.served import start_job, store_checkpoint
@@ -168,6 +169,17 @@ def test_the_cluster_page_gives_a_tenants_limits_for_its_users(pages, service, a
     assert '<td class="number">37</td><td class="number">41</td>' in re.sub(
         r">\s+<", "><", pages.get("/cluster").text
     )
+
+
+def test_the_cluster_page_lists_the_pools_and_warns_of_a_dead_autoscaler(pages, service, admin):
+    pool = {"name": "cheap", "cpus": 8, "spot": True, "max_nodes": 3, "price": 1.5}
+    cluster.patch(service, admin, ClusterPatch(pools=[pool]))
+    text = words(pages.get("/cluster"))
+    assert "cheap 0 of 3 0 1.5 0.050" in text
+    assert "not at work" not in text
+    service.runtime.autoscaler_up = False
+    settle(service)
+    assert "autoscaler is not at work" in pages.get("/cluster").text
 
 
 def test_a_tenants_use_is_drawn_against_its_terms(pages, service, admin):

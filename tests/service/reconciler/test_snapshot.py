@@ -5,13 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from shoal import wire
-from shoal.service import cluster
 from shoal.service.coordinator.control import StepTiming
-from shoal.service.jobs import jobs
-from shoal.service.reconciler import autoscaling
 from shoal.service.reconciler.curve_cache import DownsampledCurve
-from tests.support.cluster import ADMIN, settle, skip_ahead, submit
+from tests.support.cluster import settle, submit
 
 
 def test_the_policy_sees_a_jobs_budget_curves_and_speeds_and_a_rerun_inherits_the_speeds(service, spy):
@@ -53,22 +49,6 @@ def test_the_chosen_batch_and_the_estimates_are_passed_on(service, spy):
     assert (spy.jobs[job].batch_bounds, coordinator.desired.batch_size) == ((10, 80), 40)
     spy.amendments = {"finishes_at_s": 1e300}
     assert settle(service, job).estimated_finish_at is None
-
-
-def test_demand_goes_to_spot_then_to_on_demand_and_lapses_with_the_job(service):
-    pools = [wire.Pool(name=name, cpus=8, spot=name == "spot", max_nodes=2) for name in ("spot", "steady")]
-    cluster.patch(service, ADMIN, wire.ClusterPatch(policy="shoal", pools=pools))
-    job = submit(service, workers={"cpus": 8})
-
-    def asked():
-        settle(service)
-        return [(demand.worker.cpus, demand.workers, demand.spot) for demand in service.runtime.wanted]
-
-    assert asked() == asked() == [(8, 1, True)]
-    skip_ahead(service, autoscaling.PATIENCE_S)
-    assert asked() == [(8, 1, False)]
-    jobs.cancel(service, ADMIN, job)
-    assert asked() == []
 
 
 def test_a_long_curve_is_thinned_to_means_that_lie_on_it():
