@@ -61,6 +61,8 @@ class Explainer:
         cause, because = self._why_not_more(job, size)
         if size:
             return cause, f"Has {size} of up to {job.most_workers} workers{blocks}: {because}."
+        if job.risky_pools:
+            because += f"; it keeps off {', '.join(job.risky_pools)}, where preemptions would cost too much"
         return cause, f"Waiting for {counted(job.min_workers, 'worker')}{blocks}: {because}."
 
     def _in_blocks(self, job: Job) -> str:

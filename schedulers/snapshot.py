@@ -131,6 +131,7 @@ class Job:
     labels: Mapping[str, str] = field(default_factory=dict)
     allow_spot: bool = True
     avoided: frozenset[str] = frozenset()  # The ids of the nodes that are closed to this job alone.
+    risky_pools: tuple[str, ...] = ()  # Their nodes are in `avoided`, since they are preempted too often.
     weight: float = 1.0  # Against its user's other jobs; the trials of a search can share a weight of 1.
     resumable: bool = False  # It is rigid, but saves when it is stopped, and goes on from there.
     time_limit_s: float | None = None  # It is ended when `ran_s` reaches this.

@@ -61,9 +61,9 @@ def overhead(pool: Pool, forecast: Forecast) -> float:
 
 
 def _run_s(job: Job, forecast: Forecast) -> float:
-    """How long a fixed-size job needs. With each run that it loses, `ran_s` makes it look longer."""
+    """How long a fixed-size job needs. Each run that it loses makes it look longer."""
     known_s = forecast.time_left_s(job.min_workers) or job.earlier_run_s or job.time_limit_s
-    return known_s or max(PRIOR_RUN_S, job.ran_s)
+    return known_s or max(PRIOR_RUN_S, job.service_s / job.min_workers)
 
 
 def _rough_price(pool: Pool) -> float:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from sqlalchemy import select
 
 from shoal import schedulers
+from shoal.schedulers.pools.risk import off_risky_nodes
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.metrics.curves import LOSS
 from shoal.service.db import pricing, scheduler_inputs, tables
@@ -25,7 +26,7 @@ def take(rows: ActiveRows, curves: CurveCache) -> schedulers.Snapshot:
     """Blocks that are on their way out are left out, so their room can be planned at once."""
     timings = _timings(rows) if rows.jobs else {}
     closed = rows.closed_nodes()
-    return schedulers.Snapshot(
+    snapshot = schedulers.Snapshot(
         now_s=rows.now,
         nodes=tuple(
             scheduler_inputs.node(node.offer, rows.cluster, closed=node.id in closed)
@@ -41,6 +42,7 @@ def take(rows: ActiveRows, curves: CurveCache) -> schedulers.Snapshot:
         pools=pricing.priced_pools(rows.cluster, rows.now),
         max_nodes=rows.cluster.max_nodes,
     )
+    return off_risky_nodes(snapshot)
 
 
 def _job(

@@ -25,7 +25,7 @@ def test_only_a_job_that_would_lose_much_work_pays_for_on_demand(policy):
     def bought(**changes):
         return wanted([replace(FIXED, **changes)], ON_DEMAND, SPOT, policy=policy)
 
-    assert bought() == bought(time_limit_s=None, ran_s=6 * 3600) == {"on-demand": 2}
+    assert bought() == bought(time_limit_s=None, service_s=8 * 6 * 3600) == {"on-demand": 2}
     assert bought(time_limit_s=None) == bought(earlier_run_s=600) == {"spot": 2}
     assert bought(resumable=True) == bought(elastic=True) == {"spot": 2}
     assert bought(elastic=True, sharded=True, per_block=8) == {"spot": 2}

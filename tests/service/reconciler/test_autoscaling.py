@@ -92,6 +92,17 @@ def test_lost_nodes_count_as_preemptions_and_turn_a_fixed_size_job_to_on_demand(
     assert asked(service) == ["spot", "steady"]
 
 
+def test_a_long_fixed_size_job_leaves_an_idle_spot_node_alone_until_no_other_comes(service):
+    configure(service, pool("spot", spot=True, price=1), pool("steady", price=2))
+    deliver(service, "idle")
+    job = submit(service, elastic=False, workers={"cpus": 8}, time_limit_s=72 * HOUR_S)
+    assert asked(service) == asked(service) == ["steady"]
+    assert "it keeps off spot, where preemptions would cost too much" in settle(service, job).reason
+    skip_ahead(service, PATIENCE_S)
+    assert settle(service, job).state == "running"
+    assert asked(service) == []
+
+
 def test_nodes_that_go_with_the_head_are_no_preemptions(service):
     configure(service, pool("spot", spot=True))
     deliver(service, "one")
