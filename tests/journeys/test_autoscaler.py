@@ -53,7 +53,8 @@ def test_a_node_comes_from_the_cheapest_pool_that_delivers_and_is_given_back(tmp
             assert [node.labels["shoal/pool"] for node in view.nodes] == ["cheap"]
             assert [one.pool for one in view.supply if one.sold_out] == ["scarce"]
 
+            turn_until(lambda _: jobs.get(service, ADMIN, job).state == "succeeded")
+            ray.give_back_idle_nodes()
             view = turn_until(lambda view: not view.nodes and "ended cheap" in ray.orders())
-            assert jobs.get(service, ADMIN, job).state == "succeeded"
             assert sorted(ray.orders()) == ["ended cheap", "ended scarce", "ordered cheap", "ordered scarce"]
             assert [one.preemptions for one in view.supply] == [0] * 4

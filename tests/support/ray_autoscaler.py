@@ -53,16 +53,22 @@ class AutoscaledCluster:
 
     address: str
     env: dict[str, str]
-    autoscaler_pid: int
+    config_file: Path
     orders_file: Path
 
     def orders(self):
         """What the cloud has been told so far, as lines such as `ordered spot` and `ended spot`."""
         return self.orders_file.read_text().splitlines()
 
+    def give_back_idle_nodes(self):
+        """Until now they are kept, since on a busy machine a block can take any time to claim its node."""
+        config = json.loads(self.config_file.read_text()) | {"idle_timeout_minutes": 1 / 60}
+        (draft := self.config_file.with_suffix(".new")).write_text(json.dumps(config))
+        draft.replace(self.config_file)
+
 
 @contextmanager
-def autoscaled_cluster(folder, pools, sold_out=(), idle_s=5):
+def autoscaled_cluster(folder, pools, sold_out=()):
     """A head, and the autoscaler in a process of its own, as KubeRay runs it. Each pool is a node type."""
     address, sockets, log = f"{HOST}:{_free_port()}", socket_folder(), folder / "ray.log"
     env = {
@@ -72,9 +78,7 @@ def autoscaled_cluster(folder, pools, sold_out=(), idle_s=5):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     (orders := folder / "orders").touch()
-    (config := folder / "autoscaler.json").write_text(
-        json.dumps(_config(address, orders, pools, sold_out, idle_s))
-    )
+    (config := folder / "autoscaler.json").write_text(json.dumps(_config(address, orders, pools, sold_out)))
     with ExitStack() as stack:
         guard = Guard(sockets)
         stack.callback(guard.close)
@@ -96,7 +100,7 @@ def autoscaled_cluster(folder, pools, sold_out=(), idle_s=5):
             autoscaler = processes.start(command, env=os.environ | env | own, output=output)
         stack.callback(_end_with_its_nodes, autoscaler)
         guard.watch(head.process.pid, autoscaler.pid)
-        yield AutoscaledCluster(address, env, autoscaler.pid, orders)
+        yield AutoscaledCluster(address, env, config, orders)
 
 
 def _start_head(address, sockets, env, log):
@@ -124,7 +128,7 @@ def _end_with_its_nodes(autoscaler):
     autoscaler.wait()
 
 
-def _config(address, orders, pools, sold_out, idle_s):
+def _config(address, orders, pools, sold_out):
     kinds = {
         pool.name: {
             "resources": {"CPU": pool.cpus, "GPU": pool.gpus, "object_store_memory": 100 << 20},
@@ -139,7 +143,7 @@ def _config(address, orders, pools, sold_out, idle_s):
     return {
         "cluster_name": "test",
         "max_workers": sum(pool.max_nodes for pool in pools),
-        "idle_timeout_minutes": idle_s / 60,
+        "idle_timeout_minutes": 60,
         "head_node_type": _HEAD_TYPE,
         "available_node_types": kinds | {_HEAD_TYPE: head},
         "provider": {
