@@ -8,7 +8,7 @@ import json
 import shlex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, PlainSerializer, field_validator, model_validator
 
 from shoal.chain_spec import InputName, InputSource
 from shoal.spec_fields import Count, Label, Seconds
@@ -18,6 +18,7 @@ from shoal.sync_spec import Sync as Sync
 
 MAX_WORKERS = 100_000
 MAX_PRIORITY = 10**6
+_LEAST_PART_OF_A_GPU = 0.01
 FIXED_SIZE_ADVICE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
 """For messages. A job does not record whether it came from a file or from `shoal run`."""
 SITE_LABEL = "shoal/site"
@@ -50,6 +51,24 @@ def _names_an_output(path: str) -> str:
     return path
 
 
+def _whole_or_part_of_one(gpus: float) -> float:
+    if gpus == int(gpus):
+        return int(gpus)
+    if gpus > 1:
+        nearest = f"{int(gpus)} or {int(gpus) + 1}"
+        raise ValueError(f"a worker has whole GPUs or a part of one, so not {gpus}: ask for {nearest}")
+    if gpus < _LEAST_PART_OF_A_GPU:
+        raise ValueError(f"the least part of a GPU is {_LEAST_PART_OF_A_GPU}; for no GPU, write 0")
+    return gpus
+
+
+GpuCount = Annotated[
+    float,
+    Field(ge=0, le=64),
+    AfterValidator(_whole_or_part_of_one),
+    # Whole numbers stay integers, so that a job's fingerprint is the one that release 0.1.0 gave it.
+    PlainSerializer(lambda gpus: gpus, return_type=int | float),
+]
 OutputPath = Annotated[Label, AfterValidator(_names_an_output)]
 Variable = Annotated[Label, AfterValidator(_names_a_variable)]
 LabelName = Annotated[Label, AfterValidator(_names_a_label)]
@@ -68,8 +87,9 @@ class Workers(Section):
         description="Each block has exactly `per_block` workers, who share one copy of the model.",
         exclude_if=lambda sharded: not sharded,  # Release 0.1.0 refuses the field.
     )
-    gpus: int | None = Field(
-        None, ge=0, le=64, description="GPUs per worker. By default 1 on a cluster with GPUs."
+    gpus: GpuCount | None = Field(
+        None,
+        description="GPUs per worker, or a part of one, such as 0.5. By default 1 on a cluster with GPUs.",
     )
     cpus: int = Field(1, ge=1, le=4096, description="CPUs per worker.")
     memory_gb: float = Field(0, ge=0, le=10**6, description="Memory per worker.")
@@ -82,6 +102,10 @@ class Workers(Section):
         """The workers that hold one copy of the model: a sharded job's block, or else one."""
         return (self.per_block or self.min) if self.sharded else 1
 
+    @property
+    def shares_gpu(self) -> bool:
+        return 0 < (self.gpus or 0) < 1
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.sharded and self.per_block and "min" not in self.model_fields_set:
@@ -91,6 +115,16 @@ class Workers(Section):
             object.__setattr__(self, "max", self.min)
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+    @model_validator(mode="after")
+    def _alone_on_a_part(self) -> Self:
+        # NCCL refuses two ranks on one GPU, and on two GPUs a job would do better with one whole.
+        if self.shares_gpu and (self.max > 1 or self.sharded):
+            instead = "cannot be sharded" if self.sharded else f"has one worker, not {self.max}"
+            raise ValueError(
+                f"a job with a part of a GPU ({self.gpus}) {instead}. For more, ask for whole GPUs"
+            )
         return self
 
     @model_validator(mode="after")
@@ -377,6 +411,7 @@ class JobSpec(Section):
             "a recipe": self.recipe,
             "`elastic: false`": not self.elastic,
             "`workers.sharded`": self.workers.sharded,
+            "a part of a GPU": self.workers.shares_gpu,
             "`adaptive_batch`": self.adaptive_batch,
         }
         if not self.sync.is_default:

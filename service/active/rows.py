@@ -169,9 +169,11 @@ class ActiveRows:
 
     # Changing assignments.
 
-    def add_assignment(self, job: tables.Job, nodes: list[str]) -> None:
+    def add_assignment(self, job: tables.Job, nodes: list[str], device: int = 0) -> None:
         job.first_workers = job.first_workers or job.spec.workers.min
-        assignment = tables.Assignment(job_id=job.id, attempt=job.attempts, nodes=nodes, phase_at=self.now)
+        assignment = tables.Assignment(
+            job_id=job.id, attempt=job.attempts, nodes=nodes, device=device, phase_at=self.now
+        )
         self.session.add(assignment)
         self.session.flush()
         self._assignments = self._assignments | {job.id: [*self.assignments(job), assignment]}
@@ -218,8 +220,9 @@ class ActiveRows:
 
     # Changing blocks and nodes.
 
-    def add_block(self, job: tables.Job, nodes: list[str]) -> tables.Block:
-        block = tables.Block(tenant=job.tenant, nodes=nodes, worker=scheduler_inputs.worker_shape(job.spec))
+    def add_block(self, job: tables.Job, nodes: list[str], device: int = 0) -> tables.Block:
+        worker = scheduler_inputs.worker_shape(job.spec)
+        block = tables.Block(tenant=job.tenant, nodes=nodes, worker=worker, device=device)
         self.session.add(block)
         self.session.flush()
         self.blocks = {**self.blocks, block.id: block}

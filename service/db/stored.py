@@ -66,7 +66,7 @@ class WorkerShape:
     """What each of a block's workers holds."""
 
     cpus: int
-    gpus: int
+    gpus: int | float
     memory_gb: float
 
 

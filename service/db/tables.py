@@ -337,6 +337,8 @@ class Block(Base):
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
     nodes: Mapped[list[str]] = mapped_column(Json(list[str]))
     worker: Mapped[stored.WorkerShape] = mapped_column(VersionedJson(stored.WorkerShape, version=1))
+    device: Mapped[int] = mapped_column(default=0, server_default="0")
+    """With a part of a GPU: which of its tenant's shared GPUs on the node it lies on."""
     seen: Mapped[bool] = mapped_column(default=False)
     """Whether the cluster has shown the block, which tells one that has vanished from one yet to start."""
     idle_since: Mapped[float | None]
@@ -365,6 +367,8 @@ class Assignment(Base):
     block_id: Mapped[int | None]
     nodes: Mapped[list[str]] = mapped_column(Json(list[str]))
     """The node of each worker, by rank."""
+    device: Mapped[int] = mapped_column(default=0, server_default="0")
+    """The `Block.device` that the plan names."""
     phase: Mapped[Phase] = mapped_column(SafeText, default="wanted")
     phase_at: Mapped[float]
     reason: Mapped[str] = mapped_column(default="")

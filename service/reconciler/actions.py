@@ -12,6 +12,7 @@ from shoal.service.context import Context
 from shoal.service.coordinator.control import AttemptSettings
 from shoal.service.db import tables
 from shoal.service.jobs import starting_weights
+from shoal.service.reconciler import devices
 from shoal.service.runtime.interface import Assignment, BlockOrder, ClusterView, Runtime, WorkerShape
 from shoal.service.tenants import tenant_secrets
 from shoal.spec import SITE_LABEL
@@ -29,11 +30,14 @@ def prepare_calls(rows: ActiveRows, view: ClusterView, runtime: Runtime, context
         calls[f"stop {name}"] = partial(runtime.stop_block, name)
     for name in view.coordinators.keys() - {attempt.coordinator for attempt in rows.attempts.values()}:
         calls[f"stop {name}"] = partial(runtime.stop_coordinator, name)
+    # A block that is stopping may still have processes on its GPU.
+    for name in view.devices - {devices.of_block(one).device for one in rows.blocks.values()}:
+        calls[f"release {name}"] = partial(runtime.release_device, name)
 
     for block in rows.blocks.values():
         if not (block.seen or block.stopping_since):
             worker = WorkerShape(block.worker.cpus, block.worker.gpus, block.worker.memory_gb)
-            order = BlockOrder(block.name, block.nodes, worker)
+            order = BlockOrder(block.name, block.nodes, worker, devices.of_block(block).device)
             calls[f"start {block.name}"] = partial(runtime.start_block, order)
     for_job = partial(_calls_for_job, rows, view, runtime, context)
     for own in rows.for_each(rows.jobs_with_attempts(), "start its processes", for_job).values():

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from shoal.schedulers import Quota, Resources
+from shoal.schedulers.resources import ROUNDING
 from shoal.service.active.rows import ActiveRows
 from shoal.service.db import scheduler_inputs, tables
+from shoal.service.reconciler import devices
 from shoal.service.runtime.interface import ClusterView
 
 
@@ -27,13 +29,14 @@ def _assign_blocks(rows: ActiveRows, view: ClusterView, jobs: list[tables.Job]) 
             continue
         spare.remove(block)
         seen = view.blocks.get(block.name)
-        if seen and seen.state == "idle" and _make_quota(rows, assignment):
+        if seen and seen.state == "idle" and _may_start(rows, view, assignment):
             _give_block(rows, assignment, block)
 
-    claimed: dict[str, Resources] = defaultdict(Resources)
+    claimed: dict[str, list[devices.Holder]] = defaultdict(list)
     for assignment in unmatched:
-        if _make_quota(rows, assignment) and _make_room(rows, assignment, spare, claimed):
-            _give_block(rows, assignment, rows.add_block(rows.jobs[assignment.job_id], assignment.nodes))
+        if _may_start(rows, view, assignment) and _make_room(rows, assignment, spare, claimed):
+            block = rows.add_block(rows.jobs[assignment.job_id], assignment.nodes, assignment.device)
+            _give_block(rows, assignment, block)
 
 
 def _clear_other_shapes(rows: ActiveRows, assignment: tables.Assignment) -> bool:
@@ -69,7 +72,33 @@ def _idle_blocks(rows: ActiveRows) -> list[tables.Block]:
 def _fits(rows: ActiveRows, block: tables.Block, assignment: tables.Assignment, nodes: list[str]) -> bool:
     job = rows.jobs[assignment.job_id]
     worker = scheduler_inputs.worker_shape(job.spec)
-    return (block.tenant, block.nodes, block.worker) == (job.tenant, nodes, worker)
+    planned = job.tenant, nodes, worker, assignment.device
+    return (block.tenant, block.nodes, block.worker, block.device) == planned
+
+
+def _may_start(rows: ActiveRows, view: ClusterView, assignment: tables.Assignment) -> bool:
+    return _make_quota(rows, assignment) and _make_room_on_device(rows, view, assignment)
+
+
+def _make_room_on_device(rows: ActiveRows, view: ClusterView, assignment: tables.Assignment) -> bool:
+    """Whether the GPU that it shares, if any, has room now. If not, superseded blocks on it are retired.
+
+    An idle block runs no command, and so has none of the GPU's memory.
+    """
+    planned = devices.of_assignment(rows, assignment)
+    if not planned.device:
+        return True
+    used = planned.worker.gpus
+    for block in rows.blocks.values():
+        if block.nodes == assignment.nodes and devices.of_block(block).device == planned.device:
+            seen = view.blocks.get(block.name)
+            used += 0 if block.idle_since and seen and seen.state == "idle" else block.worker.gpus
+    if used <= 1 + ROUNDING:
+        return True
+    for other in rows.all_assignments():
+        if other.phase == "superseded" and devices.of_assignment(rows, other).device == planned.device:
+            rows.retire(other, other.reason)
+    return False
 
 
 def _make_quota(rows: ActiveRows, assignment: tables.Assignment) -> bool:
@@ -102,14 +131,17 @@ def _make_quota_among(
 
 
 def _make_room(
-    rows: ActiveRows, assignment: tables.Assignment, spare: list[tables.Block], claimed: dict[str, Resources]
+    rows: ActiveRows,
+    assignment: tables.Assignment,
+    spare: list[tables.Block],
+    claimed: dict[str, list[devices.Holder]],
 ) -> bool:
     """Whether the block fits now. If not, room is freed and `claimed`, so that later ones free their own."""
-    worker, needs = _worker(rows, assignment), Counter(assignment.nodes)
-    if all(_room(rows, node, rows.blocks.values()).fits(worker) >= count for node, count in needs.items()):
+    planned, nodes = devices.of_assignment(rows, assignment), dict.fromkeys(assignment.nodes)
+    if all(_has_room(rows, node, rows.blocks.values(), [planned]) for node in nodes):
         return True
-    for node, count in needs.items():
-        claimed[node] = claimed[node].plus(worker, count)
+    for node in nodes:
+        claimed[node].append(planned)
         idle = [block for block in spare if node in block.nodes and not block.stopping_since]
         while idle and _is_overbooked(rows, node, claimed[node]):
             rows.stop_block(idle.pop(0))
@@ -133,16 +165,16 @@ def _awaits_relief(rows: ActiveRows, superseded: tables.Assignment) -> bool:
     )
 
 
-def _is_overbooked(rows: ActiveRows, node: str, claimed: Resources) -> bool:
+def _is_overbooked(rows: ActiveRows, node: str, claimed: list[devices.Holder]) -> bool:
     staying = [block for block in rows.blocks.values() if not block.stopping_since]
-    return _room(rows, node, staying).fits(claimed) < 1
+    return not _has_room(rows, node, staying, claimed)
 
 
-def _room(rows: ActiveRows, node: str, blocks: Iterable[tables.Block]) -> Resources:
-    room = scheduler_inputs.resources(rows.nodes[node].offer)
-    for block in blocks:
-        room = room.plus(scheduler_inputs.resources(block.worker), -block.nodes.count(node))
-    return room
+def _has_room(
+    rows: ActiveRows, node: str, blocks: Iterable[tables.Block], more: list[devices.Holder]
+) -> bool:
+    present = [devices.of_block(block) for block in blocks if node in block.nodes]
+    return min(devices.room_beside([*present, *more], rows.nodes[node])) >= -ROUNDING
 
 
 def _worker(rows: ActiveRows, assignment: tables.Assignment) -> Resources:
@@ -159,7 +191,11 @@ def _move_to_idle_blocks(rows: ActiveRows, waiting: list[tables.Assignment]) -> 
     for job_id, node in dict.fromkeys((one.job_id, one.nodes[0]) for one in waiting):
         job = rows.jobs[job_id]
         group = [one for one in rows.assignments(job, "wanted") if node in one.nodes]
-        if job.spec.federated or not group or any(one.block_id or set(one.nodes) != {node} for one in group):
+        if (
+            job.spec.federated or job.spec.workers.shares_gpu
+        ):  # Its node was chosen for a site or a GPU there.
+            continue
+        if not group or any(one.block_id or set(one.nodes) != {node} for one in group):
             continue
         planned, request = rows.nodes[node].offer, scheduler_inputs.request(job.id, job.spec)
         workers = sum(len(one.nodes) for one in group)
@@ -193,7 +229,5 @@ def _count_reusable(
 
 
 def _unplanned_room(rows: ActiveRows, node: str) -> Resources:
-    room = scheduler_inputs.resources(rows.nodes[node].offer)
-    for assignment in rows.all_assignments():
-        room = room.plus(_worker(rows, assignment), -assignment.nodes.count(node))
-    return room
+    planned = [devices.of_assignment(rows, one) for one in rows.all_assignments() if node in one.nodes]
+    return devices.room_beside(planned, rows.nodes[node])

@@ -34,6 +34,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
         advice = (
             "Lower the batch (with a Loop, `micro_batch`), or raise `workers.memory_gb` if it is not a GPU's."
         )
+        if " allowed;" in cause:  # How torch mentions a limit on the process.
+            advice = "Lower the batch (with a Loop, `micro_batch`), or raise `workers.gpus` if it is below 1."
         # A neighbour may have taken the memory, so there is one more try. A second would go the same way.
         return f"Out of memory. {advice} {cause[:300]}", min(retries, 1)
     return f"The script failed: {lines[-1][:300]}", retries

@@ -44,7 +44,7 @@ def _resize(rows: ActiveRows, job: tables.Job, decision: JobPlan) -> None:
     if starts and job.id not in rows.attempts:
         rows.begin_attempt(job)
     for layout in starts:
-        rows.add_assignment(job, sorted(Counter(layout).elements()))
+        rows.add_assignment(job, sorted(Counter(layout).elements()), decision.device)
 
 
 def _record_reasons(rows: ActiveRows, job: tables.Job, decision: JobPlan) -> None:

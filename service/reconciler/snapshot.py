@@ -50,7 +50,11 @@ def _job(
 ) -> schedulers.Job:
     blocks = tuple(
         schedulers.Block(
-            one.name, Counter(one.nodes), starting=not one.working, started_at_s=one.working_at or rows.now
+            one.name,
+            Counter(one.nodes),
+            starting=not one.working,
+            started_at_s=one.working_at or rows.now,
+            device=one.device,
         )
         for one in rows.assignments(row, "wanted")
         if rows.nodes.keys() >= set(one.nodes)  # The loss of a node may have failed to be recorded.

@@ -35,7 +35,7 @@ class Node:
 @dataclass(frozen=True)
 class WorkerShape:
     cpus: int
-    gpus: int
+    gpus: float
     memory_gb: float
 
 
@@ -47,6 +47,9 @@ class BlockOrder:
     nodes: list[str]
     """The node of each worker, by rank: all the same, except for a job that is sharded or not elastic."""
     worker: WorkerShape
+    device: str | None = None
+    """For a worker with a part of a GPU: a name for that GPU. Blocks with one name get the same GPU, and no
+    other block gets it until `release_device`."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class ClusterView:
     """The ids of the nodes that the head has seen die, other than those given back for being idle."""
     autoscaler_up: bool = True
     """Whether an autoscaler that understands `Runtime.demand` has been at work lately."""
+    devices: frozenset[str] = frozenset()
+    """The names of the GPUs that are held for blocks to share."""
 
 
 class Runtime(Protocol):
@@ -130,6 +135,9 @@ class Runtime(Protocol):
 
     def stop_block(self, name: str) -> None:
         """Ends the block's processes and frees its resources. It is observed until that is done."""
+
+    def release_device(self, name: str) -> None:
+        """Frees a GPU that blocks have shared."""
 
     def demand(self, wanted: list[NodeDemand]) -> None:
         """Replaces what is asked of the autoscaler."""

@@ -20,8 +20,11 @@ def max_open_trials(
     """How many trials may be open, given the tenant's other jobs and its running `searches` by user."""
     pools = [pool for pool in situation.pools if trial.accepts(pool)]
     nodes = [node for node in situation.nodes if trial.accepts(node) and node.pool is None]
-    room = sum(node.capacity.fits(trial.worker) for node in nodes)
-    room += sum(pool.capacity.fits(trial.worker) * pool.max_nodes for pool in pools)
+    worker = trial.worker
+    if trial.shares_gpu:  # What its trials leave over on one GPU is of no use on another.
+        worker = worker._replace(gpus=1 / Resources(gpus=1).fits(Resources(gpus=worker.gpus)))
+    room = sum(node.capacity.fits(worker) for node in nodes)
+    room += sum(pool.capacity.fits(worker) * pool.max_nodes for pool in pools)
     ceilings = Holdings({tenant.id: tenant for tenant in situation.tenants})
     room, most_for_a_user = min(room, ceilings.allowed_by_tenant(trial)), ceilings.allowed_by_user(trial)
 

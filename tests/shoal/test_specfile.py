@@ -88,6 +88,15 @@ def test_aliases_and_merges_work():
         ("command: x\nworkers: {min: true}", "workers.min: should be a whole number, not true"),
         ("command: x\nworkers: {min: '2'}", 'workers.min: should be a whole number, not "2"'),
         ("command: x\nworkers: {min: 1.5}", "not 1.5"),
+        (
+            "command: x\nworkers: {gpus: 1.5}",
+            "workers.gpus: a worker has whole GPUs or a part of one, so not 1.5",
+        ),
+        ("command: x\nworkers: {gpus: 0.001}", "workers.gpus: the least part of a GPU is 0.01"),
+        ("command: x\nworkers: {gpus: 1/2}", 'workers.gpus: should be a number, not "1/2"'),
+        ("command: x\nworkers: {gpus: 0.5, max: 2}", "a part of a GPU (0.5) has one worker, not 2"),
+        ("command: x\nworkers: {gpus: 0.5, sharded: true}", "a part of a GPU (0.5) cannot be sharded"),
+        ("command: x\nworkers: {gpus: 0.5}\nfederated: {sites: [a, b]}", "cannot have a part of a GPU"),
         ("command: x\nstop: 4", "stop: should be a mapping, not 4; its fields are metric, mode"),
         *[
             (

@@ -133,6 +133,7 @@ class FakeCluster:
         self.started, self.wanted = [], []
         self.lost_nodes, self.autoscaler_up = frozenset(), True
         self.drivers = {}
+        self.devices = set()
         self._starting = set()
 
     def coordinator(self, job_id):
@@ -151,7 +152,9 @@ class FakeCluster:
             raise ClusterIncompatible(self.incompatible)
         blocks = {name: self._run(name) for name in self.blocks}
         nodes, coordinators = list(self.nodes.values()), {name: name for name in self.coordinators}
-        return ClusterView(nodes, blocks, coordinators, self.lost_nodes, self.autoscaler_up)
+        return ClusterView(
+            nodes, blocks, coordinators, self.lost_nodes, self.autoscaler_up, frozenset(self.devices)
+        )
 
     def start_coordinator(self, name, settings):
         self.coordinators.setdefault(name, FakeCoordinator(settings))
@@ -164,7 +167,16 @@ class FakeCluster:
             self.blocks[order.name] = order
             self.started.append(order)
             self._starting.add(order.name)
+        if order.device:
+            self.devices.add(order.device)
         for node in set(order.nodes):
+            whole = [block for block in self.blocks.values() if not block.device]
+            shared = {block.device for block in self.blocks.values() if block.device and node in block.nodes}
+            if (
+                sum(block.nodes.count(node) * block.worker.gpus for block in whole) + len(shared)
+                > self.nodes[node].gpus
+            ):
+                pytest.fail(f"{node}'s GPUs are overbooked")
             held = sum(block.nodes.count(node) * block.worker.cpus for block in self.blocks.values())
             if held > self.nodes[node].cpus:
                 pytest.fail(f"{node} is overbooked")
@@ -174,6 +186,11 @@ class FakeCluster:
 
     def stop_block(self, name):
         self.blocks.pop(name, None)
+
+    def release_device(self, name):
+        if any(block.device == name for block in self.blocks.values()):
+            pytest.fail(f"{name} is released under a block")
+        self.devices.discard(name)
 
     def demand(self, wanted):
         self.wanted = wanted

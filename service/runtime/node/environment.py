@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.service.runtime.interface import Assignment
+from shoal.service.runtime.node.gpu_memory import with_memory_limit
 
 # The server's settings and tokens, its database, and whatever would let a command act as a Ray worker.
 _WITHHELD_PREFIXES = ("SHOAL_", "RAY_")
@@ -93,7 +94,8 @@ def command_environment(placement: WorkerPlacement, assignment: Assignment) -> d
         defaults, ranks = {name: value for name, value in defaults.items() if name not in ranks}, {}
     # A torchrun script takes the device `cuda:LOCAL_RANK`, so it sees the GPUs of all its node's workers.
     gpus = ",".join(gpu for rank in placement.local_ranks for gpu in placement.gpus[rank])
-    return defaults | assignment.spec.env | assignment.secrets | ranks | {"CUDA_VISIBLE_DEVICES": gpus}
+    env = defaults | assignment.spec.env | assignment.secrets | ranks | {"CUDA_VISIBLE_DEVICES": gpus}
+    return with_memory_limit(env, assignment.spec.workers.gpus or 0)
 
 
 def _about_the_job(assignment: Assignment) -> dict[str, str]:

@@ -16,6 +16,7 @@ from shoal.service.runtime.node.command import Command
 from shoal.service.runtime.node.coordinator_connection import CoordinatorConnection, OutputRelay
 from shoal.service.runtime.node.environment import WorkerPlacement
 from shoal.service.runtime.node.gpu_check import check_gpus
+from shoal.service.runtime.node.gpu_memory import lost_limit_warning
 from shoal.service.runtime.node.independent_copies import NO_LOOP, examine, may_run_copies, warning_if_late
 from shoal.service.runtime.node.inputs import UnusableInput
 from shoal.service.runtime.node.log_lines import error_in
@@ -135,7 +136,8 @@ class Supervisor:
         assignment, output = workspace.assignment, workspace.output
         relay = OutputRelay(command.output, connection, assignment.secrets.values())
         connection.output_roots = output.roots
-        for warning in filter(None, [*workspace.warnings, self._warning]):
+        lost_limit = lost_limit_warning(assignment.spec, workspace.cwd)
+        for warning in filter(None, [*workspace.warnings, self._warning, lost_limit]):
             connection.warn(warning)
         needs_loop = may_run_copies(assignment.spec) and not self._warning
         with (

@@ -10,19 +10,22 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from shoal.service import ray_internals
 from shoal.service.runtime.interface import Assignment, BlockOrder, BlockView
 from shoal.service.runtime.node.environment import WorkerPlacement, base_environment, reserve_port
 from shoal.service.runtime.node.fork_server import ForkServer
+from shoal.service.runtime.node.gpu_memory import with_memory_limit
 from shoal.service.runtime.node.notices import Notice, NoticeSource, watch
 from shoal.service.runtime.node.supervisor import Supervisor
+from shoal.service.runtime.on_ray.devices import ask_for_gpu_ids
 from shoal.service.runtime.on_ray.nodes import NODE_LABEL, bundle
 
 BLOCK_LABEL = "shoal/block"
@@ -46,8 +49,11 @@ class _Arrival:
 class BlockActor:
     """The actor. Its workers all read one list of orders, in which None means to stop."""
 
-    async def __init__(self, order: BlockOrder, notices: NoticeSource | None) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, order: BlockOrder, notices: NoticeSource | None, device: PlacementGroup | None
+    ) -> None:
         self._order = order
+        self._shared_gpu = ask_for_gpu_ids(device) if device else None
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Condition()
         self._arrivals: list[_Arrival] = []
@@ -58,7 +64,7 @@ class BlockActor:
         self._run_over = asyncio.Event()
         self._token = secrets.token_hex(6)
         # torch is imported while Ray Train starts. Each command is told of its own GPUs later.
-        env = base_environment(order.worker.cpus)
+        env = with_memory_limit(base_environment(order.worker.cpus), order.worker.gpus)
         env.pop("CUDA_VISIBLE_DEVICES", None)
         self._fork_server = ForkServer(env)
         work = partial(_work, ray.get_runtime_context().current_actor, notices)
@@ -86,6 +92,8 @@ class BlockActor:
             await self._run_over.wait()
 
     async def placement(self, arrival: _Arrival) -> WorkerPlacement:
+        if self._shared_gpu:
+            arrival = replace(arrival, gpus=await self._shared_gpu)
         async with self._changed:
             if arrival not in self._arrivals:
                 self._arrivals.append(arrival)
@@ -123,14 +131,15 @@ class BlockActor:
 
     def _fit(self, work: Callable[[], None]) -> None:
         order, tag = self._order, block_tag(self._order.name)
+        worker = replace(order.worker, gpus=0) if order.device else order.worker
         try:
             ray_internals.trainer(
                 work,
                 name=tag,
                 scratch=self._fork_server.path.parent,
                 num_workers=len(order.nodes),
-                use_gpu=order.worker.gpus > 0,
-                resources_per_worker=bundle(order.worker),
+                use_gpu=worker.gpus > 0,
+                resources_per_worker=bundle(worker),
                 label_selector=[{NODE_LABEL: node, BLOCK_LABEL: f"!{tag}"} for node in order.nodes],
             ).fit()
             self._error = self._error or "it was stopped"

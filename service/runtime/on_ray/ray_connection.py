@@ -30,6 +30,7 @@ from shoal.service.runtime.node.notices import NoticeSource
 from shoal.service.runtime.on_ray import versions
 from shoal.service.runtime.on_ray.block import BLOCK_LABEL, BlockActor, block_tag
 from shoal.service.runtime.on_ray.coordinator import CoordinatorActor
+from shoal.service.runtime.on_ray.devices import HeldDevices
 from shoal.service.runtime.on_ray.nodes import AutoscalerRequests, AutoscalerWatch, living_nodes, lost_nodes
 
 _BLOCK = versions.actor_name("block", "")
@@ -73,6 +74,7 @@ class RayConnection:
         self._actors: dict[str, _Actor] = {}
         self._demand = AutoscalerRequests()
         self._autoscaler = AutoscalerWatch()
+        self._devices = HeldDevices(self._namespace)
         self._block_class: Any = ray.remote(BlockActor)
         self._coordinator_class: Any = ray.remote(CoordinatorActor)
         self._adopt(ray.util.list_named_actors())
@@ -97,7 +99,9 @@ class RayConnection:
             else:
                 coordinators[name.removeprefix(_COORDINATOR)] = actor.view
         workers = [node for node in nodes if node.cpus]
-        return ClusterView(workers, blocks, coordinators, lost_nodes(), self._autoscaler.is_up())
+        return ClusterView(
+            workers, blocks, coordinators, lost_nodes(), self._autoscaler.is_up(), self._devices.names
+        )
 
     def start_coordinator(self, name: str, settings: AttemptSettings) -> None:
         # The head is the best place, since its loss ends every job's attempt anyway.
@@ -109,7 +113,8 @@ class RayConnection:
             self._end(_COORDINATOR + name, actor)
 
     def start_block(self, order: BlockOrder) -> None:
-        self._start(_BLOCK + order.name, self._block_class, order.nodes[0], order, self._notices)
+        device = self._devices.hold(order.device, order.nodes[0]) if order.device else None
+        self._start(_BLOCK + order.name, self._block_class, order.nodes[0], order, self._notices, device)
 
     def assign(self, block: str, assignment: Assignment) -> None:
         actor = self._actors.get(_BLOCK + block)
@@ -122,6 +127,9 @@ class RayConnection:
         if actor and not actor.stopping:
             actor.stopping = True
             threading.Thread(target=self._stop_block, args=[_BLOCK + name, actor], daemon=True).start()
+
+    def release_device(self, name: str) -> None:
+        self._devices.release(name)
 
     def demand(self, wanted: list[NodeDemand]) -> None:
         self._demand.replace(wanted, living_nodes())
@@ -187,6 +195,7 @@ class RayConnection:
         while True:
             try:
                 self._sweep()
+                self._devices.refresh()
             except Exception:
                 _log.exception("cannot sweep placement groups")
             time.sleep(_SWEEP_INTERVAL_S)

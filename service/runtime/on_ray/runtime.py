@@ -91,6 +91,9 @@ class RayRuntime:
     def stop_block(self, name: str) -> None:
         self._call("stop_block", name)
 
+    def release_device(self, name: str) -> None:
+        self._call("release_device", name)
+
     def demand(self, wanted: list[NodeDemand]) -> None:
         self._call("demand", wanted)
 

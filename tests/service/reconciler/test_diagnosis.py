@@ -21,6 +21,11 @@ ENDING = "\n\nBlock b1: worker 0 exited with status 1"
             "Out of memory.",
             1,
         ),
+        (
+            "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. 4.00 GiB allowed; Of",
+            "Out of memory. Lower the batch (with a Loop, `micro_batch`), or raise `workers.gpus`",
+            1,
+        ),
         ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "Out of memory.", 1),
     ],
 )

@@ -33,6 +33,10 @@ REPORT = """
 import os, signal, sys
 print("torch" in sys.modules, len(signal.pthread_sigmask(0, [])), os.environ["CUDA_VISIBLE_DEVICES"])
 """
+ON_A_PART = """
+import os, sys
+print("torch" in sys.modules, os.environ["CUDA_VISIBLE_DEVICES"], os.getenv("PYTORCH_CUDA_ALLOC_CONF", ""))
+"""
 # Ray's own account of its placement groups, from a driver that has nothing to do with the runtime.
 INSPECTOR = """
 import json, ray, sys
@@ -153,6 +157,44 @@ def test_a_block_outlives_its_server_serves_two_jobs_and_leaves_nothing(
         wait_until(
             lambda: all(is_gone(call.hello.pid) for call in calls) and not train_actors(cluster, node.id)
         )
+
+
+@pytest.mark.ray
+def test_blocks_get_the_gpu_that_they_are_to_share_and_nothing_else_does(
+    cluster, groups, coordinator, tmp_path
+):
+    def start(block, gpus, device=None):
+        runtime.start_block(BlockOrder(block, [node], WorkerShape(1, gpus, 0), device))
+
+    def run(block, gpus):
+        runtime.assign(
+            block, coordinator.assignment("python it.py", {"it.py": ON_A_PART}, workers={"gpus": gpus})
+        )
+        return coordinator.answer().finish().lines[-1].split()
+
+    with connect(cluster, tmp_path) as runtime:
+        node = see(runtime, lambda view: view.nodes).nodes[0].id
+        start("a", 0.25, "first")
+        start("b", 0.25, "second")  # Left to itself, Ray would put both on one GPU.
+        forked, first, limit = run("a", 0.25)
+        second = run("b", 0.25)[1]
+        assert ({first, second}, forked, limit) == ({"0", "1"}, "True", "per_process_memory_fraction:0.25")
+        runtime.stop_block("a")
+        see(runtime, lambda view: "a" not in view.blocks)
+
+    with connect(cluster, tmp_path) as runtime:
+        see(runtime, lambda view: view.devices == {"first", "second"})
+        start("c", 0.5, "second")
+        assert run("c", 0.5)[1] == run("b", 0.25)[1] == second
+        runtime.stop_block("b")
+        runtime.release_device("first")
+        start("whole", 1)
+        assert run("whole", 1)[1:] == [first]
+        for block in ("c", "whole"):
+            runtime.stop_block(block)
+        runtime.release_device("second")
+        see(runtime, lambda view: not (view.blocks or view.devices))
+        wait_until(lambda: not groups())
 
 
 @pytest.mark.ray
