@@ -82,6 +82,7 @@ class _Simulation:
         self._active: dict[str, SimulatedJob] = {}  # The unfinished jobs, but for those the backlog hides.
         self._backlog = Backlog()
         self._last_finished: dict[str, ProfiledJob] = {}
+        self._moved = False  # Whether the last plan changed any job's blocks.
         self._short: set[str] = set()  # The tenants that are now below their guarantee.
         self._result = Replay(setup, capacity=[(0.0, setup.gpus)])
         for job in map(self._as_submitted, submissions):
@@ -105,7 +106,8 @@ class _Simulation:
         times_s = [job.quiet_until_s(now_s) for job in self._active.values()]
         times_s += [queue[0].time_s for queue in (self._arrivals, self._changes) if queue]
         if not all(job.workers for job in self._active.values()):
-            times_s.append(now_s + LONGEST_SKIP_S)
+            # A move changes who is first in each queue, and so may lead to another.
+            times_s.append(now_s if self._moved else now_s + LONGEST_SKIP_S)
         return min(times_s)
 
     def _train(self, from_s: float, to_s: float) -> None:
@@ -184,9 +186,10 @@ class _Simulation:
 
     def _decide(self, now_s: float) -> None:
         policy, placed = self._plan(now_s)
+        self._moved = False
         for reported in policy.snapshot.jobs:
             job = self._active[reported.id]
-            job.move(placed[reported.id], now_s)
+            self._moved |= job.move(placed[reported.id], now_s)
             if isinstance(job, ProfiledJob) and reported.batch_bounds:
                 job.use_batch(policy.batch(reported, job.workers))
         self._show(self._backlog.move_up())

@@ -42,10 +42,10 @@ class SimulatedJob(ABC):
         self.service_s += self.workers * (to_s - from_s)
         self.held_s += (to_s if self.finished_at_s is None else self.finished_at_s) - from_s
 
-    def move(self, placed: PlacedBlocks, now_s: float) -> None:
-        """Changes the job's blocks to the plan's, with the delays that the move costs."""
+    def move(self, placed: PlacedBlocks, now_s: float) -> bool:
+        """Changes the job's blocks to the plan's, with the delays that costs. Returns whether any differ."""
         if not placed.start and len(placed.keep) == len(self._blocks):
-            return
+            return False
         costs, keep = self.submitted.costs, {block.id for block in placed.keep}
         kept = [(block, at_s) for block, at_s in self._blocks if block.id in keep]
         self.moves += bool(self.service_s and placed.workers)
@@ -54,6 +54,7 @@ class SimulatedJob(ABC):
             kept = [(block, max(at_s, now_s + costs.retire_s)) for block, at_s in kept]
         new = [Block(str(next(self._block_ids)), layout, started_at_s=now_s) for layout in placed.start]
         self._hold(kept + [(block, now_s + delay_s) for block in new])
+        return True
 
     def lose_node(self, node: str) -> None:
         kept = [(block, at_s) for block, at_s in self._blocks if node not in block.layout]

@@ -79,8 +79,9 @@ def finish_time_fairness(replay: Replay) -> Floats:
 def _longest_wait_of_largest_s(replay: Replay) -> float:
     gpus = np.array([job.submission.gpus for job in replay.jobs])
     waits_s = completion_times_s(replay) - [job.held_s for job in replay.jobs]
-    largest = (gpus > np.percentile(gpus, 99)) | (gpus == gpus.max())
-    return float(waits_s[largest].max())
+    # Ties count as large too, unless that would take in every job.
+    least = max(np.percentile(gpus, 99, method="higher"), min(gpus.min() + 1, gpus.max()))
+    return float(waits_s[gpus >= least].max())
 
 
 def _time_averages(times: Floats, steps: Floats, starts: Floats, ends: Floats) -> Floats:
