@@ -151,7 +151,7 @@ class Job:
     batch_bounds: tuple[int, int] | None = None  # Set when the scheduler may choose the batch.
     min_worker_batch: int = 1  # The fewest samples of a batch that one worker can take.
     noise_scale: float | None = None  # The gradient noise scale, in samples.
-    discounts_samples: bool = False  # Its budget is in effective samples. Only simulated jobs set this.
+    discounts_samples: bool = False  # Its budget and what it has done are in effective samples.
     local_steps: int = 1
     block_rounds: int = 1
     timings: tuple[StepTiming, ...] = ()

@@ -190,6 +190,17 @@ class AdaptiveBatch(Section):
 
     min: Count | None = Field(None, description="Defaults to the script's `batch_size`.")
     max: Count
+    effective_samples: bool = Field(
+        False,
+        description="Train until the job has learnt as much as at the script's batch. "
+        "A sample of a larger batch then counts less than one.",
+        exclude_if=lambda effective: not effective,  # Release 0.1.0 refuses the field.
+    )
+
+    def bounds(self, base: int) -> tuple[int, int]:
+        """The smallest and the largest batch, for a script whose own is `base`."""
+        least = self.min or min(base, self.max)
+        return (max(least, base), max(self.max, base)) if self.effective_samples else (least, self.max)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

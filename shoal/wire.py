@@ -106,6 +106,9 @@ class Job(Reply):
     unit: Unit = Field("samples", description="What `samples` counts, here and in its metrics and events.")
     samples: int = Field(0, description="Samples committed, over all epochs; or the script's own step.")
     total_samples: int | None = Field(None, description="For a stream it is an estimate, or missing.")
+    raw_samples: int | None = Field(
+        None, description="The samples trained on, once `samples` and `samples_per_s` count effective ones."
+    )
     epoch: int | None = Field(None, description="How many epochs are complete.")
     epochs: int | None = None
     batch_size: int | None = Field(None, description="The global batch in force.")

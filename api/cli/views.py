@@ -129,6 +129,7 @@ def _fields(job: Job) -> dict[str, object]:
         "state": f"{job.state}: {job.reason}",
         "workers": f"{len(job.workers)} (asks for {format_range(job)})",
         job.unit: f"{job.samples:,} of {job.total_samples:,}" if job.total_samples else job.samples or None,
+        "raw samples": f"{job.raw_samples:,} (the other counts are effective)" if job.raw_samples else None,
         "epochs": f"{job.epoch} of {job.epochs}" if job.epochs else None,
         "batch": job.batch_size,
         "sync": job.sync and _format_plan(job.sync),

@@ -201,6 +201,8 @@ class TrainingStatus:
     overlap: bool = False
     fragments: int | None = None
     compression: str = "none"
+    raw_samples: int | None = None
+    """The samples that it has trained on, once the other counts are of effective samples."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from shoal.protocol import messages as m
-from shoal.protocol.ledger import ledger_for
+from shoal.protocol.ledger import EffectiveLedger, ledger_for
 from shoal.protocol.progress import Budget, Progress
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.control import MetricPoint
@@ -59,6 +59,13 @@ class TrainingState:
         if late_samples := [span for work in self._late.values() for span in work.spans]:
             ledger.give_back(late_samples)
         return ledger.progress()
+
+    def count_samples_at(self, efficiency: float) -> None:
+        """Sets what a sample counts from now on. The ledger stays as it is until that falls below 1."""
+        if efficiency < 1 and not isinstance(self.ledger, EffectiveLedger):
+            self.ledger = EffectiveLedger.taking_over(self.ledger)
+        if isinstance(self.ledger, EffectiveLedger):
+            self.ledger.efficiency = efficiency
 
     def is_settled(self, compared: m.Comparison) -> bool:
         """Whether every worker has settled since the last round, with at least this much compared."""

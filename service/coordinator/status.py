@@ -1,5 +1,6 @@
 """Describes a job's training and its blocks for the control plane."""
 
+from shoal.protocol.ledger import EffectiveLedger
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.control import BlockState, BlockStatus, TrainingStatus
 from shoal.service.coordinator.training import Phase, TrainingController
@@ -27,6 +28,7 @@ def training_status(training: TrainingController) -> TrainingStatus:
         finishing=training.phase is Phase.FINISHING,
         time_s=dict(pacing.time_s),
         sent_bytes=pacing.sent_bytes,
+        raw_samples=ledger.raw_samples if isinstance(ledger, EffectiveLedger) else None,
     )
 
 

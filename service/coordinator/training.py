@@ -275,6 +275,8 @@ class TrainingController:
             self.events.once("warning", spec_warnings.too_few_batches(runs))
         if self._scouting.waiting:
             return
+        self.state.count_samples_at(plan.efficiency)
+        ledger = self.state.ledger
         if self.phase is Phase.BOUNDARY and not self._scouted:
             self.pacing.note_boundary()
         self.state.between_epochs = False
@@ -415,7 +417,7 @@ class TrainingController:
 
     def finish(self) -> None:
         state, members = self.state, list(self.rounds.members)
-        if failure := divergence.at_end(state.verdicts.skipped_samples, state.ledger.samples):
+        if failure := divergence.at_end(state.verdicts.skipped_samples, state.ledger.raw_samples):
             self.failure = failure
             return
         if state.over_at is None:

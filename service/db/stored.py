@@ -98,6 +98,8 @@ class TrainingStatus:
     compression: str = "none"
     samples_per_s: float | None = None
     noise_scale: float | None = None
+    raw_samples: int | None = None
+    """The samples that it has trained on, once the other counts are of effective samples."""
     holding: str | None = None
     """Why its workers are not training, such as being fewer than `workers.min`."""
     finishing: bool = False

@@ -200,6 +200,7 @@ def describe(job: tables.Job) -> wire.Job:
     if training := job.training:
         described.total_samples = training.total_samples or None
         if training.unit == "samples":
+            described.raw_samples = training.raw_samples
             described.batch_size, described.epochs = training.batch_size, training.epochs or None
             described.epoch = training.epochs if job.spent_budget else training.epoch
             described.sync = wire.Periods(

@@ -103,8 +103,8 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> s
     if training is None:
         return job
     if adaptive and training.unit == "samples":
-        least = adaptive.min or min(training.base_batch_size, adaptive.max)
-        job = replace(job, batch_bounds=(least, adaptive.max), batch=training.batch_size)
+        bounds, discounts = adaptive.bounds(training.base_batch_size), adaptive.effective_samples
+        job = replace(job, batch_bounds=bounds, batch=training.batch_size, discounts_samples=discounts)
     if rule:
         patience = rule.patience and rule.patience * training.dataset_size
         curve = curves.of(row, rule.metric)

@@ -81,6 +81,8 @@ class RoundPlan:
     overlap: bool = False
     compression: Compression = "none"
     fragments: Fragments | None = None
+    efficiency: float = 1.0
+    """What each sample counts towards the budget. It is below 1 only for a budget in effective samples."""
 
     @property
     def period(self) -> int:
@@ -511,6 +513,8 @@ class Train:
     """The job's position before each step, and after the last."""
     global_steps: list[int]
     """Its `global_step` at those positions."""
+    sizes: list[int]
+    """For each step, the samples of all workers. Positions rise by less if they are effective samples."""
     worker: int = 0
     """This worker's place among all the members' workers."""
     stage: int = 0
@@ -555,7 +559,8 @@ class Stint:
     plan: RoundPlan
     epoch: int
     batches: list[list[Span]]
-    position: int
+    positions: list[int]
+    """The job's position before each step, and after the last."""
     global_steps: list[int]
     watched: list[str]
     """The metrics that may stop training. A worker that reports one votes to stop."""

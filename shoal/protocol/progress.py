@@ -115,6 +115,17 @@ class SiteProgress:
 
 
 @dataclass(frozen=True)
+class EffectiveProgress:
+    """How far the data has been read, in a job whose other counts are in effective samples."""
+
+    raw_samples: int
+    pass_start: tuple[int, int]
+    """The pass in which the batch was first raised, and the samples before it."""
+    pass_size: int = 0
+    """For a stream: the samples in that pass, once it has been read to its end."""
+
+
+@dataclass(frozen=True)
 class Progress:
     """The ledger as of a commit."""
 
@@ -128,6 +139,8 @@ class Progress:
     """The samples and the steps before this epoch."""
     stream: StreamProgress = field(default_factory=StreamProgress)
     sites: dict[str, SiteProgress] = field(default_factory=dict)
+    effective: EffectiveProgress | None = None
+    """Set once a sample has counted less than one."""
 
 
 @dataclass(frozen=True)

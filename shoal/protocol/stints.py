@@ -1,7 +1,6 @@
 """The rounds that a `Stint` stands for. Workers and the coordinator work them out alike."""
 
 from dataclasses import replace
-from itertools import accumulate
 
 from shoal.protocol import messages as m
 from shoal.protocol.progress import BatchOrder, Budget, Span
@@ -25,8 +24,6 @@ class StintSteps:
     def __init__(self, stint: m.Stint, budget: Budget) -> None:
         self._stint, self._budget = stint, budget
         self._replicas = stint.membership.replicas
-        self.positions = list(accumulate(map(count, stint.batches), initial=stint.position))
-        """The job's position before each step, and after the last."""
 
     def plan(self, step: int) -> m.RoundPlan:
         return plan_for(self._stint.plan, self._budget, [self._stint.batches[step]])
@@ -44,12 +41,13 @@ class StintSteps:
             self.plan(step),
             stint.epoch,
             [self.share(step, place)],
-            self.positions[ends],
+            stint.positions[ends],
             stint.global_steps[ends],
+            [count(stint.batches[step])],
             place,
         )
 
     def commit(self, step: int, rates: list[float] | None, loss: float | None) -> m.Commit:
         stint = self._stint
-        samples, global_step = self.positions[step + 1], stint.global_steps[step + 1]
+        samples, global_step = stint.positions[step + 1], stint.global_steps[step + 1]
         return m.Commit(samples, global_step, rates, loss=loss, blocks=len(stint.membership.blocks))

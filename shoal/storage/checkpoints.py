@@ -23,7 +23,7 @@ from shoal.storage.frozen import FrozenStore
 from shoal.storage.stores import Storage
 
 FORMAT = 2
-"""The newest format. It has frozen tensors stored apart, weights that are an average, shards, and sites."""
+"""The newest format: frozen tensors stored apart, an average as weights, shards, sites, effective samples."""
 PLAIN_FORMAT = 1
 """A checkpoint that needs nothing newer keeps this format, which every release reads."""
 WEIGHTS = "model.safetensors"

@@ -114,7 +114,7 @@ class RoundTrainer:
         self.in_lockstep = isinstance(strategy, ExactSync) or order.membership.replicas == 1
         self.step_loss = None
         strategy.begin(order)
-        self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale)
+        self.stepper.use_batch(order.plan.batch_size, order.plan.noise_scale, order.plan.efficiency)
         self.passing_missed_steps = order.discipline == "late"
         self.clock.move_to(order.positions[0], order.global_steps[0] if self._is_wanted(order) else None)
         self.passing_missed_steps = False

@@ -88,6 +88,7 @@ class StandaloneCoordinator(CoordinatorClient):
                 [self._batch],
                 positions,
                 self._global_steps,
+                [count(self._batch)],
                 stage=self._stage,
             ),
             m.Exchange(_MEMBERSHIP, self._round),

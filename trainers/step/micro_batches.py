@@ -86,14 +86,16 @@ class MicroBatcher:
     def predict(self, first: list[int], order: m.Train, later: LaterBatches) -> Iterator[list[int]]:
         """Yields a micro-batch, and then those that will follow it in its epoch unless the job changes."""
         yield first
-        parts = self._shared(order, later) if self._budget.order else self._repeated(order)
+        parts = self._shared(order, later) if self._budget.order else self._repeated(first[0], order)
         yield from (part for part in parts if part[0] > first[0])
 
-    def _repeated(self, order: m.Train) -> Iterator[list[int]]:
-        for shift in itertools.count(0, max(1, order.positions[-1] - order.positions[0])):
+    def _repeated(self, position: int, order: m.Train) -> Iterator[list[int]]:
+        size = self._budget.epoch_size
+        end = (position // size + 1) * size  # With effective samples, positions go beyond the epoch's size.
+        for shift in itertools.count(0, max(1, sum(order.sizes))):
             for spans in order.steps:
                 for part in self.cut([position + shift for position in positions_in(spans)], order):
-                    if part[-1] >= self._budget.epoch_size:
+                    if part[-1] >= end:
                         return
                     yield part
 

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.trainers.sharding.gradients import gradients_of
 from shoal.trainers.sharding.replica import WHOLE, Replica
+from shoal.trainers.step.batch_scaling import BatchScaling
 from shoal.trainers.step.earlier_weights import EarlierWeights
 from shoal.trainers.step.loss_scale import LossScale
 from shoal.trainers.step.nonfinite import NonFiniteGuard
@@ -27,17 +28,6 @@ _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
 Update = Callable[[list[Optimizer], list[Tensor]], None]
 """Called with optimisers and their parameters, which hold mean gradients. It clips, steps and clears."""
-
-
-def rate_gain(optimizer: Optimizer, base_batch: int, batch: int, noise_scale: float | None) -> float:
-    """The factor on the learning rate at a batch other than the script's.
-
-    For SGD it is AdaScale's gain, which is linear while noise dominates the gradient and then levels off.
-    Optimisers that normalise their steps, such as Adam, follow the square root.
-    """
-    if isinstance(optimizer, torch.optim.SGD) and noise_scale is not None:
-        return (noise_scale / base_batch + 1) / (noise_scale / batch + 1)
-    return math.sqrt(batch / base_batch)
 
 
 def estimate_noise(small: int, small_norm: float, large: int, large_norm: float) -> tuple[float, float]:
@@ -75,8 +65,8 @@ class Stepper:
     tally: Tally = field(default_factory=Tally)
     unit: float = 1
     _expected: int = 1
-    _batch: tuple[int, float | None] | None = None
-    """The batch in force and the gradient noise scale, if that batch is not the script's."""
+    _scaling: BatchScaling | None = None
+    """Set while the batch in force is not the script's."""
     _hidden: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     norm_read: float | None = None
     """The norm of the step's gradient, if `read_back` has read it."""
@@ -111,12 +101,17 @@ class Stepper:
         for group, rate in zip(self.optimizers.groups, rates, strict=False):
             group["lr"] = rate
 
-    def use_batch(self, batch_size: int, noise_scale: float | None) -> None:
-        self._batch = None if batch_size == self.batch_size else (batch_size, noise_scale)
+    def use_batch(self, batch_size: int, noise_scale: float | None, efficiency: float) -> None:
+        scaled = batch_size != self.batch_size
+        self._scaling = BatchScaling(self.batch_size, batch_size, noise_scale, efficiency) if scaled else None
 
     def gain(self, optimizer: Optimizer) -> float:
         """The factor on the optimiser's rates at the batch in force."""
-        return rate_gain(optimizer, self.batch_size, *self._batch) if self._batch else 1
+        return self._scaling.rate_gain(optimizer) if self._scaling else 1
+
+    def scaled_settings(self, optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+        """What replaces a group's own settings during a step at the batch in force."""
+        return self._scaling.settings(optimizer, group) if self._scaling else {}
 
     # Accumulating.
 
@@ -227,14 +222,16 @@ class Stepper:
         indices = indices if len(each) > 1 else [0]  # The script may have run a backward pass of its own.
         optimizers = [each[index] for index in sorted(indices)]
         # Schedules compute each rate from the last, so they must never see the one that the gain has scaled.
-        scaled = [
-            (group, group["lr"], one) for one in optimizers for group in one.param_groups if self._batch
-        ]
-        for group, rate, optimizer in scaled:
-            group["lr"] = rate * self.gain(optimizer)
+        replaced = []
+        for optimizer in optimizers if self._scaling else ():
+            for group in optimizer.param_groups:
+                scaled = self.scaled_settings(optimizer, group)
+                replaced += [(group, name, group[name], value) for name, value in scaled.items()]
+                group.update(scaled)
         self.update(optimizers, self.optimizers.trained_by(indices))
-        for group, rate, _ in scaled:
-            group["lr"] = rate
+        for group, name, own, value in replaced:
+            if group[name] is value:  # Or a hook of the script's has set the next step's.
+                group[name] = own
         # A generator's loss also leaves gradients in the critic, which must not step on them.
         self._clear(gradients=len(optimizers) < len(each))
 

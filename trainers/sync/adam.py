@@ -197,7 +197,10 @@ class AdamCorrection:
             id(parameter): _Owner(
                 state["exp_avg"],
                 state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"],
-                _debiasing(group["betas"][1], local(state["step"])),
+                _debiasing(
+                    (group | self._stepper.scaled_settings(optimizer, group))["betas"][1],
+                    local(state["step"]),
+                ),
                 stretch.rates[place],
                 float(group["betas"][0]) ** lag,
             )

@@ -65,9 +65,7 @@ class FragmentMixer:
         self._fragments = self._allocate([self._layout.cut(parameters, *ends) for ends in cuts])
         self._seed = exchanger.seeds.of(Purpose.COMPRESSION, order.positions[0] + 1)
         # Weights come from the deal, which all know, so that nothing but the fragment has to travel.
-        self._weight = (
-            sum(map(count, order.steps)) / (order.positions[-1] - order.positions[0]) or IDLE_WEIGHT
-        )
+        self._weight = sum(map(count, order.steps)) / sum(order.sizes) or IDLE_WEIGHT
         weights = torch.tensor([self._weight], dtype=torch.float64, device="cpu")
         self._block_weight = float(self._block.sum_on_host(weights))
         self._linked = len(order.membership.blocks) > 1

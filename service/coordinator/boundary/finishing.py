@@ -52,6 +52,8 @@ def conclusion(state: TrainingState, stop_reason: str | None, *, saved: bool) ->
         sentences = [f"The script finished its epochs. It left batches out, and trained on {share}."]
     else:
         sentences = [f"The script finished. It spent its budget of {ledger.total:,} samples."]
+    if ledger.raw_samples > ledger.samples:
+        sentences.append(f"Those are effective samples, which took {ledger.raw_samples:,} at larger batches.")
     if skipped:
         sentences.append(f"Steps with {skipped:,} samples were skipped, for gradients that were not finite.")
     if not saved:

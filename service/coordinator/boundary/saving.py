@@ -114,7 +114,7 @@ class CheckpointSaver:
     def _order_state(self, leader: BlockHandle, state: TrainingState) -> Manifest:
         metrics = state.curves.at(state.ledger.samples)
         manifest = self._order(leader, Save, state.progress(), state.verdicts, metrics)
-        if isinstance(state.ledger.budget.order, SiteOrder):
+        if isinstance(state.ledger.budget.order, SiteOrder) or manifest.progress.effective:
             manifest.format = FORMAT
         return manifest
 

@@ -28,8 +28,14 @@ def orders_differ(pass_number: int) -> str:
 
 
 def at_start(spec: JobSpec, budget: Budget) -> Iterator[str]:
-    if spec.adaptive_batch and isinstance(budget.order, BatchOrder):
+    bounds = spec.adaptive_batch
+    if bounds and isinstance(budget.order, BatchOrder):
         yield "adaptive_batch has no effect, because the script's batch_sampler decides each batch."
+    elif bounds and bounds.effective_samples and (least := bounds.min or bounds.max) < budget.batch_size:
+        yield (
+            f"adaptive_batch allows a batch of {least}, but with effective_samples the batch never "
+            f"falls below the script's {budget.batch_size}. Lower the script's batch instead."
+        )
     rule, best = spec.stop, spec.checkpoints.best
     if rule and rule.patience and stop_rule.counts_epochs(budget) and budget.epochs <= rule.patience:
         yield (

@@ -78,6 +78,8 @@ class Round:
     """Leases that this round merges, of blocks that have missed commits. They say nothing of its speed."""
     positions: list[int] = field(default_factory=list)
     """The job's position before each of the round's steps, and after the last."""
+    sizes: list[int] = field(default_factory=list)
+    """The samples in each step of the latest `Train`."""
     exchanged: dict[str, m.Exchanged] = field(default_factory=dict)
     was_cut_short: bool = False
 
@@ -134,7 +136,9 @@ class Round:
         given = {optimizer for work in self.works for optimizer in work.optimizers}
         if not given or len(stepped := self.stepped | given) == optimizers:
             return None
-        return type(self)(number, self.plan, self.position, self.global_steps, self.stage + 1, stepped)
+        following = type(self)(number, self.plan, self.position, self.global_steps, self.stage + 1, stepped)
+        following.positions = self.positions
+        return following
 
     def blocks_left_behind(self, leader: str) -> set[str]:
         """The blocks whose scripts have missed a step that the leader's took, and so cannot lead."""

@@ -10,6 +10,7 @@ from shoal.protocol.progress import BatchOrder, Budget
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.coordinator.outbox import Outbox
 from shoal.service.coordinator.rounds.discipline import Round
+from shoal.service.coordinator.rounds.noise import NoiseScale, efficiency
 from shoal.service.coordinator.rounds.periods import Periods
 from shoal.service.coordinator.rounds.stints import Taken
 from shoal.service.coordinator.rounds.stragglers import Stragglers
@@ -17,8 +18,6 @@ from shoal.spec import JobSpec
 
 _TIMING_EVERY_S = 2.0
 _NOISE_EVERY_STEPS = 8
-_NOISE_MEMORY = 0.98
-_NOISE_MIN_ESTIMATES = 8
 _TRIAL_ROUNDS = 8
 """`auto` measures a stint's last step only, so it first gets this many rounds of one step."""
 
@@ -36,21 +35,17 @@ class Pacing:
         self._setting: tuple[Membership, int, str] | None = None
         self._since = 0.0
         self._samples, self._elapsed_s, self._compute_s = 0, 0.0, 0.0
-        self._variance, self._squared_norm, self._estimates = 0.0, 0.0, 0
+        self._noise = NoiseScale()
         self._steps_since_noise = 0
         self._rounds_alike = 0
 
     @property
     def noise_scale(self) -> float | None:
-        """The gradient's variance over its squared norm. Each is smoothed apart, or the ratio is biased."""
-        if self._estimates < _NOISE_MIN_ESTIMATES or self._variance <= 0:
-            return None
-        # A norm that the noise hides altogether means a scale too large to measure.
-        return self._variance / max(self._squared_norm, self._variance * 1e-6)
+        return self._noise.value
 
     def plan(self, ledger: Ledger, wanted_batch_size: int | None, *, may_fragment: bool = True) -> RoundPlan:
         adaptive = self._adapts_batch(ledger)
-        batch_size = (adaptive and wanted_batch_size) or ledger.budget.batch_size
+        batch_size, counted = self._batch(ledger.budget.batch_size, wanted_batch_size if adaptive else None)
         plan = self._periods.plan(batch_size, may_fragment=may_fragment)
         return replace(
             RoundPlan(batch_size) if self._warming_up(ledger) else plan,
@@ -58,7 +53,17 @@ class Pacing:
             measure_noise=adaptive and self._steps_since_noise >= _NOISE_EVERY_STEPS,
             speeds=self._stragglers.speeds if self._balances(ledger) else {},
             largest_pass=-(-batch_size // self.min_workers),
+            efficiency=counted,
         )
+
+    def _batch(self, base: int, wanted: int | None) -> tuple[int, float]:
+        """The batch to train at, and what each of its samples counts."""
+        if not ((bounds := self._spec.adaptive_batch) and bounds.effective_samples):
+            return wanted or base, 1.0
+        # A new attempt is still asked for the last one's batch, but cannot yet tell what that is worth.
+        if not wanted or wanted <= base or (noise_scale := self.noise_scale) is None:
+            return base, 1.0
+        return wanted, efficiency(wanted, base, noise_scale)
 
     def _adapts_batch(self, ledger: Ledger) -> bool:
         return self._spec.adaptive_batch is not None and not isinstance(ledger.budget.order, BatchOrder)
@@ -135,7 +140,7 @@ class Pacing:
             self._compute_s += compute_s
         if self._elapsed_s >= _TIMING_EVERY_S and self._samples:
             steps = self._samples / plan.batch_size
-            self.samples_per_s = self._samples / self._elapsed_s
+            self.samples_per_s = self._samples * plan.efficiency / self._elapsed_s
             timing = StepTiming(
                 at=now,
                 blocks=list(membership.blocks),
@@ -155,6 +160,4 @@ class Pacing:
             self._steps_since_noise = 0
         self._steps_since_noise += round.plan.steps
         for variance, squared_norm in (work.noise for work in round.works if work.noise):
-            self._variance = _NOISE_MEMORY * self._variance + variance
-            self._squared_norm = _NOISE_MEMORY * self._squared_norm + squared_norm
-            self._estimates += 1
+            self._noise.note(variance, squared_norm)

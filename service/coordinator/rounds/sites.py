@@ -70,10 +70,10 @@ class SiteRounds(Rounds):
             dict(zip(workers, share_batch([batch], block.size, ledger.budget, roomy=roomy), strict=True))
             for batch in batches
         ] or [{}]  # An empty step keeps its schedule moving.
-        positions = list(accumulate([end - start for start, end in batches] or [0], initial=round.position))
-        order = replace(
-            self._order_for(round, ledger), positions=positions, global_steps=[ledger.epoch] * len(positions)
-        )
+        sizes = [end - start for start, end in batches] or [0]
+        positions = list(accumulate(sizes, initial=round.position))
+        order = replace(self._order_for(round, ledger), sizes=sizes)
+        order = replace(order, positions=positions, global_steps=[ledger.epoch] * len(positions))
         round.leases += self._lease([block], order, shares)
 
 

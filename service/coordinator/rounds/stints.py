@@ -71,17 +71,18 @@ class Stints:
     def deal(self, ledger: Ledger, plan: m.RoundPlan, steps: int, until: float, watched: list[str]) -> None:
         """Leases up to so many steps, all of which begin before the position `until`."""
         rounds, budget = self._rounds, ledger.budget
-        position, global_steps = ledger.position, [ledger.dealt_step]
+        positions, global_steps = [ledger.position], [ledger.dealt_step]
         batches: list[list[Span]] = []
-        while ledger.pending and len(batches) < steps and ledger.position < until:
+        while ledger.dealable and len(batches) < steps and ledger.position < until:
             batches.append(ledger.lease(plan.batch_size + -plan.batch_size % budget.grain))
+            positions.append(ledger.position)
             global_steps.append(ledger.dealt_step)
         rounds.dealt += 1
         membership = rounds.membership
         order = m.Stint(
-            membership, rounds.dealt, plan, ledger.epoch, batches, position, global_steps, watched
+            membership, rounds.dealt, plan, ledger.epoch, batches, positions, global_steps, watched
         )
-        round = OpenStint(rounds.dealt, plan, position, global_steps)
+        round = OpenStint(rounds.dealt, plan, positions[0], global_steps)
         ends_at = self._clock() + min(max(_SHORTEST_S, _S_PER_WORKER * membership.workers), _LONGEST_S)
         self._lease = _Lease(
             order, StintSteps(order, budget), round, list(rounds.members), ends_at, set(membership.blocks)
@@ -97,8 +98,8 @@ class Stints:
 
     def note_stepped(self, ledger: Ledger, steps: int) -> None:
         if lease := self._lease:
-            positions = lease.steps.positions
-            ledger.commit(positions[steps] - positions[lease.committed], lease.order.global_steps[steps])
+            batches = lease.order.batches[lease.committed : steps]
+            ledger.commit(sum(map(count, batches)), lease.order.global_steps[steps])
             lease.committed = steps
 
     def note_waiting(self, block: BlockHandle, rank: int, waiting: bool) -> None:
@@ -166,9 +167,11 @@ class Stints:
     def _open_round(self, lease: _Lease, ledger: Ledger, step: int, behind: set[BlockHandle]) -> None:
         rounds, order, steps = self._rounds, lease.order, lease.steps
         rounds.dealt = order.round + step
+        ends = slice(step, step + 2)
         round = rounds.open[0] = ExactRound(
-            rounds.dealt, steps.plan(step), steps.positions[step], order.global_steps[step : step + 2]
+            rounds.dealt, steps.plan(step), order.positions[step], order.global_steps[ends]
         )
+        round.positions = order.positions[ends]
         orphans: list[Span] = []
         replicas = [(block, ranks) for block in lease.blocks for ranks in block.replicas]
         for place, (block, ranks) in enumerate(replicas):

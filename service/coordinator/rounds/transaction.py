@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from dataclasses import replace
-from itertools import accumulate
 
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import Ledger
@@ -89,16 +88,17 @@ class Rounds:
 
     def deal(self, ledger: Ledger, plan: m.RoundPlan) -> None:
         self.dealt += 1
-        position, global_steps = ledger.position, [ledger.dealt_step]
+        positions, global_steps = [ledger.position], [ledger.dealt_step]
         batches: list[_Batch] = []
         while (
-            ledger.pending and len(batches) < plan.steps and not ledger.budget.averages_within(global_steps)
+            ledger.dealable and len(batches) < plan.steps and not ledger.budget.averages_within(global_steps)
         ):
             blocks = participants(plan, len(batches), self.present)
             batches.append(self._next_batch(ledger, plan.batch_size, blocks))
+            positions.append(ledger.position)
             global_steps.append(ledger.dealt_step)
         plan = plan_for(plan, ledger.budget, [spans for spans, _ in batches])
-        round = discipline_for(plan)(self.dealt, plan, position, global_steps)
+        round = discipline_for(plan)(self.dealt, plan, positions[0], global_steps, positions=positions)
         self._train(round, ledger, self._shares(ledger, plan, batches))
         self.open.append(round)
         if len(self.open) == 1:
@@ -117,8 +117,7 @@ class Rounds:
         return shares
 
     def _train(self, round: Round, ledger: Ledger, shares: list[_Shares]) -> None:
-        sizes = (sum(map(count, step.values())) for step in shares)
-        round.positions = list(accumulate(sizes, initial=round.position + round.samples))
+        round.sizes = [sum(map(count, step.values())) for step in shares]
         order = self._order_for(round, ledger)
         round.leases += self._lease(self.present, order, shares)
         self._lease(self.followers, order, shares)
@@ -133,6 +132,7 @@ class Rounds:
             [],
             round.positions,
             round.global_steps,
+            round.sizes,
             stage=round.stage,
         )
 
@@ -192,11 +192,11 @@ class Rounds:
         size, steps = round.plan.batch_size, min(steps, len(round.positions) - 1)
         batches: list[_Batch] = []
         # The epoch's last batch is left, since the round that ends an epoch must know that when it is dealt.
-        while len(batches) < steps and count(ledger.pending) > 2 * size + ledger.budget.grain:
+        while len(batches) < steps and ledger.dealable > 2 * size + ledger.budget.grain:
             batches.append(self._next_batch(ledger, size, [block]))
         shares = self._shares(ledger, round.plan, batches) or [{}]
         last = slice(-len(shares) - 1, None)
-        order = replace(self._order_for(round, ledger), discipline="late")
+        order = replace(self._order_for(round, ledger), discipline="late", sizes=round.sizes[-len(shares) :])
         order = replace(order, positions=round.positions[last], global_steps=round.global_steps[last])
         work.leases += self._lease([block], order, shares)
         round.late += work.leases

@@ -5,15 +5,18 @@ It has a form for each kind of data. The worker's half of each is in `trainers/d
 
 from shoal.protocol.ledger.base import Ledger
 from shoal.protocol.ledger.batches import BatchLedger
+from shoal.protocol.ledger.effective import EffectiveLedger, effective_ledger
 from shoal.protocol.ledger.indexed import IndexedLedger
 from shoal.protocol.ledger.shards import ShardLedger
 from shoal.protocol.ledger.sites import SiteLedger
 from shoal.protocol.progress import BatchOrder, Budget, Progress, ShardOrder, SiteOrder
 
-__all__ = ["Ledger", "SiteLedger", "ledger_for"]
+__all__ = ["EffectiveLedger", "Ledger", "SiteLedger", "ledger_for"]
 
 
 def ledger_for(budget: Budget, progress: Progress | None = None) -> Ledger:
+    if progress and progress.effective:
+        return effective_ledger(budget, progress)
     match budget.order:
         case ShardOrder() as order:
             return ShardLedger(budget, progress, order)

@@ -41,6 +41,11 @@ class Ledger(ABC):
     # Where the job stands.
 
     @property
+    def raw_samples(self) -> int:
+        """The samples that have been trained on. It is more than `samples` if those are effective ones."""
+        return self.samples
+
+    @property
     def position(self) -> int:
         """Where the job will stand once all that is leased has been committed."""
         return self.samples + self.leased
@@ -58,6 +63,11 @@ class Ledger(ABC):
     def has_more(self) -> bool:
         """Whether the epoch has samples left to deal."""
         return bool(self.pending)
+
+    @property
+    def dealable(self) -> int:
+        """How many samples the epoch can certainly deal without more scouting."""
+        return count(self.pending)
 
     @property
     @abstractmethod
@@ -90,9 +100,13 @@ class Ledger(ABC):
 
     def lease(self, samples: int) -> list[Span]:
         """Takes the next step's samples."""
-        spans, self.pending = cut(self.pending, self._step_size(samples))
+        spans, self.pending = self._next_step(self._step_size(samples))
         self.leased += count(spans)
         return spans
+
+    def _next_step(self, size: int) -> tuple[list[Span], list[Span]]:
+        """A step's samples, and what is then still pending."""
+        return cut(self.pending, size)
 
     def _step_size(self, wanted: int) -> int:
         """Samples that are dealt again shift the batches, which must not leave BatchNorm a batch of one."""
@@ -111,8 +125,12 @@ class Ledger(ABC):
 
     def commit(self, samples: int, global_step: int) -> None:
         self.leased -= samples
-        self.samples += samples
+        self.samples += self._count_committed(samples)
         self.committed_step = max(self.committed_step, global_step)
+
+    def _count_committed(self, samples: int) -> int:
+        """Returns what these samples count towards the budget."""
+        return samples
 
     def next_epoch(self) -> None:
         self.epoch += 1

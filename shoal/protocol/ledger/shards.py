@@ -75,7 +75,7 @@ class ShardLedger(StreamLedger):
         size = stream.measured_samples * self._order.shards // stream.measured_shards
         if self._order.drop_last:
             size -= size % batch_size
-        return size if self.epoch else max(size, self._queued_samples + self._can_queue)
+        return size if self.epoch else max(size, self._least_samples)
 
     @property
     def open_segments(self) -> list[int]:
@@ -110,7 +110,7 @@ class ShardLedger(StreamLedger):
         if any(end > self._reached.get(segment_of(start), 0) for start, end in spans):
             return False
         short = count(spans) < self.budget.batch_size
-        if short and self.budget.steps_per_epoch:
+        if short and self._passes_run_on:
             self._fail_as_empty()
         if not (short and self._order.drop_last):
             self.pending += cut(spans, int(min(self._room(), self.budget.batch_size)))[0]
@@ -120,10 +120,10 @@ class ShardLedger(StreamLedger):
         return True
 
     def _upcoming(self) -> _Batch:
-        """The next batch. With `steps_per_epoch` it goes on into the next pass, if there is data at all."""
+        """The next batch. If passes run on, it goes on into the next one, if there is data at all."""
         size = self.budget.batch_size
         spans, after = _next_batch(self._stream, self._ends, self._order, size)
-        while self.budget.steps_per_epoch and count(spans) < size:
+        while self._passes_run_on and count(spans) < size:
             spans = [] if self._order.drop_last else spans
             fresh = replace(after, unopened=(after.unopened // PASS + 1) * PASS)
             more, after = _next_batch(fresh, self._ends, self._order, size - count(spans))

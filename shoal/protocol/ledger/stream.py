@@ -28,7 +28,7 @@ class StreamLedger(Ledger):
     def total(self) -> int:
         if self.done and not self.left_batches_out:
             return self.samples
-        return self._expected_total and max(self._expected_total, self._queued_samples + self._can_queue)
+        return self._expected_total and max(self._expected_total, self._least_samples)
 
     @property
     def epochs(self) -> int:
@@ -62,7 +62,7 @@ class StreamLedger(Ledger):
         stream, fruitless = self._stream, not self._dealt
         stream = replace(stream, left_batches_out=stream.left_batches_out or self.has_more, queued=0)
         super().next_epoch()
-        if not self.budget.steps_per_epoch:
+        if not self._passes_run_on:
             stream, self.pending = replace(stream, unopened=self.epoch * PASS, open=[]), []
         self._stream, self._pass_over = stream, False
         self._carry_over()
@@ -72,6 +72,11 @@ class StreamLedger(Ledger):
 
     def progress(self) -> Progress:
         return replace(super().progress(), stream=self._stream)
+
+    @property
+    def _passes_run_on(self) -> bool:
+        """Whether one pass follows another with no gap, wherever the epochs end."""
+        return bool(self.budget.steps_per_epoch)
 
     @property
     def _most_epochs(self) -> int:
@@ -85,6 +90,11 @@ class StreamLedger(Ledger):
     @property
     def _queued_samples(self) -> int:
         return self.position + count(self.pending)
+
+    @property
+    def _least_samples(self) -> int:
+        """The position that the job is already known to reach."""
+        return self._queued_samples + self._can_queue
 
     @property
     def _can_queue(self) -> bool:

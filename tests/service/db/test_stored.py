@@ -110,7 +110,7 @@ def test_what_is_stored_does_not_follow_a_field_that_messages_gain(service):
         | {"base_batch_size": 10, "batch_size": 10, "local_steps": 2, "block_rounds": 4}
         | {"samples_per_s": 50, "noise_scale": None, "holding": None, "finishing": False, "inherited": False}
         | {"time_s": {"compute": 1.5}, "sent_bytes": 64, "earlier_time_s": {}, "earlier_sent_bytes": 0}
-        | {"unit": "samples", "overlap": False, "fragments": None, "compression": "none"}
+        | {"unit": "samples", "overlap": False, "fragments": None, "compression": "none", "raw_samples": None}
     ]
 
 

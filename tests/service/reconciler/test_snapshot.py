@@ -51,6 +51,19 @@ def test_the_chosen_batch_and_the_estimates_are_passed_on(service, spy):
     assert settle(service, job).estimated_finish_at is None
 
 
+@pytest.mark.parametrize(("most", "bounds"), [(80, (10, 80)), (5, (10, 10))])
+def test_a_budget_in_effective_samples_is_declared_and_keeps_the_scripts_batch(service, spy, most, bounds):
+    effective = submit(service, adaptive_batch={"min": 2, "max": most, "effective_samples": True})
+    raw = submit(service, adaptive_batch={"min": 2, "max": most})
+    settle(service)
+    for job in (effective, raw):
+        service.runtime.coordinator(job).progress(100, raw_samples=150 if job == effective else None)
+    settle(service)
+    assert [settle(service, job).raw_samples for job in (effective, raw)] == [150, None]
+    assert (spy.jobs[effective].discounts_samples, spy.jobs[effective].batch_bounds) == (True, bounds)
+    assert (spy.jobs[raw].discounts_samples, spy.jobs[raw].batch_bounds) == (False, (2, most))
+
+
 def test_a_long_curve_is_thinned_to_means_that_lie_on_it():
     thinned = DownsampledCurve()
     for samples in range(10_000):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shoal.trainers import Loop
-from shoal.trainers.step.stepper import rate_gain
+from shoal.trainers.step.batch_scaling import BatchScaling
 from tests.support.threaded_job import ThreadedJob
 
 
@@ -51,6 +51,6 @@ def test_the_schedulers_batch_is_used_and_the_rate_follows(tmp_path):
 
 def test_the_gain_for_sgd_is_linear_in_noise_and_flat_without():
     sgd = torch.optim.SGD([torch.zeros(1)])
-    assert rate_gain(sgd, 32, 256, noise_scale=1e12) == pytest.approx(8)
-    assert rate_gain(sgd, 32, 256, noise_scale=0) == 1
-    assert rate_gain(torch.optim.Adam([torch.zeros(1)]), 32, 128, noise_scale=1e12) == 2
+    assert BatchScaling(32, 256, noise_scale=1e12).rate_gain(sgd) == pytest.approx(8)
+    assert BatchScaling(32, 256, noise_scale=0).rate_gain(sgd) == 1
+    assert BatchScaling(32, 128, noise_scale=1e12).rate_gain(torch.optim.Adam([torch.zeros(1)])) == 2

@@ -32,7 +32,7 @@ class LocalSgdSync(SyncStrategy):
         if stage == 0:
             self._samples += tally.samples
             self._samples_since_block_average += tally.samples
-        divisor_of = stepper.divisor_within(order.positions[step + 1] - order.positions[step])
+        divisor_of = stepper.divisor_within(order.sizes[step])
         if not self._averages_gradients(order):
             with self._averager.adam.stepping():
                 stepper.step_alone(may_wait=False, divisor_of=divisor_of)
