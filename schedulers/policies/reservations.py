@@ -38,9 +38,15 @@ class Reservations:
         self._yielding = Yielding(snapshot, eligible, order, self._heads)
         self._overdue = [job for job in self._heads.values() if self._waited_s(job) >= RESERVE_AFTER_S]
         self._holding_back = [large for large in self._overdue if self._holds_back(large)]
+        self._requests: dict[str, SizeRequest | None] = {}  # Each pass over the jobs asks again.
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
 
     def request_minimum(self, job: Job) -> SizeRequest | None:
+        if job.id not in self._requests:
+            self._requests[job.id] = self._request(job)
+        return self._requests[job.id]
+
+    def _request(self, job: Job) -> SizeRequest | None:
         head, rank = self._heads.get(job.tenant), self._order.rank(job)
         if job.blocks:
             if (head and head.priority > job.priority) or self._order.has_had_its_turn(job):

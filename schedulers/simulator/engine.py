@@ -5,13 +5,12 @@ Ticks in which no job comes, ends or reports are skipped.
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from shoal.errors import Invalid
 from shoal.schedulers.allocation.fair_share import decayed_usage
 from shoal.schedulers.allocation.feasibility import refusal
-from shoal.schedulers.allocation.placement import PlacedBlocks
 from shoal.schedulers.policies import POLICY_NAMES, policy_named
 from shoal.schedulers.policies.base import Policy
 from shoal.schedulers.policies.optimus import OptimusOracle
@@ -79,8 +78,9 @@ class _Simulation:
         self._changes = deque(setup.spot_trace)
         self._capacity = Resources(gpus=setup.gpus_per_node)
         self._nodes = {f"node-{i}": Node(f"node-{i}", self._capacity) for i in range(setup.nodes)}
-        self._active: dict[str, SimulatedJob] = {}  # The unfinished jobs, but for those the backlog hides.
+        self._active: dict[str, SimulatedJob] = {}  # The unfinished jobs that are not in the backlog.
         self._backlog = Backlog()
+        self._places = {submission.name: place for place, submission in enumerate(self._arrivals)}
         self._last_finished: dict[str, ProfiledJob] = {}
         self._moved = False  # Whether the last plan changed any job's blocks.
         self._short: set[str] = set()  # The tenants that are now below their guarantee.
@@ -92,27 +92,28 @@ class _Simulation:
 
     def run(self) -> Replay:
         now_s = 0.0
-        while self._arrivals or self._active:
+        while self._arrivals or self._active or self._backlog.front():
             next_s = max(now_s + TICK_S, math.ceil(self._next_event_s(now_s) / TICK_S) * TICK_S)
             self._train(now_s, next_s)
             now_s = next_s
             self._change_nodes(now_s)
             self._admit(now_s)
-            if self._active:
+            self._fill_backlog()
+            if self._active or self._backlog.front():
                 self._decide(now_s)
         return self._result
 
     def _next_event_s(self, now_s: float) -> float:
         times_s = [job.quiet_until_s(now_s) for job in self._active.values()]
         times_s += [queue[0].time_s for queue in (self._arrivals, self._changes) if queue]
-        if not all(job.workers for job in self._active.values()):
+        if self._backlog.front():
             # A move changes who is first in each queue, and so may lead to another.
             times_s.append(now_s if self._moved else now_s + LONGEST_SKIP_S)
         return min(times_s)
 
     def _train(self, from_s: float, to_s: float) -> None:
         """Advances every job and every tenant's usage."""
-        used: Counter[str] = Counter()
+        used = Counter({job.submitted.tenant: 0 for job in self._backlog.front()})
         for name, job in list(self._active.items()):
             used[job.submitted.tenant] += job.workers
             if job.workers:
@@ -143,10 +144,13 @@ class _Simulation:
         while self._arrivals and self._arrivals[0].time_s <= now_s:
             job = self._simulated(self._arrivals.popleft())
             self._result.jobs.append(job)
-            self._show(self._backlog.add(job))
+            self._active[job.submitted.id] = job
 
-    def _show(self, jobs: Iterable[SimulatedJob]) -> None:
-        self._active.update((job.submitted.id, job) for job in jobs)
+    def _fill_backlog(self) -> None:
+        for name, job in list(self._active.items()):
+            if not job.workers and isinstance(job, RigidJob):
+                self._backlog.add(job)
+                del self._active[name]
 
     def _simulated(self, submission: Submission) -> SimulatedJob:
         submitted, setup = self._as_submitted(submission), self._setup
@@ -185,33 +189,39 @@ class _Simulation:
         return replace(job, elastic=True, min_workers=job.stride, max_workers=most, batch_bounds=bounds)
 
     def _decide(self, now_s: float) -> None:
-        policy, placed = self._plan(now_s)
+        while True:
+            policy = self._policy_at(now_s)
+            _, placed = policy.lay_out()
+            starting = [job for job in self._backlog.front() if placed[job.submitted.id].start]
+            if not self._backlog.deepen(starting):
+                break
+        for waited in starting:
+            self._backlog.remove(waited)
+            self._active[waited.submitted.id] = waited
         self._moved = False
         for reported in policy.snapshot.jobs:
-            job = self._active[reported.id]
-            self._moved |= job.move(placed[reported.id], now_s)
-            if isinstance(job, ProfiledJob) and reported.batch_bounds:
-                job.use_batch(policy.batch(reported, job.workers))
-        self._show(self._backlog.move_up())
+            if job := self._active.get(reported.id):
+                self._moved |= job.move(placed[reported.id], now_s)
+                if isinstance(job, ProfiledJob) and reported.batch_bounds:
+                    job.use_batch(policy.batch(reported, job.workers))
+        self._fill_backlog()
         self._short = self._below_guarantee()
 
-    def _plan(self, now_s: float) -> tuple[Policy, dict[str, PlacedBlocks]]:
-        # Policies break ties by the order of the snapshot, which must not depend on what was hidden.
-        active = sorted(self._active.values(), key=lambda job: job.submission.time_s)
-        jobs = tuple(job.report(now_s) for job in active)
-        snapshot = Snapshot(now_s, tuple(self._nodes.values()), jobs, self._tenants)
-        is_oracle = self._policy is OptimusOracle
-        policy = OptimusOracle(snapshot, self._true_time_left_s) if is_oracle else self._policy(snapshot)
-        _, placed = policy.lay_out()
-        if more := self._backlog.more_behind(lambda job: bool(placed[job.submitted.id].start)):
-            self._show(more)
-            return self._plan(now_s)
-        return policy, placed
+    def _policy_at(self, now_s: float) -> Policy:
+        # Policies break ties by the order of the snapshot, which must not depend on what is hidden.
+        jobs = sorted((job.report(now_s) for job in self._shown()), key=lambda job: self._places[job.id])
+        snapshot = Snapshot(now_s, tuple(self._nodes.values()), tuple(jobs), self._tenants)
+        if self._policy is OptimusOracle:
+            return OptimusOracle(snapshot, self._true_time_left_s)
+        return self._policy(snapshot)
+
+    def _shown(self) -> list[SimulatedJob]:
+        return [*self._active.values(), *self._backlog.front()]
 
     def _below_guarantee(self) -> set[str]:
         left = {tenant.id: tenant.guarantee.gpus or 0 for tenant in self._tenants}
         lacks: dict[str, float] = {}  # The fewest more GPUs that one of the tenant's jobs could use.
-        for job in self._active.values():
+        for job in self._shown():
             if (tenant := job.submitted.tenant) in left:
                 left[tenant] -= job.workers
                 if not job.workers:
@@ -219,7 +229,7 @@ class _Simulation:
         return {tenant for tenant, gpus in lacks.items() if gpus <= left[tenant]}
 
     def _true_time_left_s(self, job: Job, gpus: int) -> float:
-        simulated = self._active[job.id]
+        simulated = self._result.jobs[self._places[job.id]]
         epoch = len(simulated.epoch_ended_at_s)
         app, batch = simulated.submission.application, simulated.submission.batch
         iteration = app.run_at(batch).iteration

@@ -74,13 +74,18 @@ class RigidJob(SimulatedJob):
     def __init__(self, submission: Submission, submitted: Job, duration_s: float) -> None:
         super().__init__(submission, submitted)
         self._duration_s, self._done_s = duration_s, 0.0
-        self._idle_report: Job | None = submitted  # A long queue is too slow to report afresh each time.
+        self._idle_report: Job | None = submitted  # Nothing changes while it waits.
+
+    @property
+    def ran_s(self) -> float:
+        """What counts against its limit. Work that it has lost does not."""
+        return self.held_s if self.submitted.resumable else self._done_s
 
     def report(self, now_s: float) -> Job:
         if self._idle_report:
             return self._idle_report
         blocks = self._reported_blocks(now_s)
-        job = replace(self.submitted, blocks=blocks, service_s=self.service_s, ran_s=self._done_s)
+        job = replace(self.submitted, blocks=blocks, service_s=self.service_s, ran_s=self.ran_s)
         self._idle_report = None if blocks else job
         return job
 

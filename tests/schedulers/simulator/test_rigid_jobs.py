@@ -22,7 +22,7 @@ def busy_hours(seed):
     rng = random.Random(seed)
     return [
         rigid(
-            f"j{i}", i * 40, rng.choice([50, 500, 900, 5000]), rng.choice([1, 1, 1, 2, 4]), rng.choice("aab")
+            f"j{i}", i * 40, rng.choice([50, 500, 2000, 9000]), rng.choice([1, 1, 1, 2, 4]), rng.choice("aab")
         )
         for i in range(50)
     ]
@@ -49,10 +49,10 @@ def test_quiet_time_costs_no_decisions(monkeypatch):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("policy", ["shoal", "drf", "fifo"])
+@pytest.mark.parametrize("policy", ["shoal", "drf", "fifo", "tiresias"])
 def test_hiding_the_back_of_the_queue_changes_nothing(monkeypatch, policy, setup):
     quick = completion_times_s(replay(busy_hours(0), policy, setup))
-    monkeypatch.setattr(backlog, "SHOWN", 1000)
+    monkeypatch.setattr(backlog, "DEPTH", 1000)
     assert completion_times_s(replay(busy_hours(0), policy, setup)).tolist() == quick.tolist()
 
 
