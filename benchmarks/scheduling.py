@@ -1,9 +1,10 @@
 """The scheduling policies in the simulator, against the published results of the Pollux benchmark.
 
-    python -m benchmarks.scheduling DATA [validation] [pollux] [variants] [quality] [philly] [spot] [speed]
+    python -m benchmarks.scheduling DATA [PART ...]
 
-DATA holds the folders pollux/, philly/ and bamboo/. Without a part's name, all are run. Every figure is
-simulated and the same on any machine, except those of `speed`.
+DATA holds the folders pollux/, philly/ and bamboo/. The parts are validation, pollux, variants, quality,
+philly, week, days, spot and speed; by default all are run. Every figure is simulated and the same on any
+machine, except those of `speed` and the time that a replay takes.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 
 from benchmarks.harness import note, print_table
 from shoal.schedulers import (
@@ -30,7 +31,13 @@ from shoal.schedulers import (
 )
 from shoal.schedulers.simulator.engine import Setup, replay
 from shoal.schedulers.simulator.measures import Summary, summarise
-from shoal.schedulers.simulator.workloads import generated, read_spot_trace, read_workload, within_days
+from shoal.schedulers.simulator.workloads import (
+    Submission,
+    generated,
+    read_spot_trace,
+    read_workload,
+    within_days,
+)
 
 # Mean, 99th percentile and makespan in seconds, for workloads 1 to 8 (Qiao et al., OSDI 2021).
 PUBLISHED = {
@@ -48,6 +55,13 @@ PUBLISHED = {
     ],
 }  # fmt: skip
 FIXED, ADAPTIVE = Setup(), Setup(adaptive_batch=True)
+PHILLY = Setup(nodes=24, gpus_per_node=8)
+PHILLY_RULES: dict[str, dict[str, bool]] = {
+    "nothing declared": {},
+    "`--time-limits`": {"time_limits": True},
+    "`--resumable`": {"resumable": True},
+    "nothing declared, no guarantees": {"guarantees": False},
+}
 FIGURES = ["mean / p99 / makespan (s)", "ρ < 2", "resizes a job"]
 
 Rows = list[list[str]]
@@ -115,14 +129,52 @@ def quality(data: Path) -> Rows:
     return rows
 
 
+def on_philly(jobs: list[Submission], policy: str, **rules: bool) -> tuple[Summary, float]:
+    """The figures, and the processor seconds that the replay took."""
+    note(f"{policy} on {len(jobs):,} jobs of Philly, with {rules}")
+    started = time.process_time()
+    return summarise(replay(jobs, policy, replace(PHILLY, **rules))), time.process_time() - started
+
+
+def philly_span(data: Path, first: int, last: int) -> Rows:
+    jobs = within_days(read_workload(data / "philly" / "philly.csv"), first, last)
+    runs = {"`drf`": on_philly(jobs, "drf")}
+    runs |= {name: on_philly(jobs, "shoal", **rules) for name, rules in PHILLY_RULES.items()}
+    header = [f"{len(jobs):,} jobs", "mean completion time (s)", "of `drf`'s", "p99 (s)", "below guarantee"]
+    return [[*header, "largest jobs' longest wait (h)", "restarts a job", "replay (s)"]] + [
+        [
+            name,
+            f"{run.mean_jct_s:,.0f}",
+            f"{run.mean_jct_s / runs['`drf`'][0].mean_jct_s:.2f}",
+            f"{run.p99_jct_s:,.0f}",
+            "" if run.below_guarantee_fraction is None else f"{run.below_guarantee_fraction:.1%}",
+            f"{run.largest_jobs_wait_s / 3600:,.0f}",
+            f"{run.resizes_per_job:.2f}",
+            f"{took_s:.0f}",
+        ]
+        for name, (run, took_s) in runs.items()
+    ]
+
+
 def philly(data: Path) -> Rows:
-    jobs = within_days(read_workload(data / "philly" / "philly.csv"), 49, 50)
-    rows = [[f"{len(jobs):,} jobs", "time below guarantee", *FIGURES]]
-    for policy in ("shoal", "drf", "fifo"):
-        note(f"{policy} on Philly")
-        run = summarise(replay(jobs, policy, Setup(nodes=24, gpus_per_node=8)))
-        rows.append([f"`{policy}`", f"{run.below_guarantee_fraction:.1%}", *figures([run])])
-    return rows
+    return philly_span(data, 49, 50)
+
+
+def week(data: Path) -> Rows:
+    return philly_span(data, 49, 56)
+
+
+def days(data: Path) -> Rows:
+    """Mean completion times as a share of `drf`'s, on every tenth day."""
+    trace = read_workload(data / "philly" / "philly.csv")
+    rows, shares = [["day", "jobs", "`drf` (s)", *PHILLY_RULES]], []
+    for day in range(5, 100, 10):
+        jobs = within_days(trace, day, day + 1)
+        drf_s = on_philly(jobs, "drf")[0].mean_jct_s
+        shares.append([on_philly(jobs, "shoal", **r)[0].mean_jct_s / drf_s for r in PHILLY_RULES.values()])
+        rows.append([str(day), f"{len(jobs):,}", f"{drf_s:,.0f}", *(f"{share:.2f}" for share in shares[-1])])
+    means = (f"{geometric_mean(column):.2f}" for column in zip(*shares, strict=True))
+    return [*rows, ["geometric mean", "", "", *means]]
 
 
 def spot(data: Path) -> Rows:
@@ -191,7 +243,7 @@ def speed(_: Path) -> Rows:
 
 
 PARTS: dict[str, Callable[[Path], Rows]] = {
-    part.__name__: part for part in (validation, pollux, variants, quality, philly, spot, speed)
+    part.__name__: part for part in (validation, pollux, variants, quality, philly, week, days, spot, speed)
 }
 
 

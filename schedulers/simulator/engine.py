@@ -40,6 +40,7 @@ class Setup:
     spot_trace: Sequence[NodeChange] = ()
     time_limits: bool = False  # A rigid job's limit is the next power of 4 s above its duration and a minute.
     resumable: bool = False  # A rigid job keeps its work when it is stopped.
+    guarantees: bool = True  # Each tenant is guaranteed its part of the GPU time asked for.
 
     @property
     def gpus(self) -> int:
@@ -89,6 +90,8 @@ class _Simulation:
             if reason := refusal(job, Tenant("default"), list(self._nodes.values())):
                 raise Invalid(f"{job.id} can never run. {reason}")
         self._tenants = tenants_by_demand(submissions, setup.gpus, setup.gpus_per_node)
+        if not setup.guarantees:
+            self._tenants = tuple(Tenant(tenant.id) for tenant in self._tenants)
 
     def run(self) -> Replay:
         now_s = 0.0
