@@ -68,6 +68,15 @@ def test_a_guarantee_takes_its_workers_from_the_user_who_has_most():
     }
 
 
+def test_resumable_jobs_that_have_had_their_turn_give_another_user_an_equal_share():
+    fields = {"elastic": False, "resumable": True}
+    jobs = running("ann", 4, ran_s=10**5, **fields) + queued("bo", 4, after_s=10**5, **fields)
+    plan = decide(jobs, now_s=10**5 + 10)
+    assert sorted(job.rstrip("0123") for job in started(plan)) == ["ann", "ann", "bo", "bo"]
+    jobs = carried_out(jobs, plan)
+    assert not moves(jobs, decide(jobs, now_s=10**5 + 11))
+
+
 def test_under_tiresias_only_a_job_of_the_first_queue_stops_another():
     old = running("ann", 4, service_s=TIRESIAS_THRESHOLD_S)
     newcomers = [Job("new", user="bo", submitted_at_s=9), *queued("cy", 1, 9, service_s=TIRESIAS_THRESHOLD_S)]
