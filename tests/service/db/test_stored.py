@@ -21,7 +21,7 @@ from tests.support.served import start_job
 
 USERS_OWN_KEYS = {"params", "env", "labels", "node_labels", "gpu_types", "space", "time_s", "earlier_time_s"}
 """Mappings in which a further key is data, and not an unknown field."""
-PLAIN_MAPPINGS = {"metrics", "settings", "nodes_wanted"}
+PLAIN_MAPPINGS = {"metrics", "settings", "nodes_wanted", "user_shares"}
 
 
 def stored_json(service, column):
