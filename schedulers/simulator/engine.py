@@ -68,10 +68,10 @@ def policies_named(names: Sequence[str]) -> list[str]:
 
 def replay(submissions: Sequence[Submission], policy: str, setup: Setup) -> Replay:
     """Runs every job to its end."""
-    return _Simulation(submissions, policy, setup).run()
+    return Simulation(submissions, policy, setup).run()
 
 
-class _Simulation:
+class Simulation:
     def __init__(self, submissions: Sequence[Submission], policy: str, setup: Setup) -> None:
         self._setup, self._policy = setup, OptimusOracle if policy == ORACLE else policy_named(policy)
         self._adapts = setup.adaptive_batch and self._policy.chooses_sizes and policy != ORACLE

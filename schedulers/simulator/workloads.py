@@ -73,6 +73,11 @@ def within_days(jobs: Sequence[Submission], first: float, last: float) -> list[S
     return kept
 
 
+def as_rigid(job: Submission, gpus_per_node: int) -> Submission:
+    """The job as a plain script: it takes as long as it would at the size asked for, and reports nothing."""
+    return replace(job, application=_fixed_duration(job.duration_s(gpus_per_node)), batch=1, rigid=True)
+
+
 def _read_pollux(table: CsvTable, profiles: Path | None) -> list[Submission]:
     if profiles is None:
         raise Invalid(f"{table.path} names applications: give the folder of their profiles with --profiles.")

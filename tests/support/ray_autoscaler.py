@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +85,8 @@ def autoscaled_cluster(folder, pools, sold_out=()):
         head = _start_head(address, sockets, os.environ | env, log)
         stack.callback(head.kill)
         guard.watch(head.process.pid)
-        wait_until(lambda: _is_listening(address))
+        wait_until(lambda: head.is_dead() or "Ray runtime started" in log.read_text(), 120)
+        assert not head.is_dead(), log.read_text()
 
         own = {
             "RAY_FAKE_CLUSTER": "1",
@@ -115,11 +115,6 @@ def _start_head(address, sockets, env, log):
         "RAY_NODE_TYPE_NAME": _HEAD_TYPE,
     }
     return LocalNode(options, env | identity, log)
-
-
-def _is_listening(address):
-    with socket.socket() as probe:
-        return probe.connect_ex((HOST, int(address.rpartition(":")[2]))) == 0
 
 
 def _end_with_its_nodes(autoscaler):
