@@ -238,6 +238,17 @@ def test_an_argparse_script_is_tuned_through_a_restart_and_its_best_trial_is_dow
     assert loss.item() == pytest.approx(best.value, rel=1e-4)
 
 
+def test_an_evaluation_waits_for_its_training_and_finds_the_model(client, nodes):
+    nodes(3)
+    training = Run(client, "train.py", ARGPARSE.with_name("own-script"), params={"epochs": 3})
+    evaluation = Run(client, "evaluating.py", elastic=False, inputs={"trained": training.id})
+    assert evaluation.now().reason == f"Waiting for job {training.id} to succeed."
+    evaluation.reaches("succeeded")
+    accuracy = training.now().metrics["accuracy"]
+    assert [float(line) for line in evaluation.lines()] == pytest.approx([accuracy])
+    assert accuracy > 0.5
+
+
 def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placement_group(
     cluster, server, client, nodes, tmp_path
 ):
