@@ -60,7 +60,7 @@ class Attempt:
         self._has_gpus = bool(settings.spec.workers.gpus)
         self._overdue = OverdueBlocks(settings.spec.hang_after_s)
         self._failures = BlockFailures(clock, settings.silence_s, self._has_gpus, self._overdue)
-        self._limit = TimeLimit(settings.spec.time_limit_s, settings.ran_s)
+        self._limit = TimeLimit(settings.spec, settings.ran_s)
         script = ScriptMonitor(settings.spec, self._outbox, settings.last_steps)
         self._script = None if settings.newest_checkpoint else script
         """None once the job is known to have a session."""
@@ -349,6 +349,8 @@ class Attempt:
         for block in [block for block in self._live if block.ended]:
             self._live.remove(block)
             self._note_ended(block)
+            if self._outcome is None:
+                self._limit.note_ended(block)
         if reason := self._limit.reason:
             for block in self._live:
                 self._limit.end_code_after_loop(block)

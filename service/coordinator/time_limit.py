@@ -5,6 +5,7 @@ The coordinator keeps this clock, so that it is right and is obeyed while the co
 
 from shoal.service.coordinator.block import BlockHandle
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S
+from shoal.spec import JobSpec
 from shoal.text import format_duration
 
 
@@ -15,9 +16,9 @@ def describe_limit(limit_s: float) -> str:
 class TimeLimit:
     """`ran_s` begins at what the job's earlier attempts have used."""
 
-    def __init__(self, limit_s: float | None, ran_s: float) -> None:
-        self._limit_s = limit_s
-        self.ran_s = ran_s
+    def __init__(self, spec: JobSpec, ran_s: float) -> None:
+        self._limit_s, self._starts_over = spec.time_limit_s, not (spec.elastic or spec.resumable)
+        self.ran_s = self._at_start_s = ran_s
 
     @property
     def reason(self) -> str | None:
@@ -29,6 +30,11 @@ class TimeLimit:
     def count(self, elapsed_s: float, live: list[BlockHandle]) -> None:
         if live:
             self.ran_s += max(0.0, elapsed_s)
+
+    def note_ended(self, block: BlockHandle) -> None:
+        """A script that must start from the top through no fault of its own gets its time back."""
+        if self._starts_over and not self.reason and block.ending() in ("retired", "lost"):
+            self.ran_s = self._at_start_s
 
     def end_code_after_loop(self, block: BlockHandle) -> None:
         """A block that has left its loop takes no more orders, but its script may go on for ever."""

@@ -53,7 +53,7 @@ def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Sta
         rows.forbid_growth(job)  # A new block could not talk to this coordinator either.
     if status := poll.status if poll.after == attempt.acknowledged else None:
         records.store(rows, job, attempt, status.records)
-        job.ran_s = max(job.ran_s, status.ran_s)
+        job.ran_s = status.ran_s
         if status.training:
             job.training = to_stored.training(status.training, job.training)
         attempt.storage_error, attempt.concluding = status.storage_error, _is_concluding(status)

@@ -109,10 +109,11 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> s
         patience = rule.patience and rule.patience * training.dataset_size
         curve = curves.of(row, rule.metric)
         job = replace(job, stop=schedulers.StopRule(curve, rule.mode, rule.target, patience, rule.min_delta))
+    starts_over = not job.can_stop and all(block.starting for block in job.blocks)
     return replace(
         job,
         budget_samples=training.total_samples or None,
-        done_samples=training.samples,
+        done_samples=0 if starts_over else training.samples,
         base_batch=training.base_batch_size,
         noise_scale=training.noise_scale,
         local_steps=training.local_steps,

@@ -110,6 +110,16 @@ def test_the_policy_sees_a_stopped_jobs_progress_and_what_stopping_it_cost(servi
     assert len(events(service, job, "resumed")) == 1
 
 
+def test_a_stopped_job_that_will_start_over_has_all_its_work_left(service, spy):
+    job = settle(service, submit(service, elastic=False)).id
+    service.runtime.coordinator(job).progress(30, unit="steps", total_samples=100)
+    settle(service)
+    assert spy.jobs[job].done_samples == 30
+    spy.amendments = {"keep": (), "start": (), "workers": 0}
+    assert settle(service, job).state == "queued"
+    assert (spy.jobs[job].done_samples, spy.jobs[job].budget_samples) == (0, 100)
+
+
 def test_resumable_does_nothing_in_an_elastic_job_and_says_so(service, spy):
     job = settle(service, submit(service, resumable=True))
     assert not spy.jobs[job.id].resumable
