@@ -82,6 +82,8 @@ def main() -> None:
     common = {"recipe": "image-classification", "workers": WORKERS, "sync": {"local_steps": 1}}
     runs: dict[str, list[Run]] = {name: [] for name in args.contenders}
     with tempfile.TemporaryDirectory() as home, serve(Path(home), f"--slots={WORKERS}") as service:
+        # Or the first contender alone would pay for starting the service's processes.
+        train(service.client, JobSpec.model_validate(common | {"params": params | {"epochs": 1}}))
         for seed in args.seeds:
             for name in runs:
                 fields = {"params": params | {"seed": seed}, "adaptive_batch": CONTENDERS[name]}
