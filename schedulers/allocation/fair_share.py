@@ -123,7 +123,7 @@ class _Allocator:
         self._held = [job.workers for job in snapshot.jobs]
         self._beyond_guarantee: set[str] = set()  # Tenants that share more GPUs than they are guaranteed.
         self._turns = 0
-        self._yields_to: dict[str, tuple[str, ...]] = {}
+        self._yielding: dict[str, SizeRequest] = {}
 
     def serve_guarantees(self, never_held_up: set[str]) -> dict[str, Job]:
         """Serves what guarantees cover. Returns, by tenant, the job that held its guarantee up."""
@@ -135,10 +135,15 @@ class _Allocator:
 
     def stopped_in_vain(self) -> set[str]:
         """The running jobs that got no workers, although no job that they yield to got any."""
-        return {
+        stopped = {
             job
-            for job, overdue in self._yields_to.items()
-            if not any(self.grants[one].workers for one in (job, *overdue))
+            for job, request in self._yielding.items()
+            if not any(self.grants[one].workers for one in (job, *request.yields_to))
+        }
+        # Jobs that queue again are spared together, or each pass would only stop the next of them.
+        absent = {self._yielding[job].yields_to for job in stopped}
+        return stopped | {
+            job for job, one in self._yielding.items() if one.tier is Tier.START and one.yields_to in absent
         }
 
     def _serve(self, indices: Iterable[int], guaranteed: bool, never_held_up: set[str]) -> dict[str, Job]:
@@ -205,7 +210,7 @@ class _Allocator:
         granted = self.grants[job.id].workers
         if at_most > granted and at_most >= job.min_workers and (request := self._ask(job, granted, at_most)):
             if request.yields_to:
-                self._yields_to[job.id] = request.yields_to
+                self._yielding[job.id] = request
             if job.sharded:  # A request for a part of a block is one for the whole.
                 request = request._replace(workers=job.usable(request.workers + job.stride - 1))
             queue.push((request.tier, request.rank, index, request))

@@ -40,6 +40,7 @@ class Reservations:
         self._holding_back = [large for large in self._overdue if self._holds_back(large)]
         self._requests: dict[str, SizeRequest | None] = {}  # Each pass over the jobs asks again.
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
+        self._above: dict[tuple[str, int], tuple[str, ...]] = {}  # Caches `_waiting_above`.
 
     def request_minimum(self, job: Job) -> SizeRequest | None:
         if job.id not in self._requests:
@@ -49,10 +50,7 @@ class Reservations:
     def _request(self, job: Job) -> SizeRequest | None:
         head, rank = self._heads.get(job.tenant), self._order.rank(job)
         if job.blocks:
-            if (head and head.priority > job.priority) or self._order.has_had_its_turn(job):
-                return SizeRequest(Tier.START, rank, job.min_workers, holds_up_guarantee=True)
-            yields_to = tuple(large.id for large in self._overdue if self._yielding.stops(job, large))
-            tier = Tier.BACKFILL if yields_to else Tier.KEEP
+            tier, yields_to = self._standing(job, head)
             return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True, yields_to=yields_to)
 
         blocking = [
@@ -62,7 +60,7 @@ class Reservations:
         ]
         if any(large is head for large in blocking):
             return None  # Its own tenant's job is waiting for the room, the guarantee included.
-        reserved = job is head and self._is_reserved(job)
+        reserved = job.id in self._reserved
         outranks = job is head and job.priority > self._lowest_priorities.get(job.tenant, math.inf)
         return SizeRequest(
             Tier.RESERVED if reserved else Tier.START,
@@ -72,11 +70,31 @@ class Reservations:
             guarantee_only=bool(blocking),
         )
 
+    def _standing(self, job: Job, head: Job | None) -> tuple[Tier, tuple[str, ...]]:
+        """The tier of a running job's minimum, and the jobs of which one must start if it is to stop."""
+        if self._order.has_had_its_turn(job):
+            # In a later tier than its tenant's reserved job, it would be stopped for a lower priority.
+            outranks = head and job.priority > head.priority and head.id in self._reserved
+            return Tier.RESERVED if outranks else Tier.START, ()
+        overdue = tuple(large.id for large in self._overdue if self._yielding.stops(job, large))
+        if head and head.priority > job.priority:
+            return Tier.START, overdue + self._waiting_above(job)
+        return Tier.BACKFILL if overdue else Tier.KEEP, overdue
+
+    def _waiting_above(self, job: Job) -> tuple[str, ...]:
+        """Its tenant's waiting jobs of a higher priority."""
+        if (key := (job.tenant, job.priority)) not in self._above:
+            own = (other for other in self._waiting if other.tenant == job.tenant)
+            self._above[key] = tuple(other.id for other in own if other.priority > job.priority)
+        return self._above[key]
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        return {large.id for large in self._overdue if self._is_reserved(large)}
+
     def _is_reserved(self, large: Job) -> bool:
-        """Whether the job is overdue, and some other job must make way for it."""
-        if any(job is large for job in self._holding_back):
-            return True
-        return self._waited_s(large) >= RESERVE_AFTER_S and any(
+        """Whether some other job must make way for the overdue one."""
+        return any(job is large for job in self._holding_back) or any(
             job.can_stop and self._yielding.yields(job, large) for job in self._snapshot.jobs
         )
 

@@ -114,3 +114,22 @@ def test_a_job_is_not_stopped_for_an_overdue_one_that_does_not_fit_yet():
     small = Job("small", "b", submitted_at_s=4, blocks=holding({"n1": 1}))
     plan = decide([OLD, BIG, high, low, small], now_s=2 * LATE_S)
     assert sizes(plan) == {"old": 1, "big": 0, "high": 1, "low": 0, "small": 1}
+
+
+def test_a_resumable_job_is_not_stopped_for_an_overdue_one_of_lower_priority():
+    high = Job("high", priority=1, elastic=False, resumable=True, ran_s=LATE_S, blocks=holding({"n0": 1}))
+    small = Job("small", submitted_at_s=LATE_S)
+    assert sizes(decide([high, BIG, small], now_s=LATE_S)) == {"high": 1, "big": 0, "small": 1}
+
+
+def test_a_higher_priority_that_cannot_start_does_not_hand_a_running_jobs_room_to_another_tenant():
+    def started(user_ceiling):
+        first = Job("first", user="ann", priority=1, min_workers=2, max_workers=2, blocks=holding({"n0": 2}))
+        second = Job("second", user="ann", priority=1)
+        low = [Job(f"low-{i}", user="bo", elastic=False, blocks=holding({"n1": 1})) for i in range(2)]
+        tenants = (Tenant("default", user_ceiling=user_ceiling),)
+        plan = decide([first, second, *low, Job("stranger", "other")], tenants=tenants)
+        return [name for name, workers in sizes(plan).items() if workers]
+
+    assert started(Quota(cpus=2)) == ["first", "low-0", "low-1"]
+    assert "second" in started(Quota())
