@@ -349,7 +349,7 @@ class Attempt:
         for block in [block for block in self._live if block.ended]:
             self._live.remove(block)
             self._note_ended(block)
-            if self._outcome is None:
+            if self._script and self._outcome is None and all(other.out for other in self._live):
                 self._limit.note_ended(block)
         if reason := self._limit.reason:
             for block in self._live:

@@ -17,7 +17,7 @@ class TimeLimit:
     """`ran_s` begins at what the job's earlier attempts have used."""
 
     def __init__(self, spec: JobSpec, ran_s: float) -> None:
-        self._limit_s, self._starts_over = spec.time_limit_s, not (spec.elastic or spec.resumable)
+        self._limit_s, self._starts_over = spec.time_limit_s, not spec.saves_on_sigterm
         self.ran_s = self._at_start_s = ran_s
 
     @property
@@ -32,7 +32,7 @@ class TimeLimit:
             self.ran_s += max(0.0, elapsed_s)
 
     def note_ended(self, block: BlockHandle) -> None:
-        """A script that must start from the top through no fault of its own gets its time back."""
+        """A script without a Loop gets its time back if it must start over through no fault of its own."""
         if self._starts_over and not self.reason and block.ending() in ("retired", "lost"):
             self.ran_s = self._at_start_s
 

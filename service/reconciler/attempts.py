@@ -34,6 +34,8 @@ def _end_if_over(rows: ActiveRows, job: tables.Job, view: ClusterView | None, po
         rows.add_event(job, "lost", f"Attempt {attempt.number} ended: {reason}.")
         backoff.count_job_loss(rows, job, reason, rows.assignments(job))
         rows.end_attempt(job, "lost")
+        if job.starts_over and not job.out_of_time:
+            job.ran_s = max(0.0, job.ran_s - (rows.now - attempt.started_at))
     if job.state.final:
         return
     if job.out_of_time and job.wanted != "cancel":

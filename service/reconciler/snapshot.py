@@ -109,7 +109,7 @@ def _with_reports(job: schedulers.Job, row: tables.Job, curves: CurveCache) -> s
         patience = rule.patience and rule.patience * training.dataset_size
         curve = curves.of(row, rule.metric)
         job = replace(job, stop=schedulers.StopRule(curve, rule.mode, rule.target, patience, rule.min_delta))
-    starts_over = not job.can_stop and all(block.starting for block in job.blocks)
+    starts_over = row.starts_over and all(block.starting for block in job.blocks)
     return replace(
         job,
         budget_samples=training.total_samples or None,

@@ -9,10 +9,12 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1\n'
 
 
 class Script:
-    def __init__(self, ranks=1, **spec):
+    def __init__(self, ranks=1, newest_checkpoint=None, **spec):
         self.now, self.orders, self._running = 0.0, [], set(range(ranks))
-        spec = JobSpec(command="x", elastic=False, workers=ranks, **spec)
-        settings = AttemptSettings(job_id="j", attempt=1, secret="", spec=spec, storage="")
+        spec = JobSpec(command="x", workers=ranks, **{"elastic": False} | spec)
+        settings = AttemptSettings(
+            job_id="j", attempt=1, secret="", spec=spec, storage="", newest_checkpoint=newest_checkpoint
+        )
         self.attempt = Attempt(settings, lambda: self.now, print, print)
         for rank in range(ranks):
             hello = s.Supervising("", "b", rank, ranks, 10 + rank)

@@ -33,12 +33,19 @@ def test_the_limit_needs_no_poll_and_no_exit_status_after_its_signal_counts(code
     assert status.ran_s == pytest.approx(5.2)
 
 
-@pytest.mark.parametrize(("resumable", "ran_s"), [(False, 0), (True, 3)])
-def test_a_script_that_is_stopped_for_others_gets_back_the_time_whose_work_is_lost(resumable, ran_s):
-    script = Script(time_limit_s=5, resumable=resumable)
+@pytest.mark.parametrize(("fields", "ran_s"), [({}, 0), ({"elastic": True}, 0), ({"resumable": True}, 3)])
+def test_a_script_that_is_stopped_for_others_gets_back_the_time_whose_work_is_lost(fields, ran_s):
+    script = Script(time_limit_s=5, **fields)
     script.wait(3)
     resume(script)
     assert script.status().ran_s == pytest.approx(ran_s, abs=0.3)
+
+
+def test_a_fixed_size_job_that_resumes_from_a_checkpoint_gets_no_time_back():
+    script = Script(newest_checkpoint="saved", time_limit_s=5)
+    script.wait(3)
+    resume(script)
+    assert script.status().ran_s == pytest.approx(3, abs=0.3)
 
 
 @pytest.mark.parametrize(("signalled", "outcome"), [(False, "succeeded"), (True, None)])

@@ -1,5 +1,7 @@
 """Time limits, earlier runs and resumable jobs, as the rows and the policy see them."""
 
+import pytest
+
 from shoal.service.coordinator.control import StepTiming
 from shoal.service.jobs import jobs
 from shoal.service.reconciler.observing import RETIRE_DEADLINE_S
@@ -110,14 +112,31 @@ def test_the_policy_sees_a_stopped_jobs_progress_and_what_stopping_it_cost(servi
     assert len(events(service, job, "resumed")) == 1
 
 
-def test_a_stopped_job_that_will_start_over_has_all_its_work_left(service, spy):
+@pytest.mark.parametrize(("unit", "done"), [("steps", 0), ("samples", 30)])
+def test_a_stopped_fixed_size_job_has_all_its_work_left_unless_it_has_a_loop(service, spy, unit, done):
     job = settle(service, submit(service, elastic=False)).id
-    service.runtime.coordinator(job).progress(30, unit="steps", total_samples=100)
+    service.runtime.coordinator(job).progress(30, unit=unit, total_samples=100)
     settle(service)
     assert spy.jobs[job].done_samples == 30
     spy.amendments = {"keep": (), "start": (), "workers": 0}
     assert settle(service, job).state == "queued"
-    assert (spy.jobs[job].done_samples, spy.jobs[job].budget_samples) == (0, 100)
+    assert (spy.jobs[job].done_samples, spy.jobs[job].budget_samples) == (done, 100)
+
+
+@pytest.mark.parametrize(
+    ("fields", "unit", "ran_s"), [({}, "steps", 0), ({}, "samples", 70), ({"resumable": True}, "steps", 70)]
+)
+def test_a_script_that_starts_over_with_a_new_coordinator_gets_its_time_back(service, fields, unit, ran_s):
+    job = settle(service, submit(service, elastic=False, time_limit_s=100, **fields)).id
+    coordinator = service.runtime.coordinator(job)
+    coordinator.progress(30, unit=unit, total_samples=100)
+    coordinator.ran_s = 70
+    skip_ahead(service, 70)
+    assert settle(service, job).ran_s == 70
+    service.runtime.coordinators.clear()
+    settle(service)
+    assert events(service, job, "lost")
+    assert settle(service, job).ran_s == ran_s
 
 
 def test_resumable_does_nothing_in_an_elastic_job_and_says_so(service, spy):
