@@ -15,7 +15,7 @@ from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
 from shoal.schedulers.allocation.holdings import Holdings
 from shoal.schedulers.policies.queue_order import QueueOrder, queued_at_s
 from shoal.schedulers.policies.yielding import Yielding
-from shoal.schedulers.resources import Resources
+from shoal.schedulers.resources import Quota, Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 
 RESERVE_AFTER_S = 600.0
@@ -32,11 +32,13 @@ class Reservations:
         self._running = [job for job in snapshot.jobs if job.blocks]
         self._waiting = [job for job in snapshot.jobs if not job.blocks]
         self._heads: dict[str, Job] = {}  # Each tenant's first waiting job, of those that could ever start.
-        for job in sorted(self._waiting, key=lambda job: (-job.priority, queued_at_s(job))):
+        self._waiting.sort(key=lambda job: (-job.priority, queued_at_s(job)))
+        for job in self._waiting:
             if job.tenant not in self._heads and self._could_ever_start(job):
                 self._heads[job.tenant] = job
-        self._yielding = Yielding(snapshot, eligible, order, self._heads)
-        self._overdue = [job for job in self._heads.values() if self._waited_s(job) >= RESERVE_AFTER_S]
+        firsts = [*self._heads.values(), *filter(None, map(self._next_user_in_line, self._heads.values()))]
+        self._yielding = Yielding(snapshot, eligible, order, firsts)
+        self._overdue = [job for job in firsts if self._waited_s(job) >= RESERVE_AFTER_S]
         self._holding_back = [large for large in self._overdue if self._holds_back(large)]
         self._requests: dict[str, SizeRequest | None] = {}  # Each pass over the jobs asks again.
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
@@ -58,7 +60,7 @@ class Reservations:
             for large in (() if job.can_stop else self._holding_back)
             if self._yielding.yields(job, large) and not self._ends_in_time(job, large)
         ]
-        if any(large is head for large in blocking):
+        if any(large.tenant == job.tenant for large in blocking):
             return None  # Its own tenant's job is waiting for the room, the guarantee included.
         reserved = job.id in self._reserved
         outranks = job is head and job.priority > self._lowest_priorities.get(job.tenant, math.inf)
@@ -70,11 +72,28 @@ class Reservations:
             guarantee_only=bool(blocking),
         )
 
+    def _next_user_in_line(self, head: Job) -> Job | None:
+        """A user whose ceiling paces a long queue must not keep the others from reserving all that time."""
+        if self._tenants[head.tenant].user_ceiling == Quota():
+            return None
+        wanted, held = Holdings(self._tenants), Holdings(self._tenants)
+        for job in self._snapshot.jobs:
+            if job.tenant == head.tenant and job is not head:
+                wanted.add(job, job.min_workers)
+                held.add(job, job.min_workers if job.blocks else 0)
+        if wanted.allowed_by_user(head) >= head.min_workers:
+            return None
+        peers = (job for job in self._waiting if (job.tenant, job.priority) == (head.tenant, head.priority))
+        others = (job for job in peers if job.user != head.user)
+        with_room = (job for job in others if held.allowed_by_user(job) >= job.min_workers)
+        return next(filter(self._could_ever_start, with_room), None)
+
     def _standing(self, job: Job, head: Job | None) -> tuple[Tier, tuple[str, ...]]:
         """The tier of a running job's minimum, and the jobs of which one must start if it is to stop."""
         if self._order.has_had_its_turn(job):
             # In a later tier than its tenant's reserved job, it would be stopped for a lower priority.
-            outranks = head and job.priority > head.priority and head.id in self._reserved
+            own = (large for large in self._overdue if large.tenant == job.tenant)
+            outranks = any(job.priority > large.priority and large.id in self._reserved for large in own)
             return Tier.RESERVED if outranks else Tier.START, ()
         overdue = tuple(large.id for large in self._overdue if self._yielding.stops(job, large))
         if head and head.priority > job.priority:

@@ -1,6 +1,6 @@
 """Which jobs must make way for a job that has waited too long."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
@@ -10,10 +10,10 @@ from shoal.schedulers.snapshot import Job, Snapshot
 
 
 class Yielding:
-    """`heads` is each tenant's first waiting job. In every method, `head` is one of those."""
+    """`heads` are the waiting jobs that may reserve, in order. In every method, `head` is one of those."""
 
     def __init__(
-        self, snapshot: Snapshot, eligible: EligibleNodes, order: QueueOrder, heads: Mapping[str, Job]
+        self, snapshot: Snapshot, eligible: EligibleNodes, order: QueueOrder, heads: Sequence[Job]
     ) -> None:
         self._jobs, self._eligible, self._order, self._heads = snapshot.jobs, eligible, order, heads
         self._tenants, capacity = snapshot.tenants_by_id, snapshot.capacity
@@ -63,18 +63,18 @@ class Yielding:
 
     @cached_property
     def _at_tenants_ceiling(self) -> set[str]:
-        return {job.id for job in self._heads.values() if self._kept.allowed_by_tenant(job) < job.min_workers}
+        return {job.id for job in self._heads if self._kept.allowed_by_tenant(job) < job.min_workers}
 
     @cached_property
     def _at_users_ceiling(self) -> set[str]:
-        return {job.id for job in self._heads.values() if self._kept.allowed_by_user(job) < job.min_workers}
+        return {job.id for job in self._heads if self._kept.allowed_by_user(job) < job.min_workers}
 
     @cached_property
     def _kept(self) -> Holdings:
         """The minimums of the running jobs that would not stop for their own tenant's head."""
-        kept = Holdings(self._tenants)
+        kept, firsts = Holdings(self._tenants), {head.tenant: head for head in reversed(self._heads)}
         for job in self._jobs:
-            if job.blocks and (head := self._heads.get(job.tenant)) and job.priority >= head.priority:
+            if job.blocks and (head := firsts.get(job.tenant)) and job.priority >= head.priority:
                 behind = self._sizes[job.id] < self._sizes[head.id] and queued_at_s(job) > queued_at_s(head)
                 if not ((job.can_stop and behind) or self._order.has_had_its_turn(job)):
                     kept.add(job, job.min_workers)

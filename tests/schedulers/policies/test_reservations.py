@@ -133,3 +133,13 @@ def test_a_higher_priority_that_cannot_start_does_not_hand_a_running_jobs_room_t
 
     assert started(Quota(cpus=2)) == ["first", "low-0", "low-1"]
     assert "second" in started(Quota())
+
+
+def test_a_users_queue_at_their_ceiling_does_not_keep_another_user_from_reserving():
+    size = {"min_workers": 2, "max_workers": 2}
+    running = Job("running", user="ann", blocks=holding({"n0": 2}), **size)
+    queued, large = Job("queued", user="ann", **size), Job("large", user="bo", submitted_at_s=1, **size)
+    small = Job("small", "other", submitted_at_s=2, blocks=holding({"n1": 1}))
+    tenants = (Tenant("default", user_ceiling=Quota(cpus=2)),)
+    plan = decide([running, queued, large, small], now_s=LATE_S, tenants=tenants)
+    assert sizes(plan) == {"running": 2, "queued": 0, "large": 2, "small": 0}
