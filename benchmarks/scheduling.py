@@ -61,6 +61,7 @@ PHILLY_RULES: dict[str, dict[str, bool]] = {
     "`--time-limits`": {"time_limits": True},
     "`--resumable`": {"resumable": True},
     "nothing declared, no guarantees": {"guarantees": False},
+    "`--resumable`, no guarantees": {"resumable": True, "guarantees": False},
 }
 FIGURES = ["mean / p99 / makespan (s)", "ρ < 2", "resizes a job"]
 
@@ -165,10 +166,10 @@ def week(data: Path) -> Rows:
 
 
 def days(data: Path) -> Rows:
-    """Mean completion times as a share of `drf`'s, on every tenth day."""
+    """Mean completion times as a share of `drf`'s, on every fifth day. The days before these have few jobs."""
     trace = read_workload(data / "philly" / "philly.csv")
     rows, shares = [["day", "jobs", "`drf` (s)", *PHILLY_RULES]], []
-    for day in range(5, 100, 10):
+    for day in range(25, 100, 5):
         jobs = within_days(trace, day, day + 1)
         drf_s = on_philly(jobs, "drf")[0].mean_jct_s
         shares.append([on_philly(jobs, "shoal", **r)[0].mean_jct_s / drf_s for r in PHILLY_RULES.values()])

@@ -48,7 +48,8 @@ class QueueOrder:
 
     def has_had_its_turn(self, job: Job) -> bool:
         """Whether a running job is resumable, and has run for long enough to be worth stopping."""
-        if not job.resumable:
+        # One that is still owed time would take its room back at once.
+        if not job.resumable or queued_at_s(job) <= self._now_s:
             return False
         least_s = max(MIN_RUN_S, MIN_RUN_RESTARTS * job.costs.restart_s)
         return self._now_s - job.blocks[0].started_at_s >= least_s

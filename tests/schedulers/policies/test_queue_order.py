@@ -98,6 +98,16 @@ def test_a_resumable_job_runs_for_long_enough_to_pay_for_its_restart():
         assert started([running, new], now_s=9 * HOUR_S) == [winner]
 
 
+def test_a_resumable_job_that_has_waited_long_runs_until_it_has_had_its_part_of_the_time():
+    def winner(ran_s):
+        now_s = 100 * HOUR_S + ran_s
+        old = rigid("old", resumable=True, ran_s=ran_s, blocks=holding({"n0": 1}, started_at_s=100 * HOUR_S))
+        return started([old, rigid("new", resumable=True, submitted_at_s=now_s)], now_s=now_s)
+
+    assert winner(4 * HOUR_S) == ["old"]
+    assert winner(5 * HOUR_S) == ["new"]
+
+
 def test_a_stopped_job_gets_its_turn_among_a_stream_of_new_ones():
     def winner(now_s):
         new = rigid("new", resumable=True, submitted_at_s=now_s)
