@@ -7,15 +7,13 @@ done much later (see `_holds_back`), and even then one starts if it will end bef
 """
 
 import math
-from collections import defaultdict
 from functools import cached_property
 
 from shoal.schedulers.allocation.capacity import EligibleNodes
 from shoal.schedulers.allocation.fair_share import SizeRequest, Tier
-from shoal.schedulers.allocation.holdings import Holdings
+from shoal.schedulers.policies.heads import Heads
 from shoal.schedulers.policies.queue_order import QueueOrder, queued_at_s
 from shoal.schedulers.policies.yielding import Yielding
-from shoal.schedulers.resources import Quota, Resources
 from shoal.schedulers.snapshot import Job, Snapshot
 
 RESERVE_AFTER_S = 600.0
@@ -27,18 +25,11 @@ class Reservations:
 
     def __init__(self, snapshot: Snapshot, eligible: EligibleNodes, order: QueueOrder) -> None:
         self._snapshot, self._eligible, self._order = snapshot, eligible, order
-        self._tenants, self._capacity = snapshot.tenants_by_id, snapshot.capacity
-        self._nothing_held = Holdings(self._tenants)
         self._running = [job for job in snapshot.jobs if job.blocks]
         self._waiting = [job for job in snapshot.jobs if not job.blocks]
-        self._heads: dict[str, Job] = {}  # Each tenant's first waiting job, of those that could ever start.
-        self._waiting.sort(key=lambda job: (-job.priority, queued_at_s(job)))
-        for job in self._waiting:
-            if job.tenant not in self._heads and self._could_ever_start(job):
-                self._heads[job.tenant] = job
-        firsts = [*self._heads.values(), *filter(None, map(self._next_user_in_line, self._heads.values()))]
-        self._yielding = Yielding(snapshot, eligible, order, firsts)
-        self._overdue = [job for job in firsts if self._waited_s(job) >= RESERVE_AFTER_S]
+        self._heads = Heads(snapshot, eligible)
+        self._yielding = Yielding(snapshot, eligible, order, self._heads.all)
+        self._overdue = [job for job in self._heads.all if self._waited_s(job) >= RESERVE_AFTER_S]
         self._holding_back = [large for large in self._overdue if self._holds_back(large)]
         self._requests: dict[str, SizeRequest | None] = {}  # Each pass over the jobs asks again.
         self._waits_s: dict[str, float] = {}  # Caches `_expected_wait_s`.
@@ -50,7 +41,7 @@ class Reservations:
         return self._requests[job.id]
 
     def _request(self, job: Job) -> SizeRequest | None:
-        head, rank = self._heads.get(job.tenant), self._order.rank(job)
+        head, rank = self._heads.of_tenant.get(job.tenant), self._order.rank(job)
         if job.blocks:
             tier, yields_to = self._standing(job, head)
             return SizeRequest(tier, rank, job.min_workers, holds_up_guarantee=True, yields_to=yields_to)
@@ -71,22 +62,6 @@ class Reservations:
             holds_up_guarantee=reserved or outranks,
             guarantee_only=bool(blocking),
         )
-
-    def _next_user_in_line(self, head: Job) -> Job | None:
-        """A user whose ceiling paces a long queue must not keep the others from reserving all that time."""
-        if self._tenants[head.tenant].user_ceiling == Quota():
-            return None
-        wanted, held = Holdings(self._tenants), Holdings(self._tenants)
-        for job in self._snapshot.jobs:
-            if job.tenant == head.tenant and job is not head:
-                wanted.add(job, job.min_workers)
-                held.add(job, job.min_workers if job.blocks else 0)
-        if wanted.allowed_by_user(head) >= head.min_workers:
-            return None
-        peers = (job for job in self._waiting if (job.tenant, job.priority) == (head.tenant, head.priority))
-        others = (job for job in peers if job.user != head.user)
-        with_room = (job for job in others if held.allowed_by_user(job) >= job.min_workers)
-        return next(filter(self._could_ever_start, with_room), None)
 
     def _standing(self, job: Job, head: Job | None) -> tuple[Tier, tuple[str, ...]]:
         """The tier of a running job's minimum, and the jobs of which one must start if it is to stop."""
@@ -138,29 +113,6 @@ class Reservations:
     def _waited_s(self, job: Job) -> float:
         return self._snapshot.now_s - queued_at_s(job)
 
-    def _could_ever_start(self, job: Job) -> bool:
-        """Whether the job fits within its ceilings, the nodes, and what others' guarantees leave over."""
-        rest = self._capacity
-        for tenant, owed in self._owed.items():
-            if tenant != job.tenant:
-                rest = rest.plus(owed, -1)
-        own = self._tenants[job.tenant].guarantee
-        assured = own.left(Resources()).fits(job.worker) if own.covers(job.worker) else 0
-        room = max(assured, rest.fits(job.worker))
-        return min(self._nothing_held.allowed(job), self._eligible.total(job), room) >= job.min_workers
-
-    @cached_property
-    def _owed(self) -> dict[str, Resources]:
-        """By tenant, as much of its guarantee as its jobs could use."""
-        owed: dict[str, Resources] = defaultdict(Resources)
-        for job in self._snapshot.jobs:
-            guarantee = self._tenants[job.tenant].guarantee
-            if guarantee.covers(job.worker):
-                count = min(job.most_workers, guarantee.left(owed[job.tenant]).fits(job.worker))
-                if count >= job.min_workers:
-                    owed[job.tenant] = owed[job.tenant].plus(job.worker, count)
-        return owed
-
     def _ends_in_time(self, job: Job, large: Job) -> bool:
         if (left_s := self._order.left_s(job)) is None:
             return False
@@ -170,7 +122,7 @@ class Reservations:
 
     def _expected_wait_s(self, large: Job) -> float:
         """How long until enough jobs have ended for the overdue one to fit; 0 if that is unknown."""
-        free, ends = self._capacity, []
+        free, ends = self._snapshot.capacity, []
         for job in self._running:
             if not (self._order.has_had_its_turn(job) or self._yielding.stops(job, large)):
                 free = free.plus(job.worker, -job.min_workers)
