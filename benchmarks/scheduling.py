@@ -166,7 +166,7 @@ def week(data: Path) -> Rows:
 
 
 def days(data: Path) -> Rows:
-    """Mean completion times as a share of `drf`'s, on every fifth day. The days before these have few jobs."""
+    """Mean completion times as a share of `drf`'s, on every fifth day. Earlier days have few jobs."""
     trace = read_workload(data / "philly" / "philly.csv")
     rows, shares = [["day", "jobs", "`drf` (s)", *PHILLY_RULES]], []
     for day in range(25, 100, 5):

@@ -9,7 +9,9 @@ def known_left_s(job: Job, by_progress_s: float | None) -> float | None:
     # A job that has outlasted its earlier runs is not like them, and may go on for any time.
     if left_s is None and job.earlier_run_s is not None and job.earlier_run_s > job.ran_s:
         left_s = job.earlier_run_s - job.ran_s
-    if job.time_limit_s is None:
-        return left_s
-    allowed_s = max(job.time_limit_s - job.ran_s, 0.0)
-    return allowed_s if left_s is None else min(left_s, allowed_s)
+    return min((time_s for time_s in (left_s, allowed_s(job)) if time_s is not None), default=None)
+
+
+def allowed_s(job: Job) -> float | None:
+    """The time that its limit leaves it."""
+    return None if job.time_limit_s is None else max(job.time_limit_s - job.ran_s, 0.0)

@@ -11,7 +11,7 @@ from shoal.schedulers.snapshot import Job, Snapshot
 
 
 class Heads:
-    """`of_tenant` has each tenant's first waiting job that could ever start. `all` may add a second user's."""
+    """`of_tenant` has each tenant's first waiting job that could ever start. `all` may add other users'."""
 
     def __init__(self, snapshot: Snapshot, eligible: EligibleNodes) -> None:
         self._snapshot, self._eligible = snapshot, eligible

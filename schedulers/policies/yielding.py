@@ -20,7 +20,7 @@ class Yielding:
         self._sizes = {job.id: job.min_workers * job.worker.dominant_share(capacity) for job in snapshot.jobs}
 
     def yields(self, job: Job, head: Job) -> bool:
-        return queued_at_s(job) > queued_at_s(head) and self.would_pass(job, head)
+        return _is_younger(job, head) and self.would_pass(job, head)
 
     def stops(self, job: Job, head: Job) -> bool:
         """Whether a running job gives up its minimum as soon as that lets the head start."""
@@ -75,7 +75,11 @@ class Yielding:
         kept, firsts = Holdings(self._tenants), {head.tenant: head for head in reversed(self._heads)}
         for job in self._jobs:
             if job.blocks and (head := firsts.get(job.tenant)) and job.priority >= head.priority:
-                behind = self._sizes[job.id] < self._sizes[head.id] and queued_at_s(job) > queued_at_s(head)
+                behind = self._sizes[job.id] < self._sizes[head.id] and _is_younger(job, head)
                 if not ((job.can_stop and behind) or self._order.has_had_its_turn(job)):
                     kept.add(job, job.min_workers)
         return kept
+
+
+def _is_younger(job: Job, head: Job) -> bool:
+    return job.submitted_at_s > head.submitted_at_s and queued_at_s(job) > queued_at_s(head)

@@ -77,13 +77,22 @@ def test_a_resumable_job_is_stopped_for_one_that_has_had_far_less():
         new = rigid("new", submitted_at_s=running.ran_s, **waiting)
         return started([running, new], now_s=running.ran_s)
 
-    long = resumable(2 * HOUR_S, since_s=HOUR_S)
+    long = resumable(8 * HOUR_S, since_s=HOUR_S)
     assert winner(long, resumable=True) == ["new"]
     assert winner(long, time_limit_s=600) == ["new"]
-    assert winner(long, resumable=True, ran_s=1.1 * HOUR_S) == ["running"]
+    assert winner(long, resumable=True, ran_s=4.1 * HOUR_S) == ["running"]
     assert winner(long) == ["running"]
     assert winner(replace(long, resumable=False), resumable=True) == ["running"]
-    assert winner(replace(long, time_limit_s=2 * HOUR_S + 60), resumable=True) == ["running"]
+    assert winner(replace(long, time_limit_s=8 * HOUR_S + 60), resumable=True) == ["running"]
+
+
+def test_a_sweep_of_like_resumable_jobs_runs_in_order_and_does_not_take_turns():
+    later = rigid("later", resumable=True, submitted_at_s=1)
+    assert started([resumable(3 * HOUR_S, since_s=3 * HOUR_S), later], now_s=3 * HOUR_S) == ["running"]
+    assert started([rigid("stopped", resumable=True, ran_s=HOUR_S), later], now_s=2) == ["stopped"]
+    known = {"earlier_run_s": 9 * HOUR_S}
+    running = resumable(5 * HOUR_S, since_s=5 * HOUR_S, **known)
+    assert started([running, replace(later, **known)], now_s=5 * HOUR_S) == ["running"]
 
 
 def test_a_resumable_job_runs_for_long_enough_to_pay_for_its_restart():
@@ -111,7 +120,7 @@ def test_a_resumable_job_that_has_waited_long_runs_until_it_has_had_its_part_of_
 def test_a_stopped_job_gets_its_turn_among_a_stream_of_new_ones():
     def winner(now_s):
         new = rigid("new", resumable=True, submitted_at_s=now_s)
-        return started([rigid("old", resumable=True, ran_s=2 * HOUR_S), new], now_s=now_s)
+        return started([rigid("old", resumable=True, ran_s=4 * HOUR_S), new], now_s=now_s)
 
-    assert winner(50 * HOUR_S) == ["new"]
-    assert winner(51 * HOUR_S) == ["old"]
+    assert winner(100 * HOUR_S) == ["new"]
+    assert winner(101 * HOUR_S) == ["old"]

@@ -22,7 +22,11 @@ def busy_hours(seed):
     rng = random.Random(seed)
     return [
         rigid(
-            f"j{i}", i * 40, rng.choice([50, 500, 2000, 9000]), rng.choice([1, 1, 1, 2, 4]), rng.choice("aab")
+            f"j{i}",
+            i * 40,
+            rng.choice([50, 500, 2000, 20_000]),
+            rng.choice([1, 1, 1, 2, 4]),
+            rng.choice("aab"),
         )
         for i in range(50)
     ]
