@@ -86,6 +86,8 @@ def test_the_metrics_token_opens_nothing_else_and_needs_no_database(api, service
 
 
 def test_the_dashboard_and_the_docs_name_only_series_and_labels_that_are_exported(api, service):
+    pools = [{"name": "spot", "cpus": 8, "max_nodes": 1, "labels": {"pool": "spot"}}]
+    api.patch("/v1/cluster", json={"pools": pools}).raise_for_status()  # Some series need one.
     start_job(service)
     api.get("/v1/jobs")
     exported = defaultdict(lambda: {"job", "instance"})  # Prometheus adds these.
