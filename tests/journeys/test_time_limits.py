@@ -96,7 +96,8 @@ def test_a_stopped_job_goes_on_from_its_files_on_another_node_and_after_a_pause(
         assert points == [(step, step) for step in steps]
     kinds = [event.kind for event in run.events() if event.kind in ("stopping", "resumed", "retry")]
     assert kinds == 2 * ["stopping", "resumed"]
-    assert not run.events("warning")
+    [ended_early] = run.events("warning")  # The cue's doing. Neither stop is warned of.
+    assert f"at step {job.samples:,} of 1,000,000" in ended_early.message
 
 
 def test_a_resumable_job_that_saves_nothing_is_warned(client, policy):
