@@ -56,11 +56,13 @@ def test_a_release_trains_through_an_upgrade(postgres_server, tmp_path):
         [trained] = job.client.jobs(name="helm-test")
         assert trained.metrics["accuracy"] > 0.5
 
-        # This node claims GPUs that it does not have.
+        # This node claims GPUs that it does not have, and only KubeRay itself would start the autoscaler.
         namespace.start_ray_group("gpu")
         wait_until(lambda: job.client.cluster().capacity.gpus)
         status, output = new.execute("shoal", "doctor", "--json")
         findings = {each["check"]: each for each in json.loads(output)}
-        assert findings.keys() == {"database", "storage", "ray", "nodes", "gpus"}
-        assert (status, [name for name, each in findings.items() if not each["ok"]]) == (1, ["gpus"]), output
+        assert findings.keys() == {"database", "storage", "ray", "nodes", "autoscaler", "gpus"}
+        faults = [name for name, each in findings.items() if not each["ok"]]
+        assert (status, faults) == (1, ["autoscaler", "gpus"]), output
+        assert "has never run here" in findings["autoscaler"]["detail"]
         assert "of the 64 on node" in findings["gpus"]["detail"]
