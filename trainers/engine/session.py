@@ -27,6 +27,7 @@ from shoal.trainers.engine.evaluation.evaluator import Evaluator
 from shoal.trainers.engine.evaluation.scores import Scorer
 from shoal.trainers.engine.evaluation.sharing import gather
 from shoal.trainers.engine.script import LoopEvent, MicroBatch
+from shoal.trainers.engine.shutdown import wait_for_gloo_threads
 from shoal.trainers.engine.standalone import StandaloneCoordinator
 from shoal.trainers.seeds import Purpose, Seeds
 from shoal.trainers.sharding.replica import WHOLE, Replica
@@ -212,6 +213,8 @@ class Session:
         if self._events:
             raise RuntimeError("loop.epochs() can be gone through only once")
         self._events = self._worker.run()
+        atexit.unregister(wait_for_gloo_threads)  # Once is enough, however many loops a process runs.
+        atexit.register(wait_for_gloo_threads)
         if watchdog := self._worker.watchdog:
             watchdog.catch_sigterm()
             atexit.register(self._leave_early)
