@@ -28,7 +28,8 @@ def service(app, tmp_path, monkeypatch):
         return app
 
     monkeypatch.setattr("shoal.api.server.create_app", shared_app)
-    monkeypatch.setattr("shoal.client.client._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.resources.jobs._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.resources.searches._POLL_S", 0.02)
     with scripted_service(tmp_path) as service, served(service) as url:
         monkeypatch.setenv("SHOAL_URL", url)
         monkeypatch.setenv("SHOAL_TOKEN", service.admin_token)

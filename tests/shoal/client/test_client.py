@@ -17,7 +17,8 @@ from tests.support.served import served, start_job, store_output
 
 @pytest.fixture
 def service(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.client.client._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.resources.jobs._POLL_S", 0.01)
+    monkeypatch.setattr("shoal.client.resources.searches._POLL_S", 0.02)
     monkeypatch.setattr("shoal.client.retries._PAUSE_S", 0.01)
     with scripted_service(tmp_path) as service:
         yield service

@@ -1,0 +1,47 @@
+"""The tables. Times are seconds since the Unix epoch. A change here needs a migration.
+
+A few columns keep a name from the first release, which is given where it differs from the attribute's.
+"""
+
+from shoal.service.db.tables.artifacts import Checkpoint, Model, ModelMetric, ModelShare, Upload
+from shoal.service.db.tables.base import Base
+from shoal.service.db.tables.cluster import Cluster, Node, Tenant
+from shoal.service.db.tables.history import Event, JobRecord, LogLine, MetricPoint
+from shoal.service.db.tables.identity import AuditEntry, Member, Secret, SignIn, Token, User
+from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
+from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
+from shoal.service.db.tables.searches import Search, Trial
+
+__all__ = [
+    "Assignment",
+    "Attempt",
+    "AuditEntry",
+    "Base",
+    "Block",
+    "Checkpoint",
+    "Cluster",
+    "Event",
+    "Job",
+    "JobLabel",
+    "JobRecord",
+    "LogLine",
+    "Member",
+    "MetricPoint",
+    "Model",
+    "ModelMetric",
+    "ModelShare",
+    "Node",
+    "Phase",
+    "Search",
+    "Secret",
+    "SignIn",
+    "StepTiming",
+    "Submitted",
+    "Tenant",
+    "Token",
+    "Trial",
+    "Upload",
+    "Usage",
+    "User",
+    "Wanted",
+]

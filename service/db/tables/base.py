@@ -1,0 +1,24 @@
+"""What the tables have in common."""
+
+from typing import Any, ClassVar
+
+from sqlalchemy import BigInteger, Double, MetaData
+from sqlalchemy.orm import DeclarativeBase
+
+from shoal.service.db.columns import SafeText
+
+# Without this, SQLite gives the id of a deleted row to the next one.
+NEW_IDS = {"sqlite_autoincrement": True}
+
+
+class Base(DeclarativeBase):
+    # Constraints need names that a later migration can alter them by.
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: SafeText, int: BigInteger, float: Double}

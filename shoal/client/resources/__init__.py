@@ -1,0 +1,1 @@
+"""The methods of `Client`, in a module for each resource. `client.py` lists them."""
