@@ -52,4 +52,4 @@ $(INSTALLED): pyproject.toml constraints.txt
 # Records what is installed. torch chooses its own CUDA libraries, which differ by platform.
 constraints:
 	echo '# The tested versions, written by `make constraints`.' > constraints.txt
-	$(BIN)/pip freeze --exclude-editable | grep -Ev '^(cuda-|nvidia-|triton=)' >> constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -Ev '^(cuda-|nvidia-(cu|n)|triton=)' >> constraints.txt
