@@ -6,8 +6,8 @@ from pydantic import Field
 
 from shoal.search_spec import SearchSpec, Settings, TrialCount, WorkerHours
 from shoal.spec import Priority
-from shoal.spec_fields import Seconds, Section
-from shoal.wire import Job, JobState, Reply
+from shoal.spec_fields import Seconds
+from shoal.wire import Job, JobState, NamingPatch, Reply
 
 
 class Trial(Job):
@@ -58,8 +58,8 @@ class Search(SearchSummary):
         )
 
 
-class SearchPatch(Section):
-    """A priority, or new totals. Only what is given changes; null lifts any budget but `trials`."""
+class SearchPatch(NamingPatch):
+    """A name, labels, a priority or new totals. A null lifts any budget but `trials`."""
 
     trials: TrialCount | None = None
     worker_hours: WorkerHours | None = None

@@ -21,6 +21,7 @@ MAX_PRIORITY = 10**6
 _LEAST_PART_OF_A_GPU = 0.01
 FIXED_SIZE_ADVICE = "set `elastic: false` in the spec, or leave `--elastic` out of `shoal run`"
 """For messages. A job does not record whether it came from a file or from `shoal run`."""
+MAX_LABELS = 50
 SITE_LABEL = "shoal/site"
 """The label by which a node says which site's data it holds."""
 
@@ -72,6 +73,7 @@ GpuCount = Annotated[
 OutputPath = Annotated[Label, AfterValidator(_names_an_output)]
 Variable = Annotated[Label, AfterValidator(_names_a_variable)]
 LabelName = Annotated[Label, AfterValidator(_names_a_label)]
+LabelValue = Annotated[str, Field(max_length=200)]
 
 
 class Workers(Section):
@@ -272,8 +274,8 @@ class JobSpec(Section):
         description="Folders and files of the working folder that are kept besides `./output`.",
         exclude_if=lambda outputs: not outputs,
     )
-    labels: dict[LabelName, Annotated[str, Field(max_length=200)]] = Field(
-        {}, max_length=50, description="Tags by which the job can be found again."
+    labels: dict[LabelName, LabelValue] = Field(
+        {}, max_length=MAX_LABELS, description="Tags by which the job can be found again."
     )
     start_from: StartFrom | None = None
     after: list[Label] = Field(

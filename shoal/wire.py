@@ -8,8 +8,8 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
-from shoal.spec import MAX_PRIORITY, JobSpec
-from shoal.spec_fields import Section
+from shoal.spec import MAX_LABELS, MAX_PRIORITY, JobSpec, LabelName, LabelValue
+from shoal.spec_fields import Label, Section
 
 MAX_PAGE = 10_000
 
@@ -152,7 +152,21 @@ class WorkerRange(Section):
     )
 
 
-class JobPatch(Section):
+class NamingPatch(Section):
+    """What a job or search is known by, which can be changed after it has ended too."""
+
+    name: Label | None = None
+    labels: dict[LabelName, LabelValue | None] = Field(
+        {}, max_length=2 * MAX_LABELS, description="A null removes a label. Those that are not listed stay."
+    )
+
+    @property
+    def only_renames(self) -> bool:
+        """Whether it gives a name or labels, and nothing else."""
+        return bool(self.model_fields_set) and self.model_fields_set <= NamingPatch.model_fields.keys()
+
+
+class JobPatch(NamingPatch):
     """The fields of a job that can be changed after it is submitted."""
 
     workers: WorkerRange | None = None

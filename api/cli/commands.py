@@ -13,7 +13,7 @@ import typer
 from shoal import __version__
 from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
-from shoal.api.cli.remote import access, admin, jobs, models, searches, secrets, submitting
+from shoal.api.cli.remote import access, admin, jobs, models, naming, searches, secrets, submitting
 from shoal.errors import ShoalError
 from shoal.light_client import NeedsFullInstall, explaining_missing_packages
 
@@ -64,6 +64,8 @@ for command in (
     jobs.resume,
     jobs.scale,
     jobs.priority,
+    naming.rename,
+    naming.label,
     jobs.download,
     jobs.pin,
     admin.usage,

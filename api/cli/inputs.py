@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.client import Client
 from shoal.document import Document
 from shoal.errors import Invalid
 from shoal.specfile import Model, validate
@@ -12,8 +13,22 @@ from shoal.text import decode
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+JobOrSearchId = Annotated[str, typer.Argument(metavar="JOB", help="The id of a job, or of a search.")]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10**9, help="At most this many.")]
 OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+OnlyOwner = Annotated[str | None, typer.Option(metavar="USER", help="Only those that this user submitted.")]
+OnlyMine = Annotated[bool, typer.Option("--mine", help="Only those that you submitted.")]
+
+
+def is_search(job_or_search: str) -> bool:
+    return job_or_search.startswith("s")  # A job's id starts with j.
+
+
+def chosen_owner(client: Client, owner: str | None, mine: bool) -> str | None:
+    """The user whom `--owner` or `--mine` names."""
+    if mine and owner is not None:
+        raise Invalid("give either --mine or --owner")
+    return client.whoami().name if mine else owner
 
 
 def validated(model: type[Model], /, **fields: Any) -> Model:

@@ -19,7 +19,7 @@ from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, Submitted, find_job, find_submitted, sha256
-from shoal.service.jobs import admission, earlier_runs, priorities, spec_warnings, submission
+from shoal.service.jobs import admission, earlier_runs, naming, priorities, spec_warnings, submission
 from shoal.spec import JobSpec, Workers
 from shoal.wire import JobState
 
@@ -53,12 +53,13 @@ def list_jobs(
     tenant: str | None = None,
     states: Sequence[JobState] = (),
     name: str | None = None,
+    owner: str | None = None,
     labels: Sequence[str] = (),
     cursor: str | None = None,
     limit: int = 100,
 ) -> wire.Page[wire.Job]:
     """Jobs, newest first."""
-    query = filter_by_given(select(tables.Job), tenant=tenant, name=name)
+    query = filter_by_given(select(tables.Job), tenant=tenant, name=name, owner=owner)
     query = query.where(caller.sees(tables.Job.tenant), *map(labelled, labels))
     if states:
         query = query.where(tables.Job.state.in_(states))
@@ -102,9 +103,11 @@ def resume(context: Context, caller: Caller, job_id: str) -> wire.Job:
 
 
 def patch(context: Context, caller: Caller, job_id: str, change: wire.JobPatch) -> wire.Job:
-    """Changes a job's bounds or priority."""
+    """Changes a job's name, labels, bounds or priority."""
     with changing(context, caller, tables.Job, job_id) as (session, job):
-        require_open(job, "changed")
+        if not change.only_renames:
+            require_open(job, "changed")
+        naming.apply(session, caller, job, change)
         if change.workers and (workers := _scaled(job.spec, change.workers)) != job.spec.workers:
             job.spec = admission.Checker(session).admit(caller, _revised(job.spec, workers=workers))
             earlier_runs.refresh(session, job.fingerprint, [job])

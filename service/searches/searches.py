@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -23,7 +23,7 @@ from shoal.service.db.paging import filter_by_given, paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller, find_submitted, sha256
-from shoal.service.jobs import admission, chains, jobs, priorities, starting_weights, submission
+from shoal.service.jobs import admission, chains, jobs, naming, priorities, starting_weights, submission
 from shoal.service.searches import ranking, results, space, status, trials
 from shoal.wire import JobPatch, JobState, Page
 
@@ -61,12 +61,13 @@ def list_searches(
     *,
     tenant: str | None = None,
     states: Sequence[JobState] = (),
+    owner: str | None = None,
     cursor: str | None = None,
     limit: int = 100,
 ) -> Page[wire.SearchSummary]:
     """Searches, newest first."""
     table = tables.Search
-    query = filter_by_given(select(table), tenant=tenant).where(caller.sees(table.tenant))
+    query = filter_by_given(select(table), tenant=tenant, owner=owner).where(caller.sees(table.tenant))
     if states:
         query = query.where(table.state.in_(states))
     with context.database.read() as session:
@@ -100,36 +101,49 @@ def resume(context: Context, caller: Caller, search_id: str) -> wire.Search:
 
 
 def extend(context: Context, caller: Caller, search_id: str, change: wire.SearchPatch) -> wire.Search:
-    """Changes a search's budgets. One that has succeeded goes on, if they now allow it."""
-    budgets = change.model_dump(
-        exclude_unset=True, exclude={"priority", *([] if change.trials else ["trials"])}
-    )
+    """Changes a search's name, labels, priority or budgets."""
     with jobs.changing(context, caller, tables.Search, search_id) as (session, search):
-        if search.state != JobState.SUCCEEDED:
-            jobs.require_open(search, "extended")
-        try:
-            goal = Search.model_validate(search.spec.search.model_dump() | budgets)
-        except ValidationError as error:
-            raise Invalid(f"search: {error.errors()[0]['ctx']['error']}.") from None
-        space.check_trial_count(goal)
-        if goal.trial_count < search.made:
-            raise Invalid(f"trials: search {search.id} has made {goal.setting_of(search.made)} already.")
-        if goal != search.spec.search:
-            if search.state.final or goal.trial_count > search.spec.search.trial_count:
-                _check_priority_of_more_trials(session, caller, search, change.priority)
-            search.spec = search.spec.model_copy(update={"search": goal})
-            search.ending = status.spent_budget(search, time.time())
-            if search.state.final:
-                _reopen(search)
-            audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
+        naming.apply(session, caller, search, change)
+        if not change.only_renames:
+            _set_budgets(session, caller, search, change)
         reprioritised = (
             set() if change.priority is None else _set_priority(session, caller, search, change.priority)
         )
-    # The reconciler locks jobs before searches, so each trial is changed in a transaction of its own.
-    for job_id in reprioritised:
-        with suppress(Conflict):  # It has ended meanwhile.
-            jobs.patch(context, caller, job_id, JobPatch(priority=change.priority))
+        of_search = select(tables.Trial.job_id).filter_by(search_id=search.id)
+        relabelled = session.scalars(of_search).all() if change.labels else []
+    _patch_trials(context, caller, reprioritised, JobPatch(priority=change.priority))
+    _patch_trials(context, caller, relabelled, JobPatch(labels=change.labels))
     return get(context, caller, search_id)
+
+
+def _patch_trials(context: Context, caller: Caller, job_ids: Iterable[str], change: JobPatch) -> None:
+    # The reconciler locks jobs before searches, so each trial is changed in a transaction of its own.
+    for job_id in job_ids:
+        with suppress(Conflict):  # It has ended meanwhile.
+            jobs.patch(context, caller, job_id, change)
+
+
+def _set_budgets(session: Session, caller: Caller, search: tables.Search, change: wire.SearchPatch) -> None:
+    """A search that has succeeded goes on, if its budgets now allow it."""
+    given = {"worker_hours", "time_s", "target", *(["trials"] if change.trials else [])}
+    budgets = change.model_dump(exclude_unset=True, include=given)
+    if search.state != JobState.SUCCEEDED:
+        jobs.require_open(search, "extended")
+    try:
+        goal = Search.model_validate(search.spec.search.model_dump() | budgets)
+    except ValidationError as error:
+        raise Invalid(f"search: {error.errors()[0]['ctx']['error']}.") from None
+    space.check_trial_count(goal)
+    if goal.trial_count < search.made:
+        raise Invalid(f"trials: search {search.id} has made {goal.setting_of(search.made)} already.")
+    if goal != search.spec.search:
+        if search.state.final or goal.trial_count > search.spec.search.trial_count:
+            _check_priority_of_more_trials(session, caller, search, change.priority)
+        search.spec = search.spec.model_copy(update={"search": goal})
+        search.ending = status.spent_budget(search, time.time())
+        if search.state.final:
+            _reopen(search)
+        audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
 
 
 def _check_priority_of_more_trials(

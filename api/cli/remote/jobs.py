@@ -8,7 +8,17 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from shoal.api.cli import views
-from shoal.api.cli.inputs import AsJson, JobId, Limit, OnlyTenant
+from shoal.api.cli.inputs import (
+    AsJson,
+    JobId,
+    JobOrSearchId,
+    Limit,
+    OnlyMine,
+    OnlyOwner,
+    OnlyTenant,
+    chosen_owner,
+    is_search,
+)
 from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, print_json, print_result, say
 from shoal.api.formats import format_log
 from shoal.client import Client
@@ -25,11 +35,15 @@ def ps(
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Only with this label; may be repeated.")
     ] = None,
+    owner: OnlyOwner = None,
+    mine: OnlyMine = False,
     limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    jobs = Client().jobs(tenant=tenant, states=state or (), name=name, labels=label or ())
+    client = Client()
+    owner = chosen_owner(client, owner, mine)
+    jobs = client.jobs(tenant=tenant, states=state or (), name=name, labels=label or (), owner=owner)
     found = list(islice(jobs, limit + 1))
     print_result(found[:limit], views.format_jobs(found[:limit]), as_json)
     if len(found) > limit:
@@ -159,7 +173,7 @@ def scale(
 
 
 def priority(
-    job_or_search: Annotated[str, typer.Argument(metavar="JOB", help="The id of a job, or of a search.")],
+    job_or_search: JobOrSearchId,
     value: Annotated[
         int,
         typer.Argument(
@@ -171,7 +185,7 @@ def priority(
     """Move a job or a search ahead of its tenant's other jobs, or behind them."""
     changed = (
         Client().extend_search(job_or_search, SearchPatch(priority=value))
-        if job_or_search.startswith("s")  # A job's id starts with j.
+        if is_search(job_or_search)
         else Client().update_job(job_or_search, JobPatch(priority=value))
     )
     print_result(changed, f"{changed.id} now has priority {changed.spec.priority}", as_json)

@@ -50,13 +50,14 @@ def list_jobs(
     tenant: str | None = None,
     state: States = None,
     name: str | None = None,
+    owner: str | None = None,
     label: Annotated[
         list[str] | None, Query(max_length=50, description="`NAME=VALUE` or `NAME`. All must hold.")
     ] = None,
 ) -> Page[Job]:
     """Jobs, newest first."""
     return jobs.list_jobs(
-        service, caller, tenant=tenant, states=state or (), name=name, labels=label or (), **page
+        service, caller, tenant=tenant, states=state or (), name=name, owner=owner, labels=label or (), **page
     )
 
 
@@ -68,7 +69,7 @@ def get_job(service: TheService, caller: Caller, job_id: str) -> Job:
 
 @router.patch("/{job_id}")
 def patch_job(service: TheService, caller: Caller, job_id: str, body: Body[JobPatch]) -> Job:
-    """Changes an unfinished job's size or priority, without stopping it."""
+    """Changes a job's name or labels, or an unfinished one's size or priority, without stopping it."""
     return jobs.patch(service, caller, job_id, body)
 
 

@@ -29,10 +29,15 @@ def submit_search(
 
 @router.get("")
 def list_searches(
-    service: TheService, caller: Caller, page: Paging, tenant: str | None = None, state: States = None
+    service: TheService,
+    caller: Caller,
+    page: Paging,
+    tenant: str | None = None,
+    state: States = None,
+    owner: str | None = None,
 ) -> Page[SearchSummary]:
     """Searches, newest first and without their trials."""
-    return searches.list_searches(service, caller, tenant=tenant, states=state or (), **page)
+    return searches.list_searches(service, caller, tenant=tenant, states=state or (), owner=owner, **page)
 
 
 @router.get("/{search_id}")
@@ -43,7 +48,7 @@ def get_search(service: TheService, caller: Caller, search_id: str) -> Search:
 
 @router.patch("/{search_id}")
 def extend_search(service: TheService, caller: Caller, search_id: str, body: Body[SearchPatch]) -> Search:
-    """Changes the budgets or the priority. A search that has already succeeded runs on."""
+    """Changes the name, labels, priority or budgets. With more budget, one that has succeeded runs on."""
     return searches.extend(service, caller, search_id, body)
 
 

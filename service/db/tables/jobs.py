@@ -54,6 +54,7 @@ class Job(Submitted):
         Index(None, "tenant", "number"),
         Index(None, "tenant", "state", "number"),
         Index(None, "name", "number"),
+        Index(None, "owner", "number"),
         Index(None, "history_expired", "finished_at"),
         Index(None, "fingerprint", "started_at"),
         NEW_IDS,

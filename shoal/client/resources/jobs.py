@@ -60,9 +60,10 @@ class Jobs(Connection):
         states: Sequence[str] = (),
         name: str | None = None,
         labels: Sequence[str] = (),
+        owner: str | None = None,
     ) -> Iterator[wire.Job]:
         """Jobs, newest first. A label is `NAME=VALUE` or `NAME`. Every list is fetched as it is read."""
-        url = route("jobs", tenant=tenant, state=states, name=name, label=labels)
+        url = route("jobs", tenant=tenant, state=states, name=name, label=labels, owner=owner)
         return self._api.items(wire.Job, url)
 
     def cancel(self, job_id: str) -> wire.Job:
@@ -78,7 +79,7 @@ class Jobs(Connection):
         return self._api.send(wire.Job, "POST", route("jobs", job_id, "resume"))
 
     def update_job(self, job_id: str, patch: wire.JobPatch) -> wire.Job:
-        """Changes a job's size or priority while it runs."""
+        """Changes a job's name or labels at any time, and its size or priority while it runs."""
         return self._api.send(wire.Job, "PATCH", route("jobs", job_id), patch)
 
     def events(self, job_id: str, *, after: int | None = None) -> Iterator[wire.Event]:

@@ -24,9 +24,11 @@ class Searches(Connection):
         """A search as it stands, with all its trials."""
         return self._api.get(Search, route("searches", search_id))
 
-    def searches(self, *, tenant: str | None = None, states: Sequence[str] = ()) -> Iterator[SearchSummary]:
+    def searches(
+        self, *, tenant: str | None = None, states: Sequence[str] = (), owner: str | None = None
+    ) -> Iterator[SearchSummary]:
         """Searches without their trials, newest first."""
-        return self._api.items(SearchSummary, route("searches", tenant=tenant, state=states))
+        return self._api.items(SearchSummary, route("searches", tenant=tenant, state=states, owner=owner))
 
     def follow_search(self, search_id: str) -> Iterator[Search]:
         """Yields the search once a second until it is over."""
@@ -49,7 +51,7 @@ class Searches(Connection):
         return self._api.send(Search, "POST", route("searches", search_id, "resume"))
 
     def extend_search(self, search_id: str, patch: SearchPatch) -> Search:
-        """Changes a search's budgets or priority. A search that has already succeeded runs on."""
+        """Changes the name, labels, priority or budgets. With more budget, one that has succeeded runs on."""
         return self._api.send(Search, "PATCH", route("searches", search_id), patch)
 
     def export_search(self, search_id: str) -> bytes:
