@@ -47,3 +47,8 @@ def time_shares(seconds: dict[str, float]) -> list[tuple[str, float]]:
     total = sum(seconds.values())
     shares = [(name.replace("_", " "), own / total) for name, own in seconds.items() if own]
     return sorted(shares, key=lambda share: -share[1])
+
+
+def pasted_secret(text: str) -> str:
+    """The newline after one line is no part of a secret. A file of several, such as a key, needs its last."""
+    return text if "\n" in text.strip() else text.strip()

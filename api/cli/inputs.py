@@ -9,7 +9,7 @@ from shoal.client import Client
 from shoal.document import Document
 from shoal.errors import Invalid
 from shoal.specfile import Model, validate
-from shoal.text import decode
+from shoal.text import decode, pasted_secret
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
@@ -44,5 +44,4 @@ def read_hidden(what: str) -> str:
         return str(typer.prompt(what, hide_input=True, err=True))
     if not (text := decode(sys.stdin.buffer.read(), "stdin")).strip():
         raise Invalid(f"stdin holds no {what.lower()}")
-    # The newline after one line is no part of it. A file of several, such as a key, needs its last.
-    return text if "\n" in text.strip() else text.strip()
+    return pasted_secret(text)

@@ -11,11 +11,26 @@ from starlette.exceptions import HTTPException
 from shoal.api.rest.inputs import refuse_nul
 from shoal.api.rest.problems import headers_for
 from shoal.api.web import assets, guards
-from shoal.api.web.pages import cluster, compare, job, jobs, models, searches, sign_in, submit
+from shoal.api.web.pages import (
+    audit,
+    cluster,
+    compare,
+    job,
+    jobs,
+    models,
+    naming,
+    searches,
+    sign_in,
+    submit,
+    tenants,
+    tokens,
+)
 from shoal.api.web.rendering import ROOT, redirect, render
 from shoal.errors import ShoalError, Unauthorized
 
-ROUTERS = [page.router for page in (sign_in, jobs, job, compare, searches, models, cluster, submit)]
+# `job` and `searches` come last, because their routes for actions would match those of other pages.
+_PAGES = sign_in, jobs, compare, models, cluster, submit, naming, tenants, tokens, audit, job, searches
+ROUTERS = [page.router for page in _PAGES]
 
 
 def mount(app: FastAPI) -> None:

@@ -83,6 +83,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals |= {
+    "ADMIN": Role.ADMIN,
     "MEMBER": Role.MEMBER,
     "url": url,
     "zip": zip,

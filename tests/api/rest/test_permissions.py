@@ -104,6 +104,21 @@ RULES = {
     "GET /ui/searches/{search_id}/charts/settings": Rule(VIEWER),
     "GET /ui/searches/{search_id}/trials.csv": Rule(VIEWER),
     "GET /ui/submit": Rule(MEMBER, query="like={job_id}"),
+    "GET /ui/jobs/{job_id}/rename": Rule(MEMBER),
+    "GET /ui/searches/{search_id}/rename": Rule(MEMBER),
+    "GET /ui/tokens": Rule(OUTSIDER),
+    "GET /ui/tenants": Rule(OUTSIDER),
+    "GET /ui/tenants/{name}/members": Rule(VIEWER),
+    "GET /ui/tenants/{name}/secrets": Rule(VIEWER),
+    "GET /ui/audit": Rule(ADMIN_HERE, query=OWNER),
+    "POST /ui/jobs/{job_id}/rename": Rule(MEMBER, {"name": "hidden-name-2"}),
+    "POST /ui/searches/{search_id}/rename": Rule(MEMBER, {"name": "hidden-name-2"}),
+    "POST /ui/tenants/{name}/secrets": Rule(MEMBER, {"name": "KEY", "value": "hidden-value"}),
+    "POST /ui/tenants/{name}/secrets/{secret}/remove": Rule(MEMBER),
+    "POST /ui/tenants/{name}/members": Rule(ADMIN_HERE, {"user": "hidden-user", "role": "member"}),
+    "POST /ui/tenants/{name}/members/{user}/remove": Rule(ADMIN_HERE),
+    "POST /ui/tokens": Rule(ADMIN_HERE, {"name": "ci", "tenant": TENANT, "role": "admin"}),
+    "POST /ui/tokens/{token_id}/revoke": Rule(ADMIN_HERE, refusal=404),
     "POST /ui/submit": Rule(MEMBER, SPEC),
     "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
     "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
@@ -190,8 +205,9 @@ def things(service):
         session.add(tables.Usage(job_id=job_id, hour_at=0, tenant=TENANT, worker_s=1, gpu_s=0, cost=0))
         avoided = {"avoided_until": time.time() + 600, "avoided_for": "It lost a block: hidden-error"}
         session.execute(update(tables.Node).filter_by(id="node-0").values(avoided))
-    token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
-    ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
+    ids = {"job_id": job_id, "search_id": search_id}
+    for key in ("token_id", "other_token_id"):
+        ids[key] = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
     return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
 
@@ -220,6 +236,8 @@ def send(client, route, things, folder):
     rule, name = RULES[route], TENANT if "/tenants/" in path else CHECKPOINT
     if "/files/" in path:
         things = things | {"path": things["file"]}
+    if route == "POST /ui/tokens/{token_id}/revoke":
+        things = things | {"token_id": things["other_token_id"]}
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()
@@ -236,7 +254,9 @@ def send(client, route, things, folder):
 def expected(route, who):
     rank, rule = CALLERS[who][0], RULES[route]
     if rank >= rule.least:
-        return 403 if route == "POST /v1/tokens" and who.startswith("service") else "done"
+        return (
+            403 if route in ("POST /v1/tokens", "POST /ui/tokens") and who.startswith("service") else "done"
+        )
     if rank == NOBODY:
         return 401
     if rank == OUTSIDER and (rule.least < CLUSTER_ADMIN or "{name}" in route):
