@@ -1,6 +1,7 @@
 """What the REST API takes and returns for users, roles, tokens, secrets and the audit trail."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal, Self
@@ -28,6 +29,15 @@ class Role(StrEnum):
         return list(Role).index(self) >= list(Role).index(other)
 
 
+def highest_roles(roles: Iterable[tuple[str | None, Role | None]]) -> dict[str, Role]:
+    """The highest of the roles that go with each name. Pairs that lack either are skipped."""
+    highest: dict[str, Role] = {}
+    for name, role in roles:
+        if name and role and role.covers(highest.get(name, role)):
+            highest[name] = role
+    return highest
+
+
 class NewUser(Section):
     """A person. They need a role to see anything, and a token to sign in."""
 
@@ -47,6 +57,15 @@ class User(Reply):
     name: str
     cluster_admin: bool
     roles: dict[str, Role] = Field(description="The user's role in each tenant.")
+    subject: str | None = Field(
+        None, description="Who they are at the identity provider, if they are linked."
+    )
+
+
+class UserLink(Section):
+    """The person at the identity provider who may sign in as a user."""
+
+    subject: str = Field(pattern=r"^[ -~]+$", max_length=255, description="The `sub` of their ID tokens.")
 
 
 class Identity(User):
@@ -67,7 +86,9 @@ class Member(Reply):
     """A user who has a role in a tenant."""
 
     user: str
-    role: Role
+    role: Role = Field(description="The higher of the next two.")
+    by_hand: Role | None = Field(None, description="The role that an admin gave.")
+    by_groups: Role | None = Field(None, description="The role that groups at the identity provider give.")
 
 
 class NewToken(Section):
@@ -99,12 +120,39 @@ class Token(Reply):
     created_by: str
     created_at: datetime
     expires_at: datetime | None
+    sponsor: str | None = Field(
+        None,
+        description="Whose groups allowed it to be issued. It works only while they could issue it again.",
+    )
 
 
 class IssuedToken(Token):
     """A new token."""
 
     secret: str = Field(description="What follows `Bearer`. It is never shown again.", repr=False)
+
+
+class DeviceLogin(Reply):
+    """A login that waits for its user to confirm it at the identity provider."""
+
+    url: str = Field(description="The provider's page for the user to open.")
+    code: str = Field(description="What the user enters or confirms there.")
+    handle: str = Field(description="What to poll with. Whoever holds it gets the token.", repr=False)
+    interval_s: int = Field(description="How long to wait between polls.")
+    expires_in_s: int
+
+
+class DeviceLoginPoll(Section):
+    """Asks whether a login has been confirmed."""
+
+    handle: str = Field(max_length=16_000, repr=False)
+
+
+class DeviceLoginStatus(Reply):
+    """Whether a login has been confirmed. One that was refused or has expired gets a 401 instead."""
+
+    secret: str | None = Field(description="The new token's secret. Null while the login waits.", repr=False)
+    slow_down: bool = Field(False, description="Whether to add 5 s to the wait between polls from now on.")
 
 
 class TenantEntry(NewTenant):

@@ -21,6 +21,7 @@ from shoal.errors import Invalid, ShoalError, Unavailable
 from shoal.service.db import tables
 from shoal.service.db.database import Database, alembic_config
 from shoal.service.doctor.nodes import NodeReport, count_gpus
+from shoal.service.identity.sso.provider import Provider
 from shoal.service.runtime.on_ray.local_cluster import visible_gpus
 from shoal.service.runtime.on_ray.runtime import check_address
 from shoal.service.runtime.processes import python_module
@@ -46,6 +47,8 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     """Gives each finding as soon as it is known. A check that a failure makes impossible is left out."""
     yield _finding("database", lambda: _database(settings.database_url))
+    if settings.oidc_issuer:
+        yield _finding("sign-on", lambda: Provider(settings).check())
     if settings.storage is None:
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The sample stays in storage until the nodes have looked for it.

@@ -7,15 +7,15 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Row, bindparam, delete, select, true
+from sqlalchemy import ColumnElement, FromClause, Row, Select, bindparam, delete, select, true
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from shoal.access_wire import Role
+from shoal.access_wire import Role, highest_roles
 from shoal.errors import Forbidden, Invalid, NotFound, Unauthorized
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -26,14 +26,33 @@ Submitted = TypeVar("Submitted", bound=tables.Submitted)
 FIRST_ADMIN = "admin"
 """The user that every installation has, and the id of the token that it starts with."""
 
-_token, _member = tables.Token.__table__, tables.Member.__table__
-HOLDERS = select(
-    *_token.c["id", "name", "user", "tenant", "role", "expires_at"],
-    tables.User.__table__.c.cluster_admin,
-    _member.c.tenant.label("member_of"),
-    _member.c.role.label("member_role"),
-).select_from(_token.outerjoin(tables.User.__table__).outerjoin(_member, _member.c.user == _token.c.user))
-"""All that `caller_from` needs, a row for each role. Every request runs this, and nothing is cached."""
+Rows = Sequence[Row[*tuple[Any, ...]]]
+
+_SIGN_IN_AGAIN = "Sign in again, on the pages or with `shoal login URL --sso`."
+
+_token, _user, _member = tables.Token.__table__, tables.User.__table__, tables.Member.__table__
+_account, _group_role = tables.Account.__table__, tables.GroupRole.__table__
+
+
+def _rights(users: FromClause) -> Select[*tuple[Any, ...]]:
+    """What these users may do, by hand and by groups, in a row for each pair of roles."""
+    for table in (_member, _account, _group_role):
+        users = users.outerjoin(table, table.c.user == _user.c.name)
+    return select(
+        _user.c.cluster_admin,
+        _member.c.tenant.label("member_of"),
+        _member.c.role.label("member_role"),
+        *_account.c["subject", "valid_until"],
+        _account.c.cluster_admin.label("group_cluster_admin"),
+        _group_role.c.tenant.label("group_tenant"),
+        _group_role.c.role.label("group_role"),
+    ).select_from(users)
+
+
+HOLDERS = _rights(_token.outerjoin(_user)).add_columns(
+    *_token.c["id", "name", "user", "tenant", "role", "expires_at", "is_sso", "sponsor"]
+)
+"""The rows that `caller_from` needs. Every request runs this, and nothing is cached."""
 _BY_HASH = HOLDERS.add_columns(_token.c.sha256).where(_token.c.sha256.in_(bindparam("hashes")))
 
 
@@ -47,10 +66,21 @@ class Caller:
     is_service: bool = False
     token_id: str = field(default="", compare=False)
     expires_at: float | None = field(default=None, compare=False)
+    is_sso: bool = field(default=False, compare=False)
+    """Whether the token came from a sign-in through the identity provider."""
+    sponsor: str | None = field(default=None, compare=False)
+    """The user on whose groups the token depends."""
+    subject: str | None = field(default=None, compare=False)
+    without_groups: "Caller | None" = field(default=None, compare=False)
+    """For a user who is linked to the identity provider, the same user with only what was given by hand."""
 
     @property
     def is_cluster_admin(self) -> bool:
         return self.roles is None
+
+    @property
+    def has_a_role(self) -> bool:
+        return self.has_anywhere(Role.VIEWER)
 
     @property
     def home_tenant(self) -> str:
@@ -77,6 +107,20 @@ class Caller:
         if not self.is_cluster_admin:
             raise Forbidden("Only a cluster admin may do this.")
 
+    def administers(self, tenant: str | None) -> bool:
+        """Whether the caller is an admin of a tenant, or for None of the cluster."""
+        return self.is_cluster_admin if tenant is None else self.has(Role.ADMIN, tenant)
+
+    def sponsor_in(self, tenant: str | None) -> str | None:
+        """The user whose groups make this caller an admin there. None if that was given by hand."""
+        is_by_groups = self.without_groups is not None and not self.without_groups.administers(tenant)
+        return self.sponsor or (self.name if is_by_groups else None)
+
+    def refuse_to_outlast_groups(self, user: str, tenant: str | None) -> None:
+        """Keeps an admin by groups from a change to their own user that could outlast those groups."""
+        if user == self.sponsor_in(tenant):
+            raise Forbidden(f"{user} is an admin only by groups, so another admin must make this change.")
+
     def _tenants(self, role: Role) -> list[str]:
         return [tenant for tenant, held in (self.roles or {}).items() if held.covers(role)]
 
@@ -92,31 +136,64 @@ def begin_authenticate(context: Context, token: str) -> Future[Caller]:
 
 
 def _holders(context: Context, hashes: list[str]) -> list[Caller | Exception]:
+    holders: list[Caller | Exception] = []
     with context.database.read() as session:
         rows = session.execute(_BY_HASH, {"hashes": list(set(hashes))}).all()
-    holders: list[Caller | Exception] = []
-    for wanted in hashes:
-        try:
-            holders.append(caller_from([row for row in rows if row.sha256 == wanted]))
-        except Unauthorized as refusal:
-            holders.append(refusal)
+        for wanted in hashes:
+            try:
+                holders.append(caller_from(session, [row for row in rows if row.sha256 == wanted]))
+            except Unauthorized as refusal:
+                holders.append(refusal)
     return holders
 
 
-def caller_from(rows: Sequence[Row[*tuple[Any, ...]]]) -> Caller:
+def caller_from(session: Session, rows: Rows) -> Caller:
     """The caller, from the rows that `HOLDERS` gives for one token."""
     if not rows:
         raise Unauthorized("The token is not valid.")
     token = rows[0]
     if token.expires_at is not None and token.expires_at <= time.time():
-        raise Unauthorized("The token has expired.")
+        raise Unauthorized("The token has expired." + (f" {_SIGN_IN_AGAIN}" if token.is_sso else ""))
+    if token.sponsor is not None and not user_now(session, token.sponsor).administers(token.tenant):
+        raise Unauthorized(
+            f"The token works only while {token.sponsor}, whose groups allowed it, is an admin. If they still"
+            " should be, they need to sign in again."
+        )
     if token.user is None:
-        name, roles = f"{token.tenant}/{token.name}", {token.tenant: token.role}
+        caller = Caller(f"{token.tenant}/{token.name}", {token.tenant: token.role}, is_service=True)
     else:
-        name, roles = token.user, {row.member_of: row.member_role for row in rows if row.member_of}
-    return Caller(
-        name, None if token.cluster_admin else roles, token.user is None, token.id, token.expires_at
+        caller = _user_from(token.user, rows)
+    # Without a role, every request would get a 404 or an empty list, which would not say why.
+    is_shut_out = caller.subject is not None and not caller.has_a_role
+    if (token.is_sso or is_shut_out) and not _is_confirmed(token):
+        raise Unauthorized(f"The identity provider has not confirmed your groups lately. {_SIGN_IN_AGAIN}")
+    if is_shut_out:
+        raise Unauthorized("None of your groups at the identity provider gives a role here any more.")
+    return replace(
+        caller, token_id=token.id, expires_at=token.expires_at, is_sso=token.is_sso, sponsor=token.sponsor
     )
+
+
+def user_now(session: Session, name: str) -> Caller:
+    """A user with their present roles, and no token. One who does not exist has no role."""
+    rows = session.execute(_rights(_user).where(_user.c.name == name)).all()
+    return _user_from(name, rows) if rows else Caller(name, {})
+
+
+def _user_from(name: str, rows: Rows) -> Caller:
+    user, given = rows[0], [(row.member_of, row.member_role) for row in rows]
+    by_hand = Caller(name, None if user.cluster_admin else highest_roles(given))
+    if user.subject is None:
+        return by_hand
+    roles = by_hand.roles
+    if roles is not None and _is_confirmed(user):
+        by_groups = [(row.group_tenant, row.group_role) for row in rows]
+        roles = None if user.group_cluster_admin else highest_roles(given + by_groups)
+    return Caller(name, roles, subject=user.subject, without_groups=by_hand)
+
+
+def _is_confirmed(row: Row[*tuple[Any, ...]]) -> bool:
+    return row.valid_until is not None and row.valid_until > time.time()
 
 
 def find_submitted(

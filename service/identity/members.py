@@ -1,16 +1,18 @@
-"""Who has which role in a tenant. A change holds the lock on the tenant's row."""
+"""Who has which role in a tenant. A change holds the lock on the tenant's row.
 
-from collections.abc import Mapping
+Only roles that are given by hand change here. Those that groups give are listed beside them.
+"""
 
-from sqlalchemy import select
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import select, union
 from sqlalchemy.orm import Session
 
-from shoal.access_wire import Member, NewUser, Role
-from shoal.errors import NotFound
+from shoal.access_wire import Member, NewUser, Role, highest_roles
+from shoal.errors import Conflict, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
-from shoal.service.db.replies import from_row
 from shoal.service.identity import audit, users
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.wire import Page
@@ -20,19 +22,24 @@ def list_members(
     context: Context, caller: Caller, tenant: str, *, cursor: str | None = None, limit: int = 100
 ) -> Page[Member]:
     """A tenant's users, by name."""
-    query = select(tables.Member).filter_by(tenant=tenant)
+    names = union(
+        *(select(table.user).filter_by(tenant=tenant) for table in (tables.Member, tables.GroupRole))
+    )
+    query = select(tables.User).where(tables.User.name.in_(names))
     with context.database.read() as session:
         find_tenant(session, caller, tenant)
-        page = paginate(session, query, tables.Member.user, cursor, limit)
-    return from_row(Page[Member], page)
+        page = paginate(session, query, tables.User.name, cursor, limit)
+        return Page[Member](
+            items=_describe(session, tenant, [user.name for user in page.items]), next=page.next
+        )
 
 
 def grant(context: Context, caller: Caller, tenant: str, user: str, role: Role) -> Member:
-    """Gives a user a role, in place of any that they had."""
+    """Gives a user a role, in place of any that they were given by hand."""
     with context.database.write() as session:
         find_tenant(session, caller, tenant, Role.ADMIN, lock=True)
         _grant(session, caller, tenant, user, role)
-    return Member(user=user, role=role)
+        return _describe(session, tenant, [user])[0]
 
 
 def remove(context: Context, caller: Caller, tenant: str, user: str) -> None:
@@ -40,6 +47,8 @@ def remove(context: Context, caller: Caller, tenant: str, user: str) -> None:
     with context.database.write() as session:
         find_tenant(session, caller, tenant, Role.ADMIN, lock=True)
         member = session.get(tables.Member, {"user": user, "tenant": tenant})
+        if member is None and session.get(tables.GroupRole, {"user": user, "tenant": tenant}):
+            raise Conflict(f"The role of {user} comes from a group. Change that at the identity provider.")
         if member is None:
             raise NotFound(f"Tenant {tenant} has no member {user!r}.")
         _remove(session, caller, member)
@@ -61,8 +70,23 @@ def _grant(session: Session, caller: Caller, tenant: str, user: str, role: Role)
     users.find(session, user)
     member = session.get(tables.Member, {"user": user, "tenant": tenant})
     if member is None or member.role != role:
+        caller.refuse_to_outlast_groups(user, tenant)
         session.merge(tables.Member(user=user, tenant=tenant, role=role))
         audit.record(session, caller, "member.set", tenant, user, role)
+
+
+def _describe(session: Session, tenant: str, names: Sequence[str]) -> list[Member]:
+    def roles_in(table: type[tables.Member | tables.GroupRole]) -> dict[str, Role]:
+        query = select(table.user, table.role).filter_by(tenant=tenant).where(table.user.in_(names))
+        return {row.user: row.role for row in session.execute(query)}
+
+    by_hand, by_groups = roles_in(tables.Member), roles_in(tables.GroupRole)
+    roles = highest_roles([*by_hand.items(), *by_groups.items()])
+    return [
+        Member(user=name, role=roles[name], by_hand=by_hand.get(name), by_groups=by_groups.get(name))
+        for name in names
+        if name in roles  # Another request may have removed them since they were listed.
+    ]
 
 
 def _remove(session: Session, caller: Caller, member: tables.Member) -> None:

@@ -6,7 +6,7 @@ import time
 from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.orm import Session
 
-from shoal.access_wire import IssuedToken, NewToken, Role, Token
+from shoal.access_wire import DAY_S, IssuedToken, NewToken, Role, Token
 from shoal.errors import Conflict, Forbidden, Invalid, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -18,13 +18,17 @@ from shoal.wire import Page
 
 MAX_TOKENS = 100
 """The most for one user, or for one tenant's services. More tokens would get round each one's rate limit."""
+MAX_SSO_TOKENS = 20
+"""The most that a user has from single sign-on, besides those. A further sign-in ends the oldest."""
+SSO_TOKEN_S = 90 * DAY_S
+"""The longest life of a token that comes from single sign-on, or is issued with one that does."""
 
 
 def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
     """Makes a token. This is the one time that its secret is known."""
     secret, now = new_secret(), time.time()
     token = tables.Token(
-        id=f"t{secrets.token_hex(5)}",
+        id=_new_id(),
         sha256=sha256(secret),
         name=new.name,
         user=None if new.tenant else new.user or caller.name,
@@ -36,13 +40,39 @@ def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
     )
     with context.database.write() as session:
         _lock_holder(session, caller, token)
-        if not caller.is_cluster_admin and caller.expires_at is not None:
+        latest = now + SSO_TOKEN_S if caller.is_sso else caller.expires_at
+        if not caller.is_cluster_admin and latest is not None:
             # Otherwise a stolen token could be renewed for ever.
-            token.expires_at = min(token.expires_at or caller.expires_at, caller.expires_at)
+            token.expires_at = min(token.expires_at or latest, latest)
+        # A user's own token follows their roles. Any other would keep what a removed group takes away.
+        token.sponsor = caller.sponsor if token.user == caller.name else caller.sponsor_in(token.tenant)
         _make_room(session, token, now)
         session.add(token)
         audit.record(session, caller, "token.create", token.tenant, token.id, _purpose(token))
     return from_row(IssuedToken, token, secret=secret)
+
+
+def add_for_sso(session: Session, user: str, name: str, lifetime_s: float) -> tuple[tables.Token, str]:
+    """A token and its secret, for a locked user who has just signed in through the identity provider."""
+    table, secret, now = tables.Token, new_secret(), time.time()
+    earlier = (table.user == user) & table.is_sso
+    kept = select(table.id).where(earlier, table.expires_at > now).order_by(table.created_at.desc())
+    session.execute(delete(table).where(earlier, table.id.not_in(kept.limit(MAX_SSO_TOKENS - 1))))
+    token = table(
+        id=_new_id(),
+        sha256=sha256(secret),
+        name=name,
+        user=user,
+        created_by=user,
+        created_at=now,
+        expires_at=now + lifetime_s,
+        is_sso=True,
+    )
+    session.add(token)
+    session.flush()
+    holder = Caller(user, {}, token_id=token.id)
+    audit.record(session, holder, "token.sign_in", None, token.id, f"{name}, by single sign-on")
+    return token, secret
 
 
 def list_tokens(
@@ -68,6 +98,10 @@ def revoke(context: Context, caller: Caller, token_id: str) -> None:
         audit.record(session, caller, "token.revoke", token.tenant, token.id, _purpose(token))
 
 
+def _new_id() -> str:
+    return f"t{secrets.token_hex(5)}"
+
+
 def _lock_holder(session: Session, caller: Caller, token: tables.Token) -> None:
     """Refuses a token that is not the caller's to give."""
     if token.tenant is not None:
@@ -82,7 +116,7 @@ def _lock_holder(session: Session, caller: Caller, token: tables.Token) -> None:
 
 def _make_room(session: Session, token: tables.Token, now: float) -> None:
     table = tables.Token
-    same_holder = (table.user == token.user) & (table.tenant == token.tenant)
+    same_holder = (table.user == token.user) & (table.tenant == token.tenant) & ~table.is_sso
     session.execute(delete(table).where(same_holder, table.expires_at <= now))
     if session.scalars(select(func.count()).where(same_holder)).one() >= MAX_TOKENS:
         raise Invalid(f"{token.user or token.tenant} has {MAX_TOKENS} tokens, which is the most. Revoke one.")

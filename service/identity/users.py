@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from shoal.access_wire import Identity, NewUser, User, UserPatch
+from shoal.access_wire import Identity, NewUser, Role, User, UserPatch, highest_roles
 from shoal.errors import Conflict, NotFound
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -39,7 +39,7 @@ def list_users(
     caller.require_admin()
     with context.database.read() as session:
         page = paginate(session, select(tables.User), tables.User.name, cursor, limit)
-        return Page[User](items=_describe(session, page.items), next=page.next)
+        return Page[User](items=describe(session, page.items), next=page.next)
 
 
 def patch(context: Context, caller: Caller, name: str, change: UserPatch) -> User:
@@ -49,19 +49,28 @@ def patch(context: Context, caller: Caller, name: str, change: UserPatch) -> Use
         user = find(session, name)
         if user.cluster_admin != change.cluster_admin:
             _refuse_for_first_admin(user)
+            if change.cluster_admin:
+                caller.refuse_to_outlast_groups(name, None)
             user.cluster_admin = change.cluster_admin
             audit.record(session, caller, "user.update", None, name, change.model_dump_json())
-        return _describe(session, [user])[0]
+        elif not change.cluster_admin and describe(session, [user])[0].cluster_admin:
+            raise Conflict(f"A group makes {name} a cluster admin. Change that at the identity provider.")
+        return describe(session, [user])[0]
 
 
 def remove(context: Context, caller: Caller, name: str) -> None:
     """Removes a user with their roles, tokens and sign-ins. Their jobs are their tenants', and go on."""
     caller.require_admin()
+    caller.refuse_to_outlast_groups(name, None)
     with context.database.write() as session:
         user = find(session, name)
         _refuse_for_first_admin(user)
-        for member in session.scalars(select(tables.Member).filter_by(user=name)).all():
-            audit.record(session, caller, "member.remove", member.tenant, name)
+        for tenant in describe(session, [user])[0].roles:
+            audit.record(session, caller, "member.remove", tenant, name)
+        for token in session.scalars(select(tables.Token).filter_by(sponsor=name)).all():
+            session.delete(token)
+            audit.record(session, caller, "token.revoke", token.tenant, token.id, f"sponsored by {name}")
+        session.flush()
         session.delete(user)
         audit.record(session, caller, "user.remove", None, name)
 
@@ -79,14 +88,27 @@ def find(session: Session, name: str) -> tables.User:
     raise NotFound(f"There is no user {name!r}. A cluster admin adds users.")
 
 
+def describe(session: Session, rows: Sequence[tables.User]) -> list[User]:
+    """Users with what they may do, whether it was given by hand or by their groups."""
+    roles: dict[str, list[tuple[str, Role]]] = {row.name: [] for row in rows}
+    for table in (tables.Member, tables.GroupRole):
+        held = select(table.user, table.tenant, table.role).where(table.user.in_(roles))
+        for user, tenant, role in session.execute(held):
+            roles[user].append((tenant, role))
+    linked = session.scalars(select(tables.Account).where(tables.Account.user.in_(roles))).all()
+    subjects = {account.user: account.subject for account in linked}
+    admins_by_groups = {account.user for account in linked if account.cluster_admin}
+    return [
+        User(
+            name=row.name,
+            cluster_admin=row.cluster_admin or row.name in admins_by_groups,
+            roles=highest_roles(sorted(roles[row.name])),
+            subject=subjects.get(row.name),
+        )
+        for row in rows
+    ]
+
+
 def _refuse_for_first_admin(user: tables.User) -> None:
     if user.name == FIRST_ADMIN:
         raise Conflict(f"The user {FIRST_ADMIN} stays a cluster admin, so that there is always one.")
-
-
-def _describe(session: Session, rows: Sequence[tables.User]) -> list[User]:
-    described = {row.name: User(name=row.name, cluster_admin=row.cluster_admin, roles={}) for row in rows}
-    members = select(tables.Member).where(tables.Member.user.in_(described)).order_by(tables.Member.tenant)
-    for member in session.scalars(members):
-        described[member.user].roles[member.tenant] = member.role
-    return list(described.values())

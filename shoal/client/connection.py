@@ -28,9 +28,8 @@ class Connection:
         patience_s: float = 300,
         proxy: str | None = None,
     ) -> None:
-        proxy = os.environ.get("SHOAL_PROXY", "") if proxy is None else proxy
         self._credentials = credentials.find(url, token)
-        self._api = RestApi(self._credentials, proxy.strip(), timeout_s, patience_s)
+        self._api = RestApi(self._credentials, proxy_url(proxy), timeout_s, patience_s)
         self._patience_s = patience_s
 
     def upload(self, folder: str | Path, tenant: str | None = None) -> wire.Upload:
@@ -55,6 +54,10 @@ class Connection:
     def _patiently(self, call: Callable[[], Result], *, has_answered: bool = False) -> Result:
         """Repeats a call while the server is away. The call must be safe to repeat."""
         return retry(call, Unavailable, self._patience_s, has_answered)
+
+
+def proxy_url(given: str | None) -> str:
+    return (os.environ.get("SHOAL_PROXY", "") if given is None else given).strip()
 
 
 def pack(folder: str | Path, target: IO[bytes]) -> None:

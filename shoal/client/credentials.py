@@ -16,6 +16,7 @@ from shoal.text import decode
 class Credentials:
     url: str
     token: str = field(repr=False)
+    """Empty while logging in by single sign-on, which is how a token is got."""
 
     def save(self) -> None:
         """Makes this server and token the default, in a file that only its owner can read."""
@@ -35,13 +36,17 @@ def find(url: str | None, token: str | None) -> Credentials:
         raise Unavailable(
             f"no server runs in {folder}: use `shoal serve` or `shoal login URL`, or set SHOAL_URL"
         )
-    url = (url if "://" in url else f"http://{url}").removesuffix("/")
+    url = full_url(url)
     token = (token or os.environ.get("SHOAL_TOKEN") or saved.get(url, "")).strip()
     if not token:
         raise Unauthorized(f"no token for {url}: use `shoal login {url}`, or set SHOAL_TOKEN")
     if not (token.isascii() and token.isprintable()):
         raise Unauthorized("the token holds a character that no token has")
     return Credentials(url, token)
+
+
+def full_url(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").removesuffix("/")
 
 
 def _saved_tokens(folder: Path) -> dict[str, str]:

@@ -116,7 +116,7 @@ class RestApi:
         self, method: str, url: httpx.URL, body: Body, headers: Mapping[str, str], target: IO[bytes]
     ) -> None:
         """Makes one try, and writes the reply's body to `target`."""
-        headers = {"Authorization": f"Bearer {self._token}", **headers}
+        headers = {"Authorization": f"Bearer {self._token}", **headers} if self._token else {**headers}
         content: str | IO[bytes] | None = None
         if isinstance(body, BaseModel):
             content, headers["Content-Type"] = body.model_dump_json(exclude_unset=True), "application/json"

@@ -1,7 +1,7 @@
 """The commands for logging in, and for users, members, tokens and the audit trail."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Annotated
@@ -9,7 +9,18 @@ from typing import Annotated
 import typer
 
 from shoal import home
-from shoal.access_wire import DAY_S, Member, NewToken, NewUser, Role, Token, User, UserPatch
+from shoal.access_wire import (
+    DAY_S,
+    DeviceLogin,
+    Member,
+    NewToken,
+    NewUser,
+    Role,
+    Token,
+    User,
+    UserLink,
+    UserPatch,
+)
 from shoal.api.cli.inputs import AsJson, Limit, read_hidden, validated
 from shoal.api.cli.output import format_fields, format_table, note, print_result, say
 from shoal.client import Client
@@ -26,9 +37,15 @@ ClusterAdmin = Annotated[bool, typer.Option(help="Whether they may do everything
 _UNITS_S = {"m": 60, "h": 3600, "d": DAY_S}
 
 
-def login(url: Annotated[str, typer.Argument(help="The server's address.")]) -> None:
+def login(
+    url: Annotated[str, typer.Argument(help="The server's address.")],
+    sso: Annotated[
+        bool, typer.Option("--sso", help="Get a token by single sign-on, in any browser.")
+    ] = False,
+) -> None:
     """Keep a server's URL and your token for later commands. The token is asked for, or read from stdin."""
-    say(f"Logged in as {Client(url, read_hidden('Token')).login().name}")
+    client = Client.from_sso(url, _show_code) if sso else Client(url, read_hidden("Token"))
+    say(f"Logged in as {client.login().name}")
 
 
 def logout() -> None:
@@ -70,6 +87,24 @@ def remove_user(name: UserName) -> None:
     """Remove a user with their roles and tokens. Their jobs go on."""
     Client().remove_user(name)
     note(f"Removed {name}.")
+
+
+@users.command("link")
+def link_user(
+    name: UserName,
+    subject: Annotated[str, typer.Argument(help="Their id at the provider. A refused sign-in shows it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Let a person at the identity provider sign in as this user."""
+    user = Client().link_user(name, validated(UserLink, subject=subject))
+    print_result(user, _format_users([user]), as_json)
+
+
+@users.command("unlink")
+def unlink_user(name: UserName) -> None:
+    """End a user's single sign-on, and the roles that their groups gave."""
+    Client().unlink_user(name)
+    note(f"Unlinked {name}.")
 
 
 @members.command("list")
@@ -121,6 +156,8 @@ def create_token(
     token = Client().create_token(new)
     if not as_json:
         note(f"Token {token.id} expires: {_when(token.expires_at)}. Its secret is not shown again.")
+        if token.sponsor:
+            note(f"It works only while {token.sponsor} is an admin, which now depends on their groups.")
     print_result(token, token.secret, as_json)
 
 
@@ -147,6 +184,10 @@ def audit(
     print_result(found, format_table(["WHEN", "WHO", "ACTION", "TENANT", "TARGET", "DETAIL"], rows), as_json)
 
 
+def _show_code(login: DeviceLogin) -> None:
+    note(f"Open {login.url} in a browser, and enter or confirm the code {login.code}")
+
+
 def _lifetime_s(text: str) -> int | None:
     if found := re.fullmatch(r"([0-9]{1,9}) *([mhd])", text.strip().lower()):
         return int(found[1]) * _UNITS_S[found[2]]
@@ -168,10 +209,17 @@ def _format_roles(roles: Mapping[str, Role]) -> str:
     return ", ".join(f"{role} of {tenant}" for tenant, role in roles.items()) or "-"
 
 
-def _format_users(found: Iterable[User]) -> str:
+def _format_users(found: Sequence[User]) -> str:
     rows = [(user.name, "yes" if user.cluster_admin else "-", _format_roles(user.roles)) for user in found]
-    return format_table(["USER", "CLUSTER ADMIN", "ROLES"], rows)
+    header = ["USER", "CLUSTER ADMIN", "ROLES"]
+    if not any(user.subject for user in found):
+        return format_table(header, rows)
+    linked = [(*row, user.subject or "-") for row, user in zip(rows, found, strict=True)]
+    return format_table([*header, "SUBJECT"], linked)
 
 
-def _format_members(found: Iterable[Member]) -> str:
-    return format_table(["USER", "ROLE"], [(member.user, member.role) for member in found])
+def _format_members(found: Sequence[Member]) -> str:
+    if not any(member.by_groups for member in found):
+        return format_table(["USER", "ROLE"], [(member.user, member.role) for member in found])
+    rows = [(one.user, one.role, one.by_hand or "-", one.by_groups or "-") for one in found]
+    return format_table(["USER", "ROLE", "BY HAND", "BY GROUPS"], rows)

@@ -4,10 +4,21 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from shoal.access_wire import AuditEntry, Identity, IssuedToken, NewToken, NewUser, Token, User, UserPatch
+from shoal.access_wire import (
+    AuditEntry,
+    Identity,
+    IssuedToken,
+    NewToken,
+    NewUser,
+    Token,
+    User,
+    UserLink,
+    UserPatch,
+)
 from shoal.api.rest.bodies import Body
 from shoal.api.rest.inputs import Caller, Paging, TheService
 from shoal.service.identity import audit, tokens, users
+from shoal.service.identity.sso import accounts
 from shoal.wire import Page
 
 router = APIRouter(tags=["access"])
@@ -41,6 +52,18 @@ def patch_user(service: TheService, caller: Caller, user: str, body: Body[UserPa
 def remove_user(service: TheService, caller: Caller, user: str) -> None:
     """Removes a user with their roles, tokens and sign-ins."""
     users.remove(service, caller, user)
+
+
+@router.put("/users/{user}/link")
+def link_user(service: TheService, caller: Caller, user: str, body: Body[UserLink]) -> User:
+    """Lets a person at the identity provider sign in as this user."""
+    return accounts.link(service, caller, service.provider, user, body.subject)
+
+
+@router.delete("/users/{user}/link", status_code=204)
+def unlink_user(service: TheService, caller: Caller, user: str) -> None:
+    """Ends that, with the roles that the user's groups gave."""
+    accounts.unlink(service, caller, user)
 
 
 @router.post("/tokens", status_code=201)

@@ -1,4 +1,4 @@
-"""The two routes that need no token."""
+"""Whether the server is alive and ready. These routes need no token."""
 
 from fastapi import APIRouter
 

@@ -1,6 +1,6 @@
-"""Users, their roles and tokens, secrets, and the audit trail."""
+"""Users, their roles, accounts and tokens, secrets, and the audit trail."""
 
-from sqlalchemy import Enum, ForeignKey, Index
+from sqlalchemy import Enum, ForeignKey, Index, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from shoal.access_wire import Role
@@ -18,8 +18,35 @@ class User(Base):
 
 
 class Member(Base):
+    """A role that was given by hand."""
+
     __tablename__ = "members"
     user: Mapped[str] = mapped_column(ForeignKey(User.name, ondelete="CASCADE"), primary_key=True)
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+    role: Mapped[Role] = mapped_column(_ROLE)
+
+
+class Account(Base):
+    """Who a user is at the identity provider, and what the provider last said of them."""
+
+    __tablename__ = "accounts"
+    __table_args__ = (UniqueConstraint("issuer", "subject"),)
+    user: Mapped[str] = mapped_column(ForeignKey(User.name, ondelete="CASCADE"), primary_key=True)
+    issuer: Mapped[str]
+    subject: Mapped[str]
+    cluster_admin: Mapped[bool] = mapped_column(default=False)
+    """Whether a group makes the user a cluster admin."""
+    valid_until: Mapped[float] = mapped_column(default=0)
+    """When all that groups give lapses, unless the provider confirms it first. 0 once it is withdrawn."""
+    sealed_refresh_token: Mapped[str | None]
+    recheck_at: Mapped[float] = mapped_column(default=0)
+
+
+class GroupRole(Base):
+    """A role that a user's groups give. Release 0.1.0 would never let it lapse, so it is no `Member`."""
+
+    __tablename__ = "group_roles"
+    user: Mapped[str] = mapped_column(ForeignKey(Account.user, ondelete="CASCADE"), primary_key=True)
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
     role: Mapped[Role] = mapped_column(_ROLE)
 
@@ -37,6 +64,10 @@ class Token(Base):
     created_by: Mapped[str]
     created_at: Mapped[float]
     expires_at: Mapped[float | None]
+    is_sso: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Whether single sign-on made it. It then works only while the user's account is valid."""
+    sponsor: Mapped[str | None]
+    """The user whose groups allowed it to be issued. It works only while they could issue it again."""
 
 
 class SignIn(Base):

@@ -1,13 +1,22 @@
 """The client's methods for users, roles, tokens and the audit trail."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Self
 
 from shoal import access_wire
+from shoal.client import device_login
 from shoal.client.connection import Connection
 from shoal.client.rest import route
 
 
 class Access(Connection):
+    @classmethod
+    def from_sso(
+        cls, url: str, show: Callable[[access_wire.DeviceLogin], None], *, proxy: str | None = None
+    ) -> Self:
+        """A client with a new token from single sign-on. `show` tells the user the `url` and the `code`."""
+        return cls(url, device_login.get_token(url, show, proxy), proxy=proxy)
+
     def login(self) -> access_wire.Identity:
         """Checks this client's token, and saves it with its URL as the default for later clients."""
         identity = self.whoami()
@@ -33,6 +42,14 @@ class Access(Connection):
     def remove_user(self, name: str) -> None:
         """Removes a user with their roles, tokens and sign-ins."""
         self._api.request("DELETE", route("users", name))
+
+    def link_user(self, name: str, link: access_wire.UserLink) -> access_wire.User:
+        """Lets a person at the identity provider sign in as this user."""
+        return self._api.send(access_wire.User, "PUT", route("users", name, "link"), link)
+
+    def unlink_user(self, name: str) -> None:
+        """Ends that, with the roles that the user's groups gave."""
+        self._api.request("DELETE", route("users", name, "link"))
 
     def members(self, tenant: str) -> Iterator[access_wire.Member]:
         """The users who have a role in a tenant."""
