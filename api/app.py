@@ -12,7 +12,18 @@ from shoal import __version__
 from shoal.api.rest import observability, problems
 from shoal.api.rest.bodies import model_taken_by
 from shoal.api.rest.inputs import authenticate, refuse_nul
-from shoal.api.rest.routes import access, cluster, files, jobs, models, probes, searches, tenants, usage
+from shoal.api.rest.routes import (
+    access,
+    cluster,
+    files,
+    jobs,
+    logins,
+    models,
+    probes,
+    searches,
+    tenants,
+    usage,
+)
 from shoal.api.rest.throttle import Throttle
 from shoal.api.web import app as web
 from shoal.service.app import Service
@@ -52,6 +63,7 @@ def create_app(service: Service) -> FastAPI:
         return describe()
 
     app.include_router(probes.router)
+    app.include_router(logins.router, prefix="/v1")
     app.include_router(guarded)
     web.mount(app)
     return app
@@ -62,7 +74,7 @@ def _describe(app: FastAPI) -> dict[str, Any]:
     description = app.openapi()
     operations = {one["operationId"]: one for path in description["paths"].values() for one in path.values()}
     used: list[type[BaseModel]] = [Problem]
-    for route in (route for resource in _RESOURCES for route in resource.router.routes):
+    for route in (route for resource in (*_RESOURCES, logins) for route in resource.router.routes):
         if isinstance(route, APIRoute) and (model := model_taken_by(route.endpoint)):
             schema = {"schema": {"$ref": _SCHEMAS + model.__name__}}
             content = {"application/json": schema, "application/yaml": schema}

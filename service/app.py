@@ -22,6 +22,8 @@ from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
 from shoal.service.history import expiry
 from shoal.service.identity import auth
+from shoal.service.identity.sso import rechecks
+from shoal.service.identity.sso.provider import Provider
 from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
@@ -32,6 +34,7 @@ from shoal.storage.stores import Storage
 _TURN_S = 0.5
 _CLEAN_UP_S = 1.0
 _EXPIRE_S = 60.0
+_RECHECK_S = 1.0
 _STOP_S = 10.0
 _STUCK_S = 120.0
 """A leader whose turn has lasted this long lets its lease run out, so that another replica can try."""
@@ -48,6 +51,7 @@ class Service(Context, AbstractContextManager["Service"]):
 
     def __init__(self, settings: Settings, runtime: Runtime | None = None) -> None:
         self.settings = settings
+        self.provider = Provider(settings) if settings.oidc_issuer else None
         self._stopping = False
         self._connected_by = 0.0
         self._turn_began = time.monotonic()
@@ -85,6 +89,7 @@ class Service(Context, AbstractContextManager["Service"]):
         self._cleaning = [
             PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
+            PeriodicTask("recheck", self._recheck_groups, _RECHECK_S),
         ]
 
     def start(self) -> None:
@@ -164,6 +169,10 @@ class Service(Context, AbstractContextManager["Service"]):
     def _clean_up(self) -> None:
         if self.lease.epoch is not None:
             retention.clean_up(self)
+
+    def _recheck_groups(self) -> None:
+        if self.lease.epoch is not None:
+            rechecks.run(self, self.provider)
 
     def _expire(self) -> None:
         days = self.settings.history_days

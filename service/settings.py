@@ -8,11 +8,12 @@ from pydantic_settings import SettingsConfigDict
 
 from shoal import wire
 from shoal.service.limits import Limits
+from shoal.service.oidc_settings import OidcSettings
 
 LogFormat = Literal["text", "json"]
 
 
-class Settings(Limits):
+class Settings(Limits, OidcSettings):
     """A setting that is not passed is read from the environment: `home` from `SHOAL_HOME`, and so on."""
 
     model_config = SettingsConfigDict(env_prefix="SHOAL_", env_ignore_empty=True, hide_input_in_errors=True)
@@ -28,6 +29,7 @@ class Settings(Limits):
     admin_token: SecretStr | None = None
     metrics_token: SecretStr | None = Field(None, description="Good for `/metrics` alone.")
     secrets_key: SecretStr | None = Field(None, description="Encrypts secrets. Defaults to one in the home.")
+    public_url: str | None = Field(None, description="The address at which users reach the server.")
     log_format: LogFormat = "text"
     history_days: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="How long a finished job's logs and metrics are kept."

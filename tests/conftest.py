@@ -15,6 +15,15 @@ def postgres_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def idp():
+    """A real identity provider. A test begins with its `reset`."""
+    from tests.support import oidc
+
+    with oidc.running() as provider:
+        yield provider
+
+
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
     """An empty database of each kind."""

@@ -9,6 +9,7 @@ from shoal.service.jobs import jobs
 from tests.support.cluster import settle
 
 PROBES = {"/healthz", "/readyz"}
+LOGINS = {"/v1/logins", "/v1/logins/poll"}
 
 
 def detail(reply, status):
@@ -24,14 +25,14 @@ def operations(api):
     return [(method.upper(), path, found) for path in paths for method, found in paths[path].items()]
 
 
-def test_only_the_probes_answer_without_a_valid_token(api):
+def test_only_the_probes_and_logins_answer_without_a_valid_token(api):
     for method, path, operation in operations(api):
-        assert ("security" in operation) == (path not in PROBES)
+        assert ("security" in operation) == (path not in PROBES | LOGINS)
         for authorization in ("", "Bearer wrong"):
             reply = api.request(method, path, headers={"Authorization": authorization}, content=b"{")
             if path in PROBES:
                 assert reply.status_code == 200
-            else:
+            elif path not in LOGINS:
                 assert "token" in detail(reply, 401)
                 assert reply.headers["www-authenticate"] == "Bearer"
 

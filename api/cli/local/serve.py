@@ -90,4 +90,5 @@ def read_settings(**options: Any) -> "Settings":
         )
         raise Invalid(". ".join(faults)) from error
     except SettingsError as error:
-        raise Invalid(f"SHOAL_POOLS is not JSON: {error.__cause__}") from error
+        name = str(error).split('"')[1]  # Only its message says which field it is about.
+        raise Invalid(f"SHOAL_{name.upper()} is not JSON: {error.__cause__}") from error

@@ -7,12 +7,22 @@ from shoal.service.db.tables.artifacts import Checkpoint, Model, ModelMetric, Mo
 from shoal.service.db.tables.base import Base
 from shoal.service.db.tables.cluster import Cluster, Node, Tenant
 from shoal.service.db.tables.history import Event, JobRecord, LogLine, MetricPoint
-from shoal.service.db.tables.identity import AuditEntry, Member, Secret, SignIn, Token, User
+from shoal.service.db.tables.identity import (
+    Account,
+    AuditEntry,
+    GroupRole,
+    Member,
+    Secret,
+    SignIn,
+    Token,
+    User,
+)
 from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
 from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
 from shoal.service.db.tables.searches import Search, Trial
 
 __all__ = [
+    "Account",
     "Assignment",
     "Attempt",
     "AuditEntry",
@@ -21,6 +31,7 @@ __all__ = [
     "Checkpoint",
     "Cluster",
     "Event",
+    "GroupRole",
     "Job",
     "JobLabel",
     "JobRecord",

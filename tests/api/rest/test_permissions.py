@@ -39,6 +39,8 @@ class Rule(NamedTuple):
     body: object = None
     query: str = ""
     refusal: int = 403
+    needs_provider: bool = False
+    """This server has no identity provider, so those who are let in get no further than the next refusal."""
 
 
 # In an order in which each can succeed.
@@ -81,6 +83,8 @@ RULES = {
     "GET /v1/users": Rule(CLUSTER_ADMIN),
     "GET /ui/": Rule(NOBODY),
     "GET /ui/sign-in": Rule(NOBODY),
+    "GET /ui/sign-in/sso": Rule(NOBODY, needs_provider=True),
+    "GET /ui/sign-in/callback": Rule(NOBODY, needs_provider=True),
     "GET /ui/static/{path}": Rule(NOBODY),
     f"GET /ui{PLOTLY_PATH}": Rule(NOBODY),
     "GET /ui/jobs": Rule(OUTSIDER),
@@ -139,7 +143,11 @@ RULES = {
     "PATCH /v1/cluster": Rule(CLUSTER_ADMIN, {"max_nodes": 9}),
     "POST /v1/users": Rule(CLUSTER_ADMIN, {"name": "new"}),
     "PATCH /v1/users/{user}": Rule(CLUSTER_ADMIN, {"cluster_admin": True}),
+    "PUT /v1/users/{user}/link": Rule(CLUSTER_ADMIN, {"subject": "one"}, needs_provider=True),
+    "DELETE /v1/users/{user}/link": Rule(CLUSTER_ADMIN, needs_provider=True),
     "DELETE /v1/users/{user}": Rule(CLUSTER_ADMIN),
+    "POST /v1/logins": Rule(NOBODY, needs_provider=True),
+    "POST /v1/logins/poll": Rule(NOBODY, {"handle": "none"}, needs_provider=True),
     "POST /ui/sign-in": Rule(OUTSIDER),
     "POST /ui/sign-out": Rule(NOBODY),
 }
@@ -235,6 +243,8 @@ def send(client, route, things, folder):
 
 def expected(route, who):
     rank, rule = CALLERS[who][0], RULES[route]
+    if rank >= rule.least and rule.needs_provider:
+        return 401 if route.endswith("/callback") else 404
     if rank >= rule.least:
         return 403 if route == "POST /v1/tokens" and who.startswith("service") else "done"
     if rank == NOBODY:

@@ -108,4 +108,5 @@ def test_no_request_gets_a_server_error_or_a_reply_off_the_schema(app, service, 
         with suppress(Unsatisfiable):  # Some routes forbid nothing.
             fuzz(operation, forbidden, False, EXAMPLES // 2)
         settle(service)  # Nothing that was accepted may trip the reconciler.
-    assert {operation.label for operation in operations} - succeeded <= {"POST /v1/uploads"}
+    need_a_provider = {one.label for one in operations if "/logins" in one.path or one.path.endswith("/link")}
+    assert {operation.label for operation in operations} - succeeded <= {"POST /v1/uploads", *need_a_provider}
