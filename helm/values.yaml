@@ -39,6 +39,27 @@ storage:
 # a name, and may have guarantee, ceiling, weight, user_ceiling, max_priority and members.
 tenants: []
 
+# The address at which users reach the server. Defaults to https:// and `ingress.host`.
+publicUrl: ""
+
+# Single sign-on: see docs/guides/single-sign-on.md. It is on if there is an issuer.
+oidc:
+  issuer: ""
+  clientId: ""
+  # The Secret that holds the client's secret. A public client has none.
+  clientSecret:
+    name: ""
+    key: client_secret
+  # Each entry has a group, and either a tenant and a role, or `cluster_admin: true`.
+  groups: []
+  groupsClaim: groups
+  userClaim: email
+  scopes: openid profile email offline_access
+  askConsent: true
+  # How often a user's groups are read again, and how long they count if that fails.
+  recheckSeconds: 300
+  maxAgeSeconds: 43200
+
 # The control plane.
 server:
   # Defaults to 2 on PostgreSQL. SQLite allows only 1.

@@ -7,6 +7,9 @@
 {{- if contains "@" $storage.url -}}
   {{- fail "storage.url must hold no keys. Put them in a Secret, and name it in storage.secret." -}}
 {{- end -}}
+{{- if and .Values.oidc.issuer (not (and .Values.oidc.clientId (or .Values.publicUrl .Values.ingress.host))) -}}
+  {{- fail "Single sign-on needs oidc.clientId, and publicUrl or ingress.host." -}}
+{{- end -}}
 {{- if $ray.address -}}
   {{- if not (or $storage.url $storage.volume.existingClaim) -}}
     {{- fail "The nodes at ray.address must reach the storage too. Set storage.url, or storage.volume.existingClaim to a claim that they mount at /var/lib/shoal/storage." -}}

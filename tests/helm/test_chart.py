@@ -215,6 +215,24 @@ def test_pod_options_add_up():
             assert given == expected[-1:]
 
 
+def test_the_server_can_read_the_values_of_single_sign_on(monkeypatch):
+    groups = [{"group": 'a "b"', "tenant": "vision", "role": "member"}, {"group": "c", "cluster_admin": True}]
+    oidc = {"issuer": "https://id.example.org", "clientId": "123", "clientSecret": {"name": "own"}}
+    oidc |= {"groups": groups, "askConsent": False, "maxAgeSeconds": 2_592_000}
+    given = variables(
+        render(values={"oidc": oidc, "ingress": {"host": "shoal.example.org"}}).pods()["server"]
+    )
+    assert given.pop("SHOAL_OIDC_CLIENT_SECRET") == {"secretKeyRef": {"name": "own", "key": "client_secret"}}
+    for name, value in given.items():
+        if name.startswith(("SHOAL_OIDC_", "SHOAL_PUBLIC_")):
+            assert name.removeprefix("SHOAL_").lower() in Settings.model_fields
+            monkeypatch.setenv(name, value)
+    settings = Settings()
+    assert [rule.model_dump(exclude_unset=True) for rule in settings.oidc_groups] == groups
+    assert (settings.oidc_ask_consent, settings.oidc_max_age_s) == (False, 2_592_000)
+    assert settings.public_url == "https://shoal.example.org"
+
+
 def test_jobs_can_have_an_image_of_their_own():
     pods = render("--set=ray.image=with-packages:1").pods()
     with_packages = {name for name, pod in pods.items() if containers(pod)[0]["image"] == "with-packages:1"}
@@ -236,6 +254,8 @@ def test_jobs_can_have_an_image_of_their_own():
         ("ray.workers.big.cpus=8", "memoryGb"),
         ("ray.workers.gpu-spot.maxNodes=1", "cannot share a ReadWriteOnce volume"),
         ("pod.serviceAccountName=shared", "jobs must not share it"),
+        ("oidc.issuer=https://id.example.org,oidc.clientId=shoal", "publicUrl or ingress.host"),
+        ("oidc.groups[0].group=staff,oidc.groups[0].tenant=vision", "role"),
         ("tenants[0].name=Vision", "name"),
         ("tenants[0].name=vision,tenants[0].max_priority=-1", "minimum"),
     ],

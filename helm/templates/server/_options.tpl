@@ -51,6 +51,27 @@ env:
     valueFrom:
       secretKeyRef: {{ toJson $database.secret }}
   {{- end }}
+  {{- if or .Values.publicUrl .Values.ingress.host }}
+  - {name: SHOAL_PUBLIC_URL, value: {{ .Values.publicUrl | default (print "https://" .Values.ingress.host) | quote }}}
+  {{- end }}
+  {{- if .Values.oidc.issuer }}
+  {{- with .Values.oidc }}
+  - {name: SHOAL_OIDC_ISSUER, value: {{ quote .issuer }}}
+  - {name: SHOAL_OIDC_CLIENT_ID, value: {{ quote .clientId }}}
+  {{- if .clientSecret.name }}
+  - name: SHOAL_OIDC_CLIENT_SECRET
+    valueFrom:
+      secretKeyRef: {{ toJson .clientSecret }}
+  {{- end }}
+  - {name: SHOAL_OIDC_GROUPS, value: {{ toJson .groups | quote }}}
+  - {name: SHOAL_OIDC_GROUPS_CLAIM, value: {{ quote .groupsClaim }}}
+  - {name: SHOAL_OIDC_USER_CLAIM, value: {{ quote .userClaim }}}
+  - {name: SHOAL_OIDC_SCOPES, value: {{ quote .scopes }}}
+  - {name: SHOAL_OIDC_ASK_CONSENT, value: {{ quote .askConsent }}}
+  - {name: SHOAL_OIDC_RECHECK_S, value: {{ int .recheckSeconds | quote }}}
+  - {name: SHOAL_OIDC_MAX_AGE_S, value: {{ int .maxAgeSeconds | quote }}}
+  {{- end }}
+  {{- end }}
   {{- with .Values.ray.spotNotices }}
   - {name: SHOAL_SPOT_NOTICES, value: {{ . }}}
   {{- end }}
