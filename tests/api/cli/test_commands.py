@@ -201,7 +201,8 @@ def test_a_team_is_set_up_from_a_file_and_works_within_its_roles(shoal, service,
     assert shoal("submit", spec, "--json").json["tenant"] == "vision"
     assert "Only a cluster admin" in shoal("users", "remove", "intern").err
     shoal("members", "set", "vision", "intern", "viewer")
-    assert shoal("members", "list", "vision", "--json").json[0] == {"user": "intern", "role": "viewer"}
+    intern = {"user": "intern", "role": "viewer", "by_hand": "viewer", "by_groups": None}
+    assert shoal("members", "list", "vision", "--json").json[0] == intern
     shoal("members", "remove", "vision", "intern")
     assert "30m, 12h" in shoal("tokens", "create", "ci", "--expires-in", "7").err
     options = ("--tenant", "vision", "--role", "viewer", "--expires-in", "never", "--json")
