@@ -47,7 +47,7 @@ def remove(context: Context, caller: Caller, tenant: str, user: str) -> None:
     with context.database.write() as session:
         find_tenant(session, caller, tenant, Role.ADMIN, lock=True)
         member = session.get(tables.Member, {"user": user, "tenant": tenant})
-        if member is None and session.get(tables.GroupRole, {"user": user, "tenant": tenant}):
+        if member is None and _describe(session, tenant, [user]):
             raise Conflict(f"The role of {user} comes from a group. Change that at the identity provider.")
         if member is None:
             raise NotFound(f"Tenant {tenant} has no member {user!r}.")

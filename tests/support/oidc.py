@@ -46,6 +46,7 @@ class RealProvider:
         client = {
             "client_id": CLIENT_ID,
             "client_secret": CLIENT_SECRET,
+            "token_endpoint_auth_method": "client_secret_basic",
             "redirect_uris": [public_url + CALLBACK_PATH],
             "grant_types": [
                 "authorization_code",

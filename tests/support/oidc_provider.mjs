@@ -26,6 +26,7 @@ const withButton = (id, label) => (context, form) => {
 function configure() {
   provider = new Provider(issuer, {
     clients: state.clients,
+    clientAuthMethods: state.clients.map((client) => client.token_endpoint_auth_method),
     jwks: { keys: state.keys },
     cookies: { keys: ["only for tests"] },
     claims: { email: ["email", "email_verified"], profile: ["preferred_username", "groups", "realm"] },

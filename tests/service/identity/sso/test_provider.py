@@ -113,10 +113,11 @@ def test_answers_about_another_person_are_refused(idp, provider):
             provider.identify(tokens, subject=provider.identify(one).subject)
 
 
-def test_a_public_client_needs_no_secret(idp):
-    settings = idp.reset("https://shoal.example.org", token_endpoint_auth_method="none")
+@pytest.mark.parametrize(("method", "secret"), [("none", None), ("client_secret_post", CLIENT_SECRET)])
+def test_the_client_may_be_public_or_send_its_secret_in_the_form(idp, method, secret):
+    settings = idp.reset("https://shoal.example.org", token_endpoint_auth_method=method)
     idp.set_person("one", "staff")
-    provider = Provider(Settings(**settings | {"oidc_client_secret": None}))
+    provider = Provider(Settings(**settings | {"oidc_client_secret": secret}))
     assert provider.identify(tokens_of(idp, provider, "one")).groups == {"staff"}
 
 
