@@ -111,14 +111,14 @@ class Caller:
         """Whether the caller is an admin of a tenant, or for None of the cluster."""
         return self.is_cluster_admin if tenant is None else self.has(Role.ADMIN, tenant)
 
-    def sponsor_in(self, tenant: str | None) -> str | None:
-        """The user whose groups make this caller an admin there. None if that was given by hand."""
+    def sponsors_in(self, tenant: str | None) -> set[str]:
+        """The users on whose groups it depends that this caller is an admin there."""
         is_by_groups = self.without_groups is not None and not self.without_groups.administers(tenant)
-        return self.sponsor or (self.name if is_by_groups else None)
+        return {name for name in (self.sponsor, self.name if is_by_groups else None) if name}
 
     def refuse_to_outlast_groups(self, user: str, tenant: str | None) -> None:
         """Keeps an admin by groups from a change to their own user that could outlast those groups."""
-        if user == self.sponsor_in(tenant):
+        if user in self.sponsors_in(tenant):
             raise Forbidden(f"{user} is an admin only by groups, so another admin must make this change.")
 
     def _tenants(self, role: Role) -> list[str]:

@@ -44,8 +44,7 @@ def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
         if not caller.is_cluster_admin and latest is not None:
             # Otherwise a stolen token could be renewed for ever.
             token.expires_at = min(token.expires_at or latest, latest)
-        # A user's own token follows their roles. Any other would keep what a removed group takes away.
-        token.sponsor = caller.sponsor if token.user == caller.name else caller.sponsor_in(token.tenant)
+        token.sponsor = _sponsor(caller, token)
         _make_room(session, token, now)
         session.add(token)
         audit.record(session, caller, "token.create", token.tenant, token.id, _purpose(token))
@@ -112,6 +111,16 @@ def _lock_holder(session: Session, caller: Caller, token: tables.Token) -> None:
         if token.user != caller.name:
             caller.require_admin()
         users.find(session, token.user)
+
+
+def _sponsor(caller: Caller, token: tables.Token) -> str | None:
+    """A user's own token follows their roles. Any other would keep what a removed group takes away."""
+    if token.user == caller.name:
+        return caller.sponsor
+    sponsors = caller.sponsors_in(token.tenant)
+    if len(sponsors) > 1:
+        raise Forbidden(f"Your token depends on {caller.sponsor}. Use single sign-on to issue this one.")
+    return next(iter(sponsors), None)
 
 
 def _make_room(session: Session, token: tables.Token, now: float) -> None:

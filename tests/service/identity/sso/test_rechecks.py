@@ -200,3 +200,14 @@ def test_a_cluster_admin_by_groups_cannot_keep_the_role(idp, service):
     idp.set_person("one", "staff")
     recheck(service)
     assert all(f"only while {NAME}" in refusal(service, token.secret) for token in made)
+
+
+def test_a_token_from_another_admin_by_groups_is_no_way_round(idp, service):
+    logged_in(idp, service, "vision-leads")
+    idp.set_person("two", "operators")
+    given = issue(service, authenticate(service, idp.log_in(service, "two")), user=NAME)
+    lead = authenticate(service, given.secret)
+    with pytest.raises(Forbidden, match="only by groups"):
+        members.grant(service, lead, "vision", NAME, Role.ADMIN)
+    with pytest.raises(Forbidden, match="depends on two@"):
+        issue(service, lead, tenant="vision", role="admin")
