@@ -285,7 +285,7 @@ class Attempt:
         self._ticked_at = now
         if self._script:
             self._script.tick(deaf_s)
-            if error := self._script.check_for_hang():
+            if error := self._script.check_for_hang(self._live):
                 self._fail(error)
                 for block in self._live:
                     self._retire(block, "its script seems to hang", STOP_GRACE_S)

@@ -56,6 +56,8 @@ class BlockFailures:
         if training := self.training:
             for name, still_s in self.overdue.after(elapsed_s, training.rounds).items():
                 reason = f"it has not moved for {still_s:.0f} s, in a round that other blocks have finished"
+                # A worker that is stuck while it holds Python's lock cannot say so itself.
+                training.events.add("hang", f"Block {name}: {reason}")
                 self.lose_to_hardware(training.blocks[name], None, reason)
 
     def command_exited(self, block: BlockHandle, rank: int, exit: Exited) -> None:

@@ -46,6 +46,9 @@ def run_two_blocks(folder, fault):
         job.desired = DesiredState(min_workers=1)
         status = job.finish()
     assert (status.outcome, status.training.samples) == ("succeeded", 180), status.error
+    assert any("other blocks have finished" in one.message for one in job.of_kind("hang")) == (
+        fault == "hang"
+    )
     return status.blocks[1]
 
 
