@@ -21,6 +21,14 @@ def counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}" + ("" if count == 1 or " of " in noun else "s")
 
 
+def shortened(text: str, most: int) -> str:
+    """Cuts out of the middle, and keeps more of the end, where a traceback has its cause."""
+    if len(text) <= most:
+        return text
+    start = most // 4
+    return f"{text[:start]}…{text[start + 1 - most :]}"
+
+
 def format_bytes(count: float) -> str:
     """For example `12.3 MB`."""
     for unit in ("B", "kB", "MB", "GB"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
-from shoal.service.db import tables
+from shoal.service.db import notifying, tables
 from shoal.wire import JobState
 
 UNFINISHED = [state for state in JobState if not state.final]
@@ -39,6 +39,7 @@ def set_state(session: Session, job: tables.Job, state: JobState, reason: str, n
         job.planned_cause = job.planned_reason = job.estimated_start_at = job.estimated_finish_at = None
     if state.final:
         job.finished_at = now
+        notifying.tell_of_end(session, job, now)
 
 
 def set_wanted(session: Session, job: tables.Job, wanted: tables.Wanted, message: str, now: float) -> None:
@@ -52,4 +53,11 @@ def set_wanted(session: Session, job: tables.Job, wanted: tables.Wanted, message
 
 def add_event(session: Session, job: tables.Job, kind: str, message: str, now: float) -> None:
     """Adds an event to a locked job's history."""
-    session.add(tables.Event(job_id=job.id, at=now, kind=kind, message=message, samples=job.samples))
+    event = tables.Event(job_id=job.id, at=now, kind=kind, message=message, samples=job.samples)
+    store_event(session, job, event)
+
+
+def store_event(session: Session, job: tables.Job, event: tables.Event) -> None:
+    """`add_event`, for an event that has a time and a position of its own."""
+    notifying.tell_of_event(session, job, event)
+    session.add(event)

@@ -1,0 +1,74 @@
+"""A tenant's webhooks and their recent deliveries, with the forms that add, test and remove one."""
+
+from fastapi import APIRouter, Request, Response
+
+from shoal import specfile
+from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.web import forms
+from shoal.api.web.guards import Form, Viewer
+from shoal.api.web.rendering import redirect, render
+from shoal.errors import Conflict, Invalid
+from shoal.service import cluster
+from shoal.service.notifications import webhooks
+from shoal.webhook_wire import KINDS, AddedWebhook, NewWebhook
+
+router = APIRouter(prefix="/tenants/{name}/webhooks")
+
+_BLANK_FORM = {f"kind.{kind}": "on" for kind in KINDS}
+
+
+@router.get("")
+def show(request: Request, service: TheService, viewer: Viewer, name: str, cursor: Cursor = None) -> Response:
+    return _page(request, service, viewer, name, cursor=cursor)
+
+
+@router.post("")
+def add(request: Request, service: TheService, viewer: Viewer, name: str, form: Form) -> Response:
+    try:
+        document = forms.document(form, texts=("name", "url", "format"), scalars=("long_wait_s",))
+        document.data["kinds"] = [kind for kind in KINDS if f"kind.{kind}" in form]
+        if not document.data["kinds"]:
+            raise Invalid("Choose at least one thing to tell of.")
+        added = webhooks.add(service, viewer, name, specfile.validate(NewWebhook, document))
+    except (Invalid, Conflict) as error:
+        return _page(request, service, viewer, name, typed=form, refusal=error)
+    # A redirect would have to carry the secret in its address.
+    return _page(request, service, viewer, name, added=added)
+
+
+@router.post("/{webhook}/test")
+def test(service: TheService, viewer: Viewer, name: str, webhook: str) -> Response:
+    webhooks.send_test(service, viewer, name, webhook)
+    return redirect(f"/tenants/{name}/webhooks")
+
+
+@router.post("/{webhook}/remove")
+def remove(service: TheService, viewer: Viewer, name: str, webhook: str) -> Response:
+    webhooks.remove(service, viewer, name, webhook)
+    return redirect(f"/tenants/{name}/webhooks")
+
+
+def _page(
+    request: Request,
+    service: TheService,
+    viewer: Viewer,
+    tenant: str,
+    *,
+    cursor: str | None = None,
+    added: AddedWebhook | None = None,
+    typed: dict[str, str] = _BLANK_FORM,
+    refusal: Invalid | Conflict | None = None,
+) -> Response:
+    return render(
+        request,
+        "webhooks.html",
+        status=refusal.status if refusal else 200,
+        tenant=tenant,
+        webhooks=webhooks.list_webhooks(service, viewer, tenant).items,
+        deliveries=webhooks.list_deliveries(service, viewer, tenant, cursor=cursor, limit=25),
+        hosts=cluster.view(service, viewer).webhook_hosts,
+        kinds=KINDS,
+        added=added,
+        typed=typed,
+        refusal=refusal,
+    )
