@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from shoal.errors import NotFound
 from shoal.service.active.rows import ActiveRows
-from shoal.service.db import job_state, tables
+from shoal.service.db import job_state, notifying, tables
 from shoal.service.jobs import chains, starting_weights
 from shoal.wire import JobState
 
@@ -60,3 +60,4 @@ def _end(rows: ActiveRows, row: tables.Job | tables.Search, state: JobState, rea
         rows.set_state(row, state, reason)
     else:
         row.state, row.reason, row.finished_at = state, reason, rows.now
+        notifying.tell_of_end(rows.session, row, rows.now)

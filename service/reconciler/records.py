@@ -13,6 +13,7 @@ from shoal.service.artifacts import retention
 from shoal.service.coordinator import control
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many
+from shoal.service.db.job_state import store_event
 from shoal.text import format_bytes
 
 _TIMING_MEMORY = 10
@@ -46,7 +47,7 @@ def store(rows: ActiveRows, job: tables.Job, attempt: tables.Attempt, records: c
     for event in records.events:
         if event.kind == "lost" and job.wanted == "cancel":
             continue  # To a coordinator, a block that is ended on purpose is lost like any other.
-        session.add(_event_row(job, event))
+        store_event(session, job, _event_row(job, event))
         if event.kind == "restored":
             _store_points(rows, job, [point for point in points if point.at <= event.at])
             points = [point for point in points if point.at > event.at]

@@ -1,7 +1,7 @@
 """A search's status: what it has spent, whether it is over, and why."""
 
 from shoal.service.active.rows import ActiveRows
-from shoal.service.db import tables
+from shoal.service.db import notifying, tables
 from shoal.service.searches import outcome
 from shoal.service.searches.trials import Trial, load
 from shoal.text import format_duration
@@ -62,6 +62,7 @@ def update_state(
     if state.final:
         search.finished_at = rows.now
         _stop_clock(search, rows.now)
+        notifying.tell_of_end(rows.session, search, rows.now)
 
 
 def _progress(search: tables.Search, open_trials: list[Trial]) -> str:
