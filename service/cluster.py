@@ -17,6 +17,7 @@ from shoal.service.db import pricing, scheduler_inputs, tables
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
 from shoal.service.identity.auth import Caller
+from shoal.service.notifications import hosts
 
 
 def view(context: Context, caller: Caller) -> wire.Cluster:
@@ -69,7 +70,7 @@ def view(context: Context, caller: Caller) -> wire.Cluster:
 
 
 def patch(context: Context, caller: Caller, change: wire.ClusterPatch) -> wire.Cluster:
-    """Changes the policy, the autoscaler's pools and cap, or the prices, or reopens nodes."""
+    """Changes the policy, the autoscaler's pools and cap, prices or webhooks' hosts, or reopens nodes."""
     caller.require_admin()
     with context.database.write() as session:
         cluster = session.scalars(select(tables.Cluster).with_for_update()).one()
@@ -83,6 +84,8 @@ def patch(context: Context, caller: Caller, change: wire.ClusterPatch) -> wire.C
             cluster.pools = change.pools
         if change.prices is not None:
             cluster.prices = cluster.prices.model_copy(update=change.prices.model_dump(exclude_unset=True))
+        if change.webhook_hosts is not None:
+            cluster.webhook_hosts = hosts.checked_entries(change.webhook_hosts)
         for prefix in change.reopen:
             _reopen(session, prefix)
         if change.reopen or session.is_modified(cluster):

@@ -381,6 +381,9 @@ class ClusterPatch(Section):
     max_nodes: int | None = Field(None, ge=0, le=100_000)
     pools: list[Pool] | None = None
     prices: Prices | None = None
+    webhook_hosts: list[str] | None = Field(
+        None, max_length=1000, description="Replaces the list of where webhooks may go: `HOST[:PORT]`."
+    )
     reopen: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], max_length=1000, description="Nodes whose failures to forget, by the start of their ids."
     )
@@ -393,6 +396,7 @@ class Cluster(Reply):
     max_nodes: int | None = Field(description="The autoscaler is asked for no nodes beyond this many.")
     pools: list[Pool]
     prices: Prices
+    webhook_hosts: list[str] = Field([], description="The hosts that tenants' webhooks may go to.")
     reachable: bool = Field(description="If not, the nodes are as they were last seen.")
     capacity: Resources
     in_use: Resources

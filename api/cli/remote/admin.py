@@ -140,9 +140,15 @@ def set_cluster(
     reopen: Annotated[
         list[str] | None, typer.Option(metavar="NODE", help="Reopen a node that failures have closed.")
     ] = None,
+    allow_webhook_host: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Let tenants' webhooks go to this host.")
+    ] = None,
+    forbid_webhook_host: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Take a host off that list.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the policy, the autoscaler's pools and cap, or the prices, or reopen nodes."""
+    """Change the policy, the autoscaler's pools and cap, prices or webhooks' hosts, or reopen nodes."""
     fields = parse_file(file).data if file else {}
     if not isinstance(fields, dict):
         raise Invalid(f"{file} should hold a mapping")
@@ -152,7 +158,21 @@ def set_cluster(
         fields["reopen"] = reopen
     if max_nodes is not None:
         fields["max_nodes"] = parse(max_nodes.encode(), what="--max-nodes").data
+    if allow_webhook_host or forbid_webhook_host:
+        if "webhook_hosts" in fields:
+            raise Invalid(f"give the webhooks' hosts either in {file} or as options")
+        fields["webhook_hosts"] = _webhook_hosts(allow_webhook_host or [], forbid_webhook_host or [])
     _print_cluster(Client().update_cluster(validated(wire.ClusterPatch, **fields)), as_json)
+
+
+def _webhook_hosts(allowed: list[str], forbidden: list[str]) -> list[str]:
+    present = Client().cluster().webhook_hosts
+    for host in forbidden:
+        if host not in present:
+            raise Invalid(
+                f"{host} is not among the webhooks' hosts: {', '.join(present) or 'there are none'}"
+            )
+    return [host for host in present if host not in forbidden] + allowed
 
 
 def _terms(
@@ -229,6 +249,7 @@ def _print_cluster(view: wire.Cluster, as_json: bool) -> None:
         "policy": view.policy,
         "in use": _format_held(view.in_use, view.capacity),
         "max nodes": view.max_nodes,
+        "webhook hosts": ", ".join(view.webhook_hosts),
         "autoscaler": "not at work; run `shoal doctor`" if view.autoscaler_up is False else "",
     }
     headers = ["POOL", "NODES", "WANTED", "PRICE/H", "PREEMPTIONS/NODE-H", "SOLD OUT"]

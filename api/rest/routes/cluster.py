@@ -18,5 +18,5 @@ def get_cluster(service: TheService, caller: Caller) -> Cluster:
 
 @router.patch("")
 def patch_cluster(service: TheService, caller: Caller, body: Body[ClusterPatch]) -> Cluster:
-    """Changes the policy, the autoscaler's pools and cap, or the prices, or reopens nodes."""
+    """Changes the policy, the autoscaler's pools and cap, prices or webhooks' hosts, or reopens nodes."""
     return cluster.patch(service, caller, body)

@@ -23,6 +23,7 @@ class Cluster(Base):
     nodes_wanted: Mapped[dict[str, int]] = mapped_column(Json(dict[str, int]), default=dict)
     pool_supply: Mapped[list[Supply]] = mapped_column(Json(list[Supply]), default=list, server_default="[]")
     autoscaler_up: Mapped[bool | None]
+    webhook_hosts: Mapped[list[str]] = mapped_column(Json(list[str]), default=list, server_default="[]")
 
 
 class Node(Base):

@@ -57,5 +57,5 @@ class Tenants(Connection):
         return self._api.get(wire.Cluster, route("cluster"))
 
     def update_cluster(self, patch: wire.ClusterPatch) -> wire.Cluster:
-        """Changes the policy, the autoscaler's pools and cap, or the prices, or reopens nodes."""
+        """Changes the policy, the autoscaler's pools and cap, prices or webhooks' hosts, or reopens nodes."""
         return self._api.send(wire.Cluster, "PATCH", route("cluster"), patch)
