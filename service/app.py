@@ -22,6 +22,8 @@ from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
 from shoal.service.history import expiry
 from shoal.service.identity import auth
+from shoal.service.notifications import pruning, waits
+from shoal.service.notifications.sender import Sender
 from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
@@ -32,6 +34,8 @@ from shoal.storage.stores import Storage
 _TURN_S = 0.5
 _CLEAN_UP_S = 1.0
 _EXPIRE_S = 60.0
+_SEND_S = 0.5
+_LONG_WAITS_S = 10.0
 _STOP_S = 10.0
 _STUCK_S = 120.0
 """A leader whose turn has lasted this long lets its lease run out, so that another replica can try."""
@@ -82,9 +86,13 @@ class Service(Context, AbstractContextManager["Service"]):
         self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
         self._more_to_expire = threading.Event()
+        self.sender = Sender(self, settings)
         self._cleaning = [
             PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
+            PeriodicTask("notifier", self.sender.send_due, _SEND_S),
+            PeriodicTask("wait check", lambda: waits.tell_of_long_waits(self, time.time()), _LONG_WAITS_S),
+            PeriodicTask("pruning", lambda: pruning.prune(self, time.time()), _EXPIRE_S),
         ]
 
     def start(self) -> None:
@@ -123,6 +131,7 @@ class Service(Context, AbstractContextManager["Service"]):
         deadline = time.monotonic() + _STOP_S
         for task in tasks:
             task.join(deadline)
+        self.sender.close()
         self.reconciler.close()
         with suppress(Unavailable):
             self.lease.release()

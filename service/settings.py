@@ -1,5 +1,6 @@
 """The settings that the service is started with."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +29,8 @@ class Settings(Limits):
     admin_token: SecretStr | None = None
     metrics_token: SecretStr | None = Field(None, description="Good for `/metrics` alone.")
     secrets_key: SecretStr | None = Field(None, description="Encrypts secrets. Defaults to one in the home.")
+    public_url: str | None = Field(None, description="The address at which users reach the server.")
+    webhook_proxy: SecretStr | None = Field(None, description="An HTTP proxy that notifications go through.")
     log_format: LogFormat = "text"
     history_days: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="How long a finished job's logs and metrics are kept."
@@ -62,6 +65,14 @@ class Settings(Limits):
         if not (text := token.get_secret_value().strip()):
             raise ValueError("the token is blank")
         return SecretStr(text)
+
+    @field_validator("public_url", "webhook_proxy")
+    @classmethod
+    def _http(cls, url: str | SecretStr | None) -> str | SecretStr | None:
+        text = url.get_secret_value() if isinstance(url, SecretStr) else url
+        if text is not None and not re.fullmatch(r"https?://[^\s/?#|<>]+(/[^\s?#|<>]*)?", text):
+            raise ValueError("give a URL that begins with http:// or https://, without a query")
+        return url
 
     @property
     def database_url(self) -> str:

@@ -13,7 +13,7 @@ import typer
 from shoal import __version__
 from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
-from shoal.api.cli.remote import access, admin, jobs, models, searches, secrets, submitting
+from shoal.api.cli.remote import access, admin, jobs, models, searches, secrets, submitting, webhooks
 from shoal.errors import ShoalError
 from shoal.light_client import NeedsFullInstall, explaining_missing_packages
 
@@ -81,6 +81,7 @@ for command in (
 app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")
+app.add_typer(webhooks.app, name="webhooks")
 app.add_typer(admin.tenants, name="tenants")
 app.add_typer(admin.cluster, name="cluster")
 app.add_typer(access.users, name="users")

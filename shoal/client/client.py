@@ -5,9 +5,10 @@ from shoal.client.resources.jobs import Jobs
 from shoal.client.resources.models import Models
 from shoal.client.resources.searches import Searches
 from shoal.client.resources.tenants import Tenants
+from shoal.client.resources.webhooks import Webhooks
 
 
-class Client(Jobs, Models, Searches, Tenants, Access):
+class Client(Jobs, Models, Searches, Tenants, Access, Webhooks):
     """Talks to one server. Failures are raised as the classes in `shoal.errors`.
 
     `url` and `token` default to `SHOAL_URL` and `SHOAL_TOKEN`, then to those of the last `login`, and then

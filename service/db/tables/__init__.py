@@ -11,6 +11,7 @@ from shoal.service.db.tables.identity import AuditEntry, Member, Secret, SignIn,
 from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
 from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
 from shoal.service.db.tables.searches import Search, Trial
+from shoal.service.db.tables.webhooks import Notification, Webhook
 
 __all__ = [
     "Assignment",
@@ -31,6 +32,7 @@ __all__ = [
     "ModelMetric",
     "ModelShare",
     "Node",
+    "Notification",
     "Phase",
     "Search",
     "Secret",
@@ -44,4 +46,5 @@ __all__ = [
     "Usage",
     "User",
     "Wanted",
+    "Webhook",
 ]

@@ -22,10 +22,12 @@ from tests.support.cluster import ADMIN, settle, submit
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
+from tests.support.webhooks import NOWHERE, add_webhook
 
 TENANT, CHECKPOINT = "hidden-team", "00001-000001"
 OWNER = f"tenant={TENANT}"
 SPEC = {"command": "python train.py", "tenant": TENANT, "name": "hidden-name"}
+WEBHOOK = {"name": "hidden-webhook", "url": NOWHERE}
 
 Rank = IntEnum("Rank", "NOBODY OUTSIDER VIEWER MEMBER ADMIN CLUSTER_ADMIN")
 """How a caller stands to the tenant. An outsider has a good token, and no role there."""
@@ -78,6 +80,9 @@ RULES = {
     "GET /v1/models/{model}/files/{path}": Rule(VIEWER, query=OWNER),
     "GET /v1/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
     "GET /v1/audit": Rule(ADMIN_HERE, query=f"tenant={TENANT}"),
+    "GET /v1/tenants/{name}/webhooks": Rule(ADMIN_HERE),
+    "GET /v1/tenants/{name}/deliveries": Rule(ADMIN_HERE),
+    "GET /ui/tenants/{name}/webhooks": Rule(ADMIN_HERE),
     "GET /v1/users": Rule(CLUSTER_ADMIN),
     "GET /ui/": Rule(NOBODY),
     "GET /ui/sign-in": Rule(NOBODY),
@@ -129,6 +134,12 @@ RULES = {
     "POST /v1/searches/{search_id}/resume": Rule(MEMBER),
     "POST /v1/searches/{search_id}/pause": Rule(MEMBER),
     "POST /v1/searches/{search_id}/cancel": Rule(MEMBER),
+    "POST /ui/tenants/{name}/webhooks/{webhook}/test": Rule(ADMIN_HERE),
+    "POST /ui/tenants/{name}/webhooks/{webhook}/remove": Rule(ADMIN_HERE),
+    "POST /ui/tenants/{name}/webhooks": Rule(ADMIN_HERE, WEBHOOK | {"kind.failed": "on"}),
+    "POST /v1/tenants/{name}/webhooks/{webhook}/test": Rule(ADMIN_HERE),
+    "DELETE /v1/tenants/{name}/webhooks/{webhook}": Rule(ADMIN_HERE),
+    "POST /v1/tenants/{name}/webhooks": Rule(ADMIN_HERE, WEBHOOK),
     "POST /v1/tokens": Rule(ADMIN_HERE, {"name": "ci", "tenant": TENANT, "role": "admin"}),
     "DELETE /v1/tokens/{token_id}": Rule(ADMIN_HERE, refusal=404),
     "PUT /v1/tenants/{name}/members/{user}": Rule(ADMIN_HERE, {"role": "admin"}),
@@ -193,6 +204,7 @@ def things(service):
     token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
+    ids |= {"webhook": add_webhook(service, tenant=TENANT, **WEBHOOK).name}
     return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
 
 

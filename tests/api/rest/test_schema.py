@@ -16,6 +16,7 @@ from tests.support.cluster import ADMIN, settle
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
+from tests.support.webhooks import NOWHERE, add_webhook
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,7 @@ def known(service):
     add_user(service, "user", default="viewer")
     ids = {"job_id": job_id, "search_id": search_id, "token_id": issue(service).id}
     ids |= {"model": "net:1", "other": "other", "secret": "KEY"}
+    ids |= {"webhook": add_webhook(service, NOWHERE).name}
     return ids | {"user": "user", "file": "model.safetensors", "path": "model.pt"}
 
 
@@ -56,6 +58,8 @@ def aim(case, known):
         case.body |= {"search": SEARCH} if case.path == "/v1/searches" else {}
     if case.path == "/v1/models" and isinstance(case.body, dict):
         case.body = case.body | {"job": known["job_id"], "checkpoint": "latest"}
+    if case.path.endswith("/webhooks") and isinstance(case.body, dict):
+        case.body = case.body | {"url": NOWHERE}
     if "/secrets/" in case.path and isinstance(case.body, dict):
         case.body = case.body | {"value": f"secret{case.body.get('value')}"}
 
