@@ -39,7 +39,7 @@ def add(request: Request, service: TheService, viewer: Viewer, name: str, form: 
 @router.post("/{webhook}/test")
 def test(service: TheService, viewer: Viewer, name: str, webhook: str) -> Response:
     webhooks.send_test(service, viewer, name, webhook)
-    return redirect(f"/tenants/{name}/webhooks")
+    return redirect(f"/tenants/{name}/webhooks#deliveries")
 
 
 @router.post("/{webhook}/remove")
