@@ -23,13 +23,14 @@ from shoal.api.rest.routes import (
     searches,
     tenants,
     usage,
+    webhooks,
 )
 from shoal.api.rest.throttle import Throttle
 from shoal.api.web import app as web
 from shoal.service.app import Service
 from shoal.wire import Problem
 
-_RESOURCES = (jobs, files, searches, models, tenants, usage, cluster, access)
+_RESOURCES = (jobs, files, searches, models, tenants, usage, cluster, access, webhooks)
 _SCHEMAS = "#/components/schemas/"
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 

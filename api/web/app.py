@@ -24,12 +24,27 @@ from shoal.api.web.pages import (
     submit,
     tenants,
     tokens,
+    webhooks,
 )
 from shoal.api.web.rendering import ROOT, redirect, render
 from shoal.errors import ShoalError, Unauthorized
 
 # `job` and `searches` come last, because their routes for actions would match those of other pages.
-_PAGES = sign_in, jobs, compare, models, cluster, submit, naming, tenants, tokens, audit, job, searches
+_PAGES = (
+    sign_in,
+    jobs,
+    compare,
+    models,
+    cluster,
+    submit,
+    naming,
+    tenants,
+    tokens,
+    audit,
+    webhooks,
+    job,
+    searches,
+)
 ROUTERS = [page.router for page in _PAGES]
 
 

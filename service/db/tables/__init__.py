@@ -20,6 +20,7 @@ from shoal.service.db.tables.identity import (
 from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
 from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
 from shoal.service.db.tables.searches import Search, Trial
+from shoal.service.db.tables.webhooks import Notification, Webhook
 
 __all__ = [
     "Account",
@@ -42,6 +43,7 @@ __all__ = [
     "ModelMetric",
     "ModelShare",
     "Node",
+    "Notification",
     "Phase",
     "Search",
     "Secret",
@@ -55,4 +57,5 @@ __all__ = [
     "Usage",
     "User",
     "Wanted",
+    "Webhook",
 ]
