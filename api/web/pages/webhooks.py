@@ -61,7 +61,7 @@ def _page(
 ) -> Response:
     return render(
         request,
-        "webhooks.html",
+        "tenant/webhooks.html",
         status=refusal.status if refusal else 200,
         tenant=tenant,
         webhooks=webhooks.list_webhooks(service, viewer, tenant).items,
