@@ -54,7 +54,7 @@ def test_an_admin_adds_tests_and_removes_a_webhook_on_a_phone(service):
         assert secret not in page.content()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
+        page.get_by_role("button", name="Remove").first.click()
         page.get_by_role("button", name="Remove", exact=True).click()
-        page.get_by_role("button", name="Remove the webhook").click()
         expect(page.get_by_text("No webhooks yet")).to_be_visible()
     assert complaints == []
