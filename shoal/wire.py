@@ -77,6 +77,7 @@ class Worker(Reply):
     """A process that is training now."""
 
     node: str
+    host: str | None = Field(None, description="Its node's host name.")
     block: str
     rank: int = Field(description="Its rank within its block.")
     pid: int
@@ -322,6 +323,7 @@ class Node(Reply):
     """A machine, and who holds it."""
 
     id: str
+    host: str | None = Field(None, description="Its host name, which on Kubernetes is its pod's.")
     capacity: Resources
     in_use: Resources = Field(description="Idle blocks do not count: they give way at once.")
     gpu_type: str | None
