@@ -21,6 +21,11 @@ def counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}" + ("" if count == 1 or " of " in noun else "s")
 
 
+def node_name(node_id: str, host: str | None) -> str:
+    """For example `3f9c2a7b41de (gpu-7)`. Several nodes may have one host, so the id stays."""
+    return f"{node_id[:12]} ({host})" if host else node_id
+
+
 def format_bytes(count: float) -> str:
     """For example `12.3 MB`."""
     for unit in ("B", "kB", "MB", "GB"):

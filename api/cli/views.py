@@ -98,13 +98,13 @@ def format_jobs(jobs: list[Job]) -> str:
 
 def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> str:
     """All about a job, in sections with a blank line between them."""
-    workers = [(worker.block, worker.rank, short_id(worker.node), worker.pid) for worker in job.workers]
+    workers = [(one.block, one.rank, short_id(one.node), one.host or "-", one.pid) for one in job.workers]
     columns = ["CHECKPOINT", "EPOCH", "SAMPLES", "SIZE", "KEPT AS", "METRICS"]
     sections = [
         (job.error or "").rstrip(),
         format_warnings(events),
         format_fields(_fields(job)),
-        format_table(["BLOCK", "RANK", "NODE", "PID"], workers) if workers else "",
+        format_table(["BLOCK", "RANK", "NODE", "HOST", "PID"], workers) if workers else "",
         format_table(columns, map(_checkpoint_row, checkpoints)) if checkpoints else "",
         _format_latest(events, _MOST_EVENTS_SHOWN, "events"),
     ]

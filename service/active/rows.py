@@ -171,8 +171,9 @@ class ActiveRows:
 
     def add_assignment(self, job: tables.Job, nodes: list[str], device: int = 0) -> None:
         job.first_workers = job.first_workers or job.spec.workers.min
+        hosts = {node: host for node in nodes if node in self.nodes and (host := self.nodes[node].offer.host)}
         assignment = tables.Assignment(
-            job_id=job.id, attempt=job.attempts, nodes=nodes, device=device, phase_at=self.now
+            job_id=job.id, attempt=job.attempts, nodes=nodes, hosts=hosts, device=device, phase_at=self.now
         )
         self.session.add(assignment)
         self.session.flush()

@@ -28,6 +28,7 @@ class Node:
     draining: bool = False
     mismatch: str | None = None
     """Which other release of Shoal the node runs, as a sentence, if the leader cannot talk to it."""
+    host: str | None = None
 
     @property
     def why_closed(self) -> str | None:
@@ -78,6 +79,7 @@ class Worker:
     block: str
     rank: int
     pid: int
+    host: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from sqlalchemy import or_, select
@@ -24,6 +24,8 @@ class WorkPeriod:
     began_at: float | None
     """This is None if the block never began to work."""
     ended_at: float | None
+    hosts: dict[str, str] = field(default_factory=dict)
+    """The host names of its nodes, by their ids, where they are known."""
 
 
 def latest_events(
@@ -45,7 +47,8 @@ def work_periods(context: Context, caller: Caller, job_id: str) -> list[WorkPeri
     with context.database.read() as session:
         find_job(session, caller, job_id)
         return [
-            WorkPeriod(row.name, row.nodes, row.working_at, row.ended_at) for row in session.scalars(query)
+            WorkPeriod(row.name, row.nodes, row.working_at, row.ended_at, row.hosts)
+            for row in session.scalars(query)
         ]
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shoal.protocol.version import PROTOCOL, describe_mismatch
 from shoal.service.runtime.interface import ClusterView
+from shoal.text import node_name
 
 _MOST_NAMED = 3
 
@@ -19,6 +20,9 @@ def check_nodes(view: ClusterView) -> Mismatch | None:
     others = [node for node in workers if node.protocol != PROTOCOL]
     if not others:
         return None
-    named = " ".join(describe_mismatch(f"Node {node.id}", node.protocol) for node in others[:_MOST_NAMED])
+    named = " ".join(
+        describe_mismatch(f"Node {node_name(node.id, node.host)}", node.protocol)
+        for node in others[:_MOST_NAMED]
+    )
     advice = f"No job can use {len(others)} of {len(workers)} nodes until they run the server's release."
     return Mismatch(f"{named} {advice}", leaves_no_nodes=len(others) == len(workers))

@@ -19,7 +19,7 @@ def update_job_states(rows: ActiveRows, polls: PollResults, mismatch: Mismatch |
 def _update(rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mismatch | None) -> None:
     assignments, poll = rows.assignments(job), polls.of(rows.attempts.get(job.id))
     workers = [
-        stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
+        stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid, host=assignment.hosts.get(node))
         for assignment in assignments
         for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
         if assignment.working and not poll.in_doubt

@@ -9,6 +9,7 @@ from shoal.service.reconciler import backoff, hardware_faults, records, to_store
 from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import BlockView, ClusterView
 from shoal.service.telemetry import prometheus
+from shoal.text import node_name
 
 START_DEADLINE_S = 600
 RETIRE_DEADLINE_S = 300
@@ -169,9 +170,9 @@ def _update_assignment(
     block = rows.block_of(assignment)
     seen = view.blocks.get(block.name) if block else None
     if gone:
-        _declare_lost(rows, assignment, f"node {gone} is gone")
+        _declare_lost(rows, assignment, f"{_named(assignment, gone)} is gone")
     elif other := [node for node in assignment.nodes if rows.nodes[node].offer.mismatch]:
-        rows.kill(assignment, f"node {other[0]} runs another release of Shoal")
+        rows.kill(assignment, f"{_named(assignment, other[0])} runs another release of Shoal")
     elif block is None or (seen is None and block.seen):
         _declare_lost(rows, assignment, "it has vanished from the cluster")
     elif seen and seen.state == "dead":
@@ -181,7 +182,11 @@ def _update_assignment(
     ):
         _declare_lost(rows, assignment, "it could not reach the job's coordinator")
     elif draining := [node for node in assignment.nodes if rows.nodes[node].offer.draining]:
-        rows.retire(assignment, f"node {draining[0]} is draining")
+        rows.retire(assignment, f"{_named(assignment, draining[0])} is draining")
+
+
+def _named(assignment: tables.Assignment, node: str) -> str:
+    return f"node {node_name(node, assignment.hosts.get(node))}"
 
 
 def _update_block(rows: ActiveRows, block: tables.Block, seen: BlockView | None, idle_block_s: float) -> None:

@@ -30,6 +30,7 @@ class Node:
     draining: bool = False
     protocol: int = PROTOCOL
     """The protocol of the node's Shoal. Until the node has answered, it is taken to be this release's."""
+    host: str | None = None
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,7 @@ def _print_cluster(view: wire.Cluster, as_json: bool) -> None:
     }
     headers = ["POOL", "NODES", "WANTED", "PRICE/H", "PREEMPTIONS/NODE-H", "SOLD OUT"]
     pools = format_table(headers, [_pool_row(pool, view) for pool in view.pools]) if view.pools else ""
-    nodes = format_table(["NODE", "KIND", "IN USE", "BLOCKS", "CLOSED"], map(_node_row, view.nodes))
+    nodes = format_table(["NODE", "HOST", "KIND", "IN USE", "BLOCKS", "CLOSED"], map(_node_row, view.nodes))
     print_result(view, "\n\n".join(filter(None, [format_fields(fields), pools, nodes])), as_json)
 
 
@@ -250,4 +250,4 @@ def _node_row(node: wire.Node) -> tuple[str, ...]:
     kind = f"{'spot' if node.spot else 'on-demand'} {node.gpu_type or ''}"
     held = _format_held(node.in_use, node.capacity)
     blocks = ", ".join(f"{part.job or part.tenant} x{part.workers} {part.state}" for part in node.blocks)
-    return short_id(node.id), kind, held, blocks or "-", node.closed or "-"
+    return short_id(node.id), node.host or "-", kind, held, blocks or "-", node.closed or "-"

@@ -72,6 +72,8 @@ class Assignment(Base):
     block_id: Mapped[int | None]
     nodes: Mapped[list[str]] = mapped_column(Json(list[str]))
     """The node of each worker, by rank."""
+    hosts: Mapped[dict[str, str]] = mapped_column(Json(dict[str, str]), default=dict, server_default="{}")
+    """The host names of those nodes, by their ids. A node's own row goes when the node does."""
     device: Mapped[int] = mapped_column(default=0, server_default="0")
     """The `Block.device` that the plan names."""
     phase: Mapped[Phase] = mapped_column(SafeText, default="wanted")

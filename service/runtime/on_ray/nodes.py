@@ -45,6 +45,7 @@ def living_nodes() -> list[Node]:
             labels={name: value for name, value in row["Labels"].items() if name != NODE_LABEL},
             spot=any(row["Labels"].get(name, "").lower() == value for name, value in _SPOT_LABELS.items()),
             draining=row["NodeID"] in draining,
+            host=row["NodeManagerHostname"],
         )
         for row in rows
     ]
