@@ -20,8 +20,9 @@ from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
-from shoal.service.history import expiry
+from shoal.service.history import expiry, worker_use
 from shoal.service.identity import auth
+from shoal.service.jobs import inspections
 from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
@@ -85,6 +86,7 @@ class Service(Context, AbstractContextManager["Service"]):
         self._cleaning = [
             PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
+            PeriodicTask("thinning", self._thin, _EXPIRE_S),
         ]
 
     def start(self) -> None:
@@ -164,6 +166,11 @@ class Service(Context, AbstractContextManager["Service"]):
     def _clean_up(self) -> None:
         if self.lease.epoch is not None:
             retention.clean_up(self)
+
+    def _thin(self) -> None:
+        if self.lease.epoch is not None:
+            inspections.prune(self, time.time())
+            worker_use.thin(self, time.time())
 
     def _expire(self) -> None:
         days = self.settings.history_days

@@ -13,4 +13,5 @@ class Limits(BaseSettings):
     max_queued_jobs: int = Field(10_000, ge=1, description="For each tenant, paused jobs included.")
     max_running_searches: int = Field(8, ge=1, description="Over all tenants: each has a driver process.")
     max_log_bytes: int = Field(200_000_000, ge=1, description="For each job, over all its attempts.")
+    max_idle_gpu_s: float = Field(1800, gt=0, description="Before the job gets an event. It trains on.")
     max_metric_points: int = Field(5_000_000, ge=1, description="For each job, over all its attempts.")

@@ -8,6 +8,7 @@ from shoal.service.db.tables.base import Base
 from shoal.service.db.tables.cluster import Cluster, Node, Tenant
 from shoal.service.db.tables.history import Event, JobRecord, LogLine, MetricPoint
 from shoal.service.db.tables.identity import AuditEntry, Member, Secret, SignIn, Token, User
+from shoal.service.db.tables.inside import Inspection, InspectionAnswer, WorkerUse
 from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
 from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
 from shoal.service.db.tables.searches import Search, Trial
@@ -21,6 +22,8 @@ __all__ = [
     "Checkpoint",
     "Cluster",
     "Event",
+    "Inspection",
+    "InspectionAnswer",
     "Job",
     "JobLabel",
     "JobRecord",
@@ -44,4 +47,5 @@ __all__ = [
     "Usage",
     "User",
     "Wanted",
+    "WorkerUse",
 ]

@@ -13,10 +13,12 @@ from sqlalchemy import select, update
 
 from shoal.api.web.app import create_pages
 from shoal.api.web.assets import PLOTLY_PATH
+from shoal.inside_wire import NewExec, NewStacks
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
 from shoal.service.db import tables
 from shoal.service.identity import auth, sign_ins, tokens
+from shoal.service.jobs import inspections
 from shoal.upload import archive
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.people import add_tenants, add_user, issue
@@ -60,6 +62,16 @@ RULES = {
     "GET /v1/jobs/{job_id}/events": Rule(VIEWER),
     "GET /v1/jobs/{job_id}/metrics": Rule(VIEWER),
     "GET /v1/jobs/{job_id}/logs": Rule(VIEWER),
+    "GET /v1/jobs/{job_id}/worker-use": Rule(VIEWER),
+    "GET /v1/jobs/{job_id}/stacks/{stacks_id}": Rule(MEMBER),
+    "POST /v1/jobs/{job_id}/stacks": Rule(MEMBER, {}),
+    "GET /v1/jobs/{job_id}/execs/{exec_id}": Rule(ADMIN_HERE),  # And the job's owner, who is none of these.
+    "POST /v1/jobs/{job_id}/execs": Rule(ADMIN_HERE, {"command": ["ls"]}),
+    "POST /v1/jobs/{job_id}/execs/{exec_id}/cancel": Rule(ADMIN_HERE),
+    "GET /ui/jobs/{job_id}/workers": Rule(VIEWER),
+    "GET /ui/jobs/{job_id}/workers/chart": Rule(VIEWER, query="measure=cpus"),
+    "GET /ui/jobs/{job_id}/workers/stacks/{stacks_id}": Rule(MEMBER),
+    "POST /ui/jobs/{job_id}/workers/stacks": Rule(MEMBER),
     "GET /v1/jobs/{job_id}/checkpoints": Rule(VIEWER),
     "GET /v1/jobs/{job_id}/checkpoints/{name}/{file}": Rule(VIEWER),
     "GET /v1/jobs/{job_id}/outputs": Rule(VIEWER),
@@ -193,6 +205,8 @@ def things(service):
     token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
+    ids["stacks_id"] = inspections.request_stacks(service, ADMIN, job_id, NewStacks()).id
+    ids["exec_id"] = inspections.start_exec(service, ADMIN, job_id, NewExec(command=["ls"])).id
     return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
 
 
