@@ -63,6 +63,9 @@ ray:
   spotNotices: ""
   # The head's and workers' image, if jobs need more packages than `image` has. Build it FROM that one.
   image: ""
+  # Gives the workers' pods SYS_PTRACE, for `shoal stacks` on nodes whose kernel.yama.ptrace_scope is 1 or 2.
+  # Only root can use a capability, so podSecurityContext must have runAsUser: 0 and runAsNonRoot: false.
+  allowPtrace: false
   # How long a worker's pod may stay without blocks.
   idleTimeoutSeconds: 300
   # How long a worker's pod may stay pending once the scheduler no longer wants it.

@@ -131,7 +131,7 @@ securityContext:
 
 {{- define "shoal.unprivileged" -}}
 allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
+capabilities: {drop: [ALL]{{ if and (eq (toString .component) "worker") .root.Values.ray.allowPtrace }}, add: [SYS_PTRACE]{{ end }}}
 {{- end -}}
 
 {{/* A pod that runs a client's command as the admin. Takes the root, the `command`, and maybe a `configMap`. */}}

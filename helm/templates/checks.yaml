@@ -7,6 +7,9 @@
 {{- if contains "@" $storage.url -}}
   {{- fail "storage.url must hold no keys. Put them in a Secret, and name it in storage.secret." -}}
 {{- end -}}
+{{- if and $ray.allowPtrace (or (ne (toString .Values.podSecurityContext.runAsUser) "0") .Values.podSecurityContext.runAsNonRoot) -}}
+  {{- fail "Only root can use the capability that ray.allowPtrace gives. Set podSecurityContext.runAsUser to 0 and runAsNonRoot to false, or set kernel.yama.ptrace_scope to 0 on the nodes instead." -}}
+{{- end -}}
 {{- if $ray.address -}}
   {{- if not (or $storage.url $storage.volume.existingClaim) -}}
     {{- fail "The nodes at ray.address must reach the storage too. Set storage.url, or storage.volume.existingClaim to a claim that they mount at /var/lib/shoal/storage." -}}

@@ -215,6 +215,19 @@ def test_pod_options_add_up():
             assert given == expected[-1:]
 
 
+def test_only_workers_are_allowed_ptrace():
+    as_root = {"runAsUser": 0, "runAsNonRoot": False}
+    pods = render(values={"ray": {"allowPtrace": True}, "podSecurityContext": as_root}).pods()
+    added = {
+        name: containers(pod)[0]["securityContext"]["capabilities"].get("add") for name, pod in pods.items()
+    }
+    assert {name for name in added if added[name] == ["SYS_PTRACE"]} == pods.keys() - {
+        "server",
+        "head",
+        "test",
+    }
+
+
 def test_jobs_can_have_an_image_of_their_own():
     pods = render("--set=ray.image=with-packages:1").pods()
     with_packages = {name for name, pod in pods.items() if containers(pod)[0]["image"] == "with-packages:1"}
@@ -226,6 +239,7 @@ def test_jobs_can_have_an_image_of_their_own():
     [
         ("server.replicas=2", "SQLite allows one replica"),
         ("server.replica=2", "replica"),
+        ("ray.allowPtrace=true", "Only root can use the capability"),
         ("storage.url=gs://bucket", "url"),
         ("storage.url=s3://key:secret@bucket", "must hold no keys"),
         ("ray.address=ray://head:10001", "address"),
