@@ -12,6 +12,9 @@ from shoal.spec import Federated
 VARIABLE = "SHOAL_WORKER"
 """Names a JSON file of `WorkerSettings`, readable by its owner alone."""
 
+EXEC_VARIABLE = "SHOAL_EXEC"
+"""Set in place of `VARIABLE` for a command of `shoal exec`, which runs beside a worker and is not one."""
+
 PARAMS_READ = "params-read"
 """A file in `output_scratch`, which shows that the script has read its `params`."""
 
@@ -62,3 +65,12 @@ def read_worker_settings() -> WorkerSettings | None:
         mismatch = describe_mismatch("This job's node", protocol)
         raise ProtocolMismatch(f"{mismatch} The script must import the Shoal that is installed on the node.")
     return WorkerSettings.model_validate(fields)
+
+
+def refuse_to_train_beside_a_worker() -> None:
+    """Such a script would train alone, and then write its results over the job's."""
+    if os.environ.get(EXEC_VARIABLE):
+        raise RuntimeError(
+            "A command of `shoal exec` cannot train: it runs in the folder of a job that is training. "
+            "Submit it as a job of its own."
+        )

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from shoal import reporting
 from shoal.protocol import messages as m
 from shoal.protocol.progress import Budget, Progress
-from shoal.protocol.worker_settings import read_worker_settings
+from shoal.protocol.worker_settings import read_worker_settings, refuse_to_train_beside_a_worker
 from shoal.trainers.data.loader import BatchLoader
 from shoal.trainers.data.sites import check_site_budget
 from shoal.trainers.data.source import SampleSource
@@ -91,6 +91,7 @@ class Session:
         replica: Replica = WHOLE,
         max_grad_norm: float | None = None,
     ) -> None:
+        refuse_to_train_beside_a_worker()
         self._replica = replica
         # Outside Shoal there are no settings, and nothing is needed for joining or resuming.
         self._settings = settings = read_worker_settings()
