@@ -32,6 +32,12 @@ def note(text: str) -> None:
     print(_encodable(text, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
+def write(text: str, *, to_stderr: bool) -> None:
+    """Prints a piece of another program's output, and adds no line end."""
+    stream = sys.stderr if to_stderr else sys.stdout
+    print(_encodable(text, stream.encoding), end="", file=stream, flush=True)
+
+
 class NoteHandler(logging.Handler):
     """Prints log records as remarks. They may hold names of files, which must not steer a terminal."""
 

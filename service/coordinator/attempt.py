@@ -19,7 +19,10 @@ from shoal.service.coordinator.control import (
     Poll,
     Status,
     TrainingStatus,
+    WorkerUse,
 )
+from shoal.service.coordinator.idle_gpus import IdleGpus
+from shoal.service.coordinator.inspections import Inspections
 from shoal.service.coordinator.outbox import Clock, Outbox
 from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
@@ -61,6 +64,8 @@ class Attempt:
         self._overdue = OverdueBlocks(settings.spec.hang_after_s)
         self._failures = BlockFailures(clock, settings.silence_s, self._has_gpus, self._overdue)
         self._limit = TimeLimit(settings.spec, settings.ran_s)
+        self._inspections = Inspections(self._blocks, self._outbox)
+        self._idle_gpus = IdleGpus(settings.idle_gpus_s)
         script = ScriptMonitor(settings.spec, self._outbox, settings.last_steps)
         self._script = None if settings.newest_checkpoint else script
         """None once the job is known to have a session."""
@@ -152,7 +157,7 @@ class Attempt:
     # Supervisors.
 
     def supervisor_called(
-        self, hello: s.Supervising, send: Callable[[s.Terminate], None], hang_up: Callable[[], None]
+        self, hello: s.Supervising, send: Callable[[s.ToSupervisor], None], hang_up: Callable[[], None]
     ) -> None:
         block = self._block(hello.block, hello.size)
         now = self._clock()
@@ -179,6 +184,14 @@ class Attempt:
                     self._script.note_activity()
                 return
             case _ if supervisor.over:
+                return
+            case s.Used():
+                self._outbox.add_use(WorkerUse(self._clock(), name, rank, message))
+                if warning := self._idle_gpus.note(block, rank, message):
+                    self._event("idle_gpus", warning)
+                return
+            case s.Answered():
+                self._inspections.note_answer(name, rank, message)
                 return
             case s.Reported(reports):
                 self._note_reports(block, rank, reports)
@@ -247,6 +260,7 @@ class Attempt:
         for block in self._live:
             self._apply_desired_state(block)
         self._advance()
+        self._inspections.follow(poll.inspections)
         training = self._training
         return Status(
             outcome=None if self._live else self._outcome,

@@ -11,7 +11,7 @@ from shoal.protocol.messages import Leave, Stop, ToWorker
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.service.coordinator.control import Ending, HardwareFault
 from shoal.service.coordinator.hardware import ABORTING, Symptom, silent_abort, symptom_in
-from shoal.service.coordinator.supervision import Closing, Exited, Terminate
+from shoal.service.coordinator.supervision import Closing, Exited, Terminate, ToSupervisor
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP}
 _SELF_EXIT_S = 5.0
@@ -50,7 +50,7 @@ class WorkerHandle:
 @dataclass
 class SupervisorHandle:
     pid: int
-    send: Callable[[Terminate], None]
+    send: Callable[[ToSupervisor], None]
     hang_up: Callable[[], None]
     heard_at: float
     started_at: float | None

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from shoal.protocol.channel import Channel, Decoder
+from shoal.service.coordinator.supervision import Answered, Inspect, Used
 from shoal.spec import JobSpec
 from shoal.storage.checkpoints import Manifest
 
@@ -29,6 +30,8 @@ class AttemptSettings(BaseModel):
     """How long earlier attempts have run."""
     last_steps: dict[str, int] = {}
     """Where earlier attempts left each curve of a resumable job."""
+    idle_gpus_s: float = 1800
+    """How long a GPU may be idle before an event says so."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,23 @@ class DesiredState:
 
 
 @dataclass(frozen=True)
+class Inspection:
+    """A request to look inside some workers. It comes with each poll until all their answers are stored."""
+
+    order: Inspect
+    workers: list[tuple[str, int]]
+    """The block and rank of each."""
+    stop: bool
+    """It is to end now, or not to begin."""
+
+
+@dataclass(frozen=True)
 class Poll:
     secret: str
     desired: DesiredState
     acknowledged: int
     """The `Records.through` of the last records that are safely stored."""
+    inspections: list[Inspection] = field(default_factory=list)
 
 
 BlockState = Literal["starting", "ready", "training", "ending", "ended"]
@@ -123,7 +138,7 @@ class MetricPoint:
 @dataclass(frozen=True)
 class Event:
     """Kinds: started, restored, joined, retired, lost, notice, waiting, stopping, hang, storage, checkpoint,
-    skipped, differed, warning.
+    skipped, differed, warning, idle_gpus.
 
     After `restored`, whatever was recorded past `samples` has been rolled back.
     """
@@ -159,6 +174,22 @@ class Damaged:
 
 
 @dataclass(frozen=True)
+class WorkerUse:
+    at: float
+    block: str
+    rank: int
+    used: Used
+
+
+@dataclass(frozen=True)
+class WorkerAnswer:
+    at: float
+    block: str
+    rank: int
+    answered: Answered
+
+
+@dataclass(frozen=True)
 class Records:
     """The oldest of what has not been acknowledged. Store them and `through` in one transaction."""
 
@@ -170,6 +201,8 @@ class Records:
     timings: list[StepTiming]
     checkpoints: list[Manifest]
     damaged: list[Damaged] = field(default_factory=list)
+    use: list[WorkerUse] = field(default_factory=list)
+    answers: list[WorkerAnswer] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,38 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 
-from shoal.service.coordinator.control import Damaged, Event, LogLine, MetricPoint, Records, StepTiming
+from shoal.service.coordinator.control import (
+    Damaged,
+    Event,
+    LogLine,
+    MetricPoint,
+    Records,
+    StepTiming,
+    WorkerAnswer,
+    WorkerUse,
+)
 from shoal.storage.checkpoints import Manifest
 
 Clock = Callable[[], float]
-Record = LogLine | MetricPoint | Event | StepTiming | Manifest | Damaged
+Record = LogLine | MetricPoint | Event | StepTiming | Manifest | Damaged | WorkerUse | WorkerAnswer
 
 _PAGE_RECORDS = 5000
 _PAGE_CHARACTERS = 2 << 20
 _MAX_LOG_CHARACTERS = 128 << 20
 _LINE_OVERHEAD = 200
+_MAX_RECORDS_BEFORE_USE = 100_000
 
 
 def _weight(record: Record) -> int:
+    if isinstance(record, WorkerAnswer):
+        said = record.answered
+        stacks = (sum(map(len, one.frames)) + _LINE_OVERHEAD * len(one.threads) for one in said.stacks)
+        return len(said.stdout) + len(said.stderr) + sum(stacks)
     return len(record.text) + _LINE_OVERHEAD if isinstance(record, LogLine) else 0
 
 
 class Outbox:
-    """Records are numbered from 1. Only log lines are ever dropped, when too many are waiting."""
+    """Records are numbered from 1. Only log lines and workers' use are dropped, when too much is waiting."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -44,6 +58,10 @@ class Outbox:
         for text in lines:
             self.add(LogLine(self.clock(), block, rank, text))
 
+    def add_use(self, use: WorkerUse) -> None:
+        if len(self._records) < _MAX_RECORDS_BEFORE_USE:
+            self.add(use)
+
     def after(self, acknowledged: int) -> Records:
         """Forgets the records up to that number, and gives a page of those that follow."""
         while self._acknowledged < acknowledged and self._records:
@@ -65,4 +83,6 @@ class Outbox:
             timings=[record for record in page if isinstance(record, StepTiming)],
             checkpoints=[record for record in page if isinstance(record, Manifest)],
             damaged=[record for record in page if isinstance(record, Damaged)],
+            use=[record for record in page if isinstance(record, WorkerUse)],
+            answers=[record for record in page if isinstance(record, WorkerAnswer)],
         )

@@ -4,7 +4,7 @@ A supervisor opens a `Channel` and sends `Supervising` once it has started the c
 ends, the attempt is over for it: it kills the command.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 HEARTBEAT_S = 0.5
@@ -61,6 +61,56 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class GpuUse:
+    """What one of a worker's GPUs did. A figure is None if the driver does not give it."""
+
+    busy: float | None
+    """The share of the time in which a kernel ran, from 0 to 1."""
+    memory_bytes: int | None
+    with_others: bool = False
+    """The GPU is shared, and the driver does not tell this worker's part from the other jobs'."""
+
+
+@dataclass(frozen=True)
+class Used:
+    """What the command's processes used in the last `seconds`."""
+
+    seconds: float
+    cpus: float
+    memory_bytes: int
+    gpus: list[GpuUse]
+
+
+@dataclass(frozen=True)
+class Thread:
+    pid: int
+    process: str
+    name: str
+    active: bool
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: list[str]
+    """The innermost comes last, as in a traceback."""
+    threads: list[Thread]
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A part of the answer to `Inspect`. The first is empty, and only says that the work has begun."""
+
+    inspection: int
+    stdout: str = ""
+    stderr: str = ""
+    stacks: list[Stack] = field(default_factory=list)
+    last: bool = False
+    exit_status: int | None = None
+    problem: str | None = None
+    """Why the command did not run to its own end, or why some stacks are missing."""
+
+
+@dataclass(frozen=True)
 class Noticed:
     """The block's node will be taken away in `seconds_left`."""
 
@@ -106,4 +156,33 @@ class Terminate:
     """The script's work is cut short, and the job is warned if it then saves nothing."""
 
 
-FromSupervisor = Supervising | Started | Heartbeat | Printed | Reported | Noticed | Warned | Exited | Closing
+@dataclass(frozen=True)
+class Inspect:
+    """Run a user's command beside the job's, or without one, read the stacks of the job's processes."""
+
+    id: int
+    command: list[str] | None
+    time_limit_s: float
+    gpus: bool = False
+    """Whether the command may see the worker's GPUs."""
+
+
+@dataclass(frozen=True)
+class EndInspection:
+    id: int
+
+
+FromSupervisor = (
+    Supervising
+    | Started
+    | Heartbeat
+    | Printed
+    | Reported
+    | Used
+    | Answered
+    | Noticed
+    | Warned
+    | Exited
+    | Closing
+)
+ToSupervisor = Terminate | Inspect | EndInspection

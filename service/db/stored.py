@@ -124,6 +124,47 @@ class TrainingStatus:
         return replace(idle, earlier_time_s=self.time_s, earlier_sent_bytes=self.sent_bytes, inherited=True)
 
 
+@dataclass(frozen=True)
+class InspectedWorker:
+    block: str
+    rank: int
+    host: str | None
+
+
+@dataclass(frozen=True)
+class InspectionRequest:
+    workers: list[InspectedWorker]
+    command: list[str] | None
+    """None if the workers' stacks are asked for."""
+    time_limit_s: float
+    gpus: bool = False
+
+
+@dataclass(frozen=True)
+class Thread:
+    pid: int
+    process: str
+    name: str
+    active: bool
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: list[str]
+    threads: list[Thread]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A part of what a worker says to an inspection."""
+
+    stdout: str = ""
+    stderr: str = ""
+    stacks: list[Stack] = field(default_factory=list)
+    exit_status: int | None = None
+    problem: str | None = None
+
+
 class TrialResult(NamedTuple):
     """A trial's value on entering another grace period. It is stored as an array, since there are many."""
 

@@ -1,4 +1,4 @@
-"""Deletes the logs and metric points of jobs that finished long ago."""
+"""Deletes the logs, metric points and workers' use of jobs that finished long ago."""
 
 import time
 
@@ -22,7 +22,7 @@ def expire(context: Context, days: float) -> bool:
     with context.lease.write() as session:
         jobs = session.scalars(due.limit(_JOBS).with_for_update()).all()
         for job in jobs:
-            for table in (tables.MetricPoint, tables.LogLine):
+            for table in (tables.MetricPoint, tables.LogLine, tables.WorkerUse):
                 rows_left -= _delete_some(session, table, job.id, rows_left)
             if not rows_left:
                 break

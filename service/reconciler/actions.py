@@ -93,6 +93,7 @@ def _attempt_settings(rows: ActiveRows, job: tables.Job, storage: str) -> Attemp
         newest_checkpoint=latest.name if latest else None,
         best_value=best.metrics[goal.metric] if best and goal else None,
         ran_s=job.ran_s,
+        idle_gpus_s=rows.limits.max_idle_gpu_s,
         last_steps=_last_steps(rows, job) if job.spec.saves_on_sigterm and job.metrics else {},
     )
 

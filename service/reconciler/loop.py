@@ -130,7 +130,7 @@ class Reconciler:
 
     def _poll_coordinators(self) -> polling.PollResults:
         with self._context.database.read() as session:
-            requests = polling.read_requests(session, self._searches.rungs)
+            requests = polling.read_requests(session, self._searches.rungs, self.clock())
         self._context.lease.confirm()
         return self._poller.poll_all(requests)
 

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 from shoal.protocol.version import ProtocolMismatch
 from shoal.service.coordinator.control import DesiredState, Poll, Rung, Status, poll
 from shoal.service.db import tables
+from shoal.service.reconciler import inspections
 
 Requests = dict[str, tuple[str, Poll]]
 """The address of each coordinator and the poll to send there, by the coordinator's name."""
@@ -59,12 +60,12 @@ class PollResults(dict[str, PollResult]):
         return any(result.status and result.status.records.more for result in self.values())
 
 
-def read_requests(session: Session, rungs: Mapping[str, Rung]) -> Requests:
+def read_requests(session: Session, rungs: Mapping[str, Rung], now: float) -> Requests:
     """What the rows have to say to each coordinator whose address is known."""
     phases: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for assignment in session.scalars(_ASSIGNMENTS):
         phases[assignment.job_id, assignment.phase][assignment.name] = assignment.reason
-    requests = {}
+    requests, asked = {}, inspections.read_open(session, now)
     for attempt, spec, batch, stop in session.execute(_ATTEMPTS):
         if attempt.address:
             retire, dead, wanted = (phases[attempt.job_id, phase] for phase in ("retiring", "dead", "wanted"))
@@ -72,7 +73,7 @@ def read_requests(session: Session, rungs: Mapping[str, Rung]) -> Requests:
             desired = DesiredState(spec.size.min, retire, dead, batch, stop, rung, list(wanted))
             requests[attempt.coordinator] = (
                 attempt.address,
-                Poll(attempt.secret, desired, attempt.acknowledged),
+                Poll(attempt.secret, desired, attempt.acknowledged, asked[attempt.job_id, attempt.number]),
             )
     return requests
 

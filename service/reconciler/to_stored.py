@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from shoal.protocol.version import PROTOCOL, describe_mismatch
-from shoal.service.coordinator import control
+from shoal.service.coordinator import control, supervision
 from shoal.service.db import stored
 from shoal.service.runtime import interface as runtime
 
@@ -22,6 +22,16 @@ def training(report: control.TrainingStatus, previous: stored.TrainingStatus | N
     totals: dict[str, Any] = {"time_s": time_s, "sent_bytes": earlier_bytes + report.sent_bytes}
     values = _fields_for(stored.TrainingStatus, report) | totals
     return stored.TrainingStatus(**values, earlier_time_s=earlier_s, earlier_sent_bytes=earlier_bytes)
+
+
+def answer(answered: supervision.Answered) -> stored.Answer:
+    stacks = [
+        stored.Stack(
+            stack.frames, [stored.Thread(**_fields_for(stored.Thread, one)) for one in stack.threads]
+        )
+        for stack in answered.stacks
+    ]
+    return stored.Answer(answered.stdout, answered.stderr, stacks, answered.exit_status, answered.problem)
 
 
 def _fields_for(kind: type[Any], message: object) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def start(
     cwd: Path = Path("/"),  # Ray puts a driver's folder on the module path of every actor.
     stdin: int = subprocess.DEVNULL,
     pass_fds: Sequence[int] = (),
+    errors: int = subprocess.STDOUT,
 ) -> subprocess.Popen[bytes]:
     """Starts a process in a session of its own, so that it can be killed with all its descendants."""
     # A Ray worker blocks SIGINT, which the child would inherit.
@@ -36,7 +37,7 @@ def start(
             pass_fds=pass_fds,
             stdin=stdin,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
             start_new_session=True,
         )
     finally:

@@ -8,6 +8,7 @@ import json
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -257,6 +258,15 @@ def test_a_new_server_adopts_a_job_and_a_cancel_leaves_no_process_and_no_placeme
     training = run.trains(3).workers
     server.kill()
     server.start()
+    assert run.trains(3).workers == training
+
+    # Each way of looking inside it works on Ray, and leaves it training.
+    assert {one.host for one in (*training, *client.cluster().nodes)} == {socket.gethostname()}
+    wait_until(lambda: len(list(client.worker_use(run.id, latest=True))) == 3)
+    in_script = [one for one in client.stacks(run.id).stacks if "(counting.py:" in one.frames[0]]
+    assert {thread.pid for one in in_script for thread in one.threads} == {one.pid for one in training}
+    *_, listed = client.exec(run.id, ["test", "-f", "counting.py"])
+    assert listed.exit_status == 0
     assert run.trains(3).workers == training
 
     # It is cancelled while it both recovers from a loss and shrinks.

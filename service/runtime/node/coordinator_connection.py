@@ -21,16 +21,18 @@ from shoal.service.coordinator.supervision import (
     Started,
     Supervising,
     Terminate,
+    ToSupervisor,
     Warned,
 )
 from shoal.service.runtime.node.command import Command
+from shoal.service.runtime.node.inspector import Inspector
 from shoal.service.runtime.node.log_lines import LineSplitter
 from shoal.service.runtime.node.memory import MemoryKills
 from shoal.service.runtime.node.unfinished_outputs import unfinished
 
 MAX_BATCH_LINES = 500
 
-_DECODER: Decoder[Terminate] = Decoder(Terminate)
+_DECODER: Decoder[ToSupervisor] = Decoder(ToSupervisor)
 
 
 class CoordinatorConnection:
@@ -43,6 +45,7 @@ class CoordinatorConnection:
         self.asked_to_save_at: float | None = None
         """When the command was told to end before its work was done, by the clock of files."""
         self.output_roots: Callable[[], list[Path]] = list
+        self.inspector = Inspector(self.send)
         self._command = command
         self._memory_kills = MemoryKills()
         self._over = threading.Event()
@@ -101,7 +104,10 @@ class CoordinatorConnection:
     def _listen(self) -> None:
         with suppress(OSError, ValueError):
             while True:
-                if (order := self._channel.receive()).expects_save:
+                if not isinstance(order := self._channel.receive(), Terminate):
+                    self.inspector.obey(order)
+                    continue
+                if order.expects_save:
                     self.asked_to_save_at = time.time()
                 if order.spare_outputs:
                     self.stopped_early = True

@@ -47,7 +47,7 @@ class LineSplitter:
                 lines.append(_last_drawn(rest))
             rest = _last_drawn(rest) + "\r" * rest.endswith("\r")
         # No cut may fall within a secret, of which only the first part may have come.
-        while len(rest := self._masked(rest)) > MAX_LINE_CHARS + max(map(len, self._secrets), default=1):
+        while len(rest := self.masked(rest)) > MAX_LINE_CHARS + max(map(len, self._secrets), default=1):
             lines.append(rest[:MAX_LINE_CHARS])
             rest = rest[MAX_LINE_CHARS:]
         self._unfinished = rest
@@ -58,14 +58,14 @@ class LineSplitter:
         self._unfinished = ""
         return self._storable(rest) if rest else []
 
-    def _masked(self, text: str) -> str:
+    def masked(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
 
     def _storable(self, line: str) -> list[str]:
         # PostgreSQL refuses text with a NUL in it.
-        text = self._masked(_TERMINAL_CODE.sub("", line)).replace("\0", "\N{REPLACEMENT CHARACTER}")
+        text = self.masked(_TERMINAL_CODE.sub("", line)).replace("\0", "\N{REPLACEMENT CHARACTER}")
         return [text[start : start + MAX_LINE_CHARS] for start in range(0, len(text) or 1, MAX_LINE_CHARS)]
 
 

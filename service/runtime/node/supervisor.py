@@ -27,6 +27,7 @@ from shoal.service.runtime.node.report_relay import ReportRelay
 from shoal.service.runtime.node.tensorboard_runs import TensorBoardRuns
 from shoal.service.runtime.node.unfinished_outputs import warn_if_nothing_saved
 from shoal.service.runtime.node.unread_params import unread_params_warning
+from shoal.service.runtime.node.use_meter import UseMeter
 from shoal.service.runtime.node.workspace import Workspace, worker_folder
 from shoal.spec import JobSpec
 from shoal.storage.output_folder.storing import ScriptState
@@ -141,6 +142,8 @@ class Supervisor:
             connection.warn(warning)
         needs_loop = may_run_copies(assignment.spec) and not self._warning
         with (
+            connection.inspector.serving(workspace, command),
+            closing(UseMeter(command, self._placement, assignment.spec, connection.send)),
             closing(ReportRelay(reports, self._tensorboard_runs(workspace), connection)),
             stored_periodically(output, connection.is_up, connection.warn),
             warning_if_late(output.has_loop, connection.warn) if needs_loop else nullcontext(),
