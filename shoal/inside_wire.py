@@ -1,9 +1,11 @@
 """What the REST API takes and returns for looking inside a running job."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 from shoal.spec_fields import Section
 from shoal.wire import Reply
@@ -13,9 +15,17 @@ MAX_EXEC_COMMAND_BYTES = 64_000
 MAX_EXEC_S = 3600
 DEFAULT_EXEC_S = 600
 
-WORKER_PATTERN = r"^b[0-9]{1,18}(/[0-9]{1,6})?$"
+
+def _checked_worker(name: str) -> str:
+    if not re.fullmatch(r"b[0-9]{1,18}(/[0-9]{1,6})?", name):
+        raise PydanticCustomError("worker", "give a block such as b3, or a worker such as b3/0")
+    return name
+
+
 WorkerName = Annotated[
-    str, Field(pattern=WORKER_PATTERN, description="A block such as `b3`, or a worker such as `b3/0`.")
+    str,
+    AfterValidator(_checked_worker),
+    Field(description="A block such as `b3`, or a worker such as `b3/0`."),
 ]
 
 

@@ -160,12 +160,18 @@ def test_a_command_runs_in_the_workers_environment_with_its_own_arguments_and_st
         (["--time-limit", "1", "--", "sh", "-c", "trap '' TERM; sleep 600"], 125, "time limit of 1s"),
         (["--", "yes", "word " * 200], 125, "ended for printing more than 4 MB"),
         (["--", "echo", "\udcff"], 1, "command"),
-        (["--worker", "first", "--", "ls"], 1, "worker"),
+        (["--worker", "first", "--", "ls"], 1, "a worker such as b3/0"),
     ],
 )
 def test_a_command_that_cannot_finish_says_why(job, shoal, arguments, status, said):
     outcome = shoal("exec", job.id, *arguments)
     assert (outcome[0], said in outcome[2]) == (status, True), outcome[2]
+
+
+def test_what_a_command_leaves_in_the_background_is_killed(job, shoal):
+    status, out, _ = shoal("exec", job.id, "--", "bash", "-mc", "sleep 600 & echo $!")
+    assert status == 0
+    wait_until(lambda: is_gone(int(out)))
 
 
 def test_ctrl_c_ends_a_command_whose_output_came_while_it_ran(job):

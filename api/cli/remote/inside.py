@@ -46,7 +46,9 @@ def stacks(job_id: JobId, worker: Worker = None, as_json: AsJson = False) -> Non
 
 def execute(
     job_id: JobId,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell reads it.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="Put -- before it. No shell reads it.")
+    ],
     worker: Annotated[
         str | None, typer.Option(metavar="BLOCK[/RANK]", help="Where to run it. By default, on the first.")
     ] = None,

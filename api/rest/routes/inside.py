@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Query
 
 from shoal.api.rest.bodies import Body
 from shoal.api.rest.inputs import Caller, Cursor, LongPaging, TheService
-from shoal.inside_wire import WORKER_PATTERN, Exec, NewExec, NewStacks, Stacks, WorkerUse
+from shoal.inside_wire import Exec, NewExec, NewStacks, Stacks, WorkerName, WorkerUse
 from shoal.service.history import worker_use
 from shoal.service.jobs import inspections
 from shoal.wire import Page
@@ -14,7 +14,6 @@ from shoal.wire import Page
 router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"])
 
 RequestId = Annotated[int, Path(ge=1, le=10**15)]
-ChosenWorker = Annotated[str | None, Query(pattern=WORKER_PATTERN, description="Such as `b3` or `b3/0`.")]
 
 
 @router.get("/worker-use")
@@ -23,7 +22,7 @@ def list_worker_use(
     caller: Caller,
     job_id: str,
     page: LongPaging,
-    worker: ChosenWorker = None,
+    worker: WorkerName | None = None,
     latest: Annotated[bool, Query(description="Only the last point of each of its latest workers.")] = False,
 ) -> Page[WorkerUse]:
     """The CPU, memory and GPU use of the job's workers, oldest first."""

@@ -8,12 +8,12 @@ from fastapi.responses import JSONResponse
 from shoal import specfile
 from shoal.api import inside_formats
 from shoal.api.rest.inputs import TheService
-from shoal.api.rest.routes.inside import ChosenWorker, RequestId
+from shoal.api.rest.routes.inside import RequestId
 from shoal.api.web import figures
 from shoal.api.web.guards import Form, Viewer
 from shoal.api.web.rendering import redirect, render
 from shoal.document import Document
-from shoal.inside_wire import NewStacks, WorkerUse
+from shoal.inside_wire import NewStacks, WorkerName, WorkerUse
 from shoal.service.history import timelines, worker_use
 from shoal.service.jobs import inspections, jobs
 from shoal.wire import MAX_PAGE
@@ -35,7 +35,7 @@ _AXES: dict[Measure, tuple[float, figures.Figure]] = {
 
 @router.get("")
 def show(
-    request: Request, service: TheService, viewer: Viewer, job_id: str, worker: ChosenWorker = None
+    request: Request, service: TheService, viewer: Viewer, job_id: str, worker: WorkerName | None = None
 ) -> Response:
     latest = worker_use.points(service, viewer, job_id, worker=worker, latest=True, limit=_WORKERS_LISTED)
     periods = timelines.work_periods(service, viewer, job_id)
@@ -55,7 +55,7 @@ def show(
 
 @router.get("/chart")
 def chart(
-    service: TheService, viewer: Viewer, job_id: str, measure: Measure, worker: ChosenWorker = None
+    service: TheService, viewer: Viewer, job_id: str, measure: Measure, worker: WorkerName | None = None
 ) -> Response:
     scale, axis = _AXES[measure]
     traces = [
@@ -68,7 +68,8 @@ def chart(
         | {"line": {"color": figures.series_colour(index), "width": 1.75}}
         for index, name in enumerate(_drawn(timelines.work_periods(service, viewer, job_id), worker))
     ]
-    layout = {"showlegend": True, "xaxis": {"type": "date"}, "yaxis": {"rangemode": "tozero"} | axis}
+    times = {"type": "date", "nticks": 4, "tickangle": 0}
+    layout = {"showlegend": True, "xaxis": times, "yaxis": {"rangemode": "tozero"} | axis}
     return JSONResponse({"data": traces, "layout": layout})
 
 

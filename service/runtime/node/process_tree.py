@@ -99,6 +99,14 @@ class ProcessTree:
                 if os.getpgid(process.pid) != self.pid:
                     process.send_signal(number)
 
+    def kill(self) -> None:
+        """Kills all of `processes`, whatever their groups."""
+        found = self.processes()
+        self.signal(signal.SIGKILL)
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+
     def _scan(self) -> None:
         family = {process for process in self._family if process.is_running()}
         for process in [process for process in family if process.pid == self.pid]:

@@ -92,7 +92,7 @@ class SideCommand:
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(_GRACE_S)
             finally:
-                tree.signal(signal.SIGKILL)
+                tree.kill()
             self._relay(pipes, splitters)
         if self._printed_bytes <= MAX_EXEC_OUTPUT_BYTES:  # A line that was cut may end in half a secret.
             self._pass_on(*(splitter.finish() for splitter in splitters))

@@ -54,7 +54,9 @@ def read_stacks(
             program = shown(process.name())
             for thread in _dump(process, deadline_s):
                 frames = tuple(map(shown, _frames(thread["frames"], folder)))
-                name = shown(thread["thread_name"] or "thread")
+                # Threads have no names until a script imports `threading`.
+                is_main = thread["os_thread_id"] == process.pid
+                name = shown(thread["thread_name"] or ("MainThread" if is_main else "Thread"))
                 found[frames].append(Thread(process.pid, program, name, thread["active"]))
         except psutil.Error:
             continue  # It has ended meanwhile.

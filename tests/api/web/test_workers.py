@@ -16,6 +16,8 @@ def test_the_page_draws_what_was_measured_for_the_chosen_workers(pages, service)
     assert "25% (with other jobs)" in pages.get(address).text
     assert "GPU" not in pages.get(address, params={"worker": "b1/0"}).text
 
+    assert "such as b3/0" in pages.get(address, params={"worker": "b1/x"}).text
+
     def drawn(**query):
         return {one["name"]: one["y"] for one in pages.get(f"{address}/chart", params=query).json()["data"]}
 

@@ -21,7 +21,7 @@ from tests.support.served import start_job
 
 USERS_OWN_KEYS = {"params", "env", "labels", "node_labels", "gpu_types", "space", "time_s", "earlier_time_s"}
 """Mappings in which a further key is data, and not an unknown field."""
-PLAIN_MAPPINGS = {"metrics", "settings", "nodes_wanted", "user_shares"}
+PLAIN_MAPPINGS = {"metrics", "settings", "nodes_wanted", "user_shares", "hosts"}
 
 
 def stored_json(service, column):
@@ -102,7 +102,7 @@ def test_what_is_stored_does_not_follow_a_field_that_messages_gain(service):
     assert [event.samples for event in events(service, job_id, "novel")] == [8]
     assert stored_json(service, tables.Node.offer) == [
         {"version": 1, "id": "node-0", "cpus": 2, "gpus": 0, "memory_gb": 16}
-        | {"gpu_type": None, "labels": {}, "spot": False, "draining": False, "mismatch": None}
+        | {"gpu_type": None, "labels": {}, "spot": False, "draining": False, "mismatch": None, "host": None}
     ]
     assert stored_json(service, tables.Block.worker) == [{"version": 1, "cpus": 1, "gpus": 0, "memory_gb": 0}]
     assert stored_json(service, tables.Job.training) == [
