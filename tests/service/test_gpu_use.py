@@ -1,3 +1,5 @@
+"""Outside `runtime/`, whose fixtures need packages that `make gpu` does not."""
+
 import ctypes
 import os
 
