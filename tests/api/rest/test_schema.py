@@ -10,8 +10,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.errors import Unsatisfiable
 
+from shoal.inside_wire import NewExec, NewStacks
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
+from shoal.service.jobs import inspections
 from tests.support.cluster import ADMIN, settle
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
@@ -39,6 +41,8 @@ def known(service):
     add_user(service, "user", default="viewer")
     ids = {"job_id": job_id, "search_id": search_id, "token_id": issue(service).id}
     ids |= {"model": "net:1", "other": "other", "secret": "KEY"}
+    ids["stacks_id"] = inspections.request_stacks(service, ADMIN, job_id, NewStacks()).id
+    ids["exec_id"] = inspections.start_exec(service, ADMIN, job_id, NewExec(command=["ls"])).id
     return ids | {"user": "user", "file": "model.safetensors", "path": "model.pt"}
 
 
@@ -56,6 +60,8 @@ def aim(case, known):
         case.body |= {"search": SEARCH} if case.path == "/v1/searches" else {}
     if case.path == "/v1/models" and isinstance(case.body, dict):
         case.body = case.body | {"job": known["job_id"], "checkpoint": "latest"}
+    if case.path.endswith("/execs") and isinstance(case.body, dict):
+        case.body = case.body | {"command": ["ls"], "worker": None}
     if "/secrets/" in case.path and isinstance(case.body, dict):
         case.body = case.body | {"value": f"secret{case.body.get('value')}"}
 
@@ -99,6 +105,8 @@ def test_no_request_gets_a_server_error_or_a_reply_off_the_schema(app, service, 
 
         send()
 
+    # A command needs a worker, which a pause takes away.
+    operations.sort(key=lambda one: not one.path.endswith("/execs"))
     # What ends a thing goes last, so that the others find it alive.
     for operation in sorted(
         operations, key=lambda one: (one.method == "delete" or one.path.endswith("cancel"), -len(one.path))
