@@ -46,5 +46,5 @@ class IdleGpus:
         return (
             f"{which} {'has' if len(idle) == 1 else 'have'} been less than {IDLE_BELOW:.0%} busy for "
             f"{format_duration(self._after_s)}, on {', '.join(workers[:_MOST_NAMED])}{more}. "
-            "`shoal stacks` shows what the job is doing."
+            "`shoal stacks JOB` shows what the job is doing."
         )

@@ -71,6 +71,6 @@ def refuse_to_train_beside_a_worker() -> None:
     """Such a script would train alone, and then write its results over the job's."""
     if os.environ.get(EXEC_VARIABLE):
         raise RuntimeError(
-            "A command of `shoal exec` cannot train: it runs in the folder of a job that is training. "
+            "A script cannot train under `shoal exec JOB -- COMMAND`, in the folder of a running job. "
             "Submit it as a job of its own."
         )

@@ -239,5 +239,5 @@ def test_each_worker_reports_its_own_gpu_and_an_idle_one_is_an_event(
 def test_a_script_with_a_loop_is_refused_beside_a_worker(monkeypatch):
     monkeypatch.setenv("SHOAL_EXEC", "1")
     model = torch.nn.Linear(1, 1)
-    with pytest.raises(RuntimeError, match="`shoal exec` cannot train"):
+    with pytest.raises(RuntimeError, match="cannot train under `shoal exec"):
         Loop(model, torch.optim.SGD(model.parameters()), torch.ones(4, 1), batch_size=2, epochs=1)
