@@ -16,6 +16,7 @@ from shoal.api.rest.routes import (
     access,
     cluster,
     files,
+    inside,
     jobs,
     logins,
     models,
@@ -30,7 +31,7 @@ from shoal.api.web import app as web
 from shoal.service.app import Service
 from shoal.wire import Problem
 
-_RESOURCES = (jobs, files, searches, models, tenants, usage, cluster, access, webhooks)
+_RESOURCES = (jobs, files, inside, searches, models, tenants, usage, cluster, access, webhooks)
 _SCHEMAS = "#/components/schemas/"
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 

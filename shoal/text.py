@@ -29,6 +29,11 @@ def shortened(text: str, most: int) -> str:
     return f"{text[:start]}…{text[start + 1 - most :]}"
 
 
+def node_name(node_id: str, host: str | None) -> str:
+    """For example `3f9c2a7b41de (gpu-7)`. Several nodes may have one host, so the id stays."""
+    return f"{node_id[:12]} ({host})" if host else node_id
+
+
 def format_bytes(count: float) -> str:
     """For example `12.3 MB`."""
     for unit in ("B", "kB", "MB", "GB"):

@@ -25,6 +25,7 @@ from shoal.api.web.pages import (
     tenants,
     tokens,
     webhooks,
+    workers,
 )
 from shoal.api.web.rendering import ROOT, redirect, render
 from shoal.errors import ShoalError, Unauthorized
@@ -42,6 +43,7 @@ _PAGES = (
     tokens,
     audit,
     webhooks,
+    workers,
     job,
     searches,
 )

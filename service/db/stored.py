@@ -28,6 +28,7 @@ class Node:
     draining: bool = False
     mismatch: str | None = None
     """Which other release of Shoal the node runs, as a sentence, if the leader cannot talk to it."""
+    host: str | None = None
 
     @property
     def why_closed(self) -> str | None:
@@ -78,6 +79,7 @@ class Worker:
     block: str
     rank: int
     pid: int
+    host: str | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,47 @@ class TrainingStatus:
         """What a new attempt starts with: the position and totals of this one, but not its activity."""
         idle = replace(self, samples_per_s=None, holding=None, finishing=False)
         return replace(idle, earlier_time_s=self.time_s, earlier_sent_bytes=self.sent_bytes, inherited=True)
+
+
+@dataclass(frozen=True)
+class InspectedWorker:
+    block: str
+    rank: int
+    host: str | None
+
+
+@dataclass(frozen=True)
+class InspectionRequest:
+    workers: list[InspectedWorker]
+    command: list[str] | None
+    """None if the workers' stacks are asked for."""
+    time_limit_s: float
+    gpus: bool = False
+
+
+@dataclass(frozen=True)
+class Thread:
+    pid: int
+    process: str
+    name: str
+    active: bool
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: list[str]
+    threads: list[Thread]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A part of what a worker says to an inspection."""
+
+    stdout: str = ""
+    stderr: str = ""
+    stacks: list[Stack] = field(default_factory=list)
+    exit_status: int | None = None
+    problem: str | None = None
 
 
 class TrialResult(NamedTuple):
