@@ -74,6 +74,16 @@ def list_models(
         return Page[Model](items=_describe(session, caller, page.items), next=page.next)
 
 
+def metric_names(
+    context: Context, caller: Caller, *, tenant: str | None = None, name: str | None = None, limit: int = 1000
+) -> list[str]:
+    """The metrics that `list_models` can sort these models by."""
+    models = filter_by_given(select(_model.id), tenant=tenant, name=name).where(_visible(caller))
+    query = select(_metric.name).where(_metric.model_id.in_(models)).distinct().order_by(_metric.name)
+    with context.database.read() as session:
+        return list(session.scalars(query.limit(limit)))
+
+
 def share(
     context: Context, caller: Caller, tenant: str | None, model: str, other: str, *, shared: bool
 ) -> Model:
