@@ -1,5 +1,6 @@
 """How a search ends once all its trials have, and the faults of a spec that its trials bring to light."""
 
+import math
 import re
 
 from sqlalchemy import select
@@ -29,9 +30,11 @@ def of(session: Session, search: tables.Search, trials: list[Trial]) -> tuple[Jo
     if not (places := ranking.places(goal, {row.number: row.value for row, _ in trials})):
         last = f" Trial {trials[-1].row.number}: {trials[-1].job.reason}" if trials else ""
         return JobState.FAILED, f"{why}, and no trial has a value of {goal.metric}.{last}"
-    sentences = [f"{why}.", *_about_winner(goal, places[0], trials[places[0].best - 1].job)]
+    sentences = [f"{why}.", *_about_winner(goal, places, trials[places[0].best - 1].job)]
     if silent := [trial for trial in trials if _never_reported(goal, trial)]:
         sentences.append(f"These trials never reported {goal.metric!r}, and have no rank: {_listed(silent)}.")
+    if diverged := [trial for trial in trials if _diverged(goal, trial)]:
+        sentences.append(f"These trials diverged, and have no rank: {_listed(diverged)}.")
     return JobState.SUCCEEDED, " ".join(sentences)
 
 
@@ -98,20 +101,24 @@ def _of_array(search: tables.Search, trials: list[Trial]) -> tuple[JobState, str
     return JobState.FAILED, " ".join(sentences)
 
 
-def _about_winner(goal: Search, place: ranking.Place, job: tables.Job) -> list[str]:
+def _about_winner(goal: Search, places: list[ranking.Place], job: tables.Job) -> list[str]:
+    place = places[0]
     value = place.values[place.best]
-    sentences = [f"The best is trial {place.best}, with {goal.metric} {value:.4g}."]
+    written = ranking.format_value(value, (other for one in places for other in one.values.values()))
+    sentences = [f"The best is trial {place.best}, with {goal.metric} {written}."]
     if goal.repeats > 1:
         spread = "" if place.spread is None else f" ± {place.spread:.2g}"
         seeds = f"{len(place.values)} of {goal.repeats} seeds"
-        sentences.append(f"Its settings have the best mean, {place.mean:.4g}{spread} over {seeds}.")
+        mean = ranking.format_value(place.mean, (one.mean for one in places))
+        sentences.append(f"Its settings have the best mean, {mean}{spread} over {seeds}.")
         if place.spread == 0:
             sentences.append(f"Each seed gave the same value: check that the script uses {SEED}.")
     if job.timed_out:
         sentences.append("It reached its time limit before it had finished.")
     if job.unit == "steps":  # No checkpoint holds such a script's weights, so its own files have to do.
         if (last := job.metrics.get(goal.metric or "", value)) != value:
-            sentences.append(f"Its last value was {last:.4g}, and its files are as the script left them.")
+            written = ranking.format_value(last, [value])
+            sentences.append(f"Its last value was {written}, and its files are as the script left them.")
         if job.stopped_early:
             sentences.append("It was stopped early, so it lacks any file that the script writes at its end.")
     return sentences
@@ -120,6 +127,11 @@ def _about_winner(goal: Search, place: ranking.Place, job: tables.Job) -> list[s
 def _never_reported(goal: Search, trial: Trial) -> bool:
     job = trial.job
     return job.state == JobState.SUCCEEDED and not job.stop and goal.metric not in job.metrics
+
+
+def _diverged(goal: Search, trial: Trial) -> bool:
+    last = trial.job.metrics.get(goal.metric or "", 0)
+    return trial.row.value is None and (trial.diverged or not math.isfinite(last))
 
 
 def _listed(trials: list[Trial]) -> str:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from shoal.search_spec import Search
@@ -35,3 +35,12 @@ def places(goal: Search, values: Mapping[int, float | None]) -> list[Place]:
         by_setting[goal.setting_of(number)][number] = known[number]
     found = map(Place, by_setting.values())
     return sorted(found, key=lambda place: (-len(place.values), -goal.score(place.mean), place.best))
+
+
+def format_value(value: float, others: Iterable[float] = ()) -> str:
+    """For a reason: four digits, or as many more as tell it from the others and from a perfect 1."""
+    rivals = {1, *others} - {value}
+    for digits in range(4, 18):
+        if all(f"{value:.{digits}g}" != f"{rival:.{digits}g}" for rival in rivals):
+            break
+    return f"{value:.{digits}g}".replace("nan", "NaN")

@@ -13,7 +13,7 @@ from shoal.search_spec import Search, Settings
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import Rung
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.searches import results, space
+from shoal.service.searches import ranking, results, space
 from shoal.service.tuning import rungs
 from shoal.service.tuning.protocol import Result, TrialRecord
 from shoal.wire import JobState
@@ -34,6 +34,15 @@ class Trial(NamedTuple):
     def diverged(self) -> bool:
         """Whether its job failed because its steps were not finite. That is a poor result, not a crash."""
         return self.job.state == JobState.FAILED and bool(_DIVERGED.search(self.job.error or ""))
+
+    def why_without_value(self, goal: Search) -> str | None:
+        """Says so if its job has succeeded, and yet has left nothing to rank it by."""
+        if goal.metric is None or self.job.state != JobState.SUCCEEDED or self.row.value is not None:
+            return None
+        if goal.metric not in self.job.metrics:
+            return f"It never reported {goal.metric!r}, so it has no rank."
+        last = self.job.metrics[goal.metric]
+        return f"It diverged: its last {goal.metric} is {ranking.format_value(last)}, so it has no rank."
 
     @property
     def crashed(self) -> bool:
@@ -105,6 +114,8 @@ def update(rows: ActiveRows, search: tables.Search, trial: Trial) -> None:
     row, job = trial
     results.read(rows.session, search, row, job)
     if job.state.final:
+        if not row.ended and (why := trial.why_without_value(search.spec.search)):
+            job.reason = f"{job.reason} {why}"
         row.ended, row.predicted = True, None
     else:
         _enforce_ceiling(rows, trial)
@@ -137,7 +148,7 @@ def verdict(goal: Search, result: Result, unit: str) -> str:
         rule = "was not a finite number"
     judged = goal.metric if goal.repeats == 1 else f"its setting's mean {goal.metric}"
     position = f"step {result.samples:,}" if unit == "steps" else f"{result.samples:,} samples"
-    return f"{judged} {result.value:.4g} {rule} at {position}"
+    return f"{judged} {ranking.format_value(result.value)} {rule} at {position}"
 
 
 def _enforce_ceiling(rows: ActiveRows, trial: Trial) -> None:
