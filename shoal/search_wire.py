@@ -32,6 +32,7 @@ class SearchSummary(Reply):
     id: str
     name: str
     tenant: str
+    owner: str | None = Field(None, description="Who submitted it.")
     state: JobState
     reason: str
     trials_ended: int
