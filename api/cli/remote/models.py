@@ -1,13 +1,14 @@
 """The commands for registered models."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant, validated
-from shoal.api.cli.output import format_fields, format_metrics, format_table, print_result, say
+from shoal.api.cli.lists import first_of
+from shoal.api.cli.output import format_fields, format_table, print_result, say
+from shoal.api.formats import format_among
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
 from shoal.text import format_bytes
@@ -35,8 +36,11 @@ def _list(
     models = Client().models(
         tenant=tenant, name=name, metric=metric, mode="min" if lowest else "max", min=least, max=most
     )
-    found = list(islice(models, limit))
-    rows = [(one.reference, one.job or "-", format_metrics(one.metrics), one.description) for one in found]
+    found = first_of(models, limit, "models")
+    rows = [
+        (one.reference, one.job or "-", metrics, one.description)
+        for one, metrics in zip(found, _format_metrics(found), strict=True)
+    ]
     print_result(found, format_table(["MODEL", "JOB", "METRICS", "DESCRIPTION"], rows), as_json)
 
 
@@ -70,7 +74,7 @@ def compare(
 ) -> None:
     """Show models' metrics, and the settings in which they differ."""
     table = Client().compare_models(*references)
-    headers, *rows = [[name, *map(_cell, values)] for name, values in table.items()]
+    headers, *rows = [[name, *_format_row(values)] for name, values in table.items()]
     print_result(table, format_table(headers, rows), as_json)
 
 
@@ -106,7 +110,7 @@ def _print(model: Model, as_json: bool) -> None:
     fields = {
         "model": model.reference,
         "description": model.description,
-        "metrics": format_metrics(model.metrics),
+        "metrics": _format_metrics([model])[0],
         model.unit: f"{model.samples:,}",
         "job": model.job,
         "search": model.search,
@@ -121,5 +125,18 @@ def _print(model: Model, as_json: bool) -> None:
     print_result(model, format_fields(fields), as_json)
 
 
-def _cell(value: float | str | None) -> str:
-    return "-" if value is None else value[:80] if isinstance(value, str) else f"{value:.4g}"
+def _format_metrics(models: list[Model]) -> list[str]:
+    """Each model's metrics on a line, with the digits that tell them from the other models'."""
+    names = {name for model in models for name in model.metrics}
+    formats = {
+        name: format_among(one.metrics[name] for one in models if name in one.metrics) for name in names
+    }
+    return [
+        ", ".join(f"{name} {formats[name](value)}" for name, value in one.metrics.items()) for one in models
+    ]
+
+
+def _format_row(values: list[float | str | None]) -> list[str]:
+    """Text is not cut short, since two long commands may differ only at their ends."""
+    written = format_among(value for value in values if isinstance(value, float))
+    return ["-" if value is None else value if isinstance(value, str) else written(value) for value in values]

@@ -4,20 +4,24 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant
+from shoal.api.cli.lists import first_of
 from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, print_json, print_result
+from shoal.api.formats import format_number
+from shoal.api.leaderboard import Leaderboard
 from shoal.client import Client
 from shoal.document import parse
 from shoal.errors import Invalid, NotFound
-from shoal.search_space import Space
 from shoal.search_spec import MAX_TRIALS, SEED
 from shoal.search_wire import Search, SearchPatch, SearchSummary, Trial
 from shoal.specfile import validate
+
+_MOST_REASONS = 10
 
 SearchId = Annotated[str, typer.Argument(metavar="SEARCH", help="The search's id.")]
 
@@ -27,12 +31,13 @@ app = typer.Typer(help="Watch and steer searches.", no_args_is_help=True)
 @app.command("list")
 def list_searches(tenant: OnlyTenant = None, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List searches, newest first."""
-    found = list(islice(Client().searches(tenant=tenant), limit))
+    found = first_of(Client().searches(tenant=tenant), limit, "searches")
     rows = [
-        (one.id, one.name, one.tenant, one.state, f"{one.trials_ended}/{one.trials_wanted}", one.reason)
+        (one.id, one.name, one.tenant, one.owner or "-", one.state, _format_trials(one), one.reason)
         for one in found
     ]
-    print_result(found, format_table(["ID", "NAME", "TENANT", "STATE", "TRIALS", "REASON"], rows), as_json)
+    headers = ["ID", "NAME", "TENANT", "OWNER", "STATE", "TRIALS", "REASON"]
+    print_result(found, format_table(headers, rows), as_json)
 
 
 @app.command()
@@ -133,6 +138,8 @@ def print_summary(search: SearchSummary, as_json: bool) -> None:
 
 def _print_whole(search: Search, as_json: bool) -> None:
     text = _leaderboard(search, search.leaderboard)
+    if reasons := _reasons_without_rank(search):
+        text += f"\n\n{reasons}"
     if search.best and search.best_checkpoint:
         text += f"\n\nThe best weights: shoal download {search.best.id} --checkpoint {search.best_checkpoint}"
     elif search.best and search.best.state.final:
@@ -142,42 +149,46 @@ def _print_whole(search: Search, as_json: bool) -> None:
     print_result(search, text, as_json)
 
 
+def _reasons_without_rank(search: Search) -> str:
+    """Why the first few trials that ended without a value have none."""
+    if search.spec.search.metric is None:
+        return ""
+    unranked = [trial for trial in search.trials if trial.state.final and trial.value is None]
+    lines = [(f"Trial {trial.number}:", trial.reason) for trial in unranked[:_MOST_REASONS]]
+    more = f"\n{len(unranked) - len(lines)} more have no rank." if len(unranked) > len(lines) else ""
+    return format_table(["", ""], lines) + more
+
+
 def _leaderboard(search: Search, trials: list[Trial]) -> str:
-    goal, space = search.spec.search, Space(search.spec.search)
+    goal, board = search.spec.search, Leaderboard(search)
     columns: list[tuple[str, Callable[[Trial], object]]] = [
         ("TRIAL", lambda trial: trial.number),
         ("JOB", lambda trial: trial.id),
-        (
-            "STATE",
-            lambda one: "stopped early" if one.stopped_early and one.state == "succeeded" else one.state,
-        ),
+        ("STATE", board.status),
         ("WORKERS", lambda trial: len(trial.workers)),
         ("DONE", _format_progress),
     ]
     if goal.metric:
-        columns = [("RANK", lambda trial: trial.rank), *columns, (goal.metric, lambda trial: trial.value)]
+        columns.insert(0, ("RANK", lambda trial: trial.rank))
+        columns.append(
+            (goal.metric, lambda one: None if one.value is None else board.format_value(one.value))
+        )
     if goal.metric and goal.repeats > 1:
-        columns += [("MEAN", lambda trial: trial.mean), ("SPREAD", lambda trial: trial.spread)]
+        columns.append(("MEAN", lambda one: None if one.mean is None else board.format_mean(one.mean)))
+        columns.append(("SPREAD", lambda one: None if one.spread is None else format_number(one.spread)))
     if goal.repeats > 1:
         columns.append((SEED, lambda trial: trial.spec.params.get("seed")))
-    rows = []
-    for trial in trials:
-        values = [
-            *(value(trial) for _, value in columns),
-            *map(space.cells(trial.settings).get, space.columns),
-        ]
-        rows.append([_format_value(value) for value in values])
+    columns += [(name, partial(board.setting, column=name)) for name in board.space.columns]
+    rows = [["-" if (cell := of(trial)) is None else cell for _, of in columns] for trial in trials]
     summary = format_table([f"{search.id} {search.state}: {search.reason}"], [])
-    return f"{summary}\n\n{format_table([*(title for title, _ in columns), *space.columns], rows)}"
+    return f"{summary}\n\n{format_table([title for title, _ in columns], rows)}"
+
+
+def _format_trials(search: SearchSummary) -> str:
+    return f"{search.trials_ended}/{search.trials_wanted}"
 
 
 def _format_progress(trial: Trial) -> str | None:
     if trial.total_samples:
         return f"{trial.samples / trial.total_samples:.0%}"
     return f"step {trial.samples:,}" if trial.unit == "steps" else None
-
-
-def _format_value(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
