@@ -6,21 +6,30 @@ const PATIENCE_MS = 15000;
 /** The server answered, and said no. */
 export class Refusal extends Error {}
 
+export class SignedOut extends Refusal {}
+
+/** The forms that hold something which the server has not taken yet. Leaving the page would lose it. */
+export const unsent = new Set();
+
 export function parse(html) {
   return new DOMParser().parseFromString(html, "text/html");
 }
 
-/** The body of a good reply. If the sign-in has ended, the page is loaded again, which asks for a new one. */
-export async function ask(address, options = {}) {
+/** A good reply. If the sign-in has ended, the page is loaded again to ask for a new one, unless a form is unsent. */
+export async function send(address, options = {}) {
   const reply = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS), ...options });
   if (reply.redirected && new URL(reply.url).pathname.endsWith("/sign-in")) {
-    location.reload();
-    throw new Refusal("You have been signed out.");
+    if (![...unsent].some((form) => form.isConnected)) location.reload();
+    throw new SignedOut("Your sign-in has ended. Sign in again in another tab, to keep what you have typed here.");
   }
-  const body = await reply.text();
-  if (reply.ok) return body;
-  const problem = parse(body).getElementById("problem");
+  if (reply.ok) return reply;
+  const problem = parse(await reply.text()).getElementById("problem");
   throw problem ? new Refusal(problem.textContent) : new Error(reply.statusText);
+}
+
+/** The body of a good reply. */
+export async function ask(address, options = {}) {
+  return (await send(address, options)).text();
 }
 
 export function explain(error) {
