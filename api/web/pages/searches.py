@@ -5,13 +5,15 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.formats import format_among
+from shoal.api.leaderboard import Leaderboard
+from shoal.api.rest.inputs import TheService
 from shoal.api.rest.routes.searches import export_trials
 from shoal.api.web import figures, parallel
 from shoal.api.web.guards import Viewer
 from shoal.api.web.pages.job import Zoom
+from shoal.api.web.paging import PAGE_SIZE, TheTrail
 from shoal.api.web.rendering import redirect, render
-from shoal.search_space import Space
 from shoal.service.history import downsampling
 from shoal.service.searches import searches
 
@@ -21,15 +23,18 @@ _BUCKETS = 100  # Trials' curves are thinned more than a job's, since there may 
 
 
 @router.get("")
-def show_all(request: Request, service: TheService, viewer: Viewer, cursor: Cursor = None) -> Response:
-    page = searches.list_searches(service, viewer, cursor=cursor, limit=50)
-    return render(request, "searches.html", searches=page.items, older=page.next)
+def show_all(request: Request, service: TheService, viewer: Viewer, trail: TheTrail) -> Response:
+    page = searches.list_searches(service, viewer, cursor=trail.cursor, limit=PAGE_SIZE)
+    best = format_among(one.best.value for one in page.items if one.best and one.best.value is not None)
+    return render(
+        request, "searches.html", searches=page.items, format_best=best, trail=trail, next=page.next
+    )
 
 
 @router.get("/{search_id}")
 def show(request: Request, service: TheService, viewer: Viewer, search_id: str) -> Response:
     search = searches.get(service, viewer, search_id)
-    return render(request, "search.html", search=search, space=Space(search.spec.search))
+    return render(request, "search.html", search=search, board=Leaderboard(search))
 
 
 @router.get("/{search_id}/charts/curves")
@@ -48,7 +53,7 @@ def curves(service: TheService, viewer: Viewer, search_id: str, zoom: Zoom) -> R
 @router.get("/{search_id}/charts/settings")
 def settings(service: TheService, viewer: Viewer, search_id: str) -> Response:
     search = searches.get(service, viewer, search_id)
-    return JSONResponse(parallel.coordinates(search.spec.search, search.leaderboard))
+    return JSONResponse(parallel.coordinates(Leaderboard(search), search.spec.search.metric or ""))
 
 
 @router.get("/{search_id}/trials.csv")
