@@ -95,6 +95,8 @@ RULES = {
     "GET /ui/jobs": Rule(OUTSIDER),
     "GET /ui/searches": Rule(OUTSIDER),
     "GET /ui/models": Rule(OUTSIDER),
+    "GET /ui/models/{model}": Rule(VIEWER, query=OWNER),
+    "GET /ui/models/{model}/files/{path}": Rule(VIEWER, query=OWNER),
     "GET /ui/models/{model}/weights": Rule(VIEWER, query=OWNER),
     "GET /ui/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
     "GET /ui/cluster": Rule(OUTSIDER),
@@ -131,6 +133,9 @@ RULES = {
     "POST /ui/submit": Rule(MEMBER, SPEC),
     "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
     "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
+    "POST /ui/models/{model}/share": Rule(MEMBER, {"other": "default"}, OWNER),
+    "POST /ui/models/{model}/unshare": Rule(MEMBER, {"other": "default"}, OWNER),
+    "POST /ui/models/{model}/remove": Rule(MEMBER, query=OWNER),
     "POST /ui/jobs/{job_id}/scale": Rule(MEMBER, {"workers.max": "2"}),
     "POST /ui/jobs/{job_id}/{action}": Rule(MEMBER),
     "POST /ui/searches/{search_id}/{action}": Rule(MEMBER),
@@ -214,6 +219,7 @@ def things(service):
     store_output(service, job_id, "main.js", b"hidden-output")
     store_checkpoint(service, job_id, CHECKPOINT, b"hidden-weights")
     registry.register(service, ADMIN, NewModel(name="hidden-model", job=job_id))
+    registry.register(service, ADMIN, NewModel(name="hidden-spare", job=job_id))
     search_id = start_search(service, SPEC)
     report(service, search_id, 1, 1, accuracy=0.5)
     # Each tenant has a job that waits, and whose reason must not give the other's away.
@@ -258,6 +264,8 @@ def send(client, route, things, folder):
         things = things | {"path": things["file"]}
     if route == "POST /ui/tokens/{token_id}/revoke":
         things = things | {"token_id": things["other_token_id"]}
+    if route == "POST /ui/models/{model}/remove":  # The API's route removes the other model.
+        things = things | {"model": "hidden-spare:1"}
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()

@@ -131,8 +131,8 @@ def test_a_search_is_drawn_and_its_markup_stays_text(page, service, site):
     page.goto(f"{site}/searches/{search_id}")
     assert plotted(page, MARKUP)["line"]["dash"] == "dot"
     assert plotted(page, "Settings", trace=1)["y"] == [0.75, 1]
-    expect(page.locator(".annotation-text").first).to_have_text(MARKUP[:16])
-    expect(page.locator("#leaderboard .badge")).to_have_text(["running", "stopped"])
+    expect(page.locator(".annotation-text").first).to_have_text(f"{MARKUP[:15]}…")
+    expect(page.locator("#leaderboard .badge")).to_have_text(["running", "stopped early"])
     assert page.locator("[href='/x'], main img, svg a").count() == 0
 
 
