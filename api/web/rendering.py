@@ -24,11 +24,21 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as `1e3`, which is a number to the reader of specs but not to PyYAML."""
+    """Also quotes text such as `1e3` and `tRue`, which is text to PyYAML but not to the reader of specs."""
 
 
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+\N{MINUS SIGN}]?[0-9.][0-9._eEo+-]*$"), None
+)
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:bool", re.compile(r"(true|false|null|[-+]?\.(inf|nan))$", re.IGNORECASE), None
+)
+# Unusual spaces and line breaks read back as they were only within double quotes.
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, None if text.isprintable() else '"'
+    ),
 )
 
 
