@@ -1,4 +1,4 @@
-"""Chooses which of some models' metrics a table has room for, and which way each is sorted."""
+"""Puts models' metrics in the order of their interest, and chooses which way each is sorted."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from shoal.api.formats import format_among
 from shoal.model_wire import Model
 from shoal.spec import Mode
 
-_MOST_SHOWN = 4
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
 _LOWER_IS_BETTER = re.compile(
     r".*(loss|losses|error|errors)|err|perplexity|ppl|nll|bpc|bpb|r?mse|mae|mape|wer|cer|fid|ece|latency"
@@ -27,15 +26,10 @@ class MetricTable:
     def value(self, model: Model, name: str) -> str:
         return self._formats[name](model.metrics[name])
 
-    def shown(self, model: Model) -> list[str]:
-        """A few of its metrics, those of held-out data first. The one that is sorted by is shown apart."""
+    def names(self, model: Model) -> list[str]:
+        """Its metrics: those of held-out data, and then short names. The one sorted by is shown apart."""
         others = model.metrics.keys() - {self._sorted_by}
-        return sorted(others, key=lambda name: (_HELD_OUT.isdisjoint(_words(name)), len(name), name))[
-            :_MOST_SHOWN
-        ]
-
-    def left_out(self, model: Model) -> int:
-        return max(0, len(model.metrics.keys() - {self._sorted_by}) - _MOST_SHOWN)
+        return sorted(others, key=lambda name: (_HELD_OUT.isdisjoint(_words(name)), len(name), name))
 
 
 def likely_mode(metric: str) -> Mode:

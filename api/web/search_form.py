@@ -45,24 +45,36 @@ def space(form: Mapping[str, str]) -> Document:
     """The variables, as `search.space`. Raises `Invalid` with a sentence for each field at fault."""
     whole, faults = Document({}), []
     for row in _rows(form):
-        name, kind, at = _name(form, row), form.get(f"{row}.kind", KINDS[0]), f"{row}.field"
+        name, kind, at = _name(form, row), form.get(f"{row}.kind"), f"{row}.field"
         try:
+            if kind not in KINDS:
+                raise Invalid(f"choose one of {', '.join(KINDS)} for it")
             if not name or name in whole.data:
                 raise Invalid("this field is varied twice" if name else "name a field, such as params.lr")
             at = f"{row}.values"
-            whole = forms.joined(whole, (name, kind), _values(form.get(at, "")))
+            whole = forms.joined(whole, (name,), _values(kind, form.get(at, "")))
             at = f"{row}.when"
             if when := form.get(at, "").strip():
-                whole = forms.joined(whole, (name, "when"), _within("{}", when, is_bare=when[0] != "{"))
+                whole = forms.joined(whole, (name, "when"), _conditions(when))
         except (Invalid, TooLarge) as error:
             faults.append(f"{at}: {error}.")
-    if faults or not whole.data:
-        raise Invalid(" ".join(faults) or f"{SPACE}: give at least one variable.")
+    if not _rows(form):
+        faults.append(f"{SPACE}: give at least one variable.")
+    if faults:
+        raise Invalid(" ".join(faults))
     return whole
+
+
+def require_mode(form: Mapping[str, str], spec: SearchSpec) -> None:
+    """A spec's default is `min`. Unnoticed in a form, it would have a search find the worst accuracy."""
+    if is_chosen(form) and spec.search.metric and "mode" not in spec.search.model_fields_set:
+        raise Invalid(f"search.mode: say whether a lower or a higher {spec.search.metric} is better.")
 
 
 def take_space(spec: SearchSpec, rest: dict[str, Any]) -> dict[str, str]:
     """Moves the space out of `rest`, a stored search's document, and returns it as the rows of the form."""
+    if spec.search.metric:
+        rest["search"]["mode"] = spec.search.mode
     # A stored search has its defaults resolved. Submission must not resolve these two afresh.
     if spec.search.nested is None and has_nested_distribution(spec.search):
         rest["search"]["nested"] = False
@@ -113,20 +125,19 @@ def _name(form: Mapping[str, str], row: str) -> str:
     return form.get(f"{row}.field", "").strip()
 
 
-def _values(typed: str) -> Document:
-    """Values with commas between them. Brackets around them all may be typed too, as in a file."""
+def _values(kind: str, typed: str) -> Document:
+    """Values with commas between them, read as a file's line would be. Its brackets may be typed too."""
     if not typed.strip():
         raise Invalid("give its values or its two bounds, such as 0.001, 0.1")
-    listed = _within("[]", typed, is_bare=True)
-    is_one_list = len(listed.data) == 1 and isinstance(listed.data[0], list)
-    return _within("[]", typed.rstrip(", "), is_bare=False) if is_one_list else listed
-
-
-def _within(brackets: str, typed: str, *, is_bare: bool) -> Document:
-    read = parse((f"{brackets[0]}{typed}{brackets[1]}" if is_bare else typed).encode(), what="this")
-    if not isinstance(read.data, list if brackets == "[]" else dict):
-        raise Invalid("its brackets do not match")
+    read = parse(f"{kind}: [{typed}]".encode(), what="this")
+    match read.data[kind]:
+        case [list()]:
+            return parse(f"{kind}: {typed.rstrip(', ')}".encode(), what="this")
     return read
+
+
+def _conditions(typed: str) -> Document:
+    return parse((typed if typed.startswith("{") else f"{{{typed}}}").encode(), what="this")
 
 
 def _as_json(value: Any) -> str:

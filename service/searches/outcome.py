@@ -131,7 +131,7 @@ def _never_reported(goal: Search, trial: Trial) -> bool:
 
 def _diverged(goal: Search, trial: Trial) -> bool:
     last = trial.job.metrics.get(goal.metric or "", 0)
-    return trial.row.value is None and (trial.diverged or not math.isfinite(last))
+    return trial.job.state == JobState.SUCCEEDED and trial.row.value is None and not math.isfinite(last)
 
 
 def _listed(trials: list[Trial]) -> str:

@@ -58,6 +58,7 @@ def submit(request: Request, service: TheService, viewer: Viewer, form: Form) ->
         # A double click sends the same form twice, and gets one job.
         key = f"{form['nonce']} {spec.model_dump_json()}" if "nonce" in form else None
         if isinstance(spec, SearchSpec):
+            search_form.require_mode(form, spec)
             return redirect(f"/searches/{searches.submit(service, viewer, spec, key).id}")
         return redirect(f"/jobs/{jobs.submit(service, viewer, spec, key).id}")
     except ShoalError as error:  # What was typed is kept, to be sent again.
