@@ -103,7 +103,8 @@ def _axis(variables: list[Variable], seen: list[Any]) -> _Axis:
         is_log = min(numbers) > 0 and any(one.loguniform for one in ranges)
         return _scale(min(numbers), max(numbers), is_log=is_log)
     # Numbers ascend, however they were listed. Other values lie below them, in the listed order.
-    values = sorted([*listed, *seen], key=lambda value: value if _is_number(value) else -math.inf)
+    values: list[Any] = [*listed, *seen]
+    values.sort(key=lambda value: value if _is_number(value) else -math.inf)
     written = format_settings_among(values)
     names = list(dict.fromkeys(map(written, values))) or [""]
     heights = {name: (index + 0.5) / len(names) for index, name in enumerate(names)}

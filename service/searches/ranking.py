@@ -43,4 +43,4 @@ def format_value(value: float, others: Iterable[float] = ()) -> str:
     for digits in range(4, 18):
         if all(f"{value:.{digits}g}" != f"{rival:.{digits}g}" for rival in rivals):
             break
-    return f"{value:.{digits}g}".replace("nan", "NaN")
+    return f"{value:.{digits}g}"

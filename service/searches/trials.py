@@ -41,8 +41,8 @@ class Trial(NamedTuple):
             return None
         if goal.metric not in self.job.metrics:
             return f"It never reported {goal.metric!r}, so it has no rank."
-        last = self.job.metrics[goal.metric]
-        return f"It diverged: its last {goal.metric} is {ranking.format_value(last)}, so it has no rank."
+        last = str(self.job.metrics[goal.metric]).replace("nan", "NaN")
+        return f"It diverged: its last {goal.metric} is {last}, so it has no rank."
 
     @property
     def crashed(self) -> bool:

@@ -151,7 +151,7 @@ def test_tables_and_plots_give_each_nested_variable_a_column(shoal, api, service
     columns = ["accuracy mean", "params.seed", "params.net.drop"]
     assert [[row[name] for name in columns] for row in rows[::2]] == [["0.6", "1", "0.5"], ["0.2", "0", ""]]
     page = open_page(api, service, f"/{search_id}").text
-    assert ("net.drop</th>" in page, "± 0.1414" in page, "<cnn>" in page) == (True, True, False)
+    assert ("net.drop</span></th>" in page, "± 0.1414" in page, "<cnn>" in page) == (True, True, False)
     lines = open_page(api, service, f"/{search_id}/charts/settings").json()["data"]
     assert [line["y"] for line in lines[::3]] == [[0.75, -0.12, 0], [0.25, 0.75, 1]]
 
