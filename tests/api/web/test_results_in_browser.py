@@ -7,12 +7,13 @@ import io
 import re
 from itertools import combinations
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
 from shoal.api.web.pages.sign_in import link
 from shoal.model_wire import NewModel
-from shoal.service.artifacts import files, registry
+from shoal.service.artifacts import registry
 from shoal.service.jobs import jobs
 from shoal.service.searches import searches
 from shoal.upload import archive
@@ -85,11 +86,13 @@ def search_id(service):
 
 
 @pytest.fixture(scope="module")
-def code(service, tmp_path_factory):
+def code(service, origin, tmp_path_factory):
     folder = tmp_path_factory.mktemp("code")
     (folder / "train.py").write_text("pass")
     archive.pack(folder, packed := io.BytesIO())
-    return files.store_upload(service, ADMIN, packed).digest
+    headers = {"Authorization": f"Bearer {service.admin_token}"}
+    reply = httpx.post(f"{origin}/v1/uploads", content=packed.getvalue(), headers=headers, trust_env=False)
+    return reply.json()["digest"]
 
 
 def sign_in_as(page, service, origin, token):
