@@ -36,5 +36,5 @@ def apply(session: Session, caller: Caller, row: tables.Job | tables.Search, cha
             session.add_all(tables.JobLabel(job_id=row.id, name=name, value=labels[name]) for name in labels)
 
     if made:
-        row.spec = row.spec.model_copy(update=fields)  # type: ignore[assignment]
+        row.spec = row.spec.model_copy(update=fields)
         audit.record(session, caller, f"{row.kind()}.update", row.tenant, row.id, " ".join(made))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant
+from shoal.api.cli.inputs import AsJson, Limit, OnlyMine, OnlyOwner, OnlyTenant, chosen_owner
 from shoal.api.cli.lists import first_of
 from shoal.api.cli.output import EXIT_STATUS, INTERRUPTED, format_table, note, print_json, print_result
 from shoal.api.formats import format_number
@@ -29,9 +29,18 @@ app = typer.Typer(help="Watch and steer searches.", no_args_is_help=True)
 
 
 @app.command("list")
-def list_searches(tenant: OnlyTenant = None, limit: Limit = 50, as_json: AsJson = False) -> None:
+def list_searches(
+    tenant: OnlyTenant = None,
+    owner: OnlyOwner = None,
+    mine: OnlyMine = False,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
     """List searches, newest first."""
-    found = first_of(Client().searches(tenant=tenant), limit, "searches")
+    client = Client()
+    found = first_of(
+        client.searches(tenant=tenant, owner=chosen_owner(client, owner, mine)), limit, "searches"
+    )
     rows = [
         (one.id, one.name, one.tenant, one.owner or "-", one.state, _format_trials(one), one.reason)
         for one in found

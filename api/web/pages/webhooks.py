@@ -3,9 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from shoal import specfile
-from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.rest.inputs import TheService
 from shoal.api.web import forms
 from shoal.api.web.guards import Form, Viewer
+from shoal.api.web.paging import TheTrail, Trail
 from shoal.api.web.rendering import redirect, render
 from shoal.errors import Conflict, Invalid
 from shoal.service import cluster
@@ -14,12 +15,13 @@ from shoal.webhook_wire import KINDS, AddedWebhook, NewWebhook
 
 router = APIRouter(prefix="/tenants/{name}/webhooks")
 
+_FIRST_PAGE = Trail([])
 _BLANK_FORM = {f"kind.{kind}": "on" for kind in KINDS}
 
 
 @router.get("")
-def show(request: Request, service: TheService, viewer: Viewer, name: str, cursor: Cursor = None) -> Response:
-    return _page(request, service, viewer, name, cursor=cursor)
+def show(request: Request, service: TheService, viewer: Viewer, name: str, trail: TheTrail) -> Response:
+    return _page(request, service, viewer, name, trail=trail)
 
 
 @router.post("")
@@ -54,18 +56,21 @@ def _page(
     viewer: Viewer,
     tenant: str,
     *,
-    cursor: str | None = None,
+    trail: Trail = _FIRST_PAGE,
     added: AddedWebhook | None = None,
     typed: dict[str, str] = _BLANK_FORM,
     refusal: Invalid | Conflict | None = None,
 ) -> Response:
+    deliveries = webhooks.list_deliveries(service, viewer, tenant, cursor=trail.cursor, limit=25)
     return render(
         request,
         "tenant/webhooks.html",
         status=refusal.status if refusal else 200,
         tenant=tenant,
         webhooks=webhooks.list_webhooks(service, viewer, tenant).items,
-        deliveries=webhooks.list_deliveries(service, viewer, tenant, cursor=cursor, limit=25),
+        deliveries=deliveries.items,
+        trail=trail,
+        next=deliveries.next,
         hosts=cluster.view(service, viewer).webhook_hosts,
         kinds=KINDS,
         added=added,

@@ -24,6 +24,9 @@ def test_a_list_can_be_cut_to_one_owner(shoal, service):
     own, theirs = submit(service), jobs.submit(service, other, JobSpec(command="true")).id
     assert ids(shoal("ps", "--mine", "--json")) == [own]
     assert ids(shoal("ps", "--owner", "other@lab", "--json")) == [theirs]
+    search_id = start_search(service)
+    assert ids(shoal("searches", "list", "--mine", "--json")) == [search_id]
+    assert ids(shoal("searches", "list", "--owner", "other@lab", "--json")) == []
     assert "either --mine or --owner" in shoal("ps", "--mine", "--owner", "other@lab").err
 
 
