@@ -33,7 +33,7 @@ async function post(form, submitter) {
 }
 
 // As a popover, it is shown above an open dialog.
-function toast(message) {
+export function toast(message) {
   const note = Object.assign(document.createElement("p"), { className: "toast", role: "alert", popover: "manual" });
   note.textContent = message;
   document.body.append(note);
