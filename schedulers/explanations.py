@@ -15,6 +15,8 @@ from shoal.schedulers.resources import ROUNDING, Resources, describe
 from shoal.schedulers.snapshot import Job, Snapshot
 from shoal.text import counted
 
+NO_ESTIMATE = "Its start cannot be estimated: a job ahead of it has not reported how long it will take."
+
 
 def describe_time_left(left_s: float | None, work: WorkLeft | None) -> str:
     """A sentence on the time left, if it is known. It is rough, so that it seldom changes."""

@@ -17,7 +17,7 @@ from shoal.schedulers.allocation.fair_share import (
 from shoal.schedulers.allocation.placement import PlacedBlocks, place
 from shoal.schedulers.autoscaling import nodes_wanted
 from shoal.schedulers.estimates.forecast import Forecast
-from shoal.schedulers.explanations import Explainer, describe_time_left, estimate_starts
+from shoal.schedulers.explanations import NO_ESTIMATE, Explainer, describe_time_left, estimate_starts
 from shoal.schedulers.plan import JobPlan, Plan
 from shoal.schedulers.resources import Resources
 from shoal.schedulers.snapshot import Job, Snapshot
@@ -102,7 +102,22 @@ class Policy(ABC):
 
         for job, start_s, finish_s in estimate_starts(snapshot, plans, self.time_left_s, self.queue_rank):
             plans[job.id] = replace(plans[job.id], starts_at_s=start_s, finishes_at_s=finish_s)
+        for job in self._behind_unknown_ends(plans):
+            plans[job.id] = replace(plans[job.id], reason=f"{plans[job.id].reason} {NO_ESTIMATE}")
         return Plan(plans, nodes_wanted(snapshot, eligible, allocation, sizes, devices, self.forecast))
+
+    def _behind_unknown_ends(self, plans: Mapping[str, JobPlan]) -> list[Job]:
+        """The waiting jobs that the nodes could hold, and whose start hangs on an end that is not known."""
+        ahead = (plan for plan in plans.values() if plan.workers or plan.starts_at_s is not None)
+        if all(plan.finishes_at_s is not None for plan in ahead):
+            return []
+        return [
+            job
+            for job in self.snapshot.jobs
+            if not plans[job.id].workers
+            and plans[job.id].starts_at_s is None
+            and self.eligible.total(job) >= job.min_workers
+        ]
 
     def _request_or_preferred_size(self, job: Job, granted: int, at_most: int) -> SizeRequest | None:
         """The policy's request, or one for the job's preferred size if that would be served sooner."""

@@ -1,6 +1,7 @@
 import pytest
 
 from shoal.client import Client
+from shoal.schedulers.explanations import NO_ESTIMATE
 from tests.support.cluster import settle, submit
 from tests.support.searches import finish, look, start_search
 
@@ -45,10 +46,12 @@ def test_a_trial_that_makes_way_is_not_told_of_a_priority_that_nobody_set(shoal,
     submit(service, workers=4)
     assert reasons() == {
         "Waiting for 1 worker: its search counts as one job, "
-        "and lets its tenant's other jobs have their turn."
+        "and lets its tenant's other jobs have their turn. " + NO_ESTIMATE
     }
     submit(service, workers=2, priority=3)
-    assert reasons() == {"Waiting for 1 worker: its tenant's jobs of a priority above 0 hold 2 workers."}
+    assert reasons() == {
+        f"Waiting for 1 worker: its tenant's jobs of a priority above 0 hold 2 workers. {NO_ESTIMATE}"
+    }
 
 
 def test_a_tenants_limits_for_users_are_set_shown_and_lifted(shoal):

@@ -88,7 +88,7 @@ def test_a_user_at_the_ceiling_is_told_so_and_holds_nobody_up(policy):
     plan = decide(queued("ann", 3) + queued("bo", 1, after_s=9), policy=policy, tenants=CAPPED)
     assert started(plan) == {"ann0", "ann1", "bo0"}
     assert plan.jobs["ann2"].cause == "user_ceiling"
-    assert plan.jobs["ann2"].reason == (
+    assert plan.jobs["ann2"].reason.startswith(
         "Waiting for 1 worker: user ann uses 2 CPUs, "
         "and tenant default has a ceiling of 2 CPUs for each user."
     )
