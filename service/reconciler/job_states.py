@@ -9,14 +9,20 @@ from shoal.service.reconciler.polling import PollResults
 from shoal.wire import JobState
 
 _SILENT = "Its coordinator does not answer. If it is only cut off, training goes on."
+_CONNECTING = "The server has just started, and is connecting to the cluster."
 
 
-def update_job_states(rows: ActiveRows, polls: PollResults, mismatch: Mismatch | None) -> None:
+def update_job_states(
+    rows: ActiveRows, polls: PollResults, mismatch: Mismatch | None, *, connecting: bool
+) -> None:
+    """`connecting` says that the cluster is not yet expected to answer."""
     jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED and not job.awaits_parents]
-    rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls, mismatch))
+    rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls, mismatch, connecting))
 
 
-def _update(rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mismatch | None) -> None:
+def _update(
+    rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mismatch | None, connecting: bool
+) -> None:
     assignments, poll = rows.assignments(job), polls.of(rows.attempts.get(job.id))
     workers = [
         stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
@@ -24,7 +30,9 @@ def _update(rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mis
         for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
         if assignment.working and not poll.in_doubt
     ]
-    state, reason = _state_and_reason(rows, job, len(workers), mismatch, silent=poll.in_doubt)
+    state, reason = _state_and_reason(
+        rows, job, len(workers), mismatch, silent=poll.in_doubt, connecting=connecting
+    )
     if rows.has_failed(job):
         reason = job.reason
     elif mismatch and not rows.cluster.reachable:
@@ -37,7 +45,13 @@ def _update(rows: ActiveRows, job: tables.Job, polls: PollResults, mismatch: Mis
 
 
 def _state_and_reason(
-    rows: ActiveRows, job: tables.Job, workers: int, mismatch: Mismatch | None, *, silent: bool
+    rows: ActiveRows,
+    job: tables.Job,
+    workers: int,
+    mismatch: Mismatch | None,
+    *,
+    silent: bool,
+    connecting: bool,
 ) -> tuple[JobState, str]:
     attempt, assignments = rows.attempts.get(job.id), rows.assignments(job)
     holding = job.training.holding if job.training else None
@@ -57,7 +71,8 @@ def _state_and_reason(
     if exiting or rows.is_concluding(job) or job.wanted != "run":
         return job.state, job.reason  # How its commands exit decides what comes next.
     if not rows.cluster.reachable:
-        return JobState.STARTING if assignments else JobState.QUEUED, "The cluster does not answer."
+        why = _CONNECTING if connecting else "The cluster does not answer."
+        return JobState.STARTING if assignments else JobState.QUEUED, why
     if starting := rows.assignments(job, "wanted"):
         if any(one.block_id is None for one in starting):
             return JobState.STARTING, "Waiting for other blocks to leave."

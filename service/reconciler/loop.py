@@ -41,6 +41,9 @@ from shoal.service.settings import Settings
 
 _log = logging.getLogger(__name__)
 
+_CONNECT_S = 120
+"""For how long after its first turn a cluster that has never answered is taken to be starting."""
+
 
 class Reconciler:
     """The only part of the service that touches the cluster. One thread at a time may call `turn`."""
@@ -61,11 +64,13 @@ class Reconciler:
         self._last_actions: set[str] = set()
         self._has_asked_for_nodes = True  # An earlier server may have.
         self._policy_failed = False
+        self._answer_due_at: float | None = None
 
     def turn(self) -> None:
         """Sets `Context.changed` if there is reason to turn again at once. Only the leader may turn."""
         self._failures.begin_turn()
         view = self._observe_cluster()
+        connecting = self._is_connecting(view)
         polls = self._poll_coordinators()
 
         with self._write_rows() as rows:
@@ -91,7 +96,7 @@ class Reconciler:
                 planning.record_plan(rows, plan)
             if view:
                 allocation.assign_blocks(rows, view)
-            job_states.update_job_states(rows, polls, self.mismatch)
+            job_states.update_job_states(rows, polls, self.mismatch, connecting=connecting)
             calls = actions.prepare_calls(rows, view, self._runtime, self._context) if view else {}
 
         if view:
@@ -127,6 +132,13 @@ class Reconciler:
         if self.mismatch and self.mismatch != earlier:
             _log.warning("%s", self.mismatch.message)
         return view
+
+    def _is_connecting(self, view: ClusterView | None) -> bool:
+        if view:
+            self._answer_due_at = 0
+        elif self._answer_due_at is None:
+            self._answer_due_at = self.clock() + _CONNECT_S
+        return self.clock() < self._answer_due_at
 
     def _poll_coordinators(self) -> polling.PollResults:
         with self._context.database.read() as session:
