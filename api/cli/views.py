@@ -1,9 +1,11 @@
 """Jobs and their records, laid out for a terminal."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from shoal.api.cli.output import format_fields, format_metrics, format_table
-from shoal.api.formats import format_log, short_id
+from shoal.api.formats import format_among, format_log, short_id, time_left_s
+from shoal.events import is_routine
 from shoal.text import counted, format_bytes, format_duration, time_shares
 from shoal.wire import WARNING_KINDS, Checkpoint, Event, Forecast, Job, LogLine, Periods
 
@@ -93,7 +95,8 @@ def interleaved(events: list[Event], logs: list[LogLine]) -> list[str]:
 
 def format_jobs(jobs: list[Job]) -> str:
     headers = ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "REASON"]
-    return format_table(headers, map(_job_row, jobs))
+    format_loss = format_among(job.metrics["loss"] for job in jobs if "loss" in job.metrics)
+    return format_table(headers, (_job_row(job, format_loss) for job in jobs))
 
 
 def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> str:
@@ -106,9 +109,18 @@ def format_job(job: Job, checkpoints: list[Checkpoint], events: list[Event]) -> 
         format_fields(_fields(job)),
         format_table(["BLOCK", "RANK", "NODE", "PID"], workers) if workers else "",
         format_table(columns, map(_checkpoint_row, checkpoints)) if checkpoints else "",
-        _format_latest(events, _MOST_EVENTS_SHOWN, "events"),
+        _format_timeline(events),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _format_timeline(events: list[Event]) -> str:
+    """Of the routine saves it has only the last, or they would be all that shows of a long job."""
+    hidden = {event.id for event in list(filter(is_routine, events))[:-1]}
+    shown = _format_latest(
+        [event for event in events if event.id not in hidden], _MOST_EVENTS_SHOWN, "events"
+    )
+    return f"({len(hidden):,} routine checkpoints are not listed)\n{shown}" if hidden else shown
 
 
 def _format_latest(events: list[Event], most: int, noun: str) -> str:
@@ -134,7 +146,7 @@ def _fields(job: Job) -> dict[str, object]:
         "batch": job.batch_size,
         "sync": job.sync and _format_plan(job.sync),
         "speed": format_speed(job),
-        "time left": format_duration(job.time_left_s) if job.time_left_s else None,
+        "time left": format_duration(left_s) if (left_s := time_left_s(job)) else None,
         "time run": _format_time_run(job),
         "resumable": "yes" if job.spec.saves_on_sigterm else None,
         "time spent": ", ".join(f"{name} {share:.0%}" for name, share in time_shares(job.time_s)),
@@ -150,9 +162,9 @@ def _fields(job: Job) -> dict[str, object]:
     }
 
 
-def _job_row(job: Job) -> tuple[object, ...]:
+def _job_row(job: Job, format_loss: Callable[[float], str]) -> tuple[object, ...]:
     done = f"{job.samples / job.total_samples:.0%}" if job.total_samples else "-"
-    loss = f"{job.metrics['loss']:.4g}" if "loss" in job.metrics else "-"
+    loss = format_loss(job.metrics["loss"]) if "loss" in job.metrics else "-"
     age = format_duration((datetime.now(UTC) - job.submitted_at).total_seconds())
     return job.id, job.name, job.tenant, job.state, len(job.workers), done, loss, age, job.reason
 
