@@ -10,6 +10,7 @@ from rich.table import Column
 
 from shoal.api.cli.output import format_metrics, note, printable
 from shoal.api.cli.views import format_speed
+from shoal.api.formats import time_left_s
 from shoal.text import format_duration
 from shoal.wire import Job, JobState
 
@@ -64,6 +65,6 @@ def describe(job: Job) -> str:
         format_metrics({name: job.metrics[name] for name in names}),
         format_speed(job),
         f"workers {'+'.join(map(str, blocks.values())) or 0}",
-        "" if job.time_left_s is None else f"{format_duration(job.time_left_s)} left",
+        "" if (left_s := time_left_s(job)) is None else f"{format_duration(left_s)} left",
     ]
     return ", ".join(filter(None, parts))

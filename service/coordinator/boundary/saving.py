@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from shoal.events import SAVED
 from shoal.protocol.messages import Restored, Save, SaveBest, Saved
 from shoal.protocol.progress import Progress, SiteOrder, Verdicts
 from shoal.service.coordinator.block import BlockHandle
@@ -181,7 +182,7 @@ class CheckpointSaver:
         self.error, self._errors = None, 0
         self.best.note_stored(manifest.metrics)
         self._outbox.add(manifest)
-        message = f"Saved checkpoint {manifest.name} in {cost_s:.2f} s"
+        message = f"{SAVED} {manifest.name} in {cost_s:.2f} s"
         self._outbox.add(Event(now, "checkpoint", message, samples, cost_s=pending.saved.pause_s))
 
     def note_restored(self, restored: Restored, state: TrainingState) -> None:
