@@ -5,13 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sqlalchemy import or_, select
+from sqlalchemy import func, or_, select
 
 from shoal import wire
+from shoal.events import SAVED
 from shoal.service.context import Context
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_job, find_tenant
+
+_HOUR_S = 3600
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,22 @@ class WorkPeriod:
     ended_at: float | None
 
 
+@dataclass(frozen=True)
+class Timeline:
+    """A job's latest events, newest first, and how many routine saves were left out of them."""
+
+    events: list[wire.Event]
+    saves_left_out: int = 0
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What a tenant has used in some period."""
+
+    worker_hours: float = 0
+    cost: float = 0
+
+
 def latest_events(
     context: Context, caller: Caller, job_id: str, *, kinds: Collection[str] = (), limit: int = 200
 ) -> list[wire.Event]:
@@ -38,6 +57,19 @@ def latest_events(
         return [from_row(wire.Event, row) for row in session.scalars(query)]
 
 
+def notable_events(context: Context, caller: Caller, job_id: str, *, limit: int = 200) -> Timeline:
+    """Like `latest_events`, but with only the last of the routine saves, which would crowd out the rest."""
+    event = tables.Event
+    routine = (event.kind == "checkpoint") & event.message.startswith(SAVED)
+    saves = select(func.count(), func.max(event.id)).where(event.job_id == job_id, routine)
+    with context.database.read() as session:
+        find_job(session, caller, job_id)
+        count, last = session.execute(saves).one()
+        query = select(event).where(event.job_id == job_id, ~routine | (event.id == last))
+        rows = session.scalars(query.order_by(event.id.desc()).limit(limit))
+        return Timeline([from_row(wire.Event, row) for row in rows], max(0, count - 1))
+
+
 def work_periods(context: Context, caller: Caller, job_id: str) -> list[WorkPeriod]:
     """The period of every block that the job has been given, oldest first."""
     work = tables.Assignment
@@ -47,6 +79,22 @@ def work_periods(context: Context, caller: Caller, job_id: str) -> list[WorkPeri
         return [
             WorkPeriod(row.name, row.nodes, row.working_at, row.ended_at) for row in session.scalars(query)
         ]
+
+
+def start_of_usage(period_s: float) -> int:
+    """Usage is recorded by clock hour, so a period up to now has to begin with the hour that it begins in."""
+    return int(time.time() - period_s) // _HOUR_S * _HOUR_S
+
+
+def spent_since(context: Context, caller: Caller, since: int) -> dict[str, Spent]:
+    """What each of the caller's tenants has used in the clock hours from `since` on, if anything."""
+    used = tables.Usage
+    query = select(used.tenant, func.sum(used.worker_s), func.sum(used.cost)).group_by(used.tenant)
+    # Naming the tenants lets the database use its index, and skip the earlier hours.
+    seen = select(tables.Tenant.name).where(caller.sees(tables.Tenant.name))
+    with context.database.read() as session:
+        rows = session.execute(query.where(used.tenant.in_(seen), used.hour_at >= since))
+        return {tenant: Spent(worker_s / _HOUR_S, cost) for tenant, worker_s, cost in rows}
 
 
 def tenant_use(

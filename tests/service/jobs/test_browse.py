@@ -1,5 +1,8 @@
+from shoal.service.identity.auth import Caller
 from shoal.service.jobs import browse, jobs
+from shoal.spec import JobSpec
 from tests.support.cluster import submit
+from tests.support.searches import start_search, trial
 
 
 def names(service, caller, **asked):
@@ -24,3 +27,27 @@ def test_pages_are_sorted_and_counted(service, admin):
 
     queued = browse.browse(service, admin, state="queued", **by_name)
     assert (queued.counts, queued.total, queued.pages) == ({"queued": 4, "cancelled": 1}, 4, 2)
+
+
+def test_jobs_are_found_by_owner_and_by_a_label_with_spaces(service, admin):
+    submit(service, name="labelled", labels={"a note": "two  words"})
+    jobs.submit(service, Caller("ann"), JobSpec(name="hers", command="true"))
+    assert names(service, admin, owner="ann") == ["hers"]
+    assert names(service, admin, sort="owner") == ["hers", "labelled"]
+    assert names(service, admin, label="a note=two  words") == ["labelled"]
+    assert names(service, admin, text=" a note=two  words ") == ["labelled"]
+    assert names(service, admin, label="a note=two") == []
+
+
+def test_states_sort_in_the_order_of_a_jobs_life(service, admin):
+    ids = {name: submit(service, name=name) for name in ("cancelled", "queued", "paused")}
+    jobs.cancel(service, admin, ids["cancelled"])
+    jobs.pause(service, admin, ids["paused"])
+    assert names(service, admin, sort="state", descending=False) == ["queued", "paused", "cancelled"]
+
+
+def test_a_trial_knows_its_search(service, admin):
+    search_id = start_search(service, {"name": "sweep"})
+    found = browse.trial_of(service, admin, trial(service, search_id, 2).id)
+    assert found == browse.TrialOf(search_id, "sweep", 2)
+    assert browse.trial_of(service, admin, submit(service)) is None
