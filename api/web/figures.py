@@ -15,6 +15,7 @@ from textwrap import wrap
 from typing import Any
 
 from shoal.api.formats import short_id
+from shoal.api.web.marks import Mark, in_rows
 from shoal.service.history.downsampling import Curve
 from shoal.service.history.timelines import WorkPeriod
 from shoal.wire import Event, Unit
@@ -36,6 +37,9 @@ EVENT_MARKERS = {
 
 _FEW_POINTS = 30
 _BEST_FEW = 5
+_ROW = 0.06
+"""The part of a chart's height that a row of marks takes."""
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -65,16 +69,19 @@ def escaped(text: str) -> str:
 def curves(series: Sequence[Series], events: Sequence[Event] = ()) -> Figure:
     """Metrics by position. The events, and values that are not finite, are marked along the top."""
     data = [trace for one in series for trace in _series_traces(one)]
-    if events:
-        symbols, colours = zip(*(EVENT_MARKERS[event.kind] for event in events), strict=True)
-        messages = ["<br>".join(map(escaped, wrap(event.message, 48))) for event in events]
-        data.append(_along_top([event.samples for event in events], messages, symbols, colours))
+    marks = [*map(_event_mark, reversed(events)), *(mark for one in series for mark in _gaps(one))]
+    positions = [mark.position for mark in marks] + [at for one in series for at in one.curve.samples]
+    placed = in_rows(marks, max(positions, default=0) - min(positions, default=0))
+    if placed:
+        data.append(_along_top(placed))
+    rows = 1 + max((row for _, row in placed), default=0)
+    top = 1 - _ROW * min(rows, _MOST_ROWS)
     units = " or ".join(sorted({one.unit for one in series}))
     layout = {
         "xaxis": {"title": {"text": units or "samples"}, "rangemode": "nonnegative"},
-        "yaxis": {"domain": [0, 0.92]},
-        "yaxis2": {"domain": [0.92, 1], "visible": False, "range": [-1, 1], "fixedrange": True},
-        "shapes": [_vertical_line(event.samples, EVENT_MARKERS[event.kind][1]) for event in events],
+        "yaxis": {"domain": [0, top - 0.02]},
+        "yaxis2": {"domain": [top, 1], "visible": False, "range": [-0.5, rows - 0.5], "fixedrange": True},
+        "shapes": [_vertical_line(event.samples, EVENT_MARKERS[event.kind][1], top) for event in events],
     }
     return {"data": data, "layout": layout}
 
@@ -110,7 +117,7 @@ def workers(periods: Sequence[WorkPeriod]) -> Figure:
 
 
 def tenant_use(use: Sequence[tuple[float, float]], limits: Mapping[str, float | None]) -> Figure:
-    """What a tenant held, under lines for its `guarantee` and `ceiling`."""
+    """What a tenant held, under lines for its `guarantee` and `ceiling` as they are now."""
     times_ms = [at * 1000 for at, _ in use]
     held = {
         "name": "in use",
@@ -123,7 +130,7 @@ def tenant_use(use: Sequence[tuple[float, float]], limits: Mapping[str, float | 
     }
     styles = {"guarantee": {"color": "--good", "dash": "dash"}, "ceiling": {"color": "--bad", "dash": "dot"}}
     lines = [
-        {"name": name, "x": [times_ms[0], times_ms[-1]], "y": [amount] * 2, "mode": "lines"}
+        {"name": f"{name} now", "x": [times_ms[0], times_ms[-1]], "y": [amount] * 2, "mode": "lines"}
         | {"line": styles[name] | {"width": 1.5}}
         for name, amount in limits.items()
         if amount is not None
@@ -137,7 +144,7 @@ def _series_traces(series: Series) -> list[Figure]:
     samples, name = series.curve.samples, escaped(series.name)
     values = [value if math.isfinite(value) else None for value in series.curve.values]
     position = "step %{x:,}" if series.unit == "steps" else "%{x:,} samples"
-    shared = {"name": name, "hovertemplate": "<b>%{y:.5~g}</b> at " + position}
+    shared = {"name": name, "hovertemplate": "<b>%{y:.7~g}</b> at " + position}
     traces: list[Figure] = [
         shared
         | {"x": samples, "y": values, "mode": "lines+markers" if len(samples) <= _FEW_POINTS else "lines"}
@@ -147,28 +154,40 @@ def _series_traces(series: Series) -> list[Figure]:
     if series.stopped:
         cross = {"symbol": "x", "size": 9, "color": series.colour}
         traces.append(shared | {"x": samples[-1:], "y": values[-1:], "mode": "markers", "marker": cross})
-    if gaps := [at for at, value in zip(samples, values, strict=True) if value is None]:
-        traces.append(_along_top(gaps, [f"{name} is not finite"] * len(gaps), "circle-open", "--bad"))
     return traces
 
 
-def _along_top(
-    samples: list[int], texts: list[str], symbol: str | Sequence[str], colour: str | Sequence[str]
-) -> Figure:
+def _event_mark(event: Event) -> Mark:
+    text = "<br>".join(map(escaped, wrap(event.message, 48)))
+    return Mark(event.samples, text, *EVENT_MARKERS[event.kind])
+
+
+def _gaps(series: Series) -> list[Mark]:
+    points, text = zip(series.curve.samples, series.curve.values, strict=True), escaped(series.name)
+    return [
+        Mark(at, f"{text} is not finite", "circle-open", "--bad")
+        for at, value in points
+        if not math.isfinite(value)
+    ]
+
+
+def _along_top(placed: Sequence[tuple[Mark, int]]) -> Figure:
+    marks, rows = zip(*placed, strict=True)
+    symbols, colours = [mark.symbol for mark in marks], [mark.colour for mark in marks]
     return {
-        "x": samples,
-        "y": [0] * len(samples),
+        "x": [mark.position for mark in marks],
+        "y": rows,
         "yaxis": "y2",
         "mode": "markers",
-        "marker": {"symbol": symbol, "color": colour, "size": 9},
-        "hovertext": texts,
+        "marker": {"symbol": symbols, "color": colours, "size": 9},
+        "hovertext": [mark.text for mark in marks],
         "hoverinfo": "text",
         "cliponaxis": False,
     }
 
 
-def _vertical_line(samples: int, colour: str) -> Figure:
-    ends = {"x0": samples, "x1": samples, "yref": "paper", "y0": 0, "y1": 0.96}
+def _vertical_line(samples: int, colour: str, top: float) -> Figure:
+    ends = {"x0": samples, "x1": samples, "yref": "paper", "y0": 0, "y1": top}
     line = {"color": colour, "width": 1, "dash": "dot"}
     return {"type": "line", **ends, "layer": "below", "opacity": 0.6, "line": line}
 

@@ -1,7 +1,9 @@
 """Templates, and the ways in which they write addresses and quantities. All that they print is escaped."""
 
 import json
+import math
 import re
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from shoal.access_wire import Role
-from shoal.api.formats import short_id
+from shoal.api.formats import format_among, format_number, short_id, shortened, time_left_s
 from shoal.api.web.assets import PLOTLY_PATH
 from shoal.api.web.figures import rank_colour
+from shoal.comparison import excerpts
 from shoal.text import format_bytes, format_duration, time_shares
 
 ROOT = "/ui"
@@ -54,12 +57,9 @@ def url(path: str, /, **parameters: Any) -> str:
 
 def as_yaml(value: Any) -> str:
     """Text that reads back as the same value, or none for an empty one."""
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100) if value else ""
-
-
-def format_number(value: float) -> str:
-    """Four digits that matter, but a large count in full."""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}".replace("nan", "NaN")
+    return (
+        yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf) if value else ""
+    )
 
 
 def format_setting(value: Any) -> str:
@@ -67,6 +67,11 @@ def format_setting(value: Any) -> str:
     if isinstance(value, float):
         return format_number(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def format_metric(name: str, metrics: Mapping[str, float], beside: Iterable[Mapping[str, float]]) -> str:
+    """One of the `metrics`, with the digits that tell it from the same metric in those `beside` them."""
+    return format_among(other[name] for other in beside if name in other)(metrics[name])
 
 
 def format_relative(moment: datetime) -> str:
@@ -94,12 +99,17 @@ _templates.filters |= {
     "bytes": format_bytes,
     "commas": "{:,}".format,
     "duration": format_duration,
+    "excerpts": excerpts,
+    "metric": format_metric,
+    "not_finite": lambda metrics: [name for name, value in metrics.items() if not math.isfinite(value)],
     "number": format_number,
     "plain": lambda text: _TERMINAL_CODE.sub("", text),
     "rank_colour": rank_colour,
     "relative": format_relative,
     "setting": format_setting,
     "short_id": short_id,
+    "shortened": shortened,
+    "time_left_s": time_left_s,
     "time_shares": time_shares,
     "yaml": as_yaml,
 }

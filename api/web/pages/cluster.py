@@ -1,5 +1,6 @@
 """The cluster: its nodes, its tenants and its queue."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -35,11 +36,15 @@ def show(
     view = cluster.view(service, viewer)
     holding = jobs.list_jobs(service, viewer, states=[JobState.STARTING, JobState.RUNNING], limit=MAX_PAGE)
     visible = tenants.list_tenants(service, viewer, limit=MAX_PAGE).items
+    since = timelines.start_of_usage(_PERIODS_S[period])
+    spent = timelines.spent_since(service, viewer, since)
     return render(
         request,
         "cluster.html",
         cluster=view,
         tenants=visible,
+        since=datetime.fromtimestamp(since, UTC),
+        spent={tenant.name: spent.get(tenant.name, timelines.Spent()) for tenant in visible},
         colours={tenant.name: index % figures.SERIES_COLOURS for index, tenant in enumerate(visible)},
         names={job.id: job.name for job in holding.items},
         queue=browse.browse(

@@ -1,13 +1,14 @@
 """One job: its page, charts, log and files, and what can be done to it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from shoal import specfile
-from shoal.api.formats import format_log
+from shoal.api.formats import format_log, shortened
 from shoal.api.rest.inputs import Cursor, TheService
 from shoal.api.rest.routes.files import get_checkpoint_file, get_output
 from shoal.api.web import figures, forms
@@ -16,7 +17,7 @@ from shoal.api.web.rendering import redirect, render
 from shoal.errors import Unavailable
 from shoal.service.artifacts import files
 from shoal.service.history import downsampling, history, timelines
-from shoal.service.jobs import jobs
+from shoal.service.jobs import browse, jobs
 from shoal.wire import MAX_PAGE, WARNING_KINDS, JobPatch
 
 router = APIRouter(prefix="/jobs/{job_id}")
@@ -38,8 +39,16 @@ Zoom = Annotated[dict[str, int], Depends(_zoom)]
 
 
 @router.get("")
-def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> Response:
+def show(
+    request: Request, service: TheService, viewer: Viewer, job_id: str, saves: Literal["all"] | None = None
+) -> Response:
     job = jobs.get(service, viewer, job_id)
+    if saves:
+        timeline = timelines.Timeline(timelines.latest_events(service, viewer, job_id, limit=_EVENTS_SHOWN))
+    else:
+        timeline = timelines.notable_events(service, viewer, job_id, limit=_EVENTS_SHOWN)
+    periods = timelines.work_periods(service, viewer, job_id)
+    checkpoints = files.checkpoints(service, viewer, job_id)
     try:
         outputs, storage_error = files.outputs(service, viewer, job_id, limit=200), None
     except Unavailable as error:  # The rest of the page is needed most when the storage is down.
@@ -48,12 +57,17 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
         request,
         "job.html",
         job=job,
-        events=timelines.latest_events(service, viewer, job_id, limit=_EVENTS_SHOWN),
+        trial=browse.trial_of(service, viewer, job_id),
+        events=timeline.events,
+        saves_left_out=timeline.saves_left_out,
+        all_saves=bool(saves),
         events_shown=_EVENTS_SHOWN,
         warnings=timelines.latest_events(service, viewer, job_id, kinds=WARNING_KINDS, limit=_WARNINGS_SHOWN),
         warnings_shown=_WARNINGS_SHOWN,
-        work_periods=timelines.work_periods(service, viewer, job_id)[-_BLOCKS_SHOWN:],
-        checkpoints=files.checkpoints(service, viewer, job_id).items,
+        work_periods=periods[-_BLOCKS_SHOWN:],
+        blocks_left_out=len(periods[:-_BLOCKS_SHOWN]),
+        checkpoints=checkpoints.items,
+        has_more_checkpoints=checkpoints.next is not None,
         outputs=outputs,
         storage_error=storage_error,
     )
@@ -62,9 +76,12 @@ def show(request: Request, service: TheService, viewer: Viewer, job_id: str) -> 
 @router.get("/charts/curve")
 def curve(service: TheService, viewer: Viewer, job_id: str, metric: str, zoom: Zoom) -> Response:
     points = downsampling.curve(service, viewer, job_id, metric, **zoom)
-    series = figures.Series(metric, points, "--accent", unit=jobs.get(service, viewer, job_id).unit)
+    series = figures.Series(
+        shortened(metric, 48), points, "--accent", unit=jobs.get(service, viewer, job_id).unit
+    )
     events = timelines.latest_events(service, viewer, job_id, kinds=figures.EVENT_MARKERS)
-    return JSONResponse(figures.curves([series], events))
+    in_view = [event for event in events if zoom["start"] <= event.samples <= zoom["end"]]
+    return JSONResponse(figures.curves([series], in_view))
 
 
 @router.get("/charts/workers")
@@ -81,19 +98,14 @@ def log(
     worker: Annotated[str, Query(pattern=r"^(\w+/[0-9]{1,6})?$")] = "",
     cursor: Cursor = None,
 ) -> Response:
-    """The last lines, or those after a cursor, for the page to append."""
+    """The lines after a cursor, for the page to append. If they are too many, it skips to the last."""
     block, _, rank = worker.partition("/")
-    lines = history.logs(
-        service,
-        viewer,
-        job_id,
-        block=block or None,
-        rank=int(rank) if rank else None,
-        tail=_LINES_SHOWN,
-        cursor=cursor,
-        limit=_LINES_SHOWN,
+    read = partial(
+        history.logs, service, viewer, job_id, block=block or None, rank=int(rank) if rank else None
     )
-    return render(request, "log_lines.html", lines=lines)
+    page = read(cursor=cursor or "0", limit=_LINES_SHOWN)
+    lines = read(tail=_LINES_SHOWN, limit=_LINES_SHOWN).items if page.next else page.items
+    return render(request, "log_lines.html", job_id=job_id, lines=lines, skips=page.next is not None)
 
 
 @router.get("/log.txt")

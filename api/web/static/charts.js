@@ -2,6 +2,7 @@
 // It fetches nothing until it is near the screen. With `zooms`, dragging across it fetches that range in more detail.
 
 import { ask, rest } from "./server.js";
+import { sketch } from "./sketch.js";
 import { colour } from "./theme.js";
 
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
@@ -15,21 +16,22 @@ const TEMPLATE = {
     showlegend: false,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
-    hoverlabel: { bgcolor: "--surface", bordercolor: "--border", font: { color: "--text" }, namelength: 32 },
+    hoverlabel: { bgcolor: "--surface", bordercolor: "--border", font: { color: "--text" }, namelength: -1 },
     // On a touch screen, a drag must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    xaxis: { ...AXIS, showgrid: false, showline: true, linecolor: "--border", nticks: 7 },
+    xaxis: { ...AXIS, showgrid: false, showline: true, linecolor: "--border" },
     yaxis: { ...AXIS, fixedrange: true, nticks: 6, ticklabelstandoff: 6, minorloglabels: "complete" },
   },
 };
 
+const plotlyAddress = document.querySelector("meta[name=plotly]").content;
 let plotlyLoaded = null;
 
 /** Running plotly holds up the page, so that is left until the server has a figure to work on meanwhile. */
 function loadPlotly() {
   return (plotlyLoaded ??= new Promise((resolve, reject) => {
     const script = document.createElement("script");
-    script.src = document.querySelector("meta[name=plotly]").content;
+    script.src = plotlyAddress;
     script.onload = resolve;
     script.onerror = () => {
       plotlyLoaded = null;
@@ -85,8 +87,7 @@ class Chart extends HTMLElement {
       address.searchParams.set("end", Math.max(0, Math.ceil(this.#zoom[1])));
     }
     try {
-      const [figure] = await Promise.all([ask(address), loadPlotly()]);
-      this.#figure = JSON.parse(figure);
+      [this.#figure] = await Promise.all([this.#fetchFigure(address), loadPlotly()]);
     } catch {
       this.#isStale = true; // The page's banner tells of the failure.
       await rest();
@@ -96,14 +97,23 @@ class Chart extends HTMLElement {
     this.#load();
   }
 
+  async #fetchFigure(address) {
+    const figure = JSON.parse(await ask(address));
+    if (!window.Plotly) this.replaceChildren(this.#plot, sketch(figure));
+    return figure;
+  }
+
   async draw() {
     if (!this.#figure || !this.isConnected) return;
     const { data, layout } = themed({ ...this.#figure, layout: { ...this.#figure.layout, template: TEMPLATE } });
     Object.assign(layout, { width: this.clientWidth, height: this.clientHeight, uirevision: "kept" });
+    // More labels than this would be turned on their side.
+    layout.template.layout.xaxis.nticks = this.clientWidth < 450 ? 4 : 7;
     if (this.#zoom) layout.xaxis.range = [...this.#zoom];
     if (this.parentNode.querySelector("[name=log]")?.checked) layout.yaxis.type = "log";
     const isFirst = !this.#plot.data;
     await window.Plotly.react(this.#plot, data, layout, CONFIG);
+    this.querySelector(".sketch")?.remove();
     if (isFirst && this.hasAttribute("zooms")) this.#plot.on("plotly_relayout", () => this.#zoomed());
   }
 
@@ -115,6 +125,14 @@ class Chart extends HTMLElement {
 }
 
 customElements.define("shoal-chart", Chart);
+
+// Whichever page comes first puts plotly in the browser's cache, without running it.
+if (!sessionStorage.getItem(plotlyAddress)) {
+  fetch(plotlyAddress, { priority: "low" })
+    .then((reply) => reply.blob())
+    .then(() => sessionStorage.setItem(plotlyAddress, "fetched"))
+    .catch(() => {}); // The first chart asks for it again.
+}
 
 document.addEventListener("themechange", () => {
   for (const chart of document.querySelectorAll("shoal-chart")) chart.draw();

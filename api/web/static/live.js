@@ -15,6 +15,7 @@ export async function refresh() {
     if (request !== requests) return; // A later one has been sent, perhaps with other filters.
     localiseTimes(page);
     morph(main, page.querySelector("main"));
+    document.dispatchEvent(new Event("refreshed"));
     freshAt = new Date();
     banner.hidden = true;
   } catch (error) {

@@ -4,6 +4,7 @@ import { ask, parse, rest } from "./server.js";
 
 const MOST_LINES = 5000;
 const NEAR_PX = 24;
+const CUT = "Earlier lines are left out. Download gives them all.";
 
 class Log extends HTMLElement {
   #run = 0;
@@ -36,7 +37,11 @@ class Log extends HTMLElement {
     // Someone who has scrolled up is reading, and is left in peace.
     const isAtEnd = this.scrollHeight - this.scrollTop - this.clientHeight < NEAR_PX;
     this.append(...lines);
-    while (this.childElementCount > MOST_LINES) this.firstElementChild.remove();
+    const oldest = [...this.children].slice(0, -MOST_LINES);
+    for (const line of oldest) line.remove();
+    if (oldest.length && !this.firstElementChild.matches(".gap")) {
+      this.prepend(Object.assign(document.createElement("p"), { className: "gap", textContent: CUT }));
+    }
     if (isAtEnd) this.scrollTop = this.scrollHeight;
   }
 }

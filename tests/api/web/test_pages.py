@@ -5,10 +5,12 @@ import math
 import re
 
 import pytest
+from sqlalchemy import delete
 
 from shoal.errors import Unavailable
 from shoal.service import cluster
 from shoal.service.artifacts import files
+from shoal.service.db import tables
 from shoal.service.jobs import jobs
 from shoal.service.tenants import tenants
 from shoal.wire import ClusterPatch, TenantPatch
@@ -110,8 +112,9 @@ def test_a_curve_marks_events_and_what_is_not_finite(pages, service):
     coordinator.tell("notice", 2)
     coordinator.tell("checkpoint", 3)
     settle(service)
-    line, gaps, marks = pages.get(f"/jobs/{job_id}/charts/curve?metric=loss").json()["data"]
-    assert (line["y"], gaps["x"], marks["x"]) == ([2, None, 1, None], [1, 3], [2])
+    line, marks = pages.get(f"/jobs/{job_id}/charts/curve?metric=loss").json()["data"]
+    assert (line["y"], marks["x"]) == ([2, None, 1, None], [1, 2, 3])
+    assert marks["marker"]["symbol"] == ["circle-open", "diamond", "circle-open"]
     assert "loss inf" in words(pages.get("/jobs"))
 
 
@@ -144,7 +147,9 @@ def test_a_comparison_lists_only_the_settings_that_differ(pages, service):
     ids = [submit(service, params={"lr": 0.1, "seed": 1}), submit(service, params={"seed": 1}, retries=2)]
     shown = words(pages.get("/compare", params={"job": ids}))
     assert shown.endswith("Settings that differ params.lr 0.1 – retries 0 2")
-    assert "At most 8" in words(pages.get("/compare", params={"job": list("abcdefghi")}))
+    with_a_missing_one = words(pages.get("/compare", params={"job": ["jgone", *ids]}))
+    assert "There is no job jgone." in with_a_missing_one
+    assert with_a_missing_one.endswith("retries 0 2")
 
 
 def test_a_search_ranks_its_trials_and_places_their_settings(pages, service):
@@ -182,13 +187,23 @@ def test_the_cluster_page_lists_the_pools_and_warns_of_a_dead_autoscaler(pages, 
     assert "autoscaler is not at work" in pages.get("/cluster").text
 
 
+def test_a_server_that_is_starting_is_not_said_to_have_lost_its_cluster(pages, service):
+    assert "has not answered" not in pages.get("/cluster").text
+    with service.database.write() as session:
+        session.execute(delete(tables.Node))
+    service.runtime.reachable = False
+    settle(service)
+    shown = words(pages.get("/cluster"))
+    assert ("has not answered yet" in shown, "does not answer" in shown) == (True, False)
+
+
 def test_a_tenants_use_is_drawn_against_its_terms(pages, service, admin):
     tenants.patch(service, admin, "default", TenantPatch(guarantee={"cpus": 1}, ceiling={"cpus": 3}))
     figure = pages.get("/cluster/charts/use?tenant=default&resource=cpus&period=day").json()
     assert {line["name"]: line["y"][0] for line in figure["data"]} == {
         "in use": 0,
-        "guarantee": 1,
-        "ceiling": 3,
+        "guarantee now": 1,
+        "ceiling now": 3,
     }
 
 
