@@ -9,6 +9,8 @@ from typing import Any
 from pydantic_core import to_json
 from rich.cells import cell_len
 
+from shoal.api.formats import format_number
+
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
 """The exit status of a command that follows a job or a search, by its final state."""
 INTERRUPTED = 130
@@ -75,4 +77,4 @@ def format_fields(fields: Mapping[str, object]) -> str:
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
     """For example `loss 0.031, accuracy 0.9861`."""
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    return ", ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
