@@ -94,6 +94,9 @@ def test_a_script_without_a_loop_is_shown_in_its_own_steps(pages, service):
     assert ("step 40" in shown, "at 2 steps/s" in shown, "samples" in shown) == (True, True, False)
     figure = pages.get(f"/jobs/{job_id}/charts/curve", params={"metric": "loss"}).json()
     assert figure["layout"]["xaxis"]["title"]["text"] == "steps"
+    coordinator.progress(40, total_samples=0, epochs=0, samples_per_s=2.0, unit="steps")
+    settle(service)
+    assert "Time left – at 2 steps/s; the script has not reported" in words(pages.get(f"/jobs/{job_id}"))
 
 
 def test_a_job_is_shown_while_storage_is_away(pages, service, monkeypatch):
