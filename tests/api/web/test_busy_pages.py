@@ -332,8 +332,9 @@ def test_a_download_that_fails_saves_nothing_and_says_why(visit, busy):
     with visit(busy.member_token) as (page, complaints):
         saved = []
         page.on("download", lambda download: saved.append(download.suggested_filename))
-        # The page's updates are held back, or they would take the link away.
-        page.route(f"**/{job_id}", lambda route: route.request.is_navigation_request() and route.continue_())
+        # The page's updates are held back, or they would take the link away, and notice the sign-out first.
+        updates = re.compile(rf"{job_id}($|/log\?|/charts/)")
+        page.route(updates, lambda route: route.request.is_navigation_request() and route.continue_())
         go(page, f"/jobs/{job_id}")
         busy.service.storage.delete(output_prefix(job_id))
         page.get_by_role("link", name="gone.txt").click()
