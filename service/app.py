@@ -20,10 +20,11 @@ from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
-from shoal.service.history import expiry
+from shoal.service.history import expiry, worker_use
 from shoal.service.identity import auth
 from shoal.service.identity.sso import rechecks
 from shoal.service.identity.sso.provider import Provider
+from shoal.service.jobs import inspections
 from shoal.service.notifications import pruning, waits
 from shoal.service.notifications.sender import Sender
 from shoal.service.periodic import PeriodicTask
@@ -98,6 +99,7 @@ class Service(Context, AbstractContextManager["Service"]):
             PeriodicTask("notifier", self.sender.send_due, _SEND_S),
             PeriodicTask("wait check", lambda: waits.tell_of_long_waits(self, time.time()), _LONG_WAITS_S),
             PeriodicTask("pruning", lambda: pruning.prune(self, time.time()), _EXPIRE_S),
+            PeriodicTask("thinning", self._thin, _EXPIRE_S),
         ]
 
     def start(self) -> None:
@@ -182,6 +184,11 @@ class Service(Context, AbstractContextManager["Service"]):
     def _recheck_groups(self) -> None:
         if self.lease.epoch is not None:
             rechecks.run(self, self.provider)
+
+    def _thin(self) -> None:
+        if self.lease.epoch is not None:
+            inspections.prune(self, time.time())
+            worker_use.thin(self, time.time())
 
     def _expire(self) -> None:
         days = self.settings.history_days

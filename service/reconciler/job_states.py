@@ -25,7 +25,7 @@ def _update(
 ) -> None:
     assignments, poll = rows.assignments(job), polls.of(rows.attempts.get(job.id))
     workers = [
-        stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid)
+        stored.Worker(node=node, block=assignment.name, rank=rank, pid=pid, host=assignment.hosts.get(node))
         for assignment in assignments
         for rank, (node, pid) in enumerate(zip(assignment.nodes, assignment.pids, strict=False))
         if assignment.working and not poll.in_doubt

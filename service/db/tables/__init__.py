@@ -17,6 +17,7 @@ from shoal.service.db.tables.identity import (
     Token,
     User,
 )
+from shoal.service.db.tables.inside import Inspection, InspectionAnswer, WorkerUse
 from shoal.service.db.tables.jobs import Job, JobLabel, StepTiming, Submitted, Usage, Wanted
 from shoal.service.db.tables.running import Assignment, Attempt, Block, Phase
 from shoal.service.db.tables.searches import Search, Trial
@@ -33,6 +34,8 @@ __all__ = [
     "Cluster",
     "Event",
     "GroupRole",
+    "Inspection",
+    "InspectionAnswer",
     "Job",
     "JobLabel",
     "JobRecord",
@@ -58,4 +61,5 @@ __all__ = [
     "User",
     "Wanted",
     "Webhook",
+    "WorkerUse",
 ]
