@@ -94,7 +94,7 @@ def interleaved(events: list[Event], logs: list[LogLine]) -> list[str]:
 
 
 def format_jobs(jobs: list[Job]) -> str:
-    headers = ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "REASON"]
+    headers = ["ID", "NAME", "TENANT", "STATE", "WORKERS", "DONE", "LOSS", "AGE", "OWNER", "REASON"]
     format_loss = format_among(job.metrics["loss"] for job in jobs if "loss" in job.metrics)
     return format_table(headers, (_job_row(job, format_loss) for job in jobs))
 
@@ -166,7 +166,8 @@ def _job_row(job: Job, format_loss: Callable[[float], str]) -> tuple[object, ...
     done = f"{job.samples / job.total_samples:.0%}" if job.total_samples else "-"
     loss = format_loss(job.metrics["loss"]) if "loss" in job.metrics else "-"
     age = format_duration((datetime.now(UTC) - job.submitted_at).total_seconds())
-    return job.id, job.name, job.tenant, job.state, len(job.workers), done, loss, age, job.reason
+    owner = job.owner or "-"
+    return job.id, job.name, job.tenant, job.state, len(job.workers), done, loss, age, owner, job.reason
 
 
 def _checkpoint_row(checkpoint: Checkpoint) -> tuple[object, ...]:

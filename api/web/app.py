@@ -1,6 +1,5 @@
 """The pages as an app of their own, since they answer in HTML and know their caller by a cookie."""
 
-from http import HTTPStatus
 from urllib.parse import urlencode
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -48,6 +47,8 @@ _PAGES = (
     searches,
 )
 ROUTERS = [page.router for page in _PAGES]
+
+_TITLES = {403: "You may not do that", 404: "Not found", 429: "Too many requests", 503: "Try again soon"}
 
 
 def mount(app: FastAPI) -> None:
@@ -100,4 +101,5 @@ def _explain_errors(pages: FastAPI) -> None:
 
 
 def _problem(request: Request, status: int, detail: str) -> Response:
-    return render(request, "problem.html", status=status, title=HTTPStatus(status).phrase, detail=detail)
+    title = _TITLES.get(status, "That did not work")
+    return render(request, "problem.html", status=status, title=title, detail=detail)

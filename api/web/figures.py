@@ -18,6 +18,7 @@ from shoal.api.formats import short_id
 from shoal.api.web.marks import Mark, in_rows
 from shoal.service.history.downsampling import Curve
 from shoal.service.history.timelines import WorkPeriod
+from shoal.text import node_name
 from shoal.wire import Event, Unit
 
 Figure = dict[str, Any]
@@ -103,7 +104,8 @@ def workers(periods: Sequence[WorkPeriod]) -> Figure:
 
     by_node = defaultdict(list)
     for box in boxes:
-        by_node[", ".join(dict.fromkeys(map(short_id, box.period.nodes)))].append(box)
+        names = (node_name(short_id(node), box.period.hosts.get(node)) for node in box.period.nodes)
+        by_node[", ".join(dict.fromkeys(names))].append(box)
     most = max((box.floor + len(box.period.nodes) for box in boxes), default=1)
     layout = {
         "barmode": "overlay",

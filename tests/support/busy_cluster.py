@@ -23,6 +23,7 @@ MEMBER = "a-researcher-with-a-rather-long-user-name"
 NAME = "fine-tune-the-multilingual-speech-encoder-on-the-second-release-of-the-corpus-with-seed-{}"
 COMMAND = "python train.py " + " ".join(f"--option-{n} {n}" for n in range(20)) + " --seed {} --out output/"
 METRIC = "validation/word_error_rate/by_language/without_punctuation/{}"
+LONG_HOST = "ip-10-120-33-207.a-region-with-a-long-name.compute.internal"
 LABEL = {"purpose of it": 'the "final" run'}
 
 
@@ -44,8 +45,16 @@ class Busy:
 def busy_cluster(folder):
     fake = FakeCluster(nodes=0)
     for node in (
-        Node("a" * 56, 16, 4, 256, "NVIDIA-H100-80GB-HBM3", {"topology.kubernetes.io/zone": "north-1a" * 5}),
-        Node("b" * 56, 8, 2, 64, "L4", spot=True),
+        Node(
+            "a" * 56,
+            16,
+            4,
+            256,
+            "NVIDIA-H100-80GB-HBM3",
+            {"topology.kubernetes.io/zone": "north-1a" * 5},
+            host=LONG_HOST,
+        ),
+        Node("b" * 56, 8, 2, 64, "L4", spot=True, host="spot-7"),
         Node("c" * 56, 8, 0, 32),
         Node("d" * 56, 8, 0, 32, spot=True),
     ):

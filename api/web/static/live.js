@@ -28,14 +28,16 @@ export async function refresh() {
 const inFull = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
 const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const dayOfYear = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+const dayAndYear = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 
 function localiseTimes(page) {
-  const today = new Date().toDateString();
+  const now = new Date();
   for (const time of page.querySelectorAll("time")) {
     const moment = new Date(time.dateTime);
     time.title = inFull.format(moment);
     if (time.classList.contains("clock")) {
-      const day = moment.toDateString() === today ? "" : `${dayOfYear.format(moment)} `;
+      const date = moment.getFullYear() === now.getFullYear() ? dayOfYear : dayAndYear;
+      const day = moment.toDateString() === now.toDateString() ? "" : `${date.format(moment)} `;
       time.textContent = day + timeOfDay.format(moment);
     }
   }

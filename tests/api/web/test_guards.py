@@ -1,5 +1,7 @@
 """How a browser gets in, and what other sites cannot make it do."""
 
+from collections import defaultdict
+
 import pytest
 
 from shoal.api.web.app import ROUTERS
@@ -12,10 +14,12 @@ QUERY = {"metric": "loss", "tenant": "default", "resource": "cpus", "period": "h
 
 
 def every_route(job_id, search_id="s0"):
-    parts = {"job_id": job_id, "name": CHECKPOINT, "file": "model.safetensors", "path": "model.pt"}
+    """Each route's method and address. A part that is not named here is refused before it is looked up."""
+    parts = defaultdict(lambda: "x")
+    parts |= {"job_id": job_id, "name": CHECKPOINT, "file": "model.safetensors", "path": "model.pt"}
     parts |= {"action": "cancel", "search_id": search_id, "model": "net:1"}
     return [
-        (method, route.path_format.format(**parts))
+        (method, route.path_format.format_map(parts))
         for router in ROUTERS
         for route in router.routes
         for method in route.methods
