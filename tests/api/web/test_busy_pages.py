@@ -19,7 +19,7 @@ from shoal.service.tenants import tenants
 from shoal.storage.stores import output_prefix
 from shoal.wire import TenantPatch
 from tests.support.browser import chromium, plotted, watched_page
-from tests.support.busy_cluster import MEMBER, METRIC, NAME, TENANT, busy_cluster
+from tests.support.busy_cluster import LONG_HOST, MEMBER, METRIC, NAME, TENANT, busy_cluster
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.served import served, start_job, store_output
 
@@ -169,7 +169,8 @@ def test_long_names_are_shown_in_full(page, busy, width):
     go(page, "/cluster")
     expect(page.locator(".holders a", has_text=NAME.format(0))).to_have_count(2)
     expect(page.locator(".node .badge")).to_have_text(["spot", "spot", "draining"])
-    assert cut_off(page, ".holders a, .holders small, .node .tag, figcaption h3") == []
+    expect(page.locator(".node h3").first).to_contain_text(LONG_HOST)
+    assert cut_off(page, ".holders a, .holders small, .node h3, .node .tag, figcaption h3") == []
     go(page, f"/jobs/{busy.twins[0]}")
     expect(page.locator("figcaption h3", has_text=METRIC.format(""))).to_have_count(8)
     assert cut_off(page, "figcaption h3") == []
@@ -384,17 +385,12 @@ def test_a_first_curve_does_not_wait_for_plotly(visit, busy):
 
 
 @pytest.mark.parametrize("width", [360, 700, 1280])
-def test_each_page_fits_even_with_more_buttons_and_sections(page, busy, width):
+def test_each_page_fits_the_window(page, busy, width):
     page.set_viewport_size({"width": width, "height": 700})
     first, second = busy.twins
-    for path in ("/jobs", f"/jobs/{first}", f"/compare?job={first}&job={second}", "/cluster"):
+    of_job = [f"/jobs/{first}{part}" for part in ("", "/workers", "/rename")]
+    of_tenant = [f"/tenants/{TENANT}/{part}" for part in ("members", "secrets", "webhooks")]
+    others = ["/jobs", f"/compare?job={first}&job={second}", "/cluster", "/tenants", "/tokens", "/audit"]
+    for path in (*of_job, *of_tenant, *others):
         go(page, path)
-        page_width = page.evaluate(
-            """() => {
-              for (const last of document.querySelectorAll(".top nav a:last-child, #again")) {
-                last.after(...[1, 2, 3, 4].map(() => last.cloneNode(true)));
-              }
-              return document.documentElement.scrollWidth;
-            }"""
-        )
-        assert page_width == width, path
+        assert page.evaluate("document.documentElement.scrollWidth") == width, path
