@@ -36,7 +36,8 @@ storage:
     accessMode: ReadWriteOnce
 
 # The list that `shoal tenants apply` takes. It is applied after every install and upgrade. Each entry has
-# a name, and may have guarantee, ceiling, weight, user_ceiling, max_priority and members.
+# a name, and may have guarantee, ceiling, weight, user_ceiling, max_priority, storage_quota_gb,
+# delete_after_days and members.
 tenants: []
 
 # The control plane.

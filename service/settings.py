@@ -32,6 +32,9 @@ class Settings(Limits):
     history_days: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="How long a finished job's logs and metrics are kept."
     )
+    upload_grace_s: float = Field(
+        86400, ge=1, allow_inf_nan=False, description="How long an upload that nothing uses is kept."
+    )
     spot_notices: Literal["aws", "gcp", "azure"] | None = Field(
         None, description="Whose notices to watch for."
     )

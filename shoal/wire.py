@@ -250,6 +250,12 @@ Weight = Annotated[float, Field(ge=1e-6, le=1e6, description="Its share of what 
 MaxPriority = Annotated[
     int, Field(ge=0, le=MAX_PRIORITY, description="The highest priority that a member may set.")
 ]
+StorageQuota = Annotated[
+    float, Field(ge=0, le=1e9, description="Past it, new uploads, jobs and copies for models are refused.")
+]
+DeleteAfter = Annotated[
+    float, Field(gt=0, le=1e5, description="Jobs and searches are deleted this long after they end.")
+]
 
 
 class NewTenant(Section):
@@ -261,6 +267,8 @@ class NewTenant(Section):
     weight: Weight = 1
     user_ceiling: Quota = Field(Quota(), description="The most that any one of its users may hold.")
     max_priority: MaxPriority | None = None
+    storage_quota_gb: StorageQuota | None = None
+    delete_after_days: DeleteAfter | None = None
 
 
 class TenantPatch(Section):
@@ -271,6 +279,8 @@ class TenantPatch(Section):
     weight: Weight | None = None
     user_ceiling: Quota | None = None
     max_priority: MaxPriority | None = None
+    storage_quota_gb: StorageQuota | None = None
+    delete_after_days: DeleteAfter | None = None
 
 
 class Tenant(Reply):
@@ -282,6 +292,8 @@ class Tenant(Reply):
     weight: float
     user_ceiling: Quota = Quota()
     max_priority: int | None = None
+    storage_quota_gb: float | None = None
+    delete_after_days: float | None = None
     in_use: Resources
     recent_share: float = Field(description="Its share of the cluster, with the past decayed.")
     jobs: dict[JobState, int] = Field(description="How many unfinished jobs it has, by state.")
@@ -297,15 +309,26 @@ class JobUsage(Reply):
     worker_hours: float
     gpu_hours: float
     cost: float
+    owner: str | None = None
+
+
+class OwnerUsage(Reply):
+    """What one owner's jobs used in a period."""
+
+    owner: str | None = Field(description="Null stands for the jobs whose owner is unknown.")
+    worker_hours: float
+    gpu_hours: float
+    cost: float
 
 
 class Usage(Page[JobUsage]):
-    """What a tenant used in a period: in all, and by job."""
+    """What a tenant used in a period: in all, by owner, and by job."""
 
     tenant: str
     worker_hours: float
     gpu_hours: float
     cost: float
+    owners: list[OwnerUsage] = []
 
 
 class NodeBlock(Reply):

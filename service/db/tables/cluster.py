@@ -58,6 +58,9 @@ class Tenant(Base):
         Json(wire.Quota), default=wire.Quota(), server_default="{}"
     )
     max_priority: Mapped[int | None]
+    storage_quota_gb: Mapped[float | None]
+    delete_after_days: Mapped[float | None]
+    frozen_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     recent_share: Mapped[float] = mapped_column(default=0)
     user_shares: Mapped[dict[str, float]] = mapped_column(
         Json(dict[str, float]), default=dict, server_default="{}"

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from sqlalchemy import Enum, ForeignKey, Index, UniqueConstraint
+from sqlalchemy import Enum, ForeignKey, Index, UniqueConstraint, false, null
 from sqlalchemy.orm import Mapped, mapped_column
 
 from shoal import wire
@@ -35,6 +35,8 @@ class Submitted(Base):
     reason: Mapped[str]
     finished_at: Mapped[float | None]
     worker_s: Mapped[float] = mapped_column(default=0)
+    deleted_at: Mapped[float | None] = mapped_column(index=True)
+    """Once this is set, no list or route may show it. The row goes when nothing of it is left."""
 
     @classmethod
     def kind(cls) -> str:
@@ -83,7 +85,12 @@ class Job(Submitted):
     rollbacks: Mapped[int] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=0)
     clean_up_at: Mapped[float | None] = mapped_column("tidy_at", index=True)
-    """When its checkpoints are next due to be cleaned up."""
+    """When its checkpoints are next due to be cleaned up, or a deleted job to be purged."""
+    start_released: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It is deleted, and has let go of the checkpoint that it started from."""
+    output_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
+    measure_at: Mapped[float | None] = mapped_column(default=null(), server_default="0", index=True)
+    """When `output_bytes` is next due to be measured. That is at once where release 0.1.0 wrote the row."""
 
     # How much of its history is stored.
     log_bytes: Mapped[int] = mapped_column(default=0)
@@ -182,13 +189,16 @@ class StepTiming(Base):
 
 
 class Usage(Base):
-    """What a job used in one hour."""
+    """What a job used in one hour. The row outlives the job, and its last three columns then describe it."""
 
     __tablename__ = "usage"
     __table_args__ = (Index(None, "tenant", "hour_at"),)
-    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id), primary_key=True)
+    job_id: Mapped[str] = mapped_column(primary_key=True)
     hour_at: Mapped[int] = mapped_column(primary_key=True)
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name))
     worker_s: Mapped[float]
     gpu_s: Mapped[float]
     cost: Mapped[float]
+    job_number: Mapped[int | None]
+    name: Mapped[str | None]
+    owner: Mapped[str | None]
