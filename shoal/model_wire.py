@@ -45,6 +45,7 @@ class Model(Reply):
     created_at: datetime
     created_by: str | None
     job: str | None
+    job_deleted: bool = Field(False, description="The job has been deleted, and its routes answer 404.")
     search: str | None = Field(None, description="The search of which the job was a trial.")
     checkpoint: str | None
     output: str | None = Field(None, description="Which of the job's outputs it holds, if not a checkpoint.")

@@ -1,16 +1,11 @@
-"""What is kept in storage: uploaded folders, checkpoints and outputs."""
+"""What a job keeps in storage: its checkpoints and outputs."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO
-
-from sqlalchemy.exc import IntegrityError
 
 from shoal import wire
-from shoal.access_wire import Role
 from shoal.errors import NotFound, Unavailable
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
@@ -18,7 +13,7 @@ from shoal.service.db import tables
 from shoal.service.db.paging import paginate_names
 from shoal.service.db.replies import from_row
 from shoal.service.identity import audit
-from shoal.service.identity.auth import Caller, find_job, find_tenant
+from shoal.service.identity.auth import Caller, find_job
 from shoal.storage import shards
 from shoal.storage.checkpoints import (
     WEIGHTS,
@@ -28,7 +23,7 @@ from shoal.storage.checkpoints import (
     DamagedCheckpoint,
     NewerFormat,
 )
-from shoal.storage.stores import output_prefix, upload_key
+from shoal.storage.stores import output_prefix
 
 _CHUNK_BYTES = 1 << 20
 _NAME_BYTES, _PATH_BYTES = 255, 3000
@@ -41,31 +36,6 @@ class Download:
 
     size_bytes: int
     chunks: Iterator[bytes]
-
-
-def upload_tenant(context: Context, caller: Caller, tenant: str | None) -> str:
-    """The tenant that an upload is for, if the caller may upload for it."""
-    with context.database.read() as session:
-        return find_tenant(session, caller, tenant or caller.home_tenant, Role.MEMBER).name
-
-
-def store_upload(
-    context: Context, caller: Caller, archive: BinaryIO, tenant: str | None = None
-) -> wire.Upload:
-    """Keeps an archive that has been checked, under its SHA-256."""
-    tenant = upload_tenant(context, caller, tenant)
-    archive.seek(0)
-    digest = hashlib.sha256()
-    while chunk := archive.read(_CHUNK_BYTES):
-        digest.update(chunk)
-    upload = wire.Upload(digest=digest.hexdigest(), size_bytes=archive.tell())
-    archive.seek(0)
-    with outage_reported():
-        context.storage.put(upload_key(upload.digest), archive)
-    with suppress(IntegrityError), context.database.write() as session:  # It has been uploaded before.
-        session.add(tables.Upload(**upload.model_dump(), tenant=tenant, created_at=time.time()))
-        audit.record(session, caller, "upload.create", tenant, upload.digest)
-    return upload
 
 
 def checkpoints(

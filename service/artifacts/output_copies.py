@@ -47,6 +47,11 @@ class OutputCopies:
                 return str(part), _within_limits({str(name.relative_to(base)): str(name) for name in chosen})
         raise NotFound(f"Job {self._job_id} has no output {wanted!r}. It has {_nearest(path, outputs)}.")
 
+    def size_of(self, names: dict[str, str]) -> int:
+        """How many bytes a copy of what `select` chose would have."""
+        sizes = self._storage.sizes(output_prefix(self._job_id))
+        return sum(sizes.get(source, 0) for source in names.values())
+
     def make(self, names: dict[str, str]) -> tuple[str, int]:
         """Copies what `select` chose, and returns the copy's id and its size in bytes."""
         copy_id, outputs = f"{int(time.time())}-{secrets.token_hex(6)}", output_prefix(self._job_id)
@@ -65,6 +70,9 @@ class OutputCopies:
 
     def delete(self, copy_id: str) -> None:
         self._storage.delete(f"{self._prefix}/{copy_id}")
+
+    def delete_all(self) -> None:
+        self._storage.delete(self._prefix)
 
     def clean_up(self, models: Collection[tables.Model]) -> float | None:
         """Deletes the copies that none of the job's models needs. Returns when to look again, if at all."""

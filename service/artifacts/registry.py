@@ -9,9 +9,9 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from shoal.access_wire import Role
-from shoal.errors import Conflict, Invalid, NotFound
+from shoal.errors import Conflict, Invalid, NotFound, Unavailable
 from shoal.model_wire import Model, NewModel
-from shoal.service.artifacts import files, retention
+from shoal.service.artifacts import files, retention, storage_use
 from shoal.service.artifacts.output_copies import ABANDONED_S, ALL, OutputCopies
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -102,7 +102,7 @@ def remove(context: Context, caller: Caller, tenant: str | None, model: str) -> 
         row.removed = True
         if row.checkpoint:
             session.get_one(tables.Checkpoint, (row.job_id, row.checkpoint), with_for_update=True).holds -= 1
-        find_job(session, caller, row.job_id).clean_up_at = time.time()
+        _lock_job(session, row).clean_up_at = time.time()
         audit.record(session, caller, "model.remove", row.tenant, row.reference)
 
 
@@ -130,19 +130,25 @@ def _register_outputs(context: Context, caller: Caller, job: tables.Job, new: Ne
             "To register them even so, name the output: `--output .` takes them all."
         )
     output, names = copies.select(new.output or ALL)
+    expected_bytes = copies.size_of(names)
     with context.database.write() as session:
         job = find_job(session, caller, job.id, to_change=True)
         if row := _registered(session, job, new, output=output):
             return _describe(session, caller, [row])[0]
+        storage_use.require_room(session, session.get_one(tables.Tenant, job.tenant), expected_bytes)
         job.clean_up_at = job.clean_up_at or time.time() + ABANDONED_S  # In case this server stops midway.
     copy_id, size_bytes = copies.make(names)
-    with context.database.write() as session:
-        job = find_job(session, caller, job.id, to_change=True)
-        find_tenant(session, caller, job.tenant, lock=True)
-        if not (row := _registered(session, job, new, output=output)):
-            copy = {"copy_id": copy_id, "file_count": len(names), "size_bytes": size_bytes}
-            row = _add(session, caller, job, new, job.metrics, checkpoint="", output=output, **copy)
-        model = _describe(session, caller, [row])[0]
+    try:
+        with context.database.write() as session:
+            job = find_job(session, caller, job.id, to_change=True)
+            find_tenant(session, caller, job.tenant, lock=True)
+            if not (row := _registered(session, job, new, output=output)):
+                copy = {"copy_id": copy_id, "file_count": len(names), "size_bytes": size_bytes}
+                row = _add(session, caller, job, new, job.metrics, checkpoint="", output=output, **copy)
+            model = _describe(session, caller, [row])[0]
+    except NotFound:  # The job has been deleted meanwhile, so the copy may not be whole.
+        copies.delete(copy_id)
+        raise
     if row.copy_id != copy_id:  # The same request, sent twice, has overtaken this one.
         copies.delete(copy_id)
     return model
@@ -185,8 +191,15 @@ def _to_change(session: Session, caller: Caller, tenant: str | None, model: str)
     """Finds a model and locks its job, which is the lock that changes to a model take."""
     row = find(session, caller, tenant, model)
     caller.require(Role.MEMBER, row.tenant)
-    find_job(session, caller, row.job_id, to_change=True)
+    _lock_job(session, row)
     return find(session, caller, tenant, f"{row.name}:{row.version}")  # It may have been removed meanwhile.
+
+
+def _lock_job(session: Session, row: tables.Model) -> tables.Job:
+    """A model's job has its row even if it is deleted, until the model is removed."""
+    if job := session.scalar(select(tables.Job).filter_by(id=row.job_id).with_for_update()):
+        return job
+    raise NotFound(f"There is no model {row.reference!r}.")
 
 
 def _visible(caller: Caller) -> ColumnElement[bool]:
@@ -200,7 +213,7 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
     saved = (tables.Checkpoint.job_id == _model.job_id) & (tables.Checkpoint.name == _model.checkpoint)
     origins = (
         select(_model.id, tables.Job, tables.Checkpoint, tables.Trial.search_id)
-        .join_from(_model, tables.Job)
+        .join_from(_model, tables.Job, tables.Job.id == _model.job_id)
         .outerjoin(tables.Checkpoint, saved)
         .outerjoin(tables.Trial, tables.Trial.job_id == _model.job_id)
     )
@@ -208,6 +221,8 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
     lineage = {model_id: (job, checkpoint, search_id) for model_id, job, checkpoint, search_id in found}
     described = []
     for row in rows:
+        if row.id not in lineage:  # It has been removed meanwhile, and its deleted job has gone with it.
+            raise Unavailable(f"Model {row.reference} has just been removed. Try again.")
         (job, checkpoint, search_id), own = lineage[row.id], caller.has(Role.VIEWER, row.tenant)
         others = [one.tenant for one in shares if one.model_id == row.id]
         described.append(
@@ -219,7 +234,8 @@ def _describe(session: Session, caller: Caller, rows: Sequence[tables.Model]) ->
                 created_at=datetime.fromtimestamp(row.created_at, UTC),
                 created_by=row.created_by if own else None,
                 job=row.job_id if own else None,
-                search=search_id if own else None,
+                job_deleted=own and job.deleted_at is not None,
+                search=search_id if own and job.deleted_at is None else None,
                 checkpoint=row.checkpoint if own and checkpoint else None,
                 output=row.output,
                 file_count=row.file_count,

@@ -76,7 +76,8 @@ def register(session: Session, job_id: str, manifest: Manifest) -> None:
 def clean_up(context: Context) -> None:
     """Cleans up after every job that is due. Storage can be slow, so this runs apart from the reconciler."""
     with context.database.read() as session:
-        due = session.scalars(select(tables.Job).where(tables.Job.clean_up_at <= time.time())).all()
+        query = select(tables.Job).filter_by(deleted_at=None)
+        due = session.scalars(query.where(tables.Job.clean_up_at <= time.time())).all()
     for job in due:
         try:
             _clean_up_job(context, job.id, job.tenant)
@@ -89,7 +90,7 @@ def clean_up(context: Context) -> None:
         with context.lease.write() as session:
             # If it has come due again meanwhile, it stays due.
             unchanged = update(tables.Job).filter_by(id=job.id, clean_up_at=job.clean_up_at)
-            session.execute(unchanged.values(clean_up_at=again_at))
+            session.execute(unchanged.values(clean_up_at=again_at, measure_at=time.time()))
 
 
 def _clean_up_job(context: Context, job_id: str, tenant: str) -> None:

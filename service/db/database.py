@@ -12,11 +12,13 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import (
     ARRAY,
+    Column,
     Connection,
     Engine,
     Insert,
     bindparam,
     create_engine,
+    delete,
     event,
     exc,
     func,
@@ -24,6 +26,7 @@ from sqlalchemy import (
     make_url,
     select,
     text,
+    tuple_,
 )
 from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.orm import Session
@@ -137,6 +140,13 @@ def insert_many(session: Session, table: type[Base], rows: Sequence[Mapping[str,
     connection.execute(
         _from_arrays(table, names), {f"{name}_of": [row[name] for row in rows] for name in names}
     )
+
+
+def delete_some(session: Session, column: Column[str], value: str, most: int) -> int:
+    """Deletes at most so many of the rows that have this value, and returns how many it did."""
+    key = column.table.primary_key.columns
+    some = select(*key).where(column == value).limit(most)
+    return session.connection().execute(delete(column.table).where(tuple_(*key).in_(some))).rowcount
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Integer, Select
 from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.sql.elements import KeyedColumnElement
 
 from shoal.errors import Invalid
 from shoal.wire import MAX_PAGE
@@ -27,7 +28,7 @@ def filter_by_given(query: Query, **columns: object) -> Query:
 def paginate(
     session: Session,
     query: Select[*tuple[Any, ...]],
-    key: InstrumentedAttribute[Any] | None,
+    key: InstrumentedAttribute[Any] | KeyedColumnElement[Any] | None,
     cursor: str | None,
     limit: int,
     *,

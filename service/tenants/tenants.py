@@ -22,8 +22,10 @@ from shoal.service.identity.auth import Caller, find_tenant
 
 HOUR_S = 3600
 _QUOTAS = {"guarantee", "ceiling", "user_ceiling"}
-_FOR_USERS = {"user_ceiling", "max_priority"}
-_SETTINGS = {*_QUOTAS, *_FOR_USERS, "weight"}
+_LIMITS = {"max_priority", "storage_quota_gb", "delete_after_days"}
+"""Each of these is one number, and null lifts it."""
+_OPTIONAL = {"user_ceiling", *_LIMITS}
+_SETTINGS = {*_QUOTAS, *_LIMITS, "weight"}
 
 
 def create(context: Context, caller: Caller, new: wire.NewTenant) -> wire.Tenant:
@@ -50,8 +52,7 @@ def patch(context: Context, caller: Caller, name: str, change: wire.TenantPatch)
         for setting in change.model_fields_set & _QUOTAS:
             terms[setting] = _merged(terms[setting], getattr(change, setting))
         terms["weight"] = change.weight or tenant.weight
-        if "max_priority" in change.model_fields_set:
-            terms["max_priority"] = change.max_priority
+        terms |= {setting: getattr(change, setting) for setting in change.model_fields_set & _LIMITS}
         _update(session, caller, wire.NewTenant(name=name, **terms))
     context.changed.set()
     return get(context, caller, name)
@@ -93,7 +94,7 @@ def _add(session: Session, caller: Caller, new: wire.NewTenant) -> None:
     _check(new)
     session.add(tables.Tenant(name=new.name, **{setting: getattr(new, setting) for setting in _SETTINGS}))
     session.flush()
-    unused = _FOR_USERS - new.model_dump(exclude_defaults=True).keys()
+    unused = _OPTIONAL - new.model_dump(exclude_defaults=True).keys()
     audit.record(session, caller, "tenant.create", new.name, new.name, _as_json(new, _SETTINGS - unused))
 
 
@@ -108,8 +109,7 @@ def _update(session: Session, caller: Caller, wanted: wire.NewTenant) -> None:
 
 def _as_json(tenant: wire.NewTenant, which: set[str]) -> str:
     terms = tenant.model_dump(mode="json", include=which, exclude_none=True)
-    if "max_priority" in which:  # A limit that is lifted must show.
-        terms["max_priority"] = tenant.max_priority
+    terms |= {limit: getattr(tenant, limit) for limit in sorted(which & _LIMITS)}  # A lifted one must show.
     return json.dumps(terms, separators=(",", ":"))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, literal_column, or_, outerjoin, select, update
 from sqlalchemy.orm import Session
 
 from shoal import spreadsheet, wire
@@ -21,11 +21,17 @@ _SUMS = (
     func.coalesce(func.sum(_used.gpu_s) / HOUR_S, 0).label("gpu_hours"),
     func.coalesce(func.sum(_used.cost), 0).label("cost"),
 )
+_WITH_JOBS = outerjoin(_used, _job, _used.job_id == _job.id)
+# A job may be renamed, so while it has a row, that is the one to believe.
+_NUMBER = func.coalesce(_job.number, _used.job_number)
+_NAME = func.coalesce(_job.name, _used.name)
+_OWNER = func.nullif(func.coalesce(_job.owner, _used.owner), literal_column("''"))
 _BY_JOB = (
-    select(_job.tenant, _job.id.label("job"), _job.name, *_SUMS)
-    .join(_used, _used.job_id == _job.id)
-    .group_by(_job.number)
+    select(_used.tenant, _used.job_id.label("job"), _NAME.label("name"), *_SUMS, _OWNER.label("owner"))
+    .select_from(_WITH_JOBS)
+    .group_by(_NUMBER, _used.tenant, _used.job_id, _NAME, _OWNER)
 )
+_BY_OWNER = select(_OWNER.label("owner"), *_SUMS).select_from(_WITH_JOBS).group_by(_OWNER)
 
 
 def charge(
@@ -37,11 +43,19 @@ def charge(
         seconds, since = min(until, hour_at + HOUR_S) - since, hour_at + HOUR_S
         if (used := session.get(_used, (job.id, hour_at))) is None:
             used = _used(job_id=job.id, hour_at=hour_at, tenant=job.tenant, worker_s=0, gpu_s=0, cost=0)
+            used.job_number, used.name, used.owner = job.number, job.name, job.owner
             session.add(used)
         used.gpu_s += seconds * len(block.nodes) * block.worker.gpus
         for total in (used, job, session.get_one(tables.Tenant, job.tenant)):
             total.worker_s += seconds * len(block.nodes)
             total.cost += seconds / HOUR_S * price
+
+
+def outlive(session: Session, job: tables.Job) -> None:
+    """Brings what a job's usage says of the job up to date, as the job's row goes."""
+    last = {_used.job_number: job.number, _used.name: job.name, _used.owner: job.owner}
+    differs = or_(*(column.is_distinct_from(value) for column, value in last.items()))
+    session.execute(update(_used).filter_by(job_id=job.id).where(differs).values(last))
 
 
 @contextmanager
@@ -57,19 +71,23 @@ def of_tenant(
     caller: Caller,
     name: str,
     *,
+    owner: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     cursor: str | None = None,
     limit: int = 1000,
 ) -> wire.Usage:
-    """A tenant's usage in all, and by job."""
-    wanted = [_used.tenant == name, *_period(since, until)]
+    """A tenant's usage in all, by owner, and by job."""
+    wanted = [_used.tenant == name, *_chosen(owner, since, until)]
+    jobs = _BY_JOB.add_columns(_NUMBER.label("number")).where(*wanted).subquery()
     with context.database.read() as session:
         find_tenant(session, caller, name)
-        total = session.execute(select(*_SUMS).where(*wanted)).one()
-        page = paginate(session, _BY_JOB.add_columns(_job.number).where(*wanted), _job.number, cursor, limit)
+        total = session.execute(select(*_SUMS).select_from(_WITH_JOBS).where(*wanted)).one()
+        by_owner = session.execute(_BY_OWNER.where(*wanted)).all()
+        page = paginate(session, select(jobs), jobs.c.number, cursor, limit)
     items = [from_row(wire.JobUsage, row) for row in page.items]
-    return wire.Usage(tenant=name, items=items, next=page.next, **total._asdict())
+    owners = [from_row(wire.OwnerUsage, row) for row in sorted(by_owner, key=lambda row: row.owner or "")]
+    return wire.Usage(tenant=name, items=items, next=page.next, owners=owners, **total._asdict())
 
 
 def to_csv(
@@ -77,15 +95,16 @@ def to_csv(
     caller: Caller,
     *,
     tenant: str | None = None,
+    owner: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> str:
     """A row for each job, of one tenant or of all that the caller sees."""
-    query = _BY_JOB.where(caller.sees(_used.tenant), *_period(since, until))
+    query = _BY_JOB.where(caller.sees(_used.tenant), *_chosen(owner, since, until))
     with context.database.read() as session:
         if tenant is not None:
             query = query.where(_used.tenant == find_tenant(session, caller, tenant).name)
-        rows = session.execute(query.order_by(_job.tenant, _job.number)).all()
+        rows = session.execute(query.order_by(_used.tenant, _NUMBER)).all()
     return spreadsheet.to_csv(query.selected_columns.keys(), rows)
 
 
@@ -93,8 +112,9 @@ def _hour_of(at: float) -> int:
     return int(at // HOUR_S) * HOUR_S
 
 
-def _period(since: datetime | None, until: datetime | None) -> list[ColumnElement[bool]]:
+def _chosen(owner: str | None, since: datetime | None, until: datetime | None) -> list[ColumnElement[bool]]:
     return [
+        *([] if owner is None else [owner == _OWNER]),
         *([_used.hour_at >= _seconds(since)] if since else []),
         *([_used.hour_at < _seconds(until)] if until else []),
     ]

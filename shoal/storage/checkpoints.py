@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shoal.protocol.progress import Progress, Verdicts
 from shoal.storage.frozen import FrozenStore
-from shoal.storage.stores import Storage
+from shoal.storage.stores import Storage, job_prefix
 
 FORMAT = 2
 """The newest format: frozen tensors stored apart, an average as weights, shards, sites, effective samples."""
@@ -127,15 +127,15 @@ class CheckpointStore:
     def __init__(self, storage: Storage, job_id: str) -> None:
         self._storage = storage
         self._job_id = job_id
-        self._prefix = f"jobs/{job_id}/checkpoints"
-        self._claims = f"jobs/{job_id}/attempts"
+        self.prefix = f"{job_prefix(job_id)}/checkpoints"
+        self._claims = f"{job_prefix(job_id)}/attempts"
 
     def key(self, name: str, file: str) -> str:
-        return f"{self._prefix}/{name}/{file}"
+        return f"{self.prefix}/{name}/{file}"
 
     def names(self, *, unsealed: bool = False) -> list[str]:
         """The checkpoints, newest first. `unsealed` adds the folders that have no manifest."""
-        keys = [key.partition("/") for key in self._storage.sizes(self._prefix)]
+        keys = [key.partition("/") for key in self._storage.sizes(self.prefix)]
         return sorted(
             {name for name, _, file in keys if file and (unsealed or file == _MANIFEST)}, reverse=True
         )
@@ -164,7 +164,7 @@ class CheckpointStore:
 
     def sizes(self, name: str) -> dict[str, int]:
         """Of the files that are stored in a checkpoint's folder."""
-        return self._storage.sizes(f"{self._prefix}/{name}")
+        return self._storage.sizes(f"{self.prefix}/{name}")
 
     def open(self, manifest: Manifest, file: str) -> AbstractContextManager[BinaryIO]:
         """A stored file, unchecked, for reading here and there."""
@@ -227,7 +227,7 @@ class CheckpointStore:
         self._storage.put(self.key(manifest.name, _MANIFEST), io.BytesIO(manifest.model_dump_json().encode()))
 
     def delete(self, name: str) -> None:
-        self._storage.delete(f"{self._prefix}/{name}")
+        self._storage.delete(f"{self.prefix}/{name}")
 
     def _missing_files(self, manifest: Manifest) -> set[str]:
         stored = self.sizes(manifest.name)

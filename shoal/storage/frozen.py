@@ -85,6 +85,12 @@ class FrozenStore:
         for name in checkpoints:
             self._storage.delete_file(f"{self._references}/{job_id}/{name}")
 
+    def release_all(self, job_id: str, *, but: Collection[str]) -> None:
+        """Releases the checkpoints of a deleted job, apart from those that outlive it."""
+        self.release(job_id, self.checkpoints(job_id).difference(but))
+        if not but:
+            self._storage.delete(f"{self._references}/{job_id}")
+
     def _unused(self, checksums: Iterable[str], job_id: str, released: Collection[str]) -> set[str]:
         unused = set(checksums)
         others = self._storage.sizes(self._references).keys() - {f"{job_id}/{name}" for name in released}

@@ -24,9 +24,14 @@ def upload_key(digest: str) -> str:
     return f"uploads/{digest}.tar.gz"
 
 
+def job_prefix(job_id: str) -> str:
+    """The prefix of all that a job stores for itself."""
+    return f"jobs/{job_id}"
+
+
 def output_prefix(job_id: str) -> str:
     """The prefix of the files that a job's workers left in their output folders."""
-    return f"jobs/{job_id}/output"
+    return f"{job_prefix(job_id)}/output"
 
 
 class FileVersion(NamedTuple):

@@ -37,6 +37,12 @@ UserCeiling = Annotated[
 MaxPriority = Annotated[
     str | None, typer.Option(metavar="N", help="The highest priority that a member may set; null lifts it.")
 ]
+StorageQuota = Annotated[
+    str | None, typer.Option(metavar="N", help="The storage past which new work is refused; null lifts it.")
+]
+DeleteAfter = Annotated[
+    str | None, typer.Option(metavar="N", help="Delete jobs this long after they end; null keeps them.")
+]
 Moment = Annotated[
     datetime | None, typer.Option(metavar="TIME", help="Local time, as 2026-01-31[T12:00:00].")
 ]
@@ -57,11 +63,16 @@ def create_tenant(
     weight: Weight = None,
     user_ceiling: UserCeiling = None,
     max_priority: MaxPriority = None,
+    storage_quota_gb: StorageQuota = None,
+    delete_after_days: DeleteAfter = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a tenant."""
+    limits = _limits(
+        max_priority=max_priority, storage_quota_gb=storage_quota_gb, delete_after_days=delete_after_days
+    )
     tenant = validated(
-        wire.NewTenant, name=name, **_terms(guarantee, ceiling, weight, user_ceiling, max_priority)
+        wire.NewTenant, name=name, **_terms(guarantee, ceiling, weight, user_ceiling), **limits
     )
     created = Client().create_tenant(tenant)
     print_result(created, _format_tenants([created]), as_json)
@@ -75,10 +86,15 @@ def set_tenant(
     weight: Weight = None,
     user_ceiling: UserCeiling = None,
     max_priority: MaxPriority = None,
+    storage_quota_gb: StorageQuota = None,
+    delete_after_days: DeleteAfter = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's terms. Running jobs follow at once."""
-    patch = validated(wire.TenantPatch, **_terms(guarantee, ceiling, weight, user_ceiling, max_priority))
+    limits = _limits(
+        max_priority=max_priority, storage_quota_gb=storage_quota_gb, delete_after_days=delete_after_days
+    )
+    patch = validated(wire.TenantPatch, **_terms(guarantee, ceiling, weight, user_ceiling), **limits)
     tenant = Client().update_tenant(name, patch)
     print_result(tenant, _format_tenants([tenant]), as_json)
 
@@ -98,26 +114,35 @@ def apply_tenants(
 
 def usage(
     tenant: Annotated[str | None, typer.Argument(help="List this tenant's jobs.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    by_owner: Annotated[bool, typer.Option("--by-owner", help="Show a row for each owner.")] = False,
     since: Moment = None,
     until: Moment = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each job.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show worker-hours and cost, by tenant or by job."""
+    """Show worker-hours and cost, by tenant, by owner or by job."""
     client = Client()
     since, until = since and since.astimezone(), until and until.astimezone()
     if as_csv:
-        if as_json:
-            raise Invalid("give --csv or --json, not both")
-        sys.stdout.buffer.write(client.export_usage(tenant, since=since, until=until))
+        if as_json or by_owner:
+            raise Invalid(f"give --csv or {'--json' if as_json else '--by-owner'}, not both")
+        sys.stdout.buffer.write(client.export_usage(tenant, owner=owner, since=since, until=until))
         return
     names = [tenant] if tenant else [found.name for found in client.tenants()]
-    usages = [client.usage(name, since=since, until=until) for name in names]
+    usages = [client.usage(name, owner=owner, since=since, until=until) for name in names]
     if as_json:
         print_json(usages[0] if tenant else usages)
+    elif by_owner:
+        rows = [(used.tenant, one.owner or "-", *_figures(one)) for used in usages for one in used.owners]
+        say(format_table(["TENANT", "OWNER", *_FIGURES], rows))
     elif tenant:
-        rows = [(item.job, item.name, *_figures(item)) for item in usages[0].items]
-        say(format_table(["JOB", "NAME", *_FIGURES], [*rows, ("total", "", *_figures(usages[0]))]))
+        rows = [(item.job, item.name, item.owner or "-", *_figures(item)) for item in usages[0].items]
+        say(
+            format_table(
+                ["JOB", "NAME", "OWNER", *_FIGURES], [*rows, ("total", "", "", *_figures(usages[0]))]
+            )
+        )
     else:
         say(format_table(["TENANT", *_FIGURES], [(used.tenant, *_figures(used)) for used in usages]))
 
@@ -160,7 +185,6 @@ def _terms(
     ceiling: list[str] | None,
     weight: float | None,
     user_ceiling: list[str] | None,
-    max_priority: str | None,
 ) -> dict[str, Any]:
     terms = {
         "guarantee": _amounts(guarantee),
@@ -168,12 +192,19 @@ def _terms(
         "weight": weight,
         "user_ceiling": _amounts(user_ceiling),
     }
-    given: dict[str, Any] = {name: value for name, value in terms.items() if value not in (None, {})}
-    if max_priority is not None:
-        if not max_priority.strip():  # YAML would take that for null.
-            raise Invalid("--max-priority should be a number, or null to lift the limit")
-        given["max_priority"] = parse(max_priority.encode(), what="--max-priority").data
-    return given
+    return {name: value for name, value in terms.items() if value not in (None, {})}
+
+
+def _limits(**options: str | None) -> dict[str, Any]:
+    """Those of the options that were given, each a number or null."""
+    limits = {}
+    for name, text in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if text is not None:
+            if not text.strip():  # YAML would take that for null.
+                raise Invalid(f"{flag} should be a number, or null to lift the limit")
+            limits[name] = parse(text.encode(), what=flag).data
+    return limits
 
 
 def _amounts(options: list[str] | None) -> dict[str, Any]:
@@ -189,7 +220,7 @@ def _amounts(options: list[str] | None) -> dict[str, Any]:
 _FIGURES = ("WORKER-HOURS", "GPU-HOURS", "COST")
 
 
-def _figures(used: wire.Usage | wire.JobUsage) -> tuple[str, ...]:
+def _figures(used: wire.Usage | wire.JobUsage | wire.OwnerUsage) -> tuple[str, ...]:
     return f"{used.worker_hours:,.3f}", f"{used.gpu_hours:,.3f}", f"{used.cost:,.2f}"
 
 
@@ -209,7 +240,15 @@ def _format_tenants(found: list[wire.Tenant]) -> str:
     if any(tenant.user_ceiling != wire.Quota() or tenant.max_priority is not None for tenant in found):
         headers += ["USER CEILING", "MAX PRIORITY"]
         rows = [(*row, *_limits_for_users(tenant)) for row, tenant in zip(rows, found, strict=True)]
+    if any(tenant.storage_quota_gb is not None or tenant.delete_after_days for tenant in found):
+        headers += ["STORAGE QUOTA", "DELETES AFTER"]
+        rows = [(*row, *_storage_terms(tenant)) for row, tenant in zip(rows, found, strict=True)]
     return format_table(headers, rows)
+
+
+def _storage_terms(tenant: wire.Tenant) -> tuple[str, str]:
+    quota, days = tenant.storage_quota_gb, tenant.delete_after_days
+    return "-" if quota is None else f"{quota:g} GB", "-" if days is None else f"{days:g} days"
 
 
 def _limits_for_users(tenant: wire.Tenant) -> tuple[str, str]:

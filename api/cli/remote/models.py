@@ -108,7 +108,7 @@ def _print(model: Model, as_json: bool) -> None:
         "description": model.description,
         "metrics": format_metrics(model.metrics),
         model.unit: f"{model.samples:,}",
-        "job": model.job,
+        "job": f"{model.job} (deleted)" if model.job_deleted else model.job,
         "search": model.search,
         "checkpoint": model.checkpoint,
         "output": "all" if model.output == "." else model.output,

@@ -9,7 +9,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from shoal.api.rest.bodies import ArchiveBody, Body
 from shoal.api.rest.inputs import Caller, LongPaging, Paging, TheService
-from shoal.service.artifacts import files
+from shoal.service.artifacts import files, uploads
 from shoal.upload import archive
 from shoal.wire import Checkpoint, CheckpointPatch, Output, Page, Upload
 
@@ -34,7 +34,7 @@ class CsvResponse(Response):
 
 
 def _upload_tenant(service: TheService, caller: Caller, tenant: str | None = None) -> str:
-    return files.upload_tenant(service, caller, tenant)
+    return uploads.tenant_for(service, caller, tenant)
 
 
 UploadTenant = Annotated[str, Depends(_upload_tenant)]
@@ -46,7 +46,7 @@ def upload(service: TheService, caller: Caller, tenant: UploadTenant, body: Arch
     """Stores a folder, sent as a gzipped tar archive, for a spec to name by `code: DIGEST`."""
     archive.check(body)
     body.seek(0)
-    return files.store_upload(service, caller, body, tenant)
+    return uploads.store(service, caller, body, tenant)
 
 
 @router.get("/jobs/{job_id}/checkpoints")

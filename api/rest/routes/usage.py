@@ -21,16 +21,23 @@ def get_usage(
     caller: Caller,
     name: str,
     page: LongPaging,
+    owner: str | None = None,
     since: Moment = None,
     until: Moment = None,
 ) -> Usage:
-    """Worker-hours and cost in a period: in all, and by job."""
-    return usage.of_tenant(service, caller, name, since=since, until=until, **page)
+    """Worker-hours and cost in a period: in all, by owner, and by job."""
+    return usage.of_tenant(service, caller, name, owner=owner, since=since, until=until, **page)
 
 
 @router.get("/usage.csv", response_class=CsvResponse)
 def export_usage(
-    service: TheService, caller: Caller, tenant: str | None = None, since: Moment = None, until: Moment = None
+    service: TheService,
+    caller: Caller,
+    tenant: str | None = None,
+    owner: str | None = None,
+    since: Moment = None,
+    until: Moment = None,
 ) -> CsvResponse:
     """What each job used in a period, safe to open in a spreadsheet."""
-    return csv_attachment(usage.to_csv(service, caller, tenant=tenant, since=since, until=until), "usage")
+    table = usage.to_csv(service, caller, tenant=tenant, owner=owner, since=since, until=until)
+    return csv_attachment(table, "usage")

@@ -1,9 +1,11 @@
 """What is in storage: uploads, checkpoints and models."""
 
+from typing import Literal
+
 from sqlalchemy import ForeignKey, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
-from shoal.service.db.columns import Json, Serial
+from shoal.service.db.columns import Json, SafeText, Serial
 from shoal.service.db.tables.base import Base
 from shoal.service.db.tables.cluster import Tenant
 from shoal.service.db.tables.jobs import Job
@@ -15,6 +17,11 @@ class Upload(Base):
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
     size_bytes: Mapped[int]
     created_at: Mapped[float]
+    state: Mapped[Literal["arriving", "stored", "sweeping"]] = mapped_column(
+        SafeText, server_default="stored"
+    )
+    unused_since: Mapped[float | None] = mapped_column(server_default="0", index=True)
+    """When it was last sent, or a job that used it went. It is null once the sweep has found it in use."""
 
 
 class Checkpoint(Base):
@@ -31,7 +38,7 @@ class Checkpoint(Base):
     discarded: Mapped[bool] = mapped_column(default=False)
     """This is set before its files are deleted, so that nobody pins what is half gone."""
     holds: Mapped[int] = mapped_column(default=0)
-    """How many models refer to it, plus the jobs and searches that were submitted to start from it."""
+    """How many models refer to it, plus the jobs and searches that start from it and are not deleted."""
 
 
 class Model(Base):
@@ -46,7 +53,8 @@ class Model(Base):
     description: Mapped[str]
     created_at: Mapped[float]
     created_by: Mapped[str]
-    job_id: Mapped[str] = mapped_column(ForeignKey(Job.id))
+    job_id: Mapped[str] = mapped_column(index=True)
+    """The job's row stays until the model is removed, even if the job is deleted."""
     checkpoint: Mapped[str]
     """It is empty if the model is a copy of output files, which the last four columns describe."""
     removed: Mapped[bool] = mapped_column(default=False)

@@ -27,17 +27,30 @@ class Tenants(Connection):
         return self._patiently(lambda: self._api.send(access_wire.Applied, "PATCH", url, file))
 
     def usage(
-        self, tenant: str, *, since: datetime | None = None, until: datetime | None = None
+        self,
+        tenant: str,
+        *,
+        owner: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> wire.Usage:
         """A tenant's worker-hours and cost in a period, with all its jobs in `items`."""
-        pages = list(self._api.pages(wire.Usage, route("tenants", tenant, "usage", since=since, until=until)))
+        url = route("tenants", tenant, "usage", owner=owner, since=since, until=until)
+        pages = list(self._api.pages(wire.Usage, url))
         return pages[-1].model_copy(update={"items": [item for page in pages for item in page.items]})
 
     def export_usage(
-        self, tenant: str | None = None, *, since: datetime | None = None, until: datetime | None = None
+        self,
+        tenant: str | None = None,
+        *,
+        owner: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> bytes:
         """What each job used in a period, as a CSV file: of one tenant, or of all that this token sees."""
-        return self._api.request("GET", route("usage.csv", tenant=tenant, since=since, until=until))
+        return self._api.request(
+            "GET", route("usage.csv", tenant=tenant, owner=owner, since=since, until=until)
+        )
 
     def secrets(self, tenant: str) -> Iterator[access_wire.Secret]:
         """A tenant's secrets by name, without their values."""

@@ -7,7 +7,7 @@ import pytest
 
 from shoal.errors import NotFound, Unavailable
 from shoal.protocol.progress import Progress
-from shoal.service.artifacts import files, retention
+from shoal.service.artifacts import files, retention, uploads
 from shoal.service.coordinator.control import Damaged
 from shoal.storage.checkpoints import STATE, WEIGHTS, CheckpointStore, Manifest, checkpoint_name
 from shoal.storage.stores import output_prefix, upload_key
@@ -117,13 +117,13 @@ def test_clean_up_outlasts_a_storage_outage(service, monkeypatch):
 
 
 def test_an_upload_is_stored_under_its_digest_and_may_be_repeated(service):
-    first, second = (files.store_upload(service, ADMIN, io.BytesIO(b"archive")) for _ in range(2))
+    first, second = (uploads.store(service, ADMIN, io.BytesIO(b"archive")) for _ in range(2))
     assert first == second
     assert (first.digest, first.size_bytes) == (hashlib.sha256(b"archive").hexdigest(), 7)
     with service.storage.read(upload_key(first.digest)) as stored:
         assert stored.read() == b"archive"
     with mock.patch.object(service.storage, "put", side_effect=OSError("away")), pytest.raises(Unavailable):
-        files.store_upload(service, ADMIN, io.BytesIO(b"another"))
+        uploads.store(service, ADMIN, io.BytesIO(b"another"))
 
 
 def test_outputs_are_listed_and_read_and_no_path_leads_out_of_them(service):

@@ -8,7 +8,7 @@ from sqlalchemy import event, select
 
 from shoal.access_wire import Role, TenantsFile, UserPatch
 from shoal.errors import Conflict, Forbidden, Invalid, NotFound, Unauthorized
-from shoal.service.artifacts import files
+from shoal.service.artifacts import uploads
 from shoal.service.db import tables
 from shoal.service.identity import audit, members, sign_ins, tokens, users
 from shoal.service.identity.auth import authenticate, install_admin_token
@@ -107,7 +107,7 @@ def test_an_issued_token_cannot_become_the_first_admins(service):
 
 def test_a_spec_reaches_only_its_own_tenants_uploads_and_keys(service):
     add_tenants(service, "vision", "speech")
-    code = files.store_upload(service, ADMIN, io.BytesIO(b"archive"), "speech").digest
+    code = uploads.store(service, ADMIN, io.BytesIO(b"archive"), "speech").digest
     jobs.submit(service, ADMIN, theirs := JobSpec(command="train", tenant="speech"), "key")
     member = caller(service, "member", vision="member", speech="viewer")
 
@@ -117,7 +117,7 @@ def test_a_spec_reaches_only_its_own_tenants_uploads_and_keys(service):
         searches.submit(service, member, search_spec({"code": code}))
     with pytest.raises(NotFound, match="no tenant 'speech'"):
         jobs.submit(service, caller(service, "stranger"), theirs, "key")
-    files.store_upload(service, member, io.BytesIO(b"archive"))
+    uploads.store(service, member, io.BytesIO(b"archive"))
     assert jobs.submit(service, member, JobSpec(command="train", code=code), "key").tenant == "vision"
 
 

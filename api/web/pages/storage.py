@@ -1,0 +1,48 @@
+"""What tenants and their jobs keep in storage, and the pages that confirm a deletion."""
+
+from fastapi import APIRouter, Request, Response
+
+from shoal.access_wire import Role
+from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.web.guards import Viewer
+from shoal.api.web.rendering import redirect, render
+from shoal.service.artifacts import storage_use
+from shoal.service.db import tables
+from shoal.service.deletion import marking
+from shoal.wire import MAX_PAGE
+
+router = APIRouter()
+
+
+@router.get("/storage")
+def show(
+    request: Request, service: TheService, viewer: Viewer, tenant: str = "", cursor: Cursor = None
+) -> Response:
+    tenants = storage_use.list_tenants(service, viewer, limit=MAX_PAGE).items
+    chosen = tenant or (max(tenants, key=lambda one: one.total_bytes).tenant if tenants else None)
+    report = storage_use.of_tenant(service, viewer, chosen, cursor=cursor, limit=50) if chosen else None
+    return render(request, "storage.html", tenants=tenants, report=report, ADMIN=Role.ADMIN)
+
+
+@router.get("/jobs/{job_id}/delete")
+def confirm_job(request: Request, service: TheService, viewer: Viewer, job_id: str) -> Response:
+    preview = marking.preview(service, viewer, tables.Job, job_id)
+    return render(request, "delete.html", kind="job", path=f"/jobs/{job_id}", id=job_id, preview=preview)
+
+
+@router.post("/jobs/{job_id}/delete")
+def delete_job(service: TheService, viewer: Viewer, job_id: str) -> Response:
+    marking.delete(service, viewer, tables.Job, job_id)
+    return redirect("/jobs")
+
+
+@router.get("/searches/{search_id}/delete")
+def confirm_search(request: Request, service: TheService, viewer: Viewer, search_id: str) -> Response:
+    preview, path = marking.preview(service, viewer, tables.Search, search_id), f"/searches/{search_id}"
+    return render(request, "delete.html", kind="search", path=path, id=search_id, preview=preview)
+
+
+@router.post("/searches/{search_id}/delete")
+def delete_search(service: TheService, viewer: Viewer, search_id: str) -> Response:
+    marking.delete(service, viewer, tables.Search, search_id)
+    return redirect("/searches")

@@ -1,0 +1,35 @@
+from shoal.model_wire import NewModel
+from shoal.service.artifacts import files, registry
+from tests.support.cluster import ADMIN
+from tests.support.leftovers import CHECKPOINT, clean_up, fill, finished_job
+from tests.support.searches import finish, start_search, trial
+from tests.support.served import start_job
+
+
+def test_a_job_is_deleted_from_the_page_of_storage_after_a_warning(service, pages):
+    job, (running, _) = finished_job(service, name="<b>old</b>"), start_job(service)
+    fill(service, running)
+    files.pin(service, ADMIN, job, CHECKPOINT, True)
+    registry.register(service, ADMIN, NewModel(name="net", job=job))
+    clean_up(service)
+    listed = pages.get("/storage").text
+    assert [f"/jobs/{one}/delete" in listed for one in (job, running)] == [True, False]
+    assert pages.get(f"/jobs/{running}/delete").status_code == 409
+
+    asking = pages.get(f"/jobs/{job}/delete").text
+    for said in ("&lt;b&gt;old", "up to 177 B", "1 pinned checkpoint.", "default/net:1"):
+        assert said in asking
+    assert pages.get(f"/jobs/{job}").status_code == 200
+    assert job not in pages.post(f"/jobs/{job}/delete").raise_for_status().text
+    assert job not in pages.get("/storage").text
+    assert pages.get(f"/jobs/{job}").status_code == 404
+
+
+def test_a_trial_leads_to_the_deletion_of_its_search(service, pages):
+    search = start_search(service, trials=1)
+    fill(service, job := trial(service, search, 1).id)
+    finish(service, search, 1, accuracy=0.5)
+    assert f"/searches/{search}/delete" in pages.get("/storage").text
+    assert "Its 1 trial is deleted" in pages.get(f"/searches/{search}/delete").text
+    assert search not in pages.post(f"/searches/{search}/delete").raise_for_status().text
+    assert pages.get(f"/jobs/{job}").status_code == 404

@@ -1,0 +1,275 @@
+"""What follows a deletion: all goes that nothing holds, wherever the server stops."""
+
+import itertools
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from sqlalchemy import event, update
+
+from shoal.errors import NotFound
+from shoal.model_wire import NewModel
+from shoal.service.artifacts import files, model_files, output_copies, registry
+from shoal.service.db import tables
+from shoal.service.deletion import purging
+from shoal.service.jobs import jobs
+from shoal.service.tenants import usage
+from shoal.storage.stores import Storage
+from tests.support.cluster import ADMIN, FakeCluster, settle, skip_ahead, submit
+from tests.support.leftovers import CHECKPOINT, clean_up, contents, delete, fill, finished_job, upload
+from tests.support.processes import wait_until
+from tests.support.s3 import s3  # noqa: F401
+from tests.support.searches import finish, look, start_search
+from tests.support.served import start_job, store_checkpoint, store_output
+
+
+class Crash(BaseException):
+    """As with `kill -9`, no handler gets to tidy up."""
+
+
+def register(service, job, name="net", **fields):
+    return registry.register(service, ADMIN, NewModel(name=name, job=job, **fields))
+
+
+def download(service, model, path="model.safetensors"):
+    return b"".join(model_files.file(service, ADMIN, None, model, path).chunks)
+
+
+def changes(before, after):
+    return {name: after[name] for name in after if after[name] != before[name]}
+
+
+def checkpoint_of(job):
+    return [
+        f"jobs/{job}/checkpoints/{CHECKPOINT}/model.safetensors",
+        f"tenants/default/frozen/references/{job}/{CHECKPOINT}",
+        "tenants/default/frozen/tensors/base",
+    ]
+
+
+@pytest.mark.slow
+def test_after_100_jobs_are_deleted_only_usage_the_audit_trail_and_a_model_are_left(service):
+    service.runtime.nodes = FakeCluster(nodes=2, slots=50).nodes
+    settle(service)
+    before = contents(service)
+    codes = [upload(service, b"code %d" % number) for number in range(100)]
+    ids = [submit(service, code=code, labels={"team": "vision"}) for code in codes]
+    settle(service)
+    for job in ids:
+        service.runtime.coordinator(job).timing(0.1)
+    with mock.patch("tests.support.served.settle"):  # One turn stores what all have reported.
+        for job in ids:
+            fill(service, job, weights=job.encode())
+    skip_ahead(service, 5)
+    for job in ids:
+        service.runtime.coordinator(job).finish()
+    settle(service)
+    model = register(service, kept := ids[42])
+    used = usage.of_tenant(service, ADMIN, "default"), usage.to_csv(service, ADMIN)
+    assert len(used[0].items) == 100
+    assert all(
+        contents(service)[table] >= 100 for table in ("log_lines", "metric_points", "paces", "uploads")
+    )
+
+    for job in ids:
+        delete(service, job)
+    clean_up(service)
+    of_model = dict.fromkeys(["models", "model_metrics", "jobs", "checkpoints", "uploads"], 1)
+    of_model["files"] = [*checkpoint_of(kept), f"uploads/{codes[42]}.tar.gz"]
+    assert changes(before, contents(service)) == of_model
+    assert download(service, "net") == kept.encode()
+    assert registry.list_models(service, ADMIN).items == [model.model_copy(update={"job_deleted": True})]
+
+    registry.remove(service, ADMIN, None, "net:1")
+    clean_up(service)
+    assert changes(before, contents(service)) == {"models": 1, "model_metrics": 1}
+    assert list(Path(service.storage.place).rglob("j??????????")) == [], "no empty folder is left either"
+    assert (usage.of_tenant(service, ADMIN, "default"), usage.to_csv(service, ADMIN)) == used
+    assert register(service, finished_job(service)).version == 2
+
+
+def test_a_checkpoint_stays_until_its_last_holder_goes(service):
+    before, source = contents(service), finished_job(service)
+    register(service, source)
+    heir = finished_job(service, start_from={"job": source})
+    search = start_search(service, {"start_from": {"job": source}}, trials=2)
+    for number in (1, 2):
+        finish(service, search, number, accuracy=0.5)
+    assert look(service, search).state == "succeeded"
+    delete(service, source)
+    clean_up(service)
+    late_heir = finished_job(service, start_from={"model": "net"})
+    assert (source, CHECKPOINT) in [work.start_from for work in service.runtime.work.values()]
+    register(service, heir, "tuned")
+
+    registry.remove(service, ADMIN, None, "net:1")
+    for holder in (search, late_heir, heir):
+        clean_up(service)
+        assert checkpoint_of(source)[0] in contents(service)["files"]
+        delete(service, holder)
+    clean_up(service)
+    assert contents(service)["files"] == checkpoint_of(heir), (
+        "a model does not hold what its job started from"
+    )
+    registry.remove(service, ADMIN, None, "tuned:1")
+    clean_up(service)
+    assert changes(before, contents(service)).keys() == {"models", "model_metrics"}
+
+
+def test_a_job_that_stays_cleans_up_the_checkpoint_that_a_deleted_job_held(service):
+    source, _ = start_job(service, checkpoints={"keep": 1})
+    fill(service, source)
+    heir = finished_job(service, start_from={"job": source})
+    store_checkpoint(service, source, "00001-000002", b"later")
+    clean_up(service)
+    assert len(files.checkpoints(service, ADMIN, source).items) == 2
+    delete(service, heir)
+    clean_up(service)
+    assert [one.name for one in files.checkpoints(service, ADMIN, source).items] == ["00001-000002"]
+
+
+def test_a_model_of_outputs_outlives_its_job_and_one_that_is_overtaken_leaves_nothing(service):
+    job, make = finished_job(service), output_copies.OutputCopies.make
+    register(service, job, output="samples")
+
+    def delete_meanwhile(*arguments):
+        delete(service, job)
+        return make(*arguments)
+
+    with mock.patch.object(output_copies.OutputCopies, "make", delete_meanwhile), pytest.raises(NotFound):
+        register(service, job, "late", output=".")
+    clean_up(service)
+    assert (len(contents(service)["files"]), download(service, "net", "one.txt")) == (1, b"an output")
+    registry.remove(service, ADMIN, None, "net:1")
+    clean_up(service)
+    assert (contents(service)["files"], contents(service)["jobs"]) == ([], 0)
+
+
+@contextmanager
+def crashing_at(service, step):
+    """Stops the server just before its `step`th commit or deletion from storage."""
+    steps = itertools.count()
+
+    def count(*_):
+        if next(steps) == step:
+            raise Crash
+
+    def counted(method):
+        return lambda *arguments: count() or method(*arguments)
+
+    write = service.lease.write
+
+    @contextmanager
+    def counted_write():
+        with write() as session:
+            yield session
+            count()
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(service.lease, "write", counted_write))
+        for name in ("delete", "delete_file"):
+            stack.enter_context(
+                mock.patch.object(service.storage, name, counted(getattr(service.storage, name)))
+            )
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("database_url", "place"),
+    [("sqlite", "folder"), ("postgresql", "folder"), ("sqlite", "s3")],
+    indirect=["database_url"],
+)
+def test_a_crash_at_any_step_loses_nothing_and_leaves_nothing(service, place, request, monkeypatch):
+    if place == "s3":
+        service.storage = Storage(request.getfixturevalue("s3").url())
+    monkeypatch.setattr(purging, "_ROWS", 8)
+    source = finished_job(service)
+    register(service, source)
+    delete(service, source)
+    clean_up(service)
+    before = contents(service)
+
+    # Its hold on the model's checkpoint must be released once, and so must not take the model's with it.
+    for step in itertools.count():
+        job = finished_job(service, start_from={"model": "net"}, code=upload(service, b"code"))
+        delete(service, job)
+        try:
+            with crashing_at(service, step):
+                clean_up(service)
+            break
+        except Crash:
+            clean_up(service)
+        finally:
+            assert contents(service) == before, step
+    assert step > 10
+    assert download(service, "net") == b"weights"
+    registry.remove(service, ADMIN, None, "net:1")
+    clean_up(service)
+    assert contents(service)["files"] == []
+
+
+def test_no_transaction_deletes_more_than_a_batch(service, monkeypatch):
+    monkeypatch.setattr(purging, "_ROWS", 4)
+    delete(service, finished_job(service))
+    deleted = [0]
+    event.listen(service.database.engine, "commit", lambda _: deleted.append(0))
+
+    @event.listens_for(service.database.engine, "after_cursor_execute")
+    def count(_connection, cursor, statement, *_):
+        deleted[-1] += cursor.rowcount if statement.startswith("DELETE") else 0
+
+    clean_up(service)
+    assert max(deleted) == 4 < sum(deleted) / 3
+
+
+def test_a_job_whose_files_cannot_be_deleted_holds_up_no_other(service, monkeypatch):
+    stuck, other, remove = finished_job(service), finished_job(service), service.storage.delete
+
+    def refuse(prefix):
+        if stuck in prefix:
+            raise PermissionError(prefix)
+        remove(prefix)
+
+    for job in (stuck, other):
+        delete(service, job)
+    with mock.patch.object(service.storage, "delete", refuse):
+        clean_up(service)
+    assert contents(service)["jobs"] == 1
+    with mock.patch("time.time", return_value=purging.time.time() + purging._RETRY_S):
+        purging.purge(service)
+    assert (contents(service)["jobs"], contents(service)["files"]) == (0, [])
+
+
+def test_the_files_of_a_cancelled_job_wait_until_its_blocks_have_gone(service):
+    job, _ = start_job(service)
+    with mock.patch.object(service.runtime, "stop_block"):
+        jobs.cancel(service, ADMIN, job)
+        assert settle(service, job).state == "cancelled"
+        delete(service, job)
+        clean_up(service)
+        store_output(service, job, "last.txt", b"written on the way out")
+    service.start()
+    wait_until(lambda: contents(service)["jobs"] == 0)
+    assert contents(service)["files"] == []
+
+
+def test_outputs_stay_for_a_job_whose_submit_slipped_past_the_deletion(service):
+    parent = finished_job(service)
+    submit(service, inputs={"data": {"job": parent}})
+    with service.database.write() as session:
+        session.execute(update(tables.Job).filter_by(id=parent).values(deleted_at=1, clean_up_at=1))
+    clean_up(service)
+    assert f"jobs/{parent}/output/samples/one.txt" in contents(service)["files"]
+
+
+@pytest.mark.parametrize("table", [tables.Job, tables.Search])
+def test_every_foreign_key_to_a_job_or_search_can_be_cleared(table):
+    """A row that belongs to a job names it `job_id`, and the rows that belong to that row cascade."""
+    columns = purging.references_to(table)
+    owned = {column.table for column in columns if column.name == f"{table.kind()}_id"}
+    assert tables.Trial.__table__ in owned
+    assert [str(column) for column in columns if column.table not in owned and not column.nullable] == []
+    keys = (key for other in tables.Base.metadata.tables.values() for key in other.foreign_keys)
+    assert [str(key.parent) for key in keys if key.column.table in owned and not key.ondelete] == []
