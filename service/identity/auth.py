@@ -123,7 +123,7 @@ def find_submitted(
     session: Session, caller: Caller, table: type[Submitted], row_id: str, *, to_change: bool = False
 ) -> Submitted:
     """A job or search that the caller sees. `to_change` locks it, and needs the caller to be a member."""
-    query = select(table).where(table.id == row_id, caller.sees(table.tenant))
+    query = select(table).where(table.id == row_id, caller.sees(table.tenant), table.deleted_at.is_(None))
     row = session.scalar(query.with_for_update() if to_change else query)
     if row is None:
         raise NotFound(f"There is no {table.kind()} {row_id!r}.{_hint_at_kind(table, row_id)}")

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from shoal import placeholders, schedulers
 from shoal.access_wire import Role
-from shoal.errors import Invalid, NotFound, TooMany
+from shoal.errors import Invalid, TooMany
+from shoal.service.artifacts import storage_use, uploads
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.identity.auth import Caller, find_tenant, sha256
 from shoal.service.tenants import tenant_secrets
@@ -65,11 +66,8 @@ class Checker:
     def admit(self, caller: Caller, spec: JobSpec) -> JobSpec:
         """Returns the spec with its defaults resolved, and refuses one that can never run."""
         tenant, cluster = self._tenant(caller, spec.tenant), self._cluster
-        if spec.code and not self._session.get(tables.Upload, {"digest": spec.code, "tenant": tenant.name}):
-            raise NotFound(
-                f"Tenant {tenant.name} has no upload {spec.code!r}. An upload belongs to one tenant: "
-                "send the folder again with `shoal submit SPEC --upload`."
-            )
+        if spec.code:
+            uploads.require(self._session, tenant.name, spec.code)
         tenant_secrets.require(self._session, spec)
         placeholders.check(spec)
 
@@ -83,8 +81,9 @@ class Checker:
         return spec
 
     def reserve_queue_place(self, queue: type[tables.Submitted], tenant: str, most: int) -> None:
-        """Refuses to lengthen a full queue. It takes no lock, so transactions together may pass the limit."""
+        """Refuses new work if the queue or the storage is full. Transactions together may pass a limit."""
         if (queue, tenant) not in self._waiting:
+            storage_use.require_room(self._session, self._session.get_one(tables.Tenant, tenant))
             self._waiting[queue, tenant] = self._session.scalars(_WAITING[queue], {"tenant": tenant}).one()
         if self._waiting[queue, tenant] >= most:
             raise TooMany(

@@ -54,6 +54,8 @@ def browse(
     """
     job = tables.Job
     matches = [caller.sees(job.tenant), *map(_mentions, text.split())]
+    # Unlike `deleted_at IS NULL`, this lets the counts be read from an index alone.
+    matches.append(job.number.not_in(select(job.number).where(job.deleted_at > 0).correlate(None)))
     if tenant is not None:
         matches.append(job.tenant == tenant)
     order = [column.desc() if descending else column.asc() for column in (_COLUMNS[sort], job.number)]

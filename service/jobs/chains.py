@@ -47,7 +47,7 @@ def check(session: Session, spec: JobSpec, empty: Collection[str]) -> list[str]:
     fields |= {source.job: f"inputs.{name}" for name, source in spec.inputs.items()}
     for job_id, field in fields.items():
         try:
-            parent = find_job(session, tenant, job_id)
+            parent = find_to_use(session, tenant, job_id)
         except NotFound as error:
             raise NotFound(f"{field}: {error} Give the id of a job of tenant {spec.tenant}.") from None
         if cause := failure_of(parent):
@@ -57,6 +57,16 @@ def check(session: Session, spec: JobSpec, empty: Collection[str]) -> list[str]:
         if parent.state != JobState.SUCCEEDED:
             awaited.append(job_id)
     return awaited
+
+
+def find_to_use(session: Session, caller: Caller, job_id: str) -> tables.Job:
+    """A job that new work is to rely on. If it is over, it cannot be deleted until this transaction ends.
+
+    One that is not over is left unlocked, since the reconciler locks all of those in an order of its own.
+    """
+    if find_job(session, caller, job_id).state.final:
+        session.execute(select(tables.Job.id).filter_by(id=job_id).with_for_update(read=True, key_share=True))
+    return find_job(session, caller, job_id)
 
 
 def ending_after(parent: tables.Job) -> str | None:

@@ -59,7 +59,7 @@ def list_jobs(
 ) -> wire.Page[wire.Job]:
     """Jobs, newest first."""
     query = filter_by_given(select(tables.Job), tenant=tenant, name=name)
-    query = query.where(caller.sees(tables.Job.tenant), *map(labelled, labels))
+    query = query.filter_by(deleted_at=None).where(caller.sees(tables.Job.tenant), *map(labelled, labels))
     if states:
         query = query.where(tables.Job.state.in_(states))
     with context.database.read() as session:

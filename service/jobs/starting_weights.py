@@ -1,5 +1,6 @@
 """Finds the checkpoint that a spec's `start_from` refers to."""
 
+import time
 from typing import TypeVar
 
 from sqlalchemy import select
@@ -9,14 +10,15 @@ from shoal.access_wire import Role
 from shoal.errors import Invalid
 from shoal.service.artifacts import registry, retention
 from shoal.service.db import tables
-from shoal.service.identity.auth import Caller, find_job
+from shoal.service.identity.auth import Caller
+from shoal.service.jobs import chains
 from shoal.spec import JobSpec, StartFrom
 
 Spec = TypeVar("Spec", bound=JobSpec)
 
 
 def resolve(session: Session, spec: Spec, *, hold: bool = True, waits: bool = False) -> Spec:
-    """The spec with an exact checkpoint or version, which `hold` keeps from ever being cleaned up.
+    """The spec with an exact checkpoint or version, which `hold` keeps from being cleaned up until `release`.
 
     If it `waits` for its parents, the latest or best of a job that still trains is left to `resolve_rest`.
     """
@@ -34,7 +36,7 @@ def resolve(session: Session, spec: Spec, *, hold: bool = True, waits: bool = Fa
             )
         job_id, wanted = model.job_id, model.checkpoint
     else:
-        job_id, wanted = find_job(session, tenant, start.job or "").id, start.checkpoint or "latest"
+        job_id, wanted = chains.find_to_use(session, tenant, start.job or "").id, start.checkpoint or "latest"
     job = session.scalars(select(tables.Job).filter_by(id=job_id)).one()
     may_change = wanted == "latest" or (wanted == "best" and job.spec.checkpoints.best)
     if waits and may_change and not job.state.final:
@@ -50,9 +52,20 @@ def resolve(session: Session, spec: Spec, *, hold: bool = True, waits: bool = Fa
 
 def resolve_rest(session: Session, spec: Spec) -> Spec:
     """Chooses the checkpoint that `resolve` has left open, if any, now that the wait is over."""
-    start = spec.start_from
-    is_open = start and start.job and start.checkpoint in (None, "latest", "best")
-    return resolve(session, spec) if is_open else spec
+    return resolve(session, spec) if spec.start_from and is_open(spec.start_from) else spec
+
+
+def is_open(start: StartFrom) -> bool:
+    """Whether the checkpoint of a stored spec has yet to be chosen, and so is not held."""
+    return start.job is not None and start.checkpoint in (None, "latest", "best")
+
+
+def release(session: Session, spec: JobSpec) -> None:
+    """Lets go of the checkpoint that `resolve` has held for a job or search, which is deleted."""
+    if spec.start_from and not is_open(spec.start_from) and (held := source(session, spec)):
+        job = session.scalars(select(tables.Job).filter_by(id=held[0]).with_for_update()).one()
+        session.get_one(tables.Checkpoint, held, with_for_update=True).holds -= 1
+        job.clean_up_at = time.time()
 
 
 def source(session: Session, spec: JobSpec) -> tuple[str, str] | None:

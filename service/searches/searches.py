@@ -14,7 +14,7 @@ from shoal import search_wire as wire
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Invalid
 from shoal.search_spec import Search, SearchSpec
-from shoal.service.artifacts import retention
+from shoal.service.artifacts import retention, storage_use
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import retry_if_raced
@@ -67,6 +67,7 @@ def list_searches(
     """Searches, newest first."""
     table = tables.Search
     query = filter_by_given(select(table), tenant=tenant).where(caller.sees(table.tenant))
+    query = query.filter_by(deleted_at=None)
     if states:
         query = query.where(table.state.in_(states))
     with context.database.read() as session:
@@ -117,9 +118,11 @@ def extend(context: Context, caller: Caller, search_id: str, change: wire.Search
         if goal != search.spec.search:
             if search.state.final or goal.trial_count > search.spec.search.trial_count:
                 _check_priority_of_more_trials(session, caller, search, change.priority)
+                storage_use.require_room(session, session.get_one(tables.Tenant, search.tenant))
             search.spec = search.spec.model_copy(update={"search": goal})
             search.ending = status.spent_budget(search, time.time())
             if search.state.final:
+                chains.check(session, search.spec, ())  # A parent may have been deleted.
                 _reopen(search)
             audit.record(session, caller, "search.update", search.tenant, search.id, json.dumps(budgets))
         reprioritised = (
