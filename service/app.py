@@ -13,13 +13,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from shoal.errors import Conflict, Invalid, Unavailable
-from shoal.service.artifacts import retention
+from shoal.service.artifacts import measuring, retention, uploads
 from shoal.service.cluster import checked_policy
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
+from shoal.service.deletion import age_rule, purging
 from shoal.service.history import expiry
 from shoal.service.identity import auth
 from shoal.service.periodic import PeriodicTask
@@ -81,9 +82,9 @@ class Service(Context, AbstractContextManager["Service"]):
 
         self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
-        self._more_to_expire = threading.Event()
+        self._more_to_clean, self._more_to_expire = threading.Event(), threading.Event()
         self._cleaning = [
-            PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
+            PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S, self._more_to_clean),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
         ]
 
@@ -162,12 +163,18 @@ class Service(Context, AbstractContextManager["Service"]):
             self.lease.renew()
 
     def _clean_up(self) -> None:
+        """These share a thread, since two of them must not work on one job's files at once."""
         if self.lease.epoch is not None:
             retention.clean_up(self)
+            grace_s = self.settings.upload_grace_s
+            if purging.purge(self) | measuring.measure(self) | uploads.sweep(self, grace_s):
+                self._more_to_clean.set()
 
     def _expire(self) -> None:
         days = self.settings.history_days
         if days and self.lease.epoch is not None and expiry.expire(self, days):
+            self._more_to_expire.set()
+        if self.lease.epoch is not None and age_rule.apply(self):
             self._more_to_expire.set()
 
 

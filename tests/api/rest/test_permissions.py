@@ -19,6 +19,7 @@ from shoal.service.db import tables
 from shoal.service.identity import auth, sign_ins, tokens
 from shoal.upload import archive
 from tests.support.cluster import ADMIN, settle, submit
+from tests.support.leftovers import cancelled_job_and_search
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
@@ -69,6 +70,16 @@ RULES = {
     "GET /v1/searches/{search_id}/trials.csv": Rule(VIEWER),
     "GET /v1/tenants/{name}": Rule(VIEWER),
     "GET /v1/tenants/{name}/usage": Rule(VIEWER),
+    "GET /v1/tenants/{name}/storage": Rule(VIEWER),
+    "GET /v1/storage": Rule(OUTSIDER),
+    "GET /ui/storage": Rule(OUTSIDER),
+    # These are sent for a job and a search that are over. Their owner, who is not the caller, could too.
+    "GET /ui/jobs/{job_id}/delete": Rule(ADMIN_HERE),
+    "GET /ui/searches/{search_id}/delete": Rule(ADMIN_HERE),
+    "POST /ui/jobs/{job_id}/delete": Rule(ADMIN_HERE),
+    "POST /ui/searches/{search_id}/delete": Rule(ADMIN_HERE),
+    "DELETE /v1/jobs/{job_id}": Rule(ADMIN_HERE),
+    "DELETE /v1/searches/{search_id}": Rule(ADMIN_HERE),
     "GET /v1/tenants/{name}/members": Rule(VIEWER),
     "GET /v1/tenants/{name}/secrets": Rule(VIEWER),
     "GET /v1/jobs/{job_id}/metrics.csv": Rule(VIEWER),
@@ -174,6 +185,7 @@ def things(service):
     """Something of every kind in the tenant, by the name that it has in a route."""
     add_tenants(service, TENANT)
     add_user(service, "hidden-user", **{TENANT: "viewer"})
+    over = {part: cancelled_job_and_search(service, SPEC) for part in ("/ui", "/v1")}
     job_id, coordinator = start_job(service, **SPEC)
     coordinator.say("hidden-line")
     coordinator.report(1, loss=1)
@@ -192,6 +204,7 @@ def things(service):
         session.execute(update(tables.Node).filter_by(id="node-0").values(avoided))
     token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
+    ids |= over
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
     return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
 
@@ -218,6 +231,8 @@ def signed_in(app, service, who):
 def send(client, route, things, folder):
     method, path = route.split()
     rule, name = RULES[route], TENANT if "/tenants/" in path else CHECKPOINT
+    if re.fullmatch(r"DELETE /v1/\w+/{(job|search)_id}|.*/delete", route):
+        things = things | things[path[:3]]
     if "/files/" in path:
         things = things | {"path": things["file"]}
     address = f"{path}?{rule.query}".format(**things, name=name)
