@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sqlalchemy import delete, select, update
@@ -24,7 +24,7 @@ from shoal.storage.checkpoints import (
 )
 from shoal.storage.frozen import FrozenStore
 
-_RETRY_S = 10
+RETRY_S = 10
 _log = logging.getLogger(__name__)
 
 
@@ -78,15 +78,26 @@ def clean_up(context: Context) -> None:
     with context.database.read() as session:
         query = select(tables.Job).filter_by(deleted_at=None)
         due = session.scalars(query.where(tables.Job.clean_up_at <= time.time())).all()
+
+    def clean_up_one(job: tables.Job) -> float | None:
+        _clean_up_job(context, job.id, job.tenant)
+        return _clean_up_copies(context, job) if job.state.final else None
+
+    work_through(context, due, clean_up_one)
+
+
+def work_through(
+    context: Context, due: Sequence[tables.Job], work: Callable[[tables.Job], float | None]
+) -> None:
+    """Calls `work` for each job whose `clean_up_at` has come. It returns when the job is due again."""
     for job in due:
         try:
-            _clean_up_job(context, job.id, job.tenant)
-            again_at = _clean_up_copies(context, job) if job.state.final else None
+            again_at = work(job)
         except Unavailable:
             raise
         except Exception as error:  # One job's trouble must not hold up the others'.
             _log.warning("The files of job %s cannot be cleaned up yet: %s", job.id, error)
-            again_at = time.time() + _RETRY_S
+            again_at = time.time() + RETRY_S
         with context.lease.write() as session:
             # If it has come due again meanwhile, it stays due.
             unchanged = update(tables.Job).filter_by(id=job.id, clean_up_at=job.clean_up_at)

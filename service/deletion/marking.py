@@ -32,6 +32,7 @@ class Preview:
     size_bytes: int
     """Of checkpoints, outputs and logs, without what models keep."""
     pinned: int
+    """How many pinned checkpoints would go."""
     models: Sequence[str]
 
 
@@ -57,11 +58,12 @@ def preview(context: Context, caller: Caller, table: type[tables.Submitted], row
         _check_needs(session, row)
         stored, ids = storage_use.of_jobs(session, _jobs_of(row)), select(_job.id).where(_jobs_of(row))
         models = select(tables.Model).where(tables.Model.job_id.in_(ids), ~tables.Model.removed)
+        pinned = select(func.count()).where(_checkpoint.pinned, _checkpoint.holds == 0)
         return Preview(
             name=row.name,
             jobs=len(stored),
             size_bytes=sum(job.total_bytes - job.model_bytes for job in stored),
-            pinned=count_pinned(session, row),
+            pinned=session.scalars(pinned.where(_checkpoint.job_id.in_(ids))).one(),
             models=[model.reference for model in session.scalars(models.order_by(tables.Model.id))],
         )
 
@@ -69,11 +71,6 @@ def preview(context: Context, caller: Caller, table: type[tables.Submitted], row
 def lock_jobs(session: Session, row: tables.Submitted) -> Sequence[str]:
     """Waits for whoever is submitting work that needs the row's jobs, or pinning. Returns their ids."""
     return session.scalars(select(_job.id).where(_jobs_of(row)).order_by(_job.number).with_for_update()).all()
-
-
-def count_pinned(session: Session, row: tables.Submitted) -> int:
-    pinned = select(func.count()).select_from(_checkpoint).join(_job).where(_jobs_of(row), _checkpoint.pinned)
-    return session.scalars(pinned).one()
 
 
 def mark(session: Session, caller: Caller, row: tables.Submitted, detail: str) -> None:

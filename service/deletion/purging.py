@@ -5,14 +5,12 @@ hidden, for as long as a model or another job holds something of the job. Whoeve
 job's `clean_up_at`, which brings it here again.
 """
 
-import logging
 import time
 from collections.abc import Collection
 
 from sqlalchemy import Column, delete, select, update
 from sqlalchemy.orm import Session
 
-from shoal.errors import Unavailable
 from shoal.service.artifacts import measuring, retention, uploads
 from shoal.service.artifacts.output_copies import OutputCopies
 from shoal.service.context import Context
@@ -28,9 +26,7 @@ from shoal.storage.stores import Storage, job_prefix, output_prefix
 _AT_A_TIME = 20
 _ROWS = 5000
 """The most rows to delete in one transaction, which on SQLite holds up every other writer."""
-_RETRY_S = 10.0
 _WAIT_S = 1.0
-_log = logging.getLogger(__name__)
 
 _job, _search, _checkpoint = tables.Job, tables.Search, tables.Checkpoint
 
@@ -43,18 +39,8 @@ def purge(context: Context) -> bool:
         tenants = {job.tenant for job in jobs}
         # A submit locks only the parents that are over, so one that has just ended can slip past a deletion.
         needed = {job_id for tenant in tenants for job_id in needs.in_tenant(session, tenant)}
-    for job in jobs:
-        try:
-            again_at = time.time() + _RETRY_S if job.id in needed else _purge_job(context, job)
-        except Unavailable:
-            raise
-        except Exception as error:  # One job's trouble must not hold up the others'.
-            _log.warning("Deleted job %s cannot be purged yet: %s", job.id, error)
-            again_at = time.time() + _RETRY_S
-        with context.lease.write() as session:
-            # If it has come due again meanwhile, it stays due.
-            unchanged = update(_job).filter_by(id=job.id, clean_up_at=job.clean_up_at)
-            session.execute(unchanged.values(clean_up_at=again_at))
+    later = time.time() + retention.RETRY_S
+    retention.work_through(context, jobs, lambda job: later if job.id in needed else _purge_job(context, job))
     return _purge_searches(context) or bool(jobs)
 
 

@@ -114,7 +114,7 @@ def _hour_of(at: float) -> int:
 
 def _chosen(owner: str | None, since: datetime | None, until: datetime | None) -> list[ColumnElement[bool]]:
     return [
-        *([] if owner is None else [owner == _OWNER]),
+        *([] if owner is None else [_OWNER.in_([owner])]),
         *([_used.hour_at >= _seconds(since)] if since else []),
         *([_used.hour_at < _seconds(until)] if until else []),
     ]

@@ -10,6 +10,7 @@ def test_a_job_is_deleted_from_the_page_of_storage_after_a_warning(service, page
     job, (running, _) = finished_job(service, name="<b>old</b>"), start_job(service)
     fill(service, running)
     files.pin(service, ADMIN, job, CHECKPOINT, True)
+    assert "1 pinned checkpoint." in pages.get(f"/jobs/{job}/delete").text
     registry.register(service, ADMIN, NewModel(name="net", job=job))
     clean_up(service)
     listed = pages.get("/storage").text
@@ -17,8 +18,9 @@ def test_a_job_is_deleted_from_the_page_of_storage_after_a_warning(service, page
     assert pages.get(f"/jobs/{running}/delete").status_code == 409
 
     asking = pages.get(f"/jobs/{job}/delete").text
-    for said in ("&lt;b&gt;old", "up to 177 B", "1 pinned checkpoint.", "default/net:1"):
+    for said in ("&lt;b&gt;old", "up to 177 B", "default/net:1"):
         assert said in asking
+    assert "pinned" not in asking, "the model keeps it"
     assert pages.get(f"/jobs/{job}").status_code == 200
     assert job not in pages.post(f"/jobs/{job}/delete").raise_for_status().text
     assert job not in pages.get("/storage").text

@@ -10,7 +10,7 @@ from sqlalchemy import event, update
 
 from shoal.errors import NotFound
 from shoal.model_wire import NewModel
-from shoal.service.artifacts import files, model_files, output_copies, registry
+from shoal.service.artifacts import files, model_files, output_copies, registry, retention
 from shoal.service.db import tables
 from shoal.service.deletion import purging
 from shoal.service.jobs import jobs
@@ -237,7 +237,7 @@ def test_a_job_whose_files_cannot_be_deleted_holds_up_no_other(service, monkeypa
     with mock.patch.object(service.storage, "delete", refuse):
         clean_up(service)
     assert contents(service)["jobs"] == 1
-    with mock.patch("time.time", return_value=purging.time.time() + purging._RETRY_S):
+    with mock.patch("time.time", return_value=purging.time.time() + retention.RETRY_S):
         purging.purge(service)
     assert (contents(service)["jobs"], contents(service)["files"]) == (0, [])
 
