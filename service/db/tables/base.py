@@ -2,13 +2,19 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import BigInteger, Double, MetaData
+from sqlalchemy import BigInteger, Double, Index, MetaData, text
 from sqlalchemy.orm import DeclarativeBase
 
 from shoal.service.db.columns import SafeText
 
 # Without this, SQLite gives the id of a deleted row to the next one.
 NEW_IDS = {"sqlite_autoincrement": True}
+
+
+def index_unless_null(column: str) -> Index:
+    """For a column that is nearly always null. SQLite would take a whole index to be good for `IS NULL`."""
+    is_set = text(f"{column} IS NOT NULL")
+    return Index(None, column, sqlite_where=is_set, postgresql_where=is_set)
 
 
 class Base(DeclarativeBase):

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from shoal import wire
 from shoal.service.db import stored
 from shoal.service.db.columns import Json, SafeText, Serial, VersionedJson
-from shoal.service.db.tables.base import NEW_IDS, Base
+from shoal.service.db.tables.base import NEW_IDS, Base, index_unless_null
 from shoal.service.db.tables.cluster import Tenant
 from shoal.spec import JobSpec
 
@@ -35,7 +35,7 @@ class Submitted(Base):
     reason: Mapped[str]
     finished_at: Mapped[float | None]
     worker_s: Mapped[float] = mapped_column(default=0)
-    deleted_at: Mapped[float | None] = mapped_column(index=True)
+    deleted_at: Mapped[float | None]
     """Once this is set, no list or route may show it. The row goes when nothing of it is left."""
 
     @classmethod
@@ -58,6 +58,8 @@ class Job(Submitted):
         Index(None, "name", "number"),
         Index(None, "history_expired", "finished_at"),
         Index(None, "fingerprint", "started_at"),
+        index_unless_null("deleted_at"),
+        index_unless_null("measure_at"),
         NEW_IDS,
     )
     fingerprint: Mapped[str]
@@ -89,7 +91,7 @@ class Job(Submitted):
     start_released: Mapped[bool] = mapped_column(default=False, server_default=false())
     """It is deleted, and has let go of the checkpoint that it started from."""
     output_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
-    measure_at: Mapped[float | None] = mapped_column(default=null(), server_default="0", index=True)
+    measure_at: Mapped[float | None] = mapped_column(default=null(), server_default="0")
     """When `output_bytes` is next due to be measured. That is at once where release 0.1.0 wrote the row."""
 
     # How much of its history is stored.

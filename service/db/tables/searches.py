@@ -6,13 +6,18 @@ from sqlalchemy.orm import Mapped, mapped_column
 from shoal.search_spec import SearchSpec, Settings
 from shoal.service.db import stored
 from shoal.service.db.columns import Json, VersionedJson
-from shoal.service.db.tables.base import NEW_IDS, Base
+from shoal.service.db.tables.base import NEW_IDS, Base, index_unless_null
 from shoal.service.db.tables.jobs import Job, Submitted
 
 
 class Search(Submitted):
     __tablename__ = "searches"
-    __table_args__ = (UniqueConstraint("tenant", "idempotency_key"), Index(None, "state", "number"), NEW_IDS)
+    __table_args__ = (
+        UniqueConstraint("tenant", "idempotency_key"),
+        Index(None, "state", "number"),
+        index_unless_null("deleted_at"),
+        NEW_IDS,
+    )
 
     # What the user wants.
     spec: Mapped[SearchSpec] = mapped_column(VersionedJson(SearchSpec, version=1, marked=False))

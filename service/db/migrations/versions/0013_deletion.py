@@ -12,13 +12,13 @@ _REFER_TO_MODELS = ("model_metrics", "model_shares")
 def upgrade() -> None:
     for table in ("jobs", "searches"):
         op.add_column(table, sa.Column("deleted_at", sa.Double()))
-        op.create_index(f"ix_{table}_deleted_at", table, ["deleted_at"])
+        _index_unless_null(table, "deleted_at")
     op.add_column(
         "jobs", sa.Column("start_released", sa.Boolean(), nullable=False, server_default=sa.false())
     )
     op.add_column("jobs", sa.Column("output_bytes", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("jobs", sa.Column("measure_at", sa.Double(), server_default="0"))
-    op.create_index("ix_jobs_measure_at", "jobs", ["measure_at"])
+    _index_unless_null("jobs", "measure_at")
 
     op.add_column("tenants", sa.Column("storage_quota_gb", sa.Double()))
     op.add_column("tenants", sa.Column("delete_after_days", sa.Double()))
@@ -36,6 +36,11 @@ def upgrade() -> None:
     of_job = "SELECT number, name, owner FROM jobs WHERE jobs.id = usage.job_id"
     op.execute(f"UPDATE usage SET (job_number, name, owner) = ({of_job})")
     _detach_models()
+
+
+def _index_unless_null(table: str, column: str) -> None:
+    is_set = sa.text(f"{column} IS NOT NULL")
+    op.create_index(f"ix_{table}_{column}", table, [column], sqlite_where=is_set, postgresql_where=is_set)
 
 
 def _detach_models() -> None:
