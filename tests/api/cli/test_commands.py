@@ -227,7 +227,7 @@ def test_usage_is_exported_as_csv_that_a_spreadsheet_does_not_run(shoal, service
     skip_ahead(service, 1800)
     settle(service)
     header, row = csv.reader(io.StringIO(shoal("usage", "--csv").out.removeprefix("\ufeff")))
-    assert header == ["tenant", "job", "name", "worker_hours", "gpu_hours", "cost"]
+    assert header == ["tenant", "job", "name", "worker_hours", "gpu_hours", "cost", "owner"]
     assert row[:3] == ["default", job_id, '\'=HYPERLINK("x"),\n魚']
     assert float(row[3]) == pytest.approx(0.5, abs=0.01)
     assert job_id not in shoal("usage", "default", "--csv", "--until", "2001-01-01").out

@@ -107,7 +107,7 @@ def test_best_weights_alone_neither_push_out_a_whole_checkpoint_nor_count_as_the
 
 
 def test_clean_up_outlasts_a_storage_outage(service, monkeypatch):
-    monkeypatch.setattr(retention, "_RETRY_S", 0)
+    monkeypatch.setattr(retention, "RETRY_S", 0)
     saver = Saver(service, keep=1)
     saver.save(1)
     saver.save(2)
