@@ -22,6 +22,7 @@ from shoal.api.rest.routes import (
     models,
     probes,
     searches,
+    storage,
     tenants,
     usage,
     webhooks,
@@ -31,7 +32,7 @@ from shoal.api.web import app as web
 from shoal.service.app import Service
 from shoal.wire import Problem
 
-_RESOURCES = (jobs, files, inside, searches, models, tenants, usage, cluster, access, webhooks)
+_RESOURCES = (jobs, files, inside, searches, models, tenants, usage, storage, cluster, access, webhooks)
 _SCHEMAS = "#/components/schemas/"
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 

@@ -22,6 +22,7 @@ from shoal.api.cli.remote import (
     naming,
     searches,
     secrets,
+    storage,
     submitting,
     webhooks,
 )
@@ -81,6 +82,8 @@ for command in (
     naming.label,
     jobs.download,
     jobs.pin,
+    storage.delete,
+    storage.storage,
     admin.usage,
     access.whoami,
     access.audit,
@@ -94,6 +97,7 @@ for command in (
     }
     app.command(context_settings=parsing)(command)
 app.command("exec")(inside.execute)
+searches.app.command("delete")(storage.delete_searches)
 app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")

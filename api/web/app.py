@@ -20,6 +20,7 @@ from shoal.api.web.pages import (
     naming,
     searches,
     sign_in,
+    storage,
     submit,
     tenants,
     tokens,
@@ -32,6 +33,7 @@ from shoal.errors import ShoalError, Unauthorized
 # `job` and `searches` come last, because their routes for actions would match those of other pages.
 _PAGES = (
     sign_in,
+    storage,
     jobs,
     compare,
     models,

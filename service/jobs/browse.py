@@ -68,6 +68,8 @@ def browse(
     """
     job = tables.Job
     matches = [caller.sees(job.tenant), _found_by(text)]
+    # Unlike `deleted_at IS NULL`, this lets the counts be read from an index alone.
+    matches.append(job.number.not_in(select(job.number).where(job.deleted_at > 0).correlate(None)))
     if tenant is not None:
         matches.append(job.tenant == tenant)
     if owner is not None:
