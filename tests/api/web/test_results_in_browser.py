@@ -14,6 +14,8 @@ from playwright.sync_api import expect
 from shoal.api.web.pages.sign_in import link
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
+from shoal.service.db import tables
+from shoal.service.deletion import marking
 from shoal.service.jobs import jobs
 from shoal.service.searches import searches
 from shoal.upload import archive
@@ -276,6 +278,18 @@ def test_lists_lead_back_as_well_as_on(page, site, service, monkeypatch):
         for step, first in [("Next", 2), ("Next", 0), ("Previous", 2), ("Next", 0), ("First", 4)]:
             page.get_by_role("link", name=step, exact=True).click()
             expect(page.locator(".named > a").first).to_contain_text(f"paged-{first}")
+
+
+def test_a_model_says_that_its_job_is_deleted_and_does_not_link_to_it(page, site, service):
+    model = register_weights(service, "orphan", {"loss": 0.5})
+    marking.delete(service, ADMIN, tables.Job, model.job)
+    for path in ("/models?name=orphan", "/models/orphan"):
+        page.goto(site + path)
+        expect(page.locator("main")).to_contain_text(f"{model.job} has been deleted")
+        expect(page.locator(f"[href*='{model.job}'], [value='{model.job}']")).to_have_count(0)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the weights").click()
+    assert download.value.path().read_bytes() == b"weights"
 
 
 def test_nine_settings_fit_and_numbers_ascend(page, site, search_id):
