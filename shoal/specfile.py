@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -100,6 +101,19 @@ def revised(spec: JobSpec, settings: Mapping[str, JsonValue | Document]) -> JobS
         overrides.put(data, path, value.data)
         spellings |= _moved(value.spellings, (), path)
     return spec_in(Document(parse(json.dumps(data).encode(), "json").data, spellings))
+
+
+def parsed_settings(settings: Iterable[str] | None) -> dict[str, Document]:
+    """The values of `--set`, by field. Each is read as YAML, just as it would be in a file."""
+    given: dict[str, Document] = {}
+    for setting in settings or ():
+        name, has_value, value = setting.partition("=")
+        if not has_value:
+            raise Invalid(f"--set takes FIELD=VALUE, such as params.lr=0.1, not {setting!r}")
+        read = parse(os.fsencode(value), what=f"the value of {name}") if value else Document("")
+        given.pop(name.strip(), None)  # Settings apply in order, so one that is repeated moves to the end.
+        given[name.strip()] = Document(read.data, read.spellings | {(): value.strip()})
+    return given
 
 
 def json_schema() -> dict[str, Any]:

@@ -113,7 +113,7 @@ def seed_what_is_unseeded() -> None:
     """Makes a job's workers agree on what a script draws before its loop, such as a `random_split`."""
     if (settings := read_worker_settings()) is None:
         return
-    seed = _hashed(settings.job_id)
+    seed = _hashed(settings.first_job or settings.job_id)
     if torch.initial_seed() < 2**32:  # The script has seeded torch. A seed from the system has 64 bits.
         return
     torch.manual_seed(seed)

@@ -122,6 +122,7 @@ def _fields(job: Job) -> dict[str, object]:
         "name": job.name,
         "tenant": job.tenant,
         "owner": job.owner,
+        "continues": job.continues,
         "runs": job.spec.command or f"recipe {job.spec.recipe}",
         "labels": ", ".join(f"{name}={value}" for name, value in job.spec.labels.items()),
         "after": ", ".join(job.spec.after),

@@ -82,9 +82,7 @@ class ActiveRows:
         return job.id in self.attempts and self.attempts[job.id].concluding
 
     def may_grow(self, job: tables.Job) -> bool:
-        held_back = (
-            job.retry_at > self.now or job.id in self._not_to_grow or job.awaits_parents or job.out_of_time
-        )
+        held_back = job.retry_at > self.now or job.id in self._not_to_grow or job.is_held or job.out_of_time
         return job.wanted == "run" and not held_back and not self.is_concluding(job)
 
     def has_failed(self, row: tables.Submitted) -> bool:

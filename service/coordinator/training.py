@@ -80,7 +80,7 @@ class TrainingController:
         self.phase = Phase.BOUNDARY
         self.rounds = SiteRounds(sync) if spec.federated else Rounds(sync)
         self.state = TrainingState(budget, m.Restored(), spec.stop, outbox, self.rounds.late)
-        self.position_known = settings.attempt == 1
+        self.position_known = settings.attempt == 1 and not settings.newest_checkpoint
         """A later attempt does not know how far the job had come until a block has looked at storage."""
         self.failure: str | None = None
         self.stints = Stints(self.rounds, outbox.clock)
@@ -136,6 +136,8 @@ class TrainingController:
                 self._evaluations.ask(who, message)
             case m.Scored():
                 self._evaluations.note_scores(who, message)
+            case m.Restored(refusal=str(refusal)):
+                self.failure = self.failure or refusal
             case m.Restored() if self.phase is Phase.RESTORING:
                 self._restored(block, message)
             case m.Listening():
@@ -284,11 +286,13 @@ class TrainingController:
         # What a departure has cost shows in the round that follows it.
         stint = in_stint and plan.steps == 1 and not (self.check or self._departed)
         steps = self.pacing.steps_alike(ledger, self.stints.most_steps(ledger)) if stint else plan.steps
+        had_more = ledger.has_more
         self._scouted = not self._scouting.ready(
             ledger, steps, plan.batch_size, self.rounds.present, self.rounds.membership
         )
         self.failure = self.failure or ledger.failure
-        if not self._scouted:
+        # An epoch that a larger budget has opened again may turn out to have no samples left.
+        if not self._scouted and (ledger.has_more or not had_more):
             self.phase = Phase.ROUNDS
             if notice := self.rounds.choose_transport(plan):
                 self.events.add("warning", notice)
@@ -379,6 +383,8 @@ class TrainingController:
             name, undone = restored.checkpoint, max(0, before.samples - self.state.ledger.samples)
             source = f"checkpoint {name}" if name else "the start, having no checkpoint"
             self.events.add("restored", f"Block {block.name} resumed from {source}", waited_s, undone)
+            for change in restored.changes:
+                self.events.once("continued", change)
         else:
             self.events.add("started", f"Block {block.name} is ready with {counted(block.size, 'worker')}")
             for warning in spec_warnings.at_start(self._spec, before.budget):

@@ -21,6 +21,11 @@ def waiting_reason(awaited: Sequence[str]) -> str:
     return f"Waiting for {jobs} {', '.join(awaited[:_MOST_NAMED])}{more} to succeed."
 
 
+def copying_reason(parent_id: str | None) -> str:
+    """The reason of a queued job that does not yet have the state of the job that it continues."""
+    return f"Copying the state of job {parent_id}."
+
+
 def set_state(session: Session, job: tables.Job, state: JobState, reason: str, now: float) -> None:
     """Gives a locked job its state and reason, and records a change of state as an event."""
     if job.state.final:
@@ -47,6 +52,7 @@ def set_wanted(session: Session, job: tables.Job, wanted: tables.Wanted, message
     add_event(session, job, "requested", message, now)
     if job.state == JobState.PAUSED and wanted == "run":
         reason = waiting_reason(job.spec.parents if job.awaits_parents else [])
+        reason = copying_reason(job.continues) if job.awaits_inheritance else reason
         set_state(session, job, JobState.QUEUED, reason, now)
 
 

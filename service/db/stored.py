@@ -122,6 +122,18 @@ class TrainingStatus:
         return replace(idle, earlier_time_s=self.time_s, earlier_sent_bytes=self.sent_bytes, inherited=True)
 
 
+@dataclass(frozen=True)
+class Inheritance:
+    """What a job has from the one that it continues."""
+
+    first_job: str
+    """The job with which the line began."""
+    last_point: int = 0
+    """The id of the last of the parent's metric points that has been copied, or passed over."""
+    complete: bool = False
+    """Whether it has its own copy of the parent's checkpoints, outputs and curves."""
+
+
 class TrialResult(NamedTuple):
     """A trial's value on entering another grace period. It is stored as an array, since there are many."""
 

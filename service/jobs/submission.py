@@ -12,11 +12,11 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import Role
 from shoal.errors import Conflict, ShoalError, Unavailable
 from shoal.service.context import Context
-from shoal.service.db import tables
+from shoal.service.db import stored, tables
 from shoal.service.db.database import insert_many, retry_if_raced
-from shoal.service.db.job_state import waiting_reason
+from shoal.service.db.job_state import copying_reason, waiting_reason
 from shoal.service.identity import audit
-from shoal.service.identity.auth import Caller, sha256
+from shoal.service.identity.auth import Caller, find_job, sha256
 from shoal.service.jobs import admission, chains, earlier_runs, priorities, spec_warnings, starting_weights
 from shoal.spec import JobSpec
 from shoal.wire import JobState
@@ -25,6 +25,8 @@ _WITH_IDS = select(tables.Job).where(tables.Job.id.in_(bindparam("ids")))
 _WITH_KEYS = select(*tables.Job.__table__.c["tenant", "idempotency_key", "id", "request_sha256"]).where(
     tables.Job.tenant.in_(bindparam("tenants")), tables.Job.idempotency_key.in_(bindparam("keys"))
 )
+_NEVER = 1e11
+"""A replica of release 0.1.0 would start a continued job without its state. It does wait for `retry_at`."""
 _ByKey = dict[tuple[str, str | None], tuple[str, str]]
 """The id of a job and the digest of its request, by its tenant and idempotency key."""
 
@@ -34,6 +36,12 @@ class JobRequest:
     caller: Caller
     spec: JobSpec
     key: str | None
+    continues: str | None = None
+
+    @property
+    def digest(self) -> str:
+        digest = request_digest(self.spec)
+        return sha256(f"{digest} continues {self.continues}") if self.continues else digest
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class _NewJob:
     digest: str = ""
     awaited: Sequence[str] = ()
     """Those of its parents that have yet to succeed."""
+    continues: tables.Job | None = None
     id: str = field(default_factory=lambda: f"j{secrets.token_hex(5)}")
 
     @property
@@ -123,7 +132,7 @@ def _find_repeated(request: JobRequest, known: _ByKey) -> str | None:
     if not (request.key and place in known and request.caller.has(Role.MEMBER, request.spec.tenant)):
         return None
     job_id, digest = known[place]
-    if digest != request_digest(request.spec):
+    if digest != request.digest:
         raise Conflict(f"This idempotency key was used for job {job_id}, with another spec.")
     return job_id
 
@@ -135,10 +144,26 @@ def _admit(
     priorities.check_new(session, request.caller, spec.tenant, spec.priority)
     awaited = chains.check(session, spec, empty)
     checker.reserve_queue_place(tables.Job, spec.tenant, most_queued)
-    spec = starting_weights.resolve(session, spec, waits=bool(awaited))
-    return _NewJob(
-        spec, request.caller.name, request.caller.name, request.key, request_digest(request.spec), awaited
+    # The lock keeps the parent from being deleted before the job that needs it is on record.
+    parent = (
+        find_job(session, request.caller, request.continues, to_change=True) if request.continues else None
     )
+    spec = starting_weights.resolve(session, spec, waits=bool(awaited))
+    job = _NewJob(
+        spec, request.caller.name, request.caller.name, request.key, request.digest, awaited, parent
+    )
+    if parent:
+        audit.record(session, request.caller, "job.continue", parent.tenant, parent.id, f"As job {job.id}.")
+    return job
+
+
+def _from_parent(parent: tables.Job | None) -> dict[str, object]:
+    """The columns of a job that continues another. Its global batch follows from `first_workers`."""
+    if parent is None:
+        return {"continues": None, "inheritance": None, "first_workers": None, "retry_at": 0}
+    inheritance = stored.Inheritance(parent.inheritance.first_job if parent.inheritance else parent.id)
+    own = {"continues": parent.id, "inheritance": inheritance, "reason": copying_reason(parent.id)}
+    return own | {"first_workers": parent.first_workers, "retry_at": _NEVER}
 
 
 def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
@@ -151,6 +176,7 @@ def _enqueue(session: Session, jobs: list[_NewJob], now: float) -> None:
         | {"idempotency_key": job.key, "request_sha256": job.digest, "fingerprint": programs[job.id]}
         | {"owner": job.owner, "earlier_run_s": run_s[job.id]}
         | {"reason": waiting_reason(job.awaited), "ready_at": None if job.awaited else now}
+        | _from_parent(job.continues)
         for job in jobs
     ]
     insert_many(session, tables.Job, rows)

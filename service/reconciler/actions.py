@@ -75,6 +75,7 @@ def _calls_for_job(
                 search_id=search_id,
                 unpassed_params=placeholders.unpassed(job.spec) if search_id else [],
                 first_workers=job.first_workers,
+                first_job=job.inheritance.first_job if job.inheritance else None,
                 site=rows.nodes[block.nodes[0]].offer.labels[SITE_LABEL] if job.spec.federated else None,
             )
             calls[f"assign {assignment.name}"] = partial(runtime.assign, block.name, work)

@@ -3,6 +3,7 @@
 import re
 
 from shoal.protocol.divergence import DIVERGED
+from shoal.protocol.worker_settings import CANNOT_CONTINUE
 from shoal.service.coordinator.plain_script.monitor import HUNG
 from shoal.service.coordinator.supervision import INPUT_UNUSABLE, INSTALL_FAILED
 
@@ -25,6 +26,8 @@ def diagnose(error: str, retries: int) -> tuple[str, int]:
     if lines[-1].startswith(INPUT_UNUSABLE):
         return lines[-1][:300], 0
     if error.startswith(DIVERGED):  # The same seeds would lead to the same place.
+        return error, 0
+    if error.startswith(CANNOT_CONTINUE):
         return error, 0
     if error.startswith(HUNG):
         return error, retries

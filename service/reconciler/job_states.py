@@ -12,7 +12,7 @@ _SILENT = "Its coordinator does not answer. If it is only cut off, training goes
 
 
 def update_job_states(rows: ActiveRows, polls: PollResults, mismatch: Mismatch | None) -> None:
-    jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED and not job.awaits_parents]
+    jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED and not job.is_held]
     rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls, mismatch))
 
 

@@ -76,6 +76,8 @@ class Assignment:
     """A trial's parameters that no placeholder passes to its script."""
     first_workers: int | None = None
     """The job's `workers.min` at its first start. By default, the spec's."""
+    first_job: str | None = field(default=None, kw_only=True)
+    """If the job continues others, the first of them."""
     site: str | None = None
     """In a federated job, the site of the block's node."""
 

@@ -43,18 +43,23 @@ class Connection:
     def _submit(
         self, kind: type[Reply], resource: str, spec: JobSpec, folder: str | Path | None, key: str | None
     ) -> Reply:
-        key = key or uuid.uuid4().hex
-        if not (key.isascii() and key.isprintable()):
-            raise Invalid("an idempotency key is printable ASCII")
+        headers = idempotency_header(key)
         if folder is not None:
             tenant = spec.tenant if "tenant" in spec.model_fields_set else None
             spec = spec.model_copy(update={"code": self.upload(folder, tenant).digest})
-        headers = {"Idempotency-Key": key.strip()}
         return self._patiently(lambda: self._api.send(kind, "POST", route(resource), spec, headers))
 
     def _patiently(self, call: Callable[[], Result], *, has_answered: bool = False) -> Result:
         """Repeats a call while the server is away. The call must be safe to repeat."""
         return retry(call, Unavailable, self._patience_s, has_answered)
+
+
+def idempotency_header(key: str | None) -> dict[str, str]:
+    """Without a key of the caller's it has a new one, which still makes a retry safe."""
+    key = key or uuid.uuid4().hex
+    if not (key.isascii() and key.isprintable()):
+        raise Invalid("an idempotency key is printable ASCII")
+    return {"Idempotency-Key": key.strip()}
 
 
 def pack(folder: str | Path, target: IO[bytes]) -> None:

@@ -124,6 +124,10 @@ class Restored:
     """Why each newer checkpoint was passed over."""
     damaged: list[str] = field(default_factory=list)
     """The names of the checkpoints that failed their checksums."""
+    changes: list[str] = field(default_factory=list)
+    """In a job that continues another: the script's new settings, which have replaced the checkpoint's."""
+    refusal: str | None = None
+    """Why such a job cannot go on from the other's checkpoint. The block then holds no state."""
 
 
 @dataclass(frozen=True)

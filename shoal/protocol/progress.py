@@ -87,6 +87,16 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class UnfinishedEpoch:
+    """Where a stream stood in the epoch that the budget ended. The fields are those of the classes below."""
+
+    unopened: int
+    open: list[Span]
+    queued: int
+    start: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class StreamProgress:
     """How far a stream of shards or of batches has been read. Both are called its segments."""
 
@@ -101,6 +111,8 @@ class StreamProgress:
     """The samples in those shards of the first pass that have been read to their ends."""
     left_batches_out: bool = False
     done: bool = False
+    unfinished: UnfinishedEpoch | None = None
+    """Set once it is done, if a larger budget might go on within the last epoch."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,9 @@ EXIT_CUT_OFF = 75
 GPU_UNUSABLE = "This worker cannot use its GPU"
 """How the error of a worker begins that was given a GPU which does not work."""
 
+CANNOT_CONTINUE = "It cannot go on from the earlier job's checkpoint"
+"""How the error of a job begins whose script does not fit the state that it has inherited."""
+
 
 class WorkerSettings(BaseModel):
     protocol: int = PROTOCOL
@@ -39,6 +42,8 @@ class WorkerSettings(BaseModel):
     hang_after_s: float
     start_from: tuple[str, str] | None = None
     """A job and its checkpoint, whose weights the model begins with."""
+    first_job: str | None = None
+    """If the job continues others, the first of them. Its id seeds what the script leaves unseeded."""
     tenant: str = "default"
     first_workers: int = 1
     """The job's `workers.min` at its first start, by which a framework's own batch is multiplied."""

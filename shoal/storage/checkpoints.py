@@ -62,6 +62,17 @@ class FrozenPart(BaseModel):
     """The checksum and the size of each tensor that is cut out of the weights' file, in order."""
 
 
+class Inherited(BaseModel):
+    """Marks the copy of a checkpoint with which a job continues an earlier one, and describes that job."""
+
+    job: str
+    batch_size: int
+    epoch_size: int
+    total_samples: int
+    finished: bool
+    """Whether it succeeded, so that there is nothing to do but to train more."""
+
+
 class Manifest(BaseModel):
     """What a checkpoint holds, and where in training it was taken."""
 
@@ -85,6 +96,7 @@ class Manifest(BaseModel):
 
     Should that exit be an error, or be cut short, the script has to come to the same decision again.
     """
+    inherited: Inherited | None = Field(None, exclude_if=lambda inherited: inherited is None)
 
     @property
     def sharded(self) -> bool:

@@ -12,9 +12,10 @@ from tests.support.polling import SECRET, Poller
 class ThreadedJob(Poller):
     """`script(job, block, rank)` is what each worker runs."""
 
-    def __init__(self, folder, script, attempt=1, storage=None, weights_from=None, **spec):
+    def __init__(self, folder, script, attempt=1, storage=None, weights_from=None, first_job=None, **spec):
         super().__init__(storage or folder / "storage", attempt, **spec)
         self._weights_from = weights_from
+        self._first_job = first_job
         self._folder = folder
         self._script = script
         self._local = threading.local()
@@ -64,6 +65,7 @@ class ThreadedJob(Poller):
                 block_dir=self._folder / block,
                 hang_after_s=self.spec.hang_after_s,
                 start_from=self._weights_from,
+                first_job=self._first_job,
                 tenant=self.spec.tenant,
                 first_workers=self.spec.workers.min,
             )

@@ -32,10 +32,14 @@ class Restoration:
             yield from self.copier.load(None)
             return
         try:
-            restored, tree = self.checkpointer.reader.restore(order, budget)
+            restored, tree = self.checkpointer.reader.restore(order, budget, has_resumed=bool(start))
         except CheckpointsUnreachable as error:
             if answers:
                 self.coordinator.send(m.NodeUnfit(str(error)))
+            return
+        if restored.refusal:
+            if answers:
+                self.coordinator.send(restored)
             return
         if start and tree is None:
             restored = replace(restored, progress=start)

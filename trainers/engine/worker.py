@@ -20,6 +20,7 @@ from shoal.trainers.engine.stint import StintTaker
 from shoal.trainers.engine.warm_up import WarmUp
 from shoal.trainers.engine.watchdog import Watchdog
 from shoal.trainers.state.checkpointing import Checkpointer
+from shoal.trainers.state.continuing.fitting import declare
 from shoal.trainers.state.worker_state import WorkerState
 from shoal.trainers.step import hand_set_rates
 from shoal.trainers.stopwatch import Stopwatch
@@ -79,6 +80,7 @@ class Worker:
         if self.checkpointer:
             self.state.register_schedules()
             self.state.capture()  # What cannot be saved fails the job now, not at its first checkpoint.
+            declare(self.state, self.budget)
         self.block.connect(self.coordinator.host)
         if self.checkpointer:
             self._copier.prepare(self.warm_up)

@@ -128,6 +128,7 @@ class Run:
             self._note_leader()
             if number:  # The stock loop has begun the first.
                 self._tell_callbacks("on_epoch_begin")
+            self._note_reopened_epoch()
             self._samples.set_epoch(self._epoch)
             self._train_epoch()
             self._note_leader()
@@ -140,6 +141,13 @@ class Run:
             self._trainer.args.save_total_limit = None  # Or the stock loop would now delete checkpoints.
         else:
             self.checkpoints.forget_lost_best()
+
+    def _note_reopened_epoch(self) -> None:
+        """A job may continue one that ended within this epoch, whose steps then still count as its own."""
+        state, args = self._trainer.state, self._trainer.args
+        if self._shared.steps_before_epoch == state.global_step and (state.epoch or 0) > self._epoch:
+            batches = ((state.epoch or 0) - self._epoch) * self._loop.batches_in_epoch
+            self._shared.steps_before_epoch -= round(batches / args.gradient_accumulation_steps)
 
     def _train_epoch(self) -> None:
         with closing(self.session.batches()) as batches:

@@ -77,8 +77,8 @@ class Fit:
             self._parts.start_training()
         self._training = True
         try:
-            for _ in self._session.epochs():
-                self._train_epoch()
+            for epoch in self._session.epochs():
+                self._train_epoch(epoch)
             self.files.follow_leadership()
             if not trainer.is_global_zero:
                 raise SystemExit(0)
@@ -93,7 +93,7 @@ class Fit:
 
     # An epoch.
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self, epoch: int) -> None:
         parts, session = self._parts, self._session
         # Not earlier: after a pause, ckpt_path="last" finds a file, but the job's own checkpoint replaces it.
         if self._trainer.global_step != session.global_step:
@@ -102,6 +102,9 @@ class Fit:
                 "data. Load only the weights, with load_from_checkpoint"
             )
         self.files.follow_leadership()
+        if epoch < parts.epochs_done:  # The job continues one that ended within this epoch.
+            parts.resume_at(epoch, parts.steps_in_epoch, parts.batches_begun)
+            self._resumed_at = self._trainer.global_step
         # A worker that joins within an epoch is given the job's counts again after these hooks.
         with self._watching_loader():
             parts.start_epoch(from_its_start=self._resumed_at != self._trainer.global_step)

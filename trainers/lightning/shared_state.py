@@ -67,6 +67,10 @@ class SharedState:
         self._parts.note_metrics(state["metrics"])
         trainer.should_stop = state["should_stop"]
 
+    def without_stop(self, state: dict[str, Any]) -> dict[str, Any]:
+        """For a job that continues one which a callback has stopped."""
+        return state | {"should_stop": False}
+
     def _can_hold(self, key: str, value: Any) -> bool:
         """Hooks often save an object that never changes, such as a tokenizer."""
         try:

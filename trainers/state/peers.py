@@ -17,7 +17,11 @@ class CheckpointsUnreachable(Exception):
     """This node cannot see checkpoints that exist. Starting afresh would lose the job's work."""
 
 
-_VERDICTS = (MissingFile, DamagedCheckpoint, NewerFormat, CheckpointsUnreachable, OSError)
+class ModelDiffers(RuntimeError):
+    """A checkpoint's tensors have other names or shapes than the model's."""
+
+
+_VERDICTS = (MissingFile, DamagedCheckpoint, NewerFormat, CheckpointsUnreachable, ModelDiffers, OSError)
 """The errors that callers tell apart. Any other becomes a `RuntimeError`."""
 
 

@@ -9,7 +9,7 @@ import safetensors.torch
 from shoal.protocol import messages as m
 from shoal.protocol.ledger import ledger_for
 from shoal.protocol.progress import Budget
-from shoal.protocol.worker_settings import WorkerSettings
+from shoal.protocol.worker_settings import CANNOT_CONTINUE, WorkerSettings
 from shoal.storage.checkpoints import (
     STATE,
     WEIGHTS,
@@ -22,9 +22,11 @@ from shoal.storage.checkpoints import (
 from shoal.storage.frozen import FrozenStore
 from shoal.storage.stores import Storage
 from shoal.trainers.coordinator_client import CoordinatorClient
+from shoal.trainers.state.continuing.findings import Findings
+from shoal.trainers.state.continuing.fitting import Fitting
 from shoal.trainers.state.encoding import Tree, from_bytes, with_frozen
 from shoal.trainers.state.frozen import FrozenCopies, ensure_stored
-from shoal.trainers.state.peers import Block, CheckpointsUnreachable, Peers
+from shoal.trainers.state.peers import Block, CheckpointsUnreachable, ModelDiffers, Peers
 from shoal.trainers.state.sharded.resharding import Resharder
 from shoal.trainers.state.worker_state import WorkerState
 
@@ -45,14 +47,21 @@ class CheckpointReader:
         self._peers = Peers(block, "restoring")
         self._resharder = Resharder(state, self._peers, settings.block_dir)
 
-    def restore(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
-        """Waits for an outage of storage to end, because starting afresh would lose the job's work."""
+    def restore(
+        self, order: m.Restore, budget: Budget, *, has_resumed: bool = False
+    ) -> tuple[m.Restored, Tree | None]:
+        """Waits for an outage of storage to end, because starting afresh would lose the job's work.
+
+        `has_resumed` says that the script has loaded a file of its own.
+        """
         while True:
             try:
                 restored, tree = (
-                    self._newest_intact(order, budget) if order.from_storage else (m.Restored(), None)
+                    self._newest_intact(order, budget, has_resumed)
+                    if order.from_storage
+                    else (m.Restored(), None)
                 )
-                if self._settings.start_from and tree is None:
+                if self._settings.start_from and tree is None and not restored.refusal:
                     self._start_from(*self._settings.start_from)
                 return restored, tree
             except OSError as error:
@@ -74,7 +83,9 @@ class CheckpointReader:
         if self._state.average:
             self._state.average.start_from_model()
 
-    def _newest_intact(self, order: m.Restore, budget: Budget) -> tuple[m.Restored, Tree | None]:
+    def _newest_intact(
+        self, order: m.Restore, budget: Budget, has_resumed: bool
+    ) -> tuple[m.Restored, Tree | None]:
         peers, store, restored = self._peers, self._store(self._settings.job_id), m.Restored()
         names = peers.each(partial(_visible_names, store, order.newest))[0]
         # A full disk must not bar the restore. Even unclaimed, an earlier attempt's checkpoints sort first.
@@ -98,20 +109,33 @@ class CheckpointReader:
                 restored.problems.append(f"Checkpoint {name} is damaged and was passed over: {error}")
                 restored.damaged.append(name)
                 continue
+            except ModelDiffers as error:
+                if not manifest.inherited:
+                    raise
+                return _refused([str(error)]), None
+            progress = manifest.progress
+            if manifest.inherited:
+                fitting = Fitting(self._state, budget, manifest, manifest.inherited, tree, has_resumed)
+                findings = Findings.merged(peers.each(fitting.run))
+                if findings.misfits:
+                    return _refused(findings.misfits), None
+                for warning in findings.warnings:
+                    self._coordinator.send(m.Warned(f"{warning}."))
+                progress, restored = fitting.progress, replace(restored, changes=findings.summary())
             # The ledger checks each site's size.
-            if manifest.progress.dataset_size != budget.dataset_size and not self._settings.federated:
+            elif progress.dataset_size != budget.dataset_size and not self._settings.federated:
                 raise RuntimeError(
                     f"The data set has {budget.dataset_size} samples, "
                     f"but had {manifest.progress.dataset_size} when checkpoint {name} was saved"
                 )
             if "place" in tree:  # Shoal 0.1.0 did not count steps.
-                tree["place"].setdefault("global_step", ledger_for(budget, manifest.progress).committed_step)
+                tree["place"].setdefault("global_step", ledger_for(budget, progress).committed_step)
             restored.problems.extend(losses)
-            return replace(
-                restored, checkpoint=name, progress=manifest.progress, verdicts=manifest.verdicts
-            ), tree
+            return replace(restored, checkpoint=name, progress=progress, verdicts=manifest.verdicts), tree
         if missing:
             raise CheckpointsUnreachable(missing)
+        if self._settings.first_job and order.newest:  # Starting afresh would not continue anything.
+            return _refused([one.rstrip(".") for one in restored.problems]), None
         return restored, None
 
     def _read(self, store: CheckpointStore, manifest: Manifest) -> tuple[Tree, list[str]]:
@@ -137,6 +161,10 @@ class CheckpointReader:
 
     def _store(self, job_id: str) -> CheckpointStore:
         return self._peers.own(lambda: CheckpointStore(Storage(self._settings.storage), job_id))
+
+
+def _refused(causes: list[str]) -> m.Restored:
+    return m.Restored(refusal=". ".join([CANNOT_CONTINUE, *causes]) + ".")
 
 
 def _visible_names(store: CheckpointStore, newest: str | None) -> list[str]:

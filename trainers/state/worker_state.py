@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.protocol.messages import Comparison
 from shoal.trainers.state.average import WeightAverage
+from shoal.trainers.state.declared import Declared
 from shoal.trainers.state.digests import digests
 from shoal.trainers.state.encoding import TensorMapper, Tree, as_it_is, decode, encode, noting_devices
 from shoal.trainers.state.in_place import InPlaceLoader
@@ -38,11 +39,12 @@ class WorkerState:
         self, model: nn.Module, stepper: Stepper, device: torch.device, parts: dict[str, Stateful]
     ) -> None:
         self._model = model
-        self._stepper = stepper
+        self.stepper = stepper
         self.device = device
         self.weights = ModelWeights(model)
         self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": ModelAttributes(model)}
-        self._parts |= {"stepper": stepper, **parts}
+        self.declared = Declared()
+        self._parts |= {"stepper": stepper, "declared": self.declared, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}
         self._optional: set[str] = set()
         self.following: list[str] = []
@@ -62,12 +64,27 @@ class WorkerState:
             self._parts["average"] = self.average = WeightAverage(name, target, self.weights)
         self.registered[name] = target
 
+    def part(self, name: str) -> Stateful:
+        return self._parts[name]
+
+    def own_contents(self) -> dict[str, Any]:
+        """The state of what the script itself has registered, apart from optimisers and schedules."""
+        return {
+            name: _contents(target)
+            for name, target in self.registered.items()
+            if not (isinstance(target, Optimizer | LRScheduler) or _label(name) in self.following)
+        }
+
+    def unsaved_in(self, tree: Tree) -> list[str]:
+        """The names of the registered parts that a whole state must have, and this one lacks."""
+        return sorted(self.registered.keys() - self._optional - tree["registered"].keys())
+
     def let_differ(self, name: str) -> None:
         self.following.append(_label(name))
 
     def frozen(self) -> dict[str, Tensor]:
         """The model's parameters that are not trained, and the average's copies of them."""
-        trained = set(map(id, self._stepper.trained()))
+        trained = set(map(id, self.stepper.trained()))
         named = self._model.named_parameters()
         frozen = {plain_name(name): one.detach() for name, one in named if id(one) not in trained}
         averaged = self.average.tensors() if self.average else {}
@@ -76,7 +93,7 @@ class WorkerState:
     def register_schedules(self) -> None:
         """Registers the schedulers that the script steps itself, which would restart on a new worker."""
         known, found = set(map(id, self.registered.values())), []
-        for schedule in self._stepper.hand_stepped_schedules():
+        for schedule in self.stepper.hand_stepped_schedules():
             with suppress(TypeError):
                 if id(schedule) not in known:
                     found.append((type(schedule).__name__, repr(encode(schedule.state_dict(), "")), schedule))
@@ -110,22 +127,22 @@ class WorkerState:
 
     def trained(self) -> list[list[Tensor]]:
         """Each parameter that is trained, followed by the tensors that its optimiser keeps for it."""
-        states = [getattr(optimizer, "state", {}) for optimizer in self._stepper.optimizers.each]
+        states = [getattr(optimizer, "state", {}) for optimizer in self.stepper.optimizers.each]
         return [
             [parameter, *(one for state in states for one in _tensors_in(state.get(parameter, {})))]
-            for parameter in self._stepper.trained()
+            for parameter in self.stepper.trained()
         ]
 
     def moments(self) -> list[Tensor]:
         """The state of the optimisers that are known to keep only averages of gradients, and counts."""
-        known = [one for one in self._stepper.optimizers.each if type(one) in (SGD, Adam, AdamW, RMSprop)]
+        known = [one for one in self.stepper.optimizers.each if type(one) in (SGD, Adam, AdamW, RMSprop)]
         return [one for optimizer in known for own in optimizer.state.values() for one in _tensors_in(own)]
 
     def undo_point(self) -> Callable[[], None]:
         """Returns a way to bring the registered state, and the optimiser's settings, back to the present."""
         names = [_label(name) for name in self.registered]
         tree = self.capture(lambda _, tensor: tensor.to("cpu", copy=True), only=names)
-        groups = [(group, dict(group)) for group in self._stepper.optimizers.groups]
+        groups = [(group, dict(group)) for group in self.stepper.optimizers.groups]
 
         def undo() -> None:
             self.load(tree, whole=False)
@@ -137,7 +154,7 @@ class WorkerState:
     def digests(self, compare: Comparison) -> dict[str, str]:
         if compare == "nothing":
             return {}
-        parts = dict(zip(_COMPARED, [self.weights.state_dict(), self._stepper.settings()], strict=True))
+        parts = dict(zip(_COMPARED, [self.weights.state_dict(), self.stepper.settings()], strict=True))
         for name, target in self.registered.items():
             if compare == "everything" or self._is_network(target):
                 parts[_label(name)] = _contents(target)
@@ -153,7 +170,7 @@ class WorkerState:
 
     def unaveraged_optimizers(self) -> list[str]:
         """The names of registered optimisers that have parameters which workers do not average."""
-        averaged = set(map(id, self._stepper.trained()))
+        averaged = set(map(id, self.stepper.trained()))
         return [
             name
             for name, target in self.registered.items()
@@ -181,7 +198,7 @@ class WorkerState:
 
         With `adopt`, the tree's tensors may become the state's own, which saves a copy of each.
         """
-        if whole and (missing := self.registered.keys() - self._optional - tree["registered"].keys()):
+        if whole and (missing := self.unsaved_in(tree)):
             raise RuntimeError(
                 f"{min(missing)!r} is registered on this worker, but is not part of the job's state"
             )

@@ -1,5 +1,6 @@
 """Notices a learning rate that the script sets from a count of its own, which a new worker starts afresh."""
 
+import math
 from typing import Any
 
 _WATCHED_STEPS = 2
@@ -32,7 +33,7 @@ class HandSetRates:
     def note_step(self, rates: list[float]) -> None:
         step = self._steps_taken
         for beginning, first in (("epoch", self._of_epoch), ("job", self._of_job)):
-            if rates != self._inherited and first[step : step + 1] == [rates]:
+            if rates != self._inherited and step < len(first) and _alike(first[step], rates):
                 self.restarted = beginning
             if len(first) < _WATCHED_STEPS:
                 first.append(rates)
@@ -43,3 +44,8 @@ class HandSetRates:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._of_job, self._of_epoch = state["job"], state["epoch"]
+
+
+def _alike(first: list[float], rates: list[float]) -> bool:
+    """A job that continues another at a new rate has scaled the first rates, which rounds them."""
+    return len(first) == len(rates) and all(map(math.isclose, first, rates))

@@ -89,6 +89,10 @@ class Optimizers:
             parameter.copy_(value)
         return True
 
+    def members(self) -> list[list[list[str]]]:
+        """The names of the parameters in each group of each optimiser."""
+        return [self._members(optimizer) for optimizer in self.each]
+
     def _by_name(self) -> dict[str, Tensor]:
         loose = enumerate(self._loose())
         return self._named | {f"parameter {index} outside the model": one for index, one in loose}

@@ -16,7 +16,7 @@ class Schedules:
         self.given = list(given)
         self._optimizers = optimizers
         self._timms = [one for one in given if hasattr(one, "step_update")]
-        self._stepped = [one for one in given if hasattr(one, "step") and not hasattr(one, "step_update")]
+        self.stepped = [one for one in given if hasattr(one, "step") and not hasattr(one, "step_update")]
         self._functions: list[Callable[[int], float]] = [one for one in given if not hasattr(one, "step")]
         self._steps = 0
         self._highest_rate = max(float(group.get("lr") or 0) for group in optimizers.groups)
@@ -30,8 +30,8 @@ class Schedules:
 
     def move_to(self, steps: int) -> None:
         """Advances torch's schedulers. They never go back when samples are dealt again."""
-        while self._stepped and self._steps < steps:
-            for scheduler in self._stepped:
+        while self.stepped and self._steps < steps:
+            for scheduler in self.stepped:
                 scheduler.step()
             self._steps += 1
 
@@ -46,12 +46,12 @@ class Schedules:
                 group["lr"] = rate * group["lr_scale"]
 
     def state_dict(self) -> dict[str, Any]:
-        first, *others = [scheduler.state_dict() for scheduler in self._stepped] or [None]
+        first, *others = [scheduler.state_dict() for scheduler in self.stepped] or [None]
         return {"schedule": first, "other_schedules": others, "schedule_steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         states = [state["schedule"], *state.get("other_schedules", [])]
-        for scheduler, own in zip(self._stepped, states, strict=False):
+        for scheduler, own in zip(self.stepped, states, strict=False):
             scheduler.load_state_dict(own)
         self._steps = state["schedule_steps"]
 

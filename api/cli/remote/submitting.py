@@ -13,12 +13,12 @@ from shoal.api.cli.inputs import AsJson, JobId
 from shoal.api.cli.output import note, print_json, print_result
 from shoal.api.cli.remote import jobs, searches
 from shoal.client import Client
-from shoal.document import Document, parse
+from shoal.document import Document
 from shoal.errors import Invalid
 from shoal.overrides import original_of
 from shoal.search_spec import SearchSpec
 from shoal.spec import MAX_WORKERS, JobSpec
-from shoal.specfile import json_schema, read_spec, read_spec_file, revised
+from shoal.specfile import json_schema, parsed_settings, read_spec, read_spec_file, revised
 from shoal.wire import Job, JobState
 
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
@@ -122,7 +122,10 @@ def clone(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job like another, in the same code."""
-    spec = original_of(Client().job(job_id).spec, _parsed(settings))
+    job = Client().job(job_id)
+    if job.continues:
+        note(f"Job {job.id} continued job {job.continues}. Its clone starts from the beginning.")
+    spec = original_of(job.spec, parsed_settings(settings))
     _launch(_chained(_revised(spec, settings), after, inputs), None, wait, dry_run, check, as_json)
 
 
@@ -158,7 +161,7 @@ def _command_line(words: list[str]) -> str:
 
 
 def _revised(spec: JobSpec, settings: list[str] | None, tenant: str | None = None) -> JobSpec:
-    given = ({} if tenant is None else {"tenant": tenant}) | _parsed(settings)
+    given = ({} if tenant is None else {"tenant": tenant}) | parsed_settings(settings)
     return revised(spec, given) if given else spec
 
 
@@ -174,19 +177,6 @@ def _chained(spec: JobSpec, after: list[str] | None, inputs: list[str] | None) -
     if inputs:
         given["inputs"] = Document(sources)
     return revised(spec, given) if given else spec
-
-
-def _parsed(settings: list[str] | None) -> dict[str, Document]:
-    """The values of `--set`, by field. Each is read as YAML, just as it would be in a file."""
-    given: dict[str, Document] = {}
-    for setting in settings or ():
-        name, has_value, value = setting.partition("=")
-        if not has_value:
-            raise Invalid(f"--set takes FIELD=VALUE, such as params.lr=0.1, not {setting!r}")
-        read = parse(os.fsencode(value), what=f"the value of {name}") if value else Document("")
-        given.pop(name.strip(), None)  # Settings apply in order, so one that is repeated moves to the end.
-        given[name.strip()] = Document(read.data, read.spellings | {(): value.strip()})
-    return given
 
 
 def _launch(
@@ -208,12 +198,16 @@ def _launch(
     if isinstance(spec, SearchSpec):
         search = client.submit_search(spec, folder, idempotency_key=key)
         return searches.follow(client, search, as_json) if wait else searches.print_summary(search, as_json)
-    job = client.submit(spec, folder, idempotency_key=key)
+    return print_or_follow(client, client.submit(spec, folder, idempotency_key=key), wait, as_json)
+
+
+def print_or_follow(client: Client, job: Job, wait: bool, as_json: bool) -> None:
+    """Ends a command that has made a job."""
     if wait:
         note(f"Following {job.id}. Ctrl-C detaches and leaves it running.")
         jobs.exit_with_outcome(client, _follow(client, job), as_json)
     _warn(job.warnings)
-    return jobs.print_summary(job, as_json)
+    jobs.print_summary(job, as_json)
 
 
 def _warn(warnings: list[str]) -> None:

@@ -64,7 +64,7 @@ class CheckpointSaver:
     @property
     def may_exist(self) -> bool:
         """Whether storage may hold a checkpoint of this job."""
-        return self._settings.attempt > 1 or self._number > 0
+        return self._settings.attempt > 1 or self._number > 0 or self.newest is not None
 
     @property
     def busy(self) -> bool:

@@ -153,6 +153,7 @@ class Workspace:
             block_dir=self._shared / "block",
             hang_after_s=assignment.spec.hang_after_s,
             start_from=assignment.start_from,
+            first_job=assignment.first_job,
             tenant=assignment.spec.tenant,
             first_workers=assignment.first_workers or assignment.spec.workers.min,
             elastic=assignment.spec.elastic,

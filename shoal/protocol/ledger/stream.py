@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import replace
 
 from shoal.protocol.ledger.base import Ledger
-from shoal.protocol.progress import Budget, Progress, Span, StreamProgress
+from shoal.protocol.progress import Budget, Progress, Span, StreamProgress, UnfinishedEpoch
 from shoal.protocol.spans import PASS, count, cut
 
 SCOUTED_STEPS = 16
@@ -60,6 +60,9 @@ class StreamLedger(Ledger):
 
     def next_epoch(self) -> None:
         stream, fruitless = self._stream, not self._dealt
+        start = self._samples_before, self._steps_before
+        ran_out = not (self.has_more or self._pass_over)  # Of room in the budget, and not of data.
+        last = UnfinishedEpoch(stream.unopened, stream.open, stream.queued, start) if ran_out else None
         stream = replace(stream, left_batches_out=stream.left_batches_out or self.has_more, queued=0)
         super().next_epoch()
         if not self._passes_run_on:
@@ -68,7 +71,7 @@ class StreamLedger(Ledger):
         self._carry_over()
         # A script that breaks out of every epoch at once would never spend a budget of steps.
         over = self.epoch >= self._most_epochs if self._most_epochs else fruitless or not self.has_more
-        self._stream = replace(self._stream, done=over)
+        self._stream = replace(self._stream, done=over, unfinished=last if over else None)
 
     def progress(self) -> Progress:
         return replace(super().progress(), stream=self._stream)

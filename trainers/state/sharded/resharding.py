@@ -11,7 +11,7 @@ from shoal.storage.checkpoints import CheckpointStore, Manifest
 from shoal.storage.shards import PieceFiles
 from shoal.trainers.sharding.tensors import is_distributed, placement_of
 from shoal.trainers.state.encoding import Tree, decode
-from shoal.trainers.state.peers import Peers
+from shoal.trainers.state.peers import ModelDiffers, Peers
 from shoal.trainers.state.sharded import stages, trees
 from shoal.trainers.state.sharded.planning import Box, own_box
 from shoal.trainers.state.sharded.reading import Unread, UnreadState, check_weights, open_state, open_weights
@@ -74,9 +74,9 @@ class Resharder:
     def _check_names(self, saved: Collection[str], own: Collection[str]) -> None:
         names = {name for one in self._peers.each(lambda: list(own)) for name in one}
         if missing := names.difference(saved):
-            raise RuntimeError(f"The model has {min(missing)}, and the checkpoint has nothing of that name")
+            raise ModelDiffers(f"The model has {min(missing)}, and the checkpoint has nothing of that name")
         if unexpected := set(saved) - names:
-            raise RuntimeError(
+            raise ModelDiffers(
                 f"The checkpoint has {min(unexpected)}, and the model has nothing of that name"
             )
 
@@ -133,7 +133,7 @@ class _Placer:
                 return present
             if path[0] == "model":
                 shapes = f"{list(saved.shape)} in the checkpoint, and {list(present.shape)} in the model"
-                raise RuntimeError(f"{path[1]} has the shape {shapes}")
+                raise ModelDiffers(f"{path[1]} has the shape {shapes}")
         name = trees.model_name_in(path, self._model)
         if name and isinstance(weight := self._saved_model[name], Unread):
             # Beside a weight that was a DTensor, a plain tensor is meant to be plain. So is a count.

@@ -15,7 +15,7 @@ def state_for(stages: list[Tree], live: Tree) -> Tree:
     """The state for the worker whose present state is `live`. The loop's counters are the first stage's."""
     own = next((stage for stage in stages if stage["model"].keys() == live["model"].keys()), None)
     parts = _recut(stages, live) if own is None else own
-    names = ("model", "model_settings", "stepper", "rates", "registered")
+    names = ("model", "model_settings", "stepper", "rates", "declared", "registered")
     return stages[0] | {name: parts[name] for name in names if name in parts}
 
 
@@ -38,6 +38,7 @@ def _recut(stages: list[Tree], live: Tree) -> Tree:
         "stepper": _recut_stepper(
             [stage["stepper"] for stage in stages], live["stepper"], trained, own_parameters
         ),
+        "declared": {},  # Each stage has declared the settings of other layers.
         "registered": registered,
     }
 
