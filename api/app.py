@@ -12,13 +12,24 @@ from shoal import __version__
 from shoal.api.rest import observability, problems
 from shoal.api.rest.bodies import model_taken_by
 from shoal.api.rest.inputs import authenticate, refuse_nul
-from shoal.api.rest.routes import access, cluster, files, jobs, models, probes, searches, tenants, usage
+from shoal.api.rest.routes import (
+    access,
+    cluster,
+    continuing,
+    files,
+    jobs,
+    models,
+    probes,
+    searches,
+    tenants,
+    usage,
+)
 from shoal.api.rest.throttle import Throttle
 from shoal.api.web import app as web
 from shoal.service.app import Service
 from shoal.wire import Problem
 
-_RESOURCES = (jobs, files, searches, models, tenants, usage, cluster, access)
+_RESOURCES = (jobs, continuing, files, searches, models, tenants, usage, cluster, access)
 _SCHEMAS = "#/components/schemas/"
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 

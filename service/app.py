@@ -22,6 +22,7 @@ from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
 from shoal.service.history import expiry
 from shoal.service.identity import auth
+from shoal.service.jobs.inheriting import Inheritances
 from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
 from shoal.service.runtime.interface import Runtime
@@ -82,7 +83,9 @@ class Service(Context, AbstractContextManager["Service"]):
         self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
         self._more_to_expire = threading.Event()
+        self.inheritances, self._more_to_inherit = Inheritances(self), threading.Event()
         self._cleaning = [
+            PeriodicTask("inheritance", self._inherit, _TURN_S, self._more_to_inherit),
             PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
         ]
@@ -164,6 +167,10 @@ class Service(Context, AbstractContextManager["Service"]):
     def _clean_up(self) -> None:
         if self.lease.epoch is not None:
             retention.clean_up(self)
+
+    def _inherit(self) -> None:
+        if self.inheritances.advance():
+            self._more_to_inherit.set()
 
     def _expire(self) -> None:
         days = self.settings.history_days

@@ -99,6 +99,7 @@ class Job(Reply):
     name: str
     tenant: str
     owner: str | None = Field(None, description="Who submitted it, or its search.")
+    continues: str | None = Field(None, description="The job whose state it has gone on from.")
     state: JobState
     reason: str = Field(description="Why it is in this state, or has this size.")
     error: str | None = Field(None, description="The script's last failure, its own traceback first.")

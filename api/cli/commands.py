@@ -13,7 +13,7 @@ import typer
 from shoal import __version__
 from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
-from shoal.api.cli.remote import access, admin, jobs, models, searches, secrets, submitting
+from shoal.api.cli.remote import access, admin, continuing, jobs, models, searches, secrets, submitting
 from shoal.errors import ShoalError
 from shoal.light_client import NeedsFullInstall, explaining_missing_packages
 
@@ -78,6 +78,7 @@ for command in (
         "ignore_unknown_options": command is jobs.priority,
     }
     app.command(context_settings=parsing)(command)
+app.command("continue")(continuing.continue_job)
 app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")

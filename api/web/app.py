@@ -11,11 +11,14 @@ from starlette.exceptions import HTTPException
 from shoal.api.rest.inputs import refuse_nul
 from shoal.api.rest.problems import headers_for
 from shoal.api.web import assets, guards
-from shoal.api.web.pages import cluster, compare, job, jobs, models, searches, sign_in, submit
+from shoal.api.web.pages import cluster, compare, continuing, job, jobs, models, searches, sign_in, submit
 from shoal.api.web.rendering import ROOT, redirect, render
 from shoal.errors import ShoalError, Unauthorized
 
-ROUTERS = [page.router for page in (sign_in, jobs, job, compare, searches, models, cluster, submit)]
+# `continuing` precedes `job`, whose route for actions would match its path too.
+ROUTERS = [
+    page.router for page in (sign_in, jobs, continuing, job, compare, searches, models, cluster, submit)
+]
 
 
 def mount(app: FastAPI) -> None:

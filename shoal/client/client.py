@@ -1,13 +1,14 @@
 """A method for each route of the API. The command line is built on these, so they can do all that it can."""
 
 from shoal.client.resources.access import Access
+from shoal.client.resources.continuing import Continuing
 from shoal.client.resources.jobs import Jobs
 from shoal.client.resources.models import Models
 from shoal.client.resources.searches import Searches
 from shoal.client.resources.tenants import Tenants
 
 
-class Client(Jobs, Models, Searches, Tenants, Access):
+class Client(Jobs, Continuing, Models, Searches, Tenants, Access):
     """Talks to one server. Failures are raised as the classes in `shoal.errors`.
 
     `url` and `token` default to `SHOAL_URL` and `SHOAL_TOKEN`, then to those of the last `login`, and then

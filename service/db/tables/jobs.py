@@ -66,6 +66,11 @@ class Job(Submitted):
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""
+    continues: Mapped[str | None]
+    """The id of the job whose state it goes on from. That job may have been deleted since."""
+    inheritance: Mapped[stored.Inheritance | None] = mapped_column(
+        VersionedJson(stored.Inheritance, version=1)
+    )
 
     # Its status.
     error: Mapped[str | None]
@@ -119,6 +124,16 @@ class Job(Submitted):
     """How long a resumable job takes to save and to have its files stored."""
     earlier_run_s: Mapped[float | None]
     """The longest `ran_s` among the last few jobs that did the same work."""
+
+    @property
+    def awaits_inheritance(self) -> bool:
+        """Whether it still needs the job that it continues. This stays true if it ends meanwhile."""
+        return self.inheritance is not None and not self.inheritance.complete
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it may not start yet, for want of what other jobs are to give it."""
+        return self.awaits_parents or self.awaits_inheritance
 
     @property
     def samples(self) -> int:

@@ -19,6 +19,7 @@ from shoal.service.db import tables
 from shoal.service.identity import auth, sign_ins, tokens
 from shoal.upload import archive
 from tests.support.cluster import ADMIN, settle, submit
+from tests.support.continuing import failed_job
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
@@ -104,6 +105,9 @@ RULES = {
     "GET /ui/searches/{search_id}/charts/settings": Rule(VIEWER),
     "GET /ui/searches/{search_id}/trials.csv": Rule(VIEWER),
     "GET /ui/submit": Rule(MEMBER, query="like={job_id}"),
+    "GET /ui/jobs/{job_id}/continue": Rule(MEMBER),
+    "POST /ui/jobs/{job_id}/continue": Rule(MEMBER, {"name": "from-a-page"}),
+    "POST /v1/jobs/{job_id}/continue": Rule(MEMBER, {}),
     "POST /ui/submit": Rule(MEMBER, SPEC),
     "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
     "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
@@ -174,6 +178,7 @@ def things(service):
     """Something of every kind in the tenant, by the name that it has in a route."""
     add_tenants(service, TENANT)
     add_user(service, "hidden-user", **{TENANT: "viewer"})
+    failed_id = failed_job(service, **SPEC)
     job_id, coordinator = start_job(service, **SPEC)
     coordinator.say("hidden-line")
     coordinator.report(1, loss=1)
@@ -191,7 +196,7 @@ def things(service):
         avoided = {"avoided_until": time.time() + 600, "avoided_for": "It lost a block: hidden-error"}
         session.execute(update(tables.Node).filter_by(id="node-0").values(avoided))
     token_id = issue(service, name="hidden-token", tenant=TENANT, role="member").id
-    ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id}
+    ids = {"job_id": job_id, "search_id": search_id, "token_id": token_id, "failed_id": failed_id}
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
     return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
 
@@ -220,6 +225,8 @@ def send(client, route, things, folder):
     rule, name = RULES[route], TENANT if "/tenants/" in path else CHECKPOINT
     if "/files/" in path:
         things = things | {"path": things["file"]}
+    if path.endswith("/continue"):
+        things = things | {"job_id": things["failed_id"]}
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()
