@@ -12,6 +12,7 @@ FieldPath = tuple[str, ...]
 
 _FLAT_MAPPINGS = (("labels",), ("workers", "node_labels"), ("search", "space"))
 """Sections in which a dot in a key is part of the key."""
+_MOST_PARTS = 100
 _PERIODS = {"sync.local_steps", "sync.block_rounds"}
 
 
@@ -58,6 +59,8 @@ def path_of(name: str, data: Any) -> FieldPath:
     """The keys that lead to a field of `data`. A key that is there already may have dots in it."""
     path: FieldPath = ()
     parts = name.split(".")
+    if len(parts) > _MOST_PARTS:
+        raise Invalid(f"the name of a field has at most {_MOST_PARTS} parts, unlike {name!r:.60}")
     while parts:
         length = 1
         if path in _FLAT_MAPPINGS:

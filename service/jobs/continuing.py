@@ -120,8 +120,8 @@ def _check_has_more_to_train(parent: tables.Job, spec: JobSpec) -> None:
 def _check_has_no_loop(job: tables.Job) -> None:
     if job.training and job.training.unit == "samples":
         raise Conflict(
-            f"Job {job.id} has no checkpoint to go on from. Start it anew, with `shoal submit` or "
-            "`shoal clone`. To have a job save sooner, set checkpoints.every_s."
+            f"Job {job.id} has no checkpoint to go on from. Start it anew, as "
+            f"`shoal clone {job.id}` does. To have a job save sooner, set checkpoints.every_s."
         )
 
 
@@ -133,8 +133,8 @@ def _check_resumes_from_outputs(context: Context, parent: tables.Job, spec: JobS
         raise Unavailable(f"The storage does not answer: {error}") from None
     if not has_outputs:
         raise Conflict(
-            f"Job {parent.id} has no checkpoint and no outputs to go on from. Start it anew, with "
-            "`shoal submit` or `shoal clone`."
+            f"Job {parent.id} has no checkpoint and no outputs to go on from. Start it anew, as "
+            f"`shoal clone {parent.id}` does."
         )
     if not spec.resumable:
         raise Conflict(

@@ -11,13 +11,15 @@ from tests.support.served import served
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("installation", ["sqlite"], indirect=True)
 def test_the_paused_job_is_cancelled_and_continued_to_the_weights_of_the_finished_one(installation, tmp_path):
     with Service(installation.settings, ProcessRuntime()) as service, served(service) as url:
         service.start()
         client = Client(url, installation.tokens["member"])
         cancelled = client.cancel(installation.jobs["paused"])
-        job = client.wait(client.continue_job(cancelled.id, {"params.slow_epoch": None}).id)
+        job = client.wait(
+            client.continue_job(cancelled.id, {"params.slow_epoch": None, "sync.balance": None}).id
+        )
         assert job.state == "succeeded", job.error
         assert [one.samples for one in client.events(job.id) if one.kind == "restored"] == [cancelled.samples]
         assert [one.message for one in client.events(job.id) if one.kind == "warning"] == []

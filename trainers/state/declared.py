@@ -58,7 +58,12 @@ def of_group(group: Mapping[str, Any]) -> Settings:
 def numbers_in(contents: Any) -> Settings:
     """The outermost numbers of a registered object's state, among which are its settings."""
     items = islice(contents.items(), _MOST_NUMBERS) if isinstance(contents, Mapping) else ()
-    return {str(name): plain(value) for name, value in items if isinstance(value, int | float)}
+    return {str(name): plain(value) for name, value in items if _is_numbers(value)}
+
+
+def _is_numbers(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) and len(value) <= _MOST_NUMBERS else [value]
+    return all(isinstance(item, int | float) for item in items)
 
 
 def plain(value: Any) -> Any:

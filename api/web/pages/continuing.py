@@ -44,12 +44,12 @@ def submit(request: Request, service: TheService, viewer: Viewer, job_id: str, f
 
 
 def _settings(form: Mapping[str, str]) -> dict[str, Document]:
-    """A box that has been emptied takes its field out of the spec."""
+    """A box that has been emptied takes its field out of the spec, but the command and the code stay."""
     typed = {name: text.strip().replace("\r\n", "\n") for name, text in form.items()}
-    settings = {name: Document(typed[name] or None) for name in _TEXTS if name in typed}
+    settings = {"name": Document(None)} | {name: Document(typed[name]) for name in _TEXTS if typed.get(name)}
     try:
-        for field in [name for name in _SCALARS if name in typed]:
-            settings[field] = parse(typed[field].encode(), what="this")
+        for field in _SCALARS:
+            settings[field] = parse(typed.get(field, "").encode(), what="this")
         field = forms.REST
         return settings | parsed_settings(filter(str.strip, typed.get(field, "").splitlines()))
     except Invalid as error:

@@ -13,6 +13,7 @@ from hypothesis.errors import Unsatisfiable
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
 from tests.support.cluster import ADMIN, settle
+from tests.support.continuing import failed_job
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
@@ -26,6 +27,7 @@ CHECKPOINT = "00001-000001"
 @pytest.fixture
 def known(service):
     """Things that exist, by the name that they have in a route."""
+    failed_id = failed_job(service)
     job_id, coordinator = start_job(service)
     coordinator.progress(100)
     coordinator.report(100, loss=float("nan"), accuracy=0.5)
@@ -38,7 +40,7 @@ def known(service):
     report(service, search_id, 1, 1, accuracy=0.5)
     add_user(service, "user", default="viewer")
     ids = {"job_id": job_id, "search_id": search_id, "token_id": issue(service).id}
-    ids |= {"model": "net:1", "other": "other", "secret": "KEY"}
+    ids |= {"model": "net:1", "other": "other", "secret": "KEY", "failed_id": failed_id}
     return ids | {"user": "user", "file": "model.safetensors", "path": "model.pt"}
 
 
@@ -46,6 +48,7 @@ def aim(case, known):
     """Points a request at what exists, since a made-up one seldom gets past the first check."""
     known = known | {"name": "default" if "/tenants/" in case.path else CHECKPOINT}
     known |= {"path": known["file"]} if "/models/" in case.path else {}
+    known |= {"job_id": known["failed_id"]} if case.path.endswith("/continue") else {}
     case.path_parameters = {name: known[name] for name in case.path_parameters or ()}
     case.query = {
         name: value for name, value in (case.query or {}).items() if name not in ("tenant", "cursor")

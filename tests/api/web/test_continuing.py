@@ -29,3 +29,7 @@ def test_the_form_changes_only_what_is_typed_and_keeps_it_after_a_fault(service,
     earlier, spec = (jobs.get(service, ADMIN, one).spec for one in (parent, first.rpartition("/")[2]))
     changes = {"params": params | {"epochs": 9}, "env": {"A": "1", "B": "02"}}
     assert spec.model_dump() == earlier.model_dump() | changes
+
+    emptied = pages.post(address, data=form | dict.fromkeys(("name", "params", "time_limit_s", "rest"), ""))
+    spec = jobs.get(service, ADMIN, emptied.url.path.rpartition("/")[2]).spec
+    assert (spec.name, spec.params, spec.time_limit_s) == (None, {}, None)

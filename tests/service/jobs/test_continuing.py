@@ -168,6 +168,8 @@ def test_what_cannot_be_continued_is_refused_with_the_cause(service):
     for field, value in (refused | {"federated": {"sites": ["a"]}, "epochs": 3}).items():
         with pytest.raises(Invalid, match=field):
             go_on(service, parent, {field: value})
+    with pytest.raises(Invalid, match="at most 100 parts"):
+        go_on(service, parent, {"params" + ".deep" * 3000: 1})
 
 
 @only_sqlite

@@ -198,6 +198,23 @@ def test_a_schedule_from_a_count_that_starts_again_is_noticed_at_a_new_rate_too(
     assert "from a count that began again" in job.warnings[0]
 
 
+def test_a_schedule_of_the_script_s_own_that_keeps_the_old_rate_is_named(run):
+    class Own:
+        def __init__(self, optimizer, _steps):
+            self.rates = [optimizer.defaults["lr"]]
+
+        def step(self): ...
+
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    job = run(Script(steps=12, lr=0.03, schedule=Own), after=run(Script(schedule=Own)))
+    assert job.warnings == ["The checkpoint overwrites the new rates of 'Own'."]
+
+
 def test_a_damaged_checkpoint_is_no_reason_to_start_afresh(run):
     first = run(Script())
     job = run(Script(steps=12), after=first, sha256=dict.fromkeys(first.checkpoints[-1].sha256, "other"))

@@ -46,6 +46,9 @@ def declare(state: WorkerState, budget: Budget) -> None:
     """Records the script's settings. Call it before the state is restored or trained."""
     model = state.part("model_settings").state_dict()
     floats = {name: declared.numbers_in(own) for name, own in model["modules"].items() if len(own) > 1}
+    # Only torch's schedules can be worked out again. Any other is restored as a registered object is.
+    given = [one for one in state.stepper.schedules.stepped if not isinstance(one, LRScheduler)]
+    contents = {type(one).__name__: one.state_dict() for one in given} | state.own_contents()
     state.declared.record(
         {
             "source": _SOURCES.get(type(budget.order), "a data set by index"),
@@ -56,7 +59,7 @@ def declare(state: WorkerState, budget: Budget) -> None:
                 for label, one in _optimizers(state).items()
             },
             "modules": floats,
-            "registered": {name: declared.numbers_in(one) for name, one in state.own_contents().items()},
+            "registered": {name: declared.numbers_in(one) for name, one in contents.items()},
         }
     )
 
@@ -97,7 +100,7 @@ class Fitting:
         if before:
             self._adopt_modules(own["modules"], before["modules"])
             findings.warnings += self._overwritten(own["registered"], before["registered"])
-        if decode(tree["seeds"]) != self.state.part("seeds").state_dict():
+        if "seeds" in tree and decode(tree["seeds"]) != self.state.part("seeds").state_dict():
             findings.warnings.append("The script has another seed, which has no effect: the first one holds")
         if self.manifest.resume_from is not None:
             findings.warnings.append(_LEFT_ITS_LOOP)
@@ -187,11 +190,11 @@ class Fitting:
                     self.findings.changes.append(f"The model's {path} goes from {was} to {now}")
 
     def _overwritten(self, own: Settings, before: Settings) -> Iterator[str]:
-        if dropped := sorted(before.keys() - self.state.registered.keys()):
+        if dropped := sorted(before.keys() - own.keys() - self.state.registered.keys()):
             yield f"The script no longer registers {some_of(map(repr, dropped))}, whose state is dropped"
         for name, numbers in own.items():
             if changed := [key for key, now in numbers.items() if now != before.get(name, {}).get(key, now)]:
-                yield f"The checkpoint overwrites the new {some_of(changed)} of the registered {name!r}"
+                yield f"The checkpoint overwrites the new {some_of(changed)} of {name!r}"
 
 
 def _optimizers(state: WorkerState) -> dict[str, Optimizer]:
@@ -208,5 +211,6 @@ def _schedules_of(state: WorkerState, optimizer: Optimizer) -> list[LRScheduler]
     return [
         one
         for one in found.values()
-        if isinstance(one, LRScheduler) and one.optimizer.param_groups is optimizer.param_groups
+        if isinstance(one, LRScheduler)
+        and getattr(getattr(one, "optimizer", None), "param_groups", None) is optimizer.param_groups
     ]
