@@ -15,6 +15,7 @@ from shoal.api.rest.inputs import authenticate, refuse_nul
 from shoal.api.rest.routes import (
     access,
     cluster,
+    continuing,
     files,
     inside,
     jobs,
@@ -32,7 +33,20 @@ from shoal.api.web import app as web
 from shoal.service.app import Service
 from shoal.wire import Problem
 
-_RESOURCES = (jobs, files, inside, searches, models, tenants, usage, storage, cluster, access, webhooks)
+_RESOURCES = (
+    jobs,
+    continuing,
+    files,
+    inside,
+    searches,
+    models,
+    tenants,
+    usage,
+    storage,
+    cluster,
+    access,
+    webhooks,
+)
 _SCHEMAS = "#/components/schemas/"
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": _SCHEMAS + "Problem"}}}}
 

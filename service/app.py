@@ -26,6 +26,7 @@ from shoal.service.identity import auth
 from shoal.service.identity.sso import rechecks
 from shoal.service.identity.sso.provider import Provider
 from shoal.service.jobs import inspections
+from shoal.service.jobs.inheriting import Inheritances
 from shoal.service.notifications import pruning, waits
 from shoal.service.notifications.sender import Sender
 from shoal.service.periodic import PeriodicTask
@@ -93,7 +94,9 @@ class Service(Context, AbstractContextManager["Service"]):
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
         self._more_to_clean, self._more_to_expire = threading.Event(), threading.Event()
         self.sender = Sender(self, settings)
+        self.inheritances, self._more_to_inherit = Inheritances(self), threading.Event()
         self._cleaning = [
+            PeriodicTask("inheritance", self._inherit, _TURN_S, self._more_to_inherit),
             PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S, self._more_to_clean),
             PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
             PeriodicTask("recheck", self._recheck_groups, _RECHECK_S),
@@ -194,6 +197,10 @@ class Service(Context, AbstractContextManager["Service"]):
         if self.lease.epoch is not None:
             inspections.prune(self, time.time())
             worker_use.thin(self, time.time())
+
+    def _inherit(self) -> None:
+        if self.inheritances.advance():
+            self._more_to_inherit.set()
 
     def _expire(self) -> None:
         days = self.settings.history_days

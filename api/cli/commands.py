@@ -16,6 +16,7 @@ from shoal.api.cli.output import NoteHandler, note
 from shoal.api.cli.remote import (
     access,
     admin,
+    continuing,
     inside,
     jobs,
     models,
@@ -98,6 +99,7 @@ for command in (
     app.command(context_settings=parsing)(command)
 app.command("exec")(inside.execute)
 searches.app.command("delete")(storage.delete_searches)
+app.command("continue")(continuing.continue_job)
 app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")

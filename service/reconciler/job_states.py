@@ -16,7 +16,7 @@ def update_job_states(
     rows: ActiveRows, polls: PollResults, mismatch: Mismatch | None, *, connecting: bool
 ) -> None:
     """`connecting` says that the cluster is not yet expected to answer."""
-    jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED and not job.awaits_parents]
+    jobs = [job for job in rows.jobs.values() if job.state != JobState.PAUSED and not job.is_held]
     rows.for_each(jobs, "update its state", lambda job: _update(rows, job, polls, mismatch, connecting))
 
 

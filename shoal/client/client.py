@@ -1,6 +1,7 @@
 """A method for each route of the API. The command line is built on these, so they can do all that it can."""
 
 from shoal.client.resources.access import Access
+from shoal.client.resources.continuing import Continuing
 from shoal.client.resources.inside import Inside
 from shoal.client.resources.jobs import Jobs
 from shoal.client.resources.models import Models
@@ -10,7 +11,7 @@ from shoal.client.resources.tenants import Tenants
 from shoal.client.resources.webhooks import Webhooks
 
 
-class Client(Jobs, Inside, Models, Searches, Storage, Tenants, Access, Webhooks):
+class Client(Jobs, Continuing, Inside, Models, Searches, Storage, Tenants, Access, Webhooks):
     """Talks to one server. Failures are raised as the classes in `shoal.errors`.
 
     `url` and `token` default to `SHOAL_URL` and `SHOAL_TOKEN`, then to those of the last `login`, and then

@@ -21,6 +21,7 @@ from shoal.service.identity import auth, sign_ins, tokens
 from shoal.service.jobs import inspections
 from shoal.upload import archive
 from tests.support.cluster import ADMIN, settle, submit
+from tests.support.continuing import failed_job
 from tests.support.leftovers import cancelled_job_and_search
 from tests.support.people import add_tenants, add_user, issue
 from tests.support.searches import SEARCH, report, start_search
@@ -153,6 +154,9 @@ RULES = {
     "POST /ui/tenants/{name}/members/{user}/remove": Rule(ADMIN_HERE),
     "POST /ui/tokens": Rule(ADMIN_HERE, {"name": "ci", "tenant": TENANT, "role": "admin"}),
     "POST /ui/tokens/{token_id}/revoke": Rule(ADMIN_HERE, refusal=404),
+    "GET /ui/jobs/{job_id}/continue": Rule(MEMBER),
+    "POST /ui/jobs/{job_id}/continue": Rule(MEMBER, {"name": "from-a-page"}),
+    "POST /v1/jobs/{job_id}/continue": Rule(MEMBER, {}),
     "POST /ui/submit": Rule(MEMBER, SPEC),
     "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
     "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
@@ -237,6 +241,7 @@ def things(service):
     add_tenants(service, TENANT)
     add_user(service, "hidden-user", **{TENANT: "viewer"})
     over = {part: cancelled_job_and_search(service, SPEC) for part in ("/ui", "/v1")}
+    failed_id = failed_job(service, **SPEC)
     job_id, coordinator = start_job(service, **SPEC)
     coordinator.say("hidden-line")
     coordinator.report(1, loss=1)
@@ -257,7 +262,7 @@ def things(service):
     ids = {"job_id": job_id, "search_id": search_id}
     for key in ("token_id", "other_token_id"):
         ids[key] = issue(service, name="hidden-token", tenant=TENANT, role="member").id
-    ids |= over
+    ids |= over | {"failed_id": failed_id}
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
     ids |= {"webhook": add_webhook(service, tenant=TENANT, **WEBHOOK).name}
     ids["stacks_id"] = inspections.request_stacks(service, ADMIN, job_id, NewStacks()).id
@@ -295,6 +300,8 @@ def send(client, route, things, folder):
         things = things | {"token_id": things["other_token_id"]}
     if route == "POST /ui/models/{model}/remove":  # The API's route removes the other model.
         things = things | {"model": "hidden-spare:1"}
+    if path.endswith("/continue"):
+        things = things | {"job_id": things["failed_id"]}
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()
