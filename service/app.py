@@ -4,7 +4,6 @@ import fcntl
 import logging
 import secrets
 import socket
-import threading
 import time
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
@@ -13,21 +12,16 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from shoal.errors import Conflict, Invalid, Unavailable
-from shoal.service.artifacts import measuring, retention, uploads
+from shoal.service import upkeep
 from shoal.service.cluster import checked_policy
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import Database
 from shoal.service.db.leader import RENEW_S, LeaderLease
 from shoal.service.db.vault import Vault
-from shoal.service.deletion import age_rule, purging
-from shoal.service.history import expiry, worker_use
 from shoal.service.identity import auth
-from shoal.service.identity.sso import rechecks
 from shoal.service.identity.sso.provider import Provider
-from shoal.service.jobs import inspections
 from shoal.service.jobs.inheriting import Inheritances
-from shoal.service.notifications import pruning, waits
 from shoal.service.notifications.sender import Sender
 from shoal.service.periodic import PeriodicTask
 from shoal.service.reconciler.loop import Reconciler
@@ -37,11 +31,6 @@ from shoal.service.telemetry import prometheus
 from shoal.storage.stores import Storage
 
 _TURN_S = 0.5
-_CLEAN_UP_S = 1.0
-_EXPIRE_S = 60.0
-_RECHECK_S = 1.0
-_SEND_S = 0.5
-_LONG_WAITS_S = 10.0
 _STOP_S = 10.0
 _STUCK_S = 120.0
 """A leader whose turn has lasted this long lets its lease run out, so that another replica can try."""
@@ -53,7 +42,7 @@ _log = logging.getLogger(__name__)
 class Service(Context, AbstractContextManager["Service"]):
     """A replica of the control plane. It opens its home and database when made, and acts once it is started.
 
-    Every replica answers requests. The one that holds the lease also reconciles and cleans up.
+    Every replica answers requests. The one that holds the lease also reconciles, and does the upkeep.
     """
 
     def __init__(self, settings: Settings, runtime: Runtime | None = None) -> None:
@@ -92,26 +81,14 @@ class Service(Context, AbstractContextManager["Service"]):
 
         self._turning = PeriodicTask("reconciler", self._turn, _TURN_S, self.changed)
         self._renewing = PeriodicTask("lease", self._renew, RENEW_S)
-        self._more_to_clean, self._more_to_expire = threading.Event(), threading.Event()
-        self.sender = Sender(self, settings)
-        self.inheritances, self._more_to_inherit = Inheritances(self), threading.Event()
-        self._cleaning = [
-            PeriodicTask("inheritance", self._inherit, _TURN_S, self._more_to_inherit),
-            PeriodicTask("clean-up", self._clean_up, _CLEAN_UP_S, self._more_to_clean),
-            PeriodicTask("expiry", self._expire, _EXPIRE_S, self._more_to_expire),
-            PeriodicTask("recheck", self._recheck_groups, _RECHECK_S),
-            PeriodicTask("notifier", self.sender.send_due, _SEND_S),
-            PeriodicTask("wait check", lambda: waits.tell_of_long_waits(self, time.time()), _LONG_WAITS_S),
-            PeriodicTask("pruning", lambda: pruning.prune(self, time.time()), _EXPIRE_S),
-            PeriodicTask("thinning", self._thin, _EXPIRE_S),
-        ]
+        self.sender, self.inheritances = Sender(self, settings), Inheritances(self)
+        self._upkeep = upkeep.tasks(self, settings, self.provider, self.sender, self.inheritances)
 
     def start(self) -> None:
         """Takes the first turn itself, so that no request is answered from an earlier server's view."""
         self._renewing.start()
         self._turning.run_once()
-        self._more_to_expire.set()
-        for task in (self._turning, *self._cleaning):
+        for task in (self._turning, *self._upkeep):
             task.start()
 
     def not_ready(self) -> str | None:
@@ -135,7 +112,7 @@ class Service(Context, AbstractContextManager["Service"]):
         if self._stopping:
             return
         self._stopping = True
-        tasks = (self._renewing, self._turning, *self._cleaning)
+        tasks = (self._renewing, self._turning, *self._upkeep)
         for task in tasks:
             task.stop()
         # Storage can hang, and whatever is left behind is fenced.
@@ -180,34 +157,6 @@ class Service(Context, AbstractContextManager["Service"]):
     def _renew(self) -> None:
         if self.lease.epoch is not None and time.monotonic() - self._turn_began < _STUCK_S:
             self.lease.renew()
-
-    def _clean_up(self) -> None:
-        """These share a thread, since two of them must not work on one job's files at once."""
-        if self.lease.epoch is not None:
-            retention.clean_up(self)
-            grace_s = self.settings.upload_grace_s
-            if purging.purge(self) | measuring.measure(self) | uploads.sweep(self, grace_s):
-                self._more_to_clean.set()
-
-    def _recheck_groups(self) -> None:
-        if self.lease.epoch is not None:
-            rechecks.run(self, self.provider)
-
-    def _thin(self) -> None:
-        if self.lease.epoch is not None:
-            inspections.prune(self, time.time())
-            worker_use.thin(self, time.time())
-
-    def _inherit(self) -> None:
-        if self.inheritances.advance():
-            self._more_to_inherit.set()
-
-    def _expire(self) -> None:
-        days = self.settings.history_days
-        if days and self.lease.epoch is not None and expiry.expire(self, days):
-            self._more_to_expire.set()
-        if self.lease.epoch is not None and age_rule.apply(self):
-            self._more_to_expire.set()
 
 
 def _claim_home(home: Path, opened: ExitStack) -> None:

@@ -85,7 +85,7 @@ def release(session: Session, row: tables.Job | tables.Search) -> None:
 def sweep(context: Context, grace_s: float) -> bool:
     """Deletes some of the uploads that nothing has used for so long. Returns whether any was due."""
     cutoff = time.time() - grace_s
-    query = select(_upload).where(_upload.unused_since <= cutoff, _upload.created_at <= cutoff)
+    query = select(_upload).where(_upload.unused_since <= cutoff)
     with context.database.read() as session:
         due = session.scalars(query.order_by(_upload.unused_since).limit(_AT_A_TIME)).all()
     for upload in due:

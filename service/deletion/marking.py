@@ -91,7 +91,7 @@ def _jobs_of(row: tables.Submitted) -> ColumnElement[bool]:
 
 def _check_request(session: Session, caller: Caller, row: tables.Submitted) -> None:
     named = f"{row.kind().capitalize()} {row.id}"
-    if row.owner != caller.name and not caller.has(Role.ADMIN, row.tenant):
+    if not caller.manages(row.owner, row.tenant):
         admins = f"an admin of tenant {row.tenant}"
         if not row.owner:
             raise Forbidden(f"{named} has no known owner, so only {admins} may delete it.")

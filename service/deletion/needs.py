@@ -19,6 +19,8 @@ def needed_by(row: tables.Job | tables.Search) -> list[str]:
     # Once the checkpoint is chosen it is held, and outlives its job.
     if (start := row.spec.start_from) and start.job and starting_weights.is_open(start):
         needed.append(start.job)
+    if isinstance(row, tables.Job) and row.continues and row.awaits_inheritance:
+        needed.append(row.continues)
     return needed
 
 

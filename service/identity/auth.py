@@ -91,6 +91,10 @@ class Caller:
     def has(self, role: Role, tenant: str) -> bool:
         return self.is_cluster_admin or tenant in self._tenants(role)
 
+    def manages(self, owner: str | None, tenant: str) -> bool:
+        """Whether the caller may delete, or run commands in, work that has this owner."""
+        return self.has(Role.MEMBER if owner == self.name else Role.ADMIN, tenant)
+
     def has_anywhere(self, role: Role) -> bool:
         return self.is_cluster_admin or bool(self._tenants(role))
 

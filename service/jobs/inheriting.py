@@ -70,7 +70,7 @@ class Inheritances:
         with self._context.database.read() as session:
             for job in session.scalars(_WAITING):
                 if job.awaits_inheritance and job.id not in {*self._under_way, *self._retry_at}:
-                    parent = session.scalar(select(tables.Job).filter_by(id=job.continues))
+                    parent = session.scalar(select(tables.Job).filter_by(id=job.continues, deleted_at=None))
                     # The parent's clean-up lists its last checkpoints, and deletes those that it is to lose.
                     if not (parent and parent.clean_up_at and parent.clean_up_at <= time.time()):
                         self._under_way[job.id] = _Inheritance(self._context, job).steps(parent)
@@ -173,6 +173,7 @@ class _Inheritance:
             now, job.retry_at, job.inheritance = time.time(), 0, replace(job.inheritance, complete=True)
             for manifest in manifests:
                 retention.register(session, job.id, manifest)
+            job.measure_at = now
             job.metrics, job.metrics_reach = parent.metrics, parent.metrics_reach
             if training := parent.training:  # The new budget is unknown until the script has declared it.
                 if latest:

@@ -133,7 +133,7 @@ def prune(context: Context, now: float) -> None:
 
 def _require_owner(caller: Caller, job: tables.Job) -> None:
     caller.require(Role.MEMBER, job.tenant)
-    if caller.name != job.owner and not caller.has(Role.ADMIN, job.tenant):
+    if not caller.manages(job.owner, job.tenant):
         raise Forbidden(f"Only the job's owner and the admins of tenant {job.tenant} may run commands in it.")
 
 

@@ -15,8 +15,6 @@ _log = logging.getLogger(__name__)
 
 
 def prune(context: Context, now: float) -> None:
-    if context.lease.epoch is None:
-        return
     table = tables.Notification
     _delete(context, table.at < now - KEPT_S)
     with context.database.read() as session:

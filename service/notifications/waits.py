@@ -20,8 +20,6 @@ Wait = tuple[float, tables.Job | tables.Search]
 
 
 def tell_of_long_waits(context: Context, now: float) -> None:
-    if context.lease.epoch is None:
-        return
     with context.database.read() as session:
         webhooks = [one for one in session.scalars(select(tables.Webhook)) if _KIND in one.kinds]
     for webhook in webhooks:

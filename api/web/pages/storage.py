@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from shoal.access_wire import Role
-from shoal.api.rest.inputs import Cursor, TheService
+from shoal.api.rest.inputs import TheService
 from shoal.api.web.guards import Viewer
+from shoal.api.web.paging import PAGE_SIZE, TheTrail
 from shoal.api.web.rendering import redirect, render
 from shoal.service.artifacts import storage_use
 from shoal.service.db import tables
@@ -16,12 +16,18 @@ router = APIRouter()
 
 @router.get("/storage")
 def show(
-    request: Request, service: TheService, viewer: Viewer, tenant: str = "", cursor: Cursor = None
+    request: Request, service: TheService, viewer: Viewer, trail: TheTrail, tenant: str = ""
 ) -> Response:
     tenants = storage_use.list_tenants(service, viewer, limit=MAX_PAGE).items
     chosen = tenant or (max(tenants, key=lambda one: one.total_bytes).tenant if tenants else None)
-    report = storage_use.of_tenant(service, viewer, chosen, cursor=cursor, limit=50) if chosen else None
-    return render(request, "storage.html", tenants=tenants, report=report, ADMIN=Role.ADMIN)
+    report = (
+        storage_use.of_tenant(service, viewer, chosen, cursor=trail.cursor, limit=PAGE_SIZE)
+        if chosen
+        else None
+    )
+    return render(
+        request, "storage.html", tenants=tenants, report=report, trail=trail, next=report and report.next
+    )
 
 
 @router.get("/jobs/{job_id}/delete")

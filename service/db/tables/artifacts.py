@@ -20,8 +20,11 @@ class Upload(Base):
     state: Mapped[Literal["arriving", "stored", "sweeping"]] = mapped_column(
         SafeText, server_default="stored"
     )
-    unused_since: Mapped[float | None] = mapped_column(server_default="0", index=True)
-    """When it was last sent, or a job that used it went. It is null once the sweep has found it in use."""
+    unused_since: Mapped[float | None] = mapped_column(index=True)
+    """When it was last sent, or a job that used it went.
+
+    It is null once the sweep has found it in use, and if release 0.1.0 stored it, which promised to keep it.
+    """
 
 
 class Checkpoint(Base):

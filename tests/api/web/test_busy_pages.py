@@ -390,7 +390,15 @@ def test_each_page_fits_the_window(page, busy, width):
     first, second = busy.twins
     of_job = [f"/jobs/{first}{part}" for part in ("", "/workers", "/rename")]
     of_tenant = [f"/tenants/{TENANT}/{part}" for part in ("members", "secrets", "webhooks")]
-    others = ["/jobs", f"/compare?job={first}&job={second}", "/cluster", "/tenants", "/tokens", "/audit"]
+    others = [
+        "/jobs",
+        f"/compare?job={first}&job={second}",
+        "/cluster",
+        "/storage",
+        "/tenants",
+        "/tokens",
+        "/audit",
+    ]
     for path in (*of_job, *of_tenant, *others):
         go(page, path)
         assert page.evaluate("document.documentElement.scrollWidth") == width, path

@@ -24,7 +24,7 @@ DAY_S = 86400
 def pass_a_day(service):
     row = tables.Upload
     with service.database.write() as session:
-        session.execute(update(row).values(created_at=0, unused_since=row.unused_since - DAY_S))
+        session.execute(update(row).values(unused_since=row.unused_since - DAY_S))
 
 
 def is_stored(service, digest):
@@ -133,3 +133,13 @@ def test_a_file_that_was_stored_just_before_a_crash_is_swept(service):
         upload(service, b"code")
     clean_up(service)
     assert (contents(service)["uploads"], contents(service)["files"]) == (0, [])
+
+
+def test_an_unused_upload_that_the_first_release_stored_is_kept(service):
+    digest = upload(service)
+    with service.database.write() as session:
+        session.execute(text("DELETE FROM uploads"))
+        row = "INSERT INTO uploads (digest, tenant, size_bytes, created_at) VALUES (:digest, 'default', 1, 0)"
+        session.execute(text(row), {"digest": digest})
+    assert not uploads.sweep(service, grace_s=0)
+    assert is_stored(service, digest)

@@ -8,13 +8,14 @@ from sqlalchemy import select
 from shoal.errors import Conflict, Invalid, NotFound
 from shoal.model_wire import NewModel
 from shoal.protocol.progress import Verdicts
-from shoal.service.artifacts import registry
+from shoal.service.artifacts import measuring, registry, storage_use
 from shoal.service.db import tables
 from shoal.service.history import history
 from shoal.service.jobs import inheriting, jobs
 from shoal.storage.checkpoints import STATE, CheckpointStore
 from tests.support.cluster import ADMIN, events, scale, settle
 from tests.support.continuing import end, failed_job, go_on, inherit, save
+from tests.support.leftovers import delete
 from tests.support.searches import start_search
 from tests.support.served import start_job, store_output
 
@@ -201,3 +202,21 @@ def test_a_trial_goes_on_as_a_job_of_its_own(service):
     assert child.spec.params == jobs.get(service, ADMIN, trial).spec.params != {}
     with service.database.read() as session:
         assert child.id not in session.scalars(select(tables.Trial.job_id)).all()
+
+
+def test_a_parent_can_be_deleted_only_once_its_child_has_its_copies(service):
+    parent, _ = start_job(service)
+    save(service, parent, 100)
+    store_output(service, parent, "log.txt", b"so far")
+    end(service, parent)
+    child = go_on(service, parent)
+    with pytest.raises(Conflict, match=f"is needed by job {child}"):
+        delete(service, parent)
+
+    while service.inheritances.advance():
+        pass
+    delete(service, parent)
+    measuring.measure(service)
+    (stored,) = storage_use.of_tenant(service, ADMIN, "default").items
+    assert (stored.job, stored.output_bytes) == (child, len(b"so far"))
+    assert [copy.progress.samples for copy in copies(service, child)] == [100]

@@ -11,6 +11,7 @@ from shoal.service.db import tables
 from shoal.service.identity import audit, auth
 from shoal.service.identity.auth import Caller
 from shoal.service.jobs import jobs
+from shoal.service.jobs.owners import fill_in_the_rest
 from shoal.service.searches import searches, trials
 from shoal.service.tenants import tenants
 from shoal.spec import JobSpec
@@ -150,6 +151,14 @@ def test_owners_are_stored_and_are_found_for_rows_that_the_first_release_wrote(s
             session.execute(update(table).values(owner=None))
     settle(service)
     assert [owners(service, table) for table in (tables.Job, tables.Search)] == expected
+
+
+def test_the_owner_is_found_for_a_job_that_ended_while_the_first_release_led(service):
+    job = jobs.cancel(service, BO, jobs.submit(service, BO, spec()).id)
+    with service.database.write() as session:
+        session.execute(update(tables.Job).values(owner=None))
+    assert [fill_in_the_rest(service), fill_in_the_rest(service)] == [True, False]
+    assert [one.id for one in jobs.list_jobs(service, BO, owner="bo").items] == [job.id]
 
 
 @pytest.mark.parametrize(

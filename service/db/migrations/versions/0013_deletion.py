@@ -25,7 +25,7 @@ def upgrade() -> None:
     op.add_column("tenants", sa.Column("frozen_bytes", sa.BigInteger(), nullable=False, server_default="0"))
 
     op.add_column("uploads", sa.Column("state", sa.Text(), nullable=False, server_default="stored"))
-    op.add_column("uploads", sa.Column("unused_since", sa.Double(), server_default="0"))
+    op.add_column("uploads", sa.Column("unused_since", sa.Double()))
     op.create_index("ix_uploads_unused_since", "uploads", ["unused_since"])
 
     with op.batch_alter_table("usage") as usage:
