@@ -38,9 +38,10 @@ class Sender:
         self._stopping = False
 
     def send_due(self) -> None:
-        """Starts the sending, and returns at once. It raises what has gone wrong in a thread since."""
+        """Starts the sending, and returns at once. It raises what has gone wrong since the last call."""
         if self._context.lease.epoch is None:
             return
+        earlier_error = self._errors.pop() if self._errors else None
         due = select(tables.Notification.webhook_id).where(tables.Notification.next_try_at <= self.clock())
         with self._context.database.read() as session:
             webhook_ids = session.scalars(select(tables.Webhook.id).where(tables.Webhook.id.in_(due))).all()
@@ -52,8 +53,8 @@ class Sender:
                 threads[webhook_id] = thread
         finally:
             self._threads = threads
-        if self._errors:
-            raise self._errors.pop()
+        if earlier_error:
+            raise earlier_error
 
     def join(self, timeout_s: float) -> None:
         """Waits for the sending that is under way."""

@@ -136,7 +136,7 @@ def test_a_file_that_was_stored_just_before_a_crash_is_swept(service):
 
 
 def test_an_unused_upload_that_the_first_release_stored_is_kept(service):
-    digest = upload(service)
+    digest = upload(service, b"code")
     with service.database.write() as session:
         session.execute(text("DELETE FROM uploads"))
         row = "INSERT INTO uploads (digest, tenant, size_bytes, created_at) VALUES (:digest, 'default', 1, 0)"
