@@ -17,13 +17,15 @@ class Credentials:
     url: str
     token: str = field(repr=False)
     """Empty while logging in by single sign-on, which is how a token is got."""
+    is_sso: bool = False
+    """Whether single sign-on made the token for this login, so that nothing else has a use for it."""
 
     def save(self) -> None:
         """Makes this server and token the default, in a file that only its owner can read."""
         folder = home.default()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            json.dump({"format": 1, "url": self.url, "token": self.token}, file)
+            json.dump({"format": 1, "url": self.url, "token": self.token, "is_sso": self.is_sso}, file)
         os.replace(file.name, folder / home.LOGIN_FILE)
 
 
@@ -45,16 +47,25 @@ def find(url: str | None, token: str | None) -> Credentials:
     return Credentials(url, token)
 
 
+def last_login() -> Credentials | None:
+    """What `Credentials.save` has kept."""
+    with suppress(ValueError, LookupError, TypeError):  # A damaged file is mended by logging in again.
+        login = json.loads(_read(home.default() / home.LOGIN_FILE))
+        return Credentials(str(login["url"]), str(login["token"]), login.get("is_sso") is True)
+    return None
+
+
+def forget_login() -> None:
+    (home.default() / home.LOGIN_FILE).unlink(missing_ok=True)
+
+
 def full_url(url: str) -> str:
     return (url if "://" in url else f"http://{url}").removesuffix("/")
 
 
 def _saved_tokens(folder: Path) -> dict[str, str]:
     """Tokens by URL, so that none goes to another server: the last login's first, then the local server's."""
-    saved = {}
-    with suppress(ValueError, LookupError, TypeError):  # A damaged file is mended by logging in again.
-        login = json.loads(_read(folder / home.LOGIN_FILE))
-        saved[str(login["url"])] = str(login["token"])
+    saved = {login.url: login.token} if (login := last_login()) else {}
     if local_url := _read(folder / home.URL_FILE):
         saved.setdefault(local_url, _read(folder / home.TOKEN_FILE))
     return saved

@@ -1,5 +1,6 @@
 """The commands for logging in, and for users, members, tokens and the audit trail."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -8,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from shoal import home
 from shoal.access_wire import (
     DAY_S,
     DeviceLogin,
@@ -23,8 +23,8 @@ from shoal.access_wire import (
 )
 from shoal.api.cli.inputs import AsJson, Limit, read_hidden, validated
 from shoal.api.cli.output import format_fields, format_table, note, print_result, say
-from shoal.client import Client
-from shoal.errors import Invalid
+from shoal.client import Client, credentials
+from shoal.errors import Invalid, ShoalError
 
 users = typer.Typer(help="List users, add one, or remove one.")
 members = typer.Typer(help="List a tenant's members, or change their roles.", no_args_is_help=True)
@@ -46,11 +46,20 @@ def login(
     """Keep a server's URL and your token for later commands. The token is asked for, or read from stdin."""
     client = Client.from_sso(url, _show_code) if sso else Client(url, read_hidden("Token"))
     say(f"Logged in as {client.login().name}")
+    _note_variables()
 
 
 def logout() -> None:
-    """Forget what `shoal login` has kept. The token itself stays valid."""
-    (home.default() / home.LOGIN_FILE).unlink(missing_ok=True)
+    """Forget what `shoal login` has kept, and revoke its token if single sign-on made it."""
+    kept = credentials.last_login()
+    credentials.forget_login()
+    if kept is None:
+        note("No login was kept.")
+    elif kept.is_sso:
+        note(f"Logged out of {kept.url}. {_revoke(kept)}")
+    else:
+        note(f"Logged out of {kept.url}. The token itself stays valid.")
+    _note_variables()
 
 
 def whoami(as_json: AsJson = False) -> None:
@@ -86,7 +95,7 @@ def set_user(name: UserName, cluster_admin: ClusterAdmin, as_json: AsJson = Fals
 def remove_user(name: UserName) -> None:
     """Remove a user with their roles and tokens. Their jobs go on."""
     Client().remove_user(name)
-    note(f"Removed {name}.")
+    note(f"Removed {name}. A new user of that name would own their jobs.")
 
 
 @users.command("link")
@@ -186,6 +195,22 @@ def audit(
 
 def _show_code(login: DeviceLogin) -> None:
     note(f"Open {login.url} in a browser, and enter or confirm the code {login.code}")
+
+
+def _revoke(kept: credentials.Credentials) -> str:
+    """Revokes a token with itself, and says how that went. Logging out must also work without a server."""
+    try:
+        client = Client(kept.url, kept.token, timeout_s=10, patience_s=10)
+        client.revoke_token(client.whoami().token)
+    except ShoalError as error:
+        return f"Its token could not be revoked: {error}"
+    return "Its token is revoked."
+
+
+def _note_variables() -> None:
+    for name in ("SHOAL_URL", "SHOAL_TOKEN"):
+        if os.environ.get(name):
+            note(f"{name} is set, and commands use it whether or not you are logged in.")
 
 
 def _lifetime_s(text: str) -> int | None:

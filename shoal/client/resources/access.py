@@ -1,6 +1,7 @@
 """The client's methods for users, roles, tokens and the audit trail."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Self
 
 from shoal import access_wire
@@ -15,7 +16,9 @@ class Access(Connection):
         cls, url: str, show: Callable[[access_wire.DeviceLogin], None], *, proxy: str | None = None
     ) -> Self:
         """A client with a new token from single sign-on. `show` tells the user the `url` and the `code`."""
-        return cls(url, device_login.get_token(url, show, proxy), proxy=proxy)
+        client = cls(url, device_login.get_token(url, show, proxy), proxy=proxy)
+        client._credentials = replace(client._credentials, is_sso=True)
+        return client
 
     def login(self) -> access_wire.Identity:
         """Checks this client's token, and saves it with its URL as the default for later clients."""

@@ -190,8 +190,11 @@ def test_a_login_is_kept_for_its_own_url_alone(shoal, service, tmp_path, monkeyp
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("SHOAL_URL", f"{url}/other")
         assert "no token" in shoal("whoami").err
-    shoal("logout")
+    assert "stays valid" in shoal("logout").err
     assert "no server" in shoal("whoami").err
+    monkeypatch.setenv("SHOAL_TOKEN", token)
+    assert shoal("logout").err.startswith("No login was kept.\nSHOAL_TOKEN is set")
+    assert Client(url).whoami().name == "guest"
 
 
 def test_the_schema_takes_the_examples_and_finds_a_typo(shoal):

@@ -2,14 +2,16 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 
+from shoal.api.cli.remote.access import logout
 from shoal.api.rest import strangers
 from shoal.api.rest.throttle import BURST_S, Throttle
-from shoal.client import Client, device_login
+from shoal.client import Client, credentials, device_login
 from shoal.errors import NotFound, Unauthorized
 from shoal.service.db import tables
 from shoal.service.identity.sso import flows
@@ -124,6 +126,28 @@ def test_a_provider_that_hangs_holds_only_a_few_threads(idp, stranger, service):
         idp.control(outage=None)
         assert {one.result().status_code for one in polls} == {503}
     assert poll(stranger, handle).status_code == 200
+
+
+def test_logging_out_revokes_the_token_or_says_why_not(idp, app, service, monkeypatch, tmp_path, capsys):
+    def log_in(url):
+        client = Client.from_sso(url, lambda login: idp.allow(login.url, "one"))
+        client.login()
+        return client
+
+    app.state.service = service
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "laptop"))
+    monkeypatch.setattr(device_login, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: None))
+    monkeypatch.setattr("shoal.api.server.create_app", lambda _: app)
+    with served(service) as url:
+        client = log_in(url)
+        logout()
+        assert "Its token is revoked" in capsys.readouterr().err
+        with pytest.raises(Unauthorized, match="not valid"):
+            client.whoami()
+        log_in(url)
+    logout()
+    assert "could not be revoked" in capsys.readouterr().err
+    assert credentials.last_login() is None
 
 
 def test_the_client_waits_through_an_outage_and_slows_down_when_told(
