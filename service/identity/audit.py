@@ -35,6 +35,11 @@ def changes(session: Session) -> list[Change]:
     return [from_row(Change, entry) for entry in session.info.get(__name__, [])]
 
 
+def has_entry(session: Session, action: str, target: str) -> bool:
+    query = select(tables.AuditEntry.id).filter_by(target=target, action=action).limit(1)
+    return session.scalar(query) is not None
+
+
 def list_entries(
     context: Context,
     caller: Caller,

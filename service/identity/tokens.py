@@ -24,11 +24,11 @@ SSO_TOKEN_S = 90 * DAY_S
 """The longest life of a token that comes from single sign-on, or is issued with one that does."""
 
 
-def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
-    """Makes a token. This is the one time that its secret is known."""
+def issue(context: Context, caller: Caller, new: NewToken, key: str | None = None) -> IssuedToken:
+    """Makes a token. This is the one time that its secret is known. A repeat with the same key is refused."""
     secret, now = new_secret(), time.time()
     token = tables.Token(
-        id=_new_id(),
+        id=_new_id(key and f"{caller.name} {key} {new.model_dump_json()}"),
         sha256=sha256(secret),
         name=new.name,
         user=None if new.tenant else new.user or caller.name,
@@ -40,15 +40,23 @@ def issue(context: Context, caller: Caller, new: NewToken) -> IssuedToken:
     )
     with context.database.write() as session:
         _lock_holder(session, caller, token)
-        latest = now + SSO_TOKEN_S if caller.is_sso else caller.expires_at
-        if not caller.is_cluster_admin and latest is not None:
-            # Otherwise a stolen token could be renewed for ever.
+        # The audit trail also knows of a token that has been revoked since.
+        if key and audit.has_entry(session, "token.create", token.id):
+            raise Conflict(f"The token {new.name} was made already, and its secret is not shown again.")
+        if latest := latest_expiry(caller, now):
             token.expires_at = min(token.expires_at or latest, latest)
         token.sponsor = _sponsor(caller, token)
         _make_room(session, token, now)
         session.add(token)
         audit.record(session, caller, "token.create", token.tenant, token.id, _purpose(token))
     return from_row(IssuedToken, token, secret=secret)
+
+
+def latest_expiry(caller: Caller, now: float) -> float | None:
+    """The limit on a token that the caller issues. Without one, a stolen token could be renewed for ever."""
+    if caller.is_cluster_admin:
+        return None
+    return now + SSO_TOKEN_S if caller.is_sso else caller.expires_at
 
 
 def add_for_sso(session: Session, user: str, name: str, lifetime_s: float) -> tuple[tables.Token, str]:
@@ -75,10 +83,12 @@ def add_for_sso(session: Session, user: str, name: str, lifetime_s: float) -> tu
 
 
 def list_tokens(
-    context: Context, caller: Caller, *, cursor: str | None = None, limit: int = 100
+    context: Context, caller: Caller, *, own: bool | None = None, cursor: str | None = None, limit: int = 100
 ) -> Page[Token]:
-    """The tokens that the caller may revoke, by id."""
+    """The tokens that the caller may revoke, by id. `own` chooses the caller's own, or all the others."""
     query = select(tables.Token).where(_managed_by(caller))
+    if own is not None:
+        query = query.where(_held_by(caller) if own else ~_held_by(caller))
     with context.database.read() as session:
         page = paginate(session, query, tables.Token.id, cursor, limit)
     return from_row(Page[Token], page)
@@ -97,8 +107,8 @@ def revoke(context: Context, caller: Caller, token_id: str) -> None:
         audit.record(session, caller, "token.revoke", token.tenant, token.id, _purpose(token))
 
 
-def _new_id() -> str:
-    return f"t{secrets.token_hex(5)}"
+def _new_id(seed: str | None = None) -> str:
+    return f"t{sha256(seed)[:10] if seed else secrets.token_hex(5)}"
 
 
 def _lock_holder(session: Session, caller: Caller, token: tables.Token) -> None:
@@ -131,10 +141,13 @@ def _make_room(session: Session, token: tables.Token, now: float) -> None:
         raise Invalid(f"{token.user or token.tenant} has {MAX_TOKENS} tokens, which is the most. Revoke one.")
 
 
-def _managed_by(caller: Caller) -> ColumnElement[bool]:
+def _held_by(caller: Caller) -> ColumnElement[bool]:
     table = tables.Token
-    own = table.id == caller.token_id if caller.is_service else table.user == caller.name
-    return own | caller.sees(table.tenant, Role.ADMIN)
+    return table.id == caller.token_id if caller.is_service else table.user.is_not_distinct_from(caller.name)
+
+
+def _managed_by(caller: Caller) -> ColumnElement[bool]:
+    return _held_by(caller) | caller.sees(tables.Token.tenant, Role.ADMIN)
 
 
 def _purpose(token: tables.Token) -> str:

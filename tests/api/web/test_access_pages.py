@@ -3,13 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
+from shoal.api.web.paging import PAGE_SIZE
 from shoal.errors import Unauthorized
 from shoal.service.db import tables
 from shoal.service.identity import auth, members
 from shoal.service.jobs import jobs
 from tests.support.browser import chromium, sign_in, watched_page
 from tests.support.cluster import ADMIN, submit
-from tests.support.people import add_user
+from tests.support.people import add_user, issue
 from tests.support.served import served
 
 pytestmark = pytest.mark.slow
@@ -24,8 +25,10 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, service):
+def visit(app, browser, service, monkeypatch):
     """Opens a page as the default tenant's admin."""
+    app.state.service = service
+    monkeypatch.setattr("shoal.api.server.create_app", lambda _: app)
     token = add_user(service, LONG_NAME, default="admin")
     with served(service) as url, watched_page(browser) as (page, complaints):
         sign_in(page, f"{url}/ui/jobs", token.secret)
@@ -56,7 +59,10 @@ def test_a_token_is_shown_once_works_and_can_be_revoked(visit, service):
     page.keyboard.press("Enter")
     secret = page.locator(".new-secret").inner_text()
     assert auth.authenticate(service, secret).name == LONG_NAME
-    assert secret not in visit("/tokens").content()
+    page.reload()
+    expect(page.get_by_text("The token laptop was made already")).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="laptop")).to_have_count(1)
+    assert secret not in page.content()
 
     confirm(page, "Revoke", "laptop")
     expect(page.get_by_role("row").filter(has_text="laptop")).to_have_count(0)
@@ -73,6 +79,16 @@ def test_an_admin_makes_a_token_for_a_service(visit, service):
     page.keyboard.press("Enter")
     caller = auth.authenticate(service, page.locator(".new-secret").inner_text())
     assert (caller.name, caller.roles) == ("default/dashboard", {"default": "viewer"})
+
+
+def test_others_tokens_come_a_page_at_a_time_below_all_of_ones_own(visit, service):
+    for _ in range(PAGE_SIZE + 1):
+        issue(service, name="pipeline", tenant="default", role="member")
+    page = visit("/tokens")
+    expect(page.get_by_role("row").filter(has_text="pipeline")).to_have_count(PAGE_SIZE)
+    page.get_by_role("link", name="Next").click()
+    expect(page.get_by_role("row").filter(has_text="pipeline")).to_have_count(1)
+    expect(page.get_by_text("this sign-in")).to_be_visible()
 
 
 def test_members_are_added_and_removed_and_the_audit_trail_says_so(visit, service):
