@@ -74,8 +74,8 @@ class Settings(Limits, OidcSettings):
     @classmethod
     def _http(cls, url: str | SecretStr | None) -> str | SecretStr | None:
         text = url.get_secret_value() if isinstance(url, SecretStr) else url
-        if text is not None and not re.fullmatch(r"https?://[^\s/?#|<>]+(/[^\s?#|<>]*)?", text):
-            raise ValueError("give a URL that begins with http:// or https://, without a query")
+        if text is not None and not re.fullmatch(r"https?://[^\s/?#|<>]+/?", text):
+            raise ValueError("give a URL that begins with http:// or https://, without a path or a query")
         return url
 
     @property

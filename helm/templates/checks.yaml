@@ -10,6 +10,9 @@
 {{- if and .Values.oidc.issuer (not (and .Values.oidc.clientId (or .Values.publicUrl .Values.ingress.host))) -}}
   {{- fail "Single sign-on needs oidc.clientId, and publicUrl or ingress.host." -}}
 {{- end -}}
+{{- if le (int .Values.oidc.maxAgeSeconds) (int .Values.oidc.recheckSeconds) -}}
+  {{- fail "oidc.maxAgeSeconds must be longer than oidc.recheckSeconds." -}}
+{{- end -}}
 {{- if and $ray.allowPtrace (or (ne (toString .Values.podSecurityContext.runAsUser) "0") .Values.podSecurityContext.runAsNonRoot) -}}
   {{- fail "Only root can use the capability that ray.allowPtrace gives. Set podSecurityContext.runAsUser to 0 and runAsNonRoot to false, or set kernel.yama.ptrace_scope to 0 on the nodes instead." -}}
 {{- end -}}

@@ -269,6 +269,8 @@ def test_jobs_can_have_an_image_of_their_own():
         ("ray.workers.gpu-spot.maxNodes=1", "cannot share a ReadWriteOnce volume"),
         ("pod.serviceAccountName=shared", "jobs must not share it"),
         ("oidc.issuer=https://id.example.org,oidc.clientId=shoal", "publicUrl or ingress.host"),
+        ("oidc.recheckSeconds=43200", "must be longer"),
+        ("publicUrl=https://shoal.example.org/ui", "publicUrl"),
         ("oidc.groups[0].group=staff,oidc.groups[0].tenant=vision", "role"),
         ("tenants[0].name=Vision", "name"),
         ("tenants[0].name=vision,tenants[0].max_priority=-1", "minimum"),

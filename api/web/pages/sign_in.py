@@ -3,6 +3,7 @@
 import json
 import secrets
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -104,9 +105,11 @@ def sign_out(request: Request, service: TheService) -> Response:
 def _form(request: Request, then: str, status: int = 200, error: str = "", sso_error: str = "") -> Response:
     provider = request.app.state.service.provider
     # The flow's cookie must be set at the address that the provider sends the browser back to.
-    sso = provider and provider.public_url + url("/sign-in/sso", next=then)
+    sso_at = provider and provider.public_url
+    is_elsewhere = sso_at and urlsplit(sso_at).netloc.lower() != request.url.netloc.lower()
+    errors = {"error": error, "sso_error": sso_error}
     return render(
-        request, "sign_in.html", status=status, then=then, error=error, sso=sso, sso_error=sso_error
+        request, "sign_in.html", status=status, then=then, sso_at=sso_at, is_elsewhere=is_elsewhere, **errors
     )
 
 

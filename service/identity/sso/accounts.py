@@ -75,7 +75,7 @@ def find_or_create(session: Session, settings: OidcSettings, person: Person) -> 
         if account is None or (account.issuer, account.subject) != (person.issuer, person.subject):
             raise Conflict("An admin has just changed your user. Sign in again.")
         return account
-    if not any(rule.group in person.groups for rule in settings.oidc_groups):
+    if not _rules_for(settings, person):
         raise Forbidden(f"{no_role(settings, person)} {_how_to_link(person)}")
     new = _new_user(session, settings, person)
     users.add(session, PROVIDER, new)
@@ -91,8 +91,7 @@ def confirm(session: Session, settings: OidcSettings, account: tables.Account, p
     """Gives an account the roles of the groups that the provider has just named, for a limited time."""
     now = time.time()
     account.valid_until, account.recheck_at = now + settings.oidc_max_age_s, now + settings.oidc_recheck_s
-    rules = [rule for rule in settings.oidc_groups if rule.group in person.groups]
-    _set_roles(session, PROVIDER, account, rules, "by groups")
+    _set_roles(session, PROVIDER, account, _rules_for(settings, person), "by groups")
 
 
 def withdraw(session: Session, account: tables.Account, cause: str) -> None:
@@ -105,7 +104,13 @@ def no_role(settings: OidcSettings, person: Person) -> str:
     """Why a person has no role. It names the groups, since a rule is often just spelt differently."""
     if not person.groups:
         return f"The identity provider named no groups of yours in the claim {settings.oidc_groups_claim!r}."
+    if missing := {rule.tenant for rule in _rules_for(settings, person) if rule.tenant}:
+        return f"Your groups give roles only in tenants that do not exist yet: {_listed(missing)}."
     return f"None of your groups gives a role here: {_listed(person.groups)}."
+
+
+def _rules_for(settings: OidcSettings, person: Person) -> list[GroupRule]:
+    return [rule for rule in settings.oidc_groups if rule.group in person.groups]
 
 
 def _set_roles(
@@ -144,8 +149,7 @@ def _new_user(session: Session, settings: OidcSettings, person: Person) -> NewUs
     except ValidationError:
         raise Forbidden(f"{person.name[:200]!r} cannot be a user's name. {_how_to_link(person)}") from None
     # A removed user's name is not free either, because jobs still have it as their owner.
-    removal = select(tables.AuditEntry.id).filter_by(target=new.name, action="user.remove").limit(1)
-    if session.get(tables.User, new.name) or session.scalar(removal):
+    if session.get(tables.User, new.name) or audit.has_entry(session, "user.remove", new.name):
         raise Forbidden(f"The name {new.name} belongs to a present or former user. {_how_to_link(person)}")
     return new
 
@@ -154,10 +158,9 @@ def _how_to_link(person: Person) -> str:
     return f"A cluster admin can let you in with `shoal users link USER {shlex.quote(person.subject)}`."
 
 
-def _listed(groups: Collection[str], most: int = 20) -> str:
-    return ", ".join(sorted(groups)[:most]) + (
-        f" and {len(groups) - most} more" if len(groups) > most else ""
-    )
+def _listed(names: Collection[str], most: int = 20) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(sorted(names)[:most]) + more
 
 
 def _link(session: Session, caller: Caller, name: str, issuer: str, subject: str) -> tables.Account:

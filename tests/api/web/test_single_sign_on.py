@@ -123,6 +123,36 @@ def test_an_expired_token_a_denial_and_an_outage_are_explained_and_tokens_still_
     sign_in(page, url, service.admin_token)
 
 
+def test_a_form_that_was_typed_before_a_sign_in_ended_is_sent_after_another(idp, url, page):
+    go_to_provider(page, f"{url}/ui/tokens")
+    allow(page)
+    expect(page.get_by_text("at the latest")).to_contain_text("in 89d")
+    page.get_by_label("Name").fill("typed-before")
+    idp.disable("one")
+    wait_until(lambda: page.request.get(f"{url}/ui/jobs", max_redirects=0).status == 303)
+    page.get_by_role("button", name="Make the token").click()
+
+    idp.set_person("one", "staff")
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="Sign in in a new tab").click()
+    opened.value.get_by_role("link", name="Use single sign-on").click()
+    allow(opened.value)
+    expect(opened.value.get_by_role("button", name="Sign out")).to_be_visible()
+    page.get_by_role("button", name="Make the token").click()
+    expect(page.get_by_role("heading", name="Copy the token typed-before")).to_be_visible()
+
+
+def test_a_sign_in_from_another_address_says_where_it_leads(url, page):
+    notice = page.get_by_text(f"That signs you in at {url},")
+    page.goto(f"{url}/ui/tokens")
+    expect(notice).to_have_count(0)
+    page.goto(f"{url.replace('127.0.0.1', 'localhost')}/ui/tokens")
+    expect(notice).to_be_visible()
+    go_to_provider(page, page.url)
+    allow(page)
+    expect(page).to_have_url(f"{url}/ui/tokens")
+
+
 @contextmanager
 def command(home, *arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SHOAL_")}

@@ -9,9 +9,10 @@ from shoal.errors import Conflict, Forbidden, NotFound, Unauthorized
 from shoal.service.identity import audit, members, tokens, users
 from shoal.service.identity.auth import authenticate
 from shoal.service.identity.sso import accounts, flows
+from shoal.service.oidc_settings import GroupRule
 from shoal.service.tenants import tenants
 from tests.support.cluster import ADMIN
-from tests.support.people import add_user, issue
+from tests.support.people import add_tenants, add_user, issue
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,15 @@ def test_nobody_becomes_a_user_without_a_mapped_group_and_a_free_verified_name(i
         with pytest.raises(Forbidden, match=rf"{cause}.*shoal users link USER 'a\|1'"):
             idp.log_in(service, "a|1")
     assert user_names(service) == ["admin", "kim"]
+
+
+def test_a_rule_waits_for_its_tenant_and_the_refusal_says_so(idp, service):
+    service.provider.settings.oidc_groups.append(GroupRule(group="speech", tenant="speech", role="member"))
+    idp.set_person("one", "speech")
+    with pytest.raises(Forbidden, match="tenants that do not exist yet: speech"):
+        idp.log_in(service, "one")
+    add_tenants(service, "speech")
+    assert authenticate(service, idp.log_in(service, "one")).roles == {"speech": "member"}
 
 
 def test_an_admin_links_a_local_user_and_unlinks_them(idp, service):
