@@ -1,9 +1,11 @@
-"""Every route of the API and of the pages, called by every kind of caller. A new route needs a rule."""
+"""Every route of the API and of the pages, called by every kind of caller.
+
+A new route needs a rule in `tests/support/route_rules.py`.
+"""
 
 import io
 import re
 import time
-from enum import IntEnum
 from typing import NamedTuple
 
 import pytest
@@ -12,7 +14,6 @@ from fastapi.testclient import TestClient
 from sqlalchemy import select, update
 
 from shoal.api.web.app import create_pages
-from shoal.api.web.assets import PLOTLY_PATH
 from shoal.inside_wire import NewExec, NewStacks
 from shoal.model_wire import NewModel
 from shoal.service.artifacts import registry
@@ -24,206 +25,39 @@ from tests.support.cluster import ADMIN, settle, submit
 from tests.support.continuing import failed_job
 from tests.support.leftovers import cancelled_job_and_search
 from tests.support.people import add_tenants, add_user, issue
-from tests.support.searches import SEARCH, report, start_search
+from tests.support.route_rules import CHECKPOINT, IN_TENANT, RULES, SPEC, TENANT, WEBHOOK, Rank
+from tests.support.searches import report, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
-from tests.support.webhooks import NOWHERE, add_webhook
-
-TENANT, CHECKPOINT = "hidden-team", "00001-000001"
-OWNER = f"tenant={TENANT}"
-SPEC = {"command": "python train.py", "tenant": TENANT, "name": "hidden-name"}
-WEBHOOK = {"name": "hidden-webhook", "url": NOWHERE}
-
-Rank = IntEnum("Rank", "NOBODY OUTSIDER VIEWER MEMBER ADMIN CLUSTER_ADMIN")
-"""How a caller stands to the tenant. An outsider has a good token, and no role there."""
-NOBODY, OUTSIDER, VIEWER, MEMBER, ADMIN_HERE, CLUSTER_ADMIN = Rank
+from tests.support.webhooks import add_webhook
 
 
-class Rule(NamedTuple):
-    """The least rank that is let in, and what to send. `refusal` is for those of the tenant who are not."""
+class Who(NamedTuple):
+    """A kind of caller. `roles` are given by hand, and `group_role` in the tenant by groups."""
 
-    least: Rank
-    body: object = None
-    query: str = ""
-    refusal: int = 403
-    needs_provider: bool = False
-    """This server has no identity provider, so those who are let in get no further than the next refusal."""
+    rank: Rank
+    roles: dict[str, str]
+    owns: bool = False
+    """Whether their name is that of the owner of the tenant's jobs and searches."""
+    group_role: str | None = None
 
-
-# In an order in which each can succeed.
-RULES = {
-    "GET /": Rule(NOBODY),
-    "GET /healthz": Rule(NOBODY),
-    "GET /readyz": Rule(NOBODY),
-    "GET /metrics": Rule(CLUSTER_ADMIN),
-    "GET /openapi.json": Rule(OUTSIDER),
-    "GET /v1/me": Rule(OUTSIDER),
-    "GET /v1/cluster": Rule(OUTSIDER),
-    "GET /v1/jobs": Rule(OUTSIDER),
-    "GET /v1/searches": Rule(OUTSIDER),
-    "GET /v1/tenants": Rule(OUTSIDER),
-    "GET /v1/models": Rule(OUTSIDER),
-    "GET /v1/tokens": Rule(OUTSIDER),
-    "GET /v1/usage.csv": Rule(OUTSIDER),
-    "GET /v1/jobs/{job_id}": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/events": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/metrics": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/logs": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/worker-use": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/stacks/{stacks_id}": Rule(MEMBER),
-    "POST /v1/jobs/{job_id}/stacks": Rule(MEMBER, {}),
-    "GET /v1/jobs/{job_id}/execs/{exec_id}": Rule(ADMIN_HERE),  # And the job's owner, who is none of these.
-    "POST /v1/jobs/{job_id}/execs": Rule(ADMIN_HERE, {"command": ["ls"]}),
-    "POST /v1/jobs/{job_id}/execs/{exec_id}/cancel": Rule(ADMIN_HERE),
-    "GET /ui/jobs/{job_id}/workers": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/workers/chart": Rule(VIEWER, query="measure=cpus"),
-    "GET /ui/jobs/{job_id}/workers/stacks/{stacks_id}": Rule(MEMBER),
-    "POST /ui/jobs/{job_id}/workers/stacks": Rule(MEMBER),
-    "GET /v1/jobs/{job_id}/checkpoints": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/checkpoints/{name}/{file}": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/outputs": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/outputs/{path}": Rule(VIEWER),
-    "GET /v1/searches/{search_id}": Rule(VIEWER),
-    "GET /v1/searches/{search_id}/leaderboard": Rule(VIEWER),
-    "GET /v1/searches/{search_id}/trials.csv": Rule(VIEWER),
-    "GET /v1/tenants/{name}": Rule(VIEWER),
-    "GET /v1/tenants/{name}/usage": Rule(VIEWER),
-    "GET /v1/tenants/{name}/storage": Rule(VIEWER),
-    "GET /v1/storage": Rule(OUTSIDER),
-    "GET /ui/storage": Rule(OUTSIDER),
-    # These are sent for a job and a search that are over. Their owner, who is not the caller, could too.
-    "GET /ui/jobs/{job_id}/delete": Rule(ADMIN_HERE),
-    "GET /ui/searches/{search_id}/delete": Rule(ADMIN_HERE),
-    "POST /ui/jobs/{job_id}/delete": Rule(ADMIN_HERE),
-    "POST /ui/searches/{search_id}/delete": Rule(ADMIN_HERE),
-    "DELETE /v1/jobs/{job_id}": Rule(ADMIN_HERE),
-    "DELETE /v1/searches/{search_id}": Rule(ADMIN_HERE),
-    "GET /v1/tenants/{name}/members": Rule(VIEWER),
-    "GET /v1/tenants/{name}/secrets": Rule(VIEWER),
-    "GET /v1/jobs/{job_id}/metrics.csv": Rule(VIEWER),
-    "GET /v1/models/{model}": Rule(VIEWER, query=OWNER),
-    "GET /v1/models/{model}/model.safetensors": Rule(VIEWER, query=OWNER),
-    "GET /v1/models/{model}/files": Rule(VIEWER, query=OWNER),
-    "GET /v1/models/{model}/files/{path}": Rule(VIEWER, query=OWNER),
-    "GET /v1/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
-    "GET /v1/audit": Rule(ADMIN_HERE, query=f"tenant={TENANT}"),
-    "GET /v1/tenants/{name}/webhooks": Rule(ADMIN_HERE),
-    "GET /v1/tenants/{name}/deliveries": Rule(ADMIN_HERE),
-    "GET /ui/tenants/{name}/webhooks": Rule(ADMIN_HERE),
-    "GET /v1/users": Rule(CLUSTER_ADMIN),
-    "GET /ui/": Rule(NOBODY),
-    "GET /ui/sign-in": Rule(NOBODY),
-    "GET /ui/sign-in/sso": Rule(NOBODY, needs_provider=True),
-    "GET /ui/sign-in/callback": Rule(NOBODY, needs_provider=True),
-    "GET /ui/static/{path}": Rule(NOBODY),
-    f"GET /ui{PLOTLY_PATH}": Rule(NOBODY),
-    "GET /ui/jobs": Rule(OUTSIDER),
-    "GET /ui/searches": Rule(OUTSIDER),
-    "GET /ui/models": Rule(OUTSIDER),
-    "GET /ui/models/{model}": Rule(VIEWER, query=OWNER),
-    "GET /ui/models/{model}/files/{path}": Rule(VIEWER, query=OWNER),
-    "GET /ui/models/{model}/weights": Rule(VIEWER, query=OWNER),
-    "GET /ui/models/{model}/files.tar": Rule(VIEWER, query=OWNER),
-    "GET /ui/cluster": Rule(OUTSIDER),
-    "GET /ui/cluster/charts/use": Rule(VIEWER, query=f"tenant={TENANT}&resource=cpus&period=hour"),
-    "GET /ui/compare": Rule(VIEWER, query="job={job_id}"),
-    "GET /ui/compare/charts/curves": Rule(VIEWER, query="job={job_id}&metric=loss"),
-    "GET /ui/jobs/{job_id}": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/charts/curve": Rule(VIEWER, query="metric=loss"),
-    "GET /ui/jobs/{job_id}/charts/workers": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/log": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/log.txt": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/checkpoints/{name}/{file}": Rule(VIEWER),
-    "GET /ui/jobs/{job_id}/outputs/{path}": Rule(VIEWER),
-    "GET /ui/searches/{search_id}": Rule(VIEWER),
-    "GET /ui/searches/{search_id}/charts/curves": Rule(VIEWER),
-    "GET /ui/searches/{search_id}/charts/settings": Rule(VIEWER),
-    "GET /ui/searches/{search_id}/trials.csv": Rule(VIEWER),
-    "GET /ui/submit": Rule(MEMBER, query="like={job_id}"),
-    "GET /ui/jobs/{job_id}/rename": Rule(MEMBER),
-    "GET /ui/searches/{search_id}/rename": Rule(MEMBER),
-    "GET /ui/tokens": Rule(OUTSIDER),
-    "GET /ui/tenants": Rule(OUTSIDER),
-    "GET /ui/tenants/{name}/members": Rule(VIEWER),
-    "GET /ui/tenants/{name}/secrets": Rule(VIEWER),
-    "GET /ui/audit": Rule(ADMIN_HERE, query=OWNER),
-    "POST /ui/jobs/{job_id}/rename": Rule(MEMBER, {"name": "hidden-name-2"}),
-    "POST /ui/searches/{search_id}/rename": Rule(MEMBER, {"name": "hidden-name-2"}),
-    "POST /ui/tenants/{name}/secrets": Rule(MEMBER, {"name": "KEY", "value": "hidden-value"}),
-    "POST /ui/tenants/{name}/secrets/{secret}/remove": Rule(MEMBER),
-    "POST /ui/tenants/{name}/members": Rule(ADMIN_HERE, {"user": "hidden-user", "role": "member"}),
-    "POST /ui/tenants/{name}/members/{user}/remove": Rule(ADMIN_HERE),
-    "POST /ui/tokens": Rule(ADMIN_HERE, {"name": "ci", "tenant": TENANT, "role": "admin"}),
-    "POST /ui/tokens/{token_id}/revoke": Rule(ADMIN_HERE, refusal=404),
-    "GET /ui/jobs/{job_id}/continue": Rule(MEMBER),
-    "POST /ui/jobs/{job_id}/continue": Rule(MEMBER, {"name": "from-a-page"}),
-    "POST /v1/jobs/{job_id}/continue": Rule(MEMBER, {}),
-    "POST /ui/submit": Rule(MEMBER, SPEC),
-    "POST /ui/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": "yes"}),
-    "POST /ui/models": Rule(MEMBER, {"name": "from-a-page"}),
-    "POST /ui/models/{model}/share": Rule(MEMBER, {"other": "default"}, OWNER),
-    "POST /ui/models/{model}/unshare": Rule(MEMBER, {"other": "default"}, OWNER),
-    "POST /ui/models/{model}/remove": Rule(MEMBER, query=OWNER),
-    "POST /ui/jobs/{job_id}/scale": Rule(MEMBER, {"workers.max": "2"}),
-    "POST /ui/jobs/{job_id}/{action}": Rule(MEMBER),
-    "POST /ui/searches/{search_id}/{action}": Rule(MEMBER),
-    "POST /v1/uploads": Rule(MEMBER, query=f"tenant={TENANT}"),
-    "POST /v1/models": Rule(MEMBER, {"name": "new"}),
-    "PUT /v1/models/{model}/shares/{other}": Rule(MEMBER, query=OWNER),
-    "DELETE /v1/models/{model}/shares/{other}": Rule(MEMBER, query=OWNER),
-    "DELETE /v1/models/{model}": Rule(MEMBER, query=OWNER),
-    "PUT /v1/tenants/{name}/secrets/{secret}": Rule(MEMBER, {"value": "hidden-value"}),
-    "DELETE /v1/tenants/{name}/secrets/{secret}": Rule(MEMBER),
-    "POST /v1/jobs/dry-run": Rule(MEMBER, SPEC),
-    "POST /v1/jobs": Rule(MEMBER, SPEC),
-    "PATCH /v1/jobs/{job_id}": Rule(MEMBER, {"priority": 1}),
-    "PATCH /v1/jobs/{job_id}/checkpoints/{name}": Rule(MEMBER, {"pinned": False}),
-    "POST /v1/jobs/{job_id}/resume": Rule(MEMBER),
-    "POST /v1/jobs/{job_id}/pause": Rule(MEMBER),
-    "POST /v1/jobs/{job_id}/cancel": Rule(MEMBER),
-    "POST /v1/searches": Rule(MEMBER, SPEC | {"search": SEARCH}),
-    "PATCH /v1/searches/{search_id}": Rule(MEMBER, {"trials": 9}),
-    "POST /v1/searches/{search_id}/resume": Rule(MEMBER),
-    "POST /v1/searches/{search_id}/pause": Rule(MEMBER),
-    "POST /v1/searches/{search_id}/cancel": Rule(MEMBER),
-    "POST /ui/tenants/{name}/webhooks/{webhook}/test": Rule(ADMIN_HERE),
-    "POST /ui/tenants/{name}/webhooks/{webhook}/remove": Rule(ADMIN_HERE),
-    "POST /ui/tenants/{name}/webhooks": Rule(ADMIN_HERE, WEBHOOK | {"kind.failed": "on"}),
-    "POST /v1/tenants/{name}/webhooks/{webhook}/test": Rule(ADMIN_HERE),
-    "DELETE /v1/tenants/{name}/webhooks/{webhook}": Rule(ADMIN_HERE),
-    "POST /v1/tenants/{name}/webhooks": Rule(ADMIN_HERE, WEBHOOK),
-    "POST /v1/tokens": Rule(ADMIN_HERE, {"name": "ci", "tenant": TENANT, "role": "admin"}),
-    "DELETE /v1/tokens/{token_id}": Rule(ADMIN_HERE, refusal=404),
-    "PUT /v1/tenants/{name}/members/{user}": Rule(ADMIN_HERE, {"role": "admin"}),
-    "DELETE /v1/tenants/{name}/members/{user}": Rule(ADMIN_HERE),
-    "PATCH /v1/tenants/{name}": Rule(CLUSTER_ADMIN, {"weight": 9}),
-    "POST /v1/tenants": Rule(CLUSTER_ADMIN, {"name": "new"}),
-    "PATCH /v1/tenants": Rule(CLUSTER_ADMIN, {"tenants": [{"name": TENANT}]}),
-    "PATCH /v1/cluster": Rule(CLUSTER_ADMIN, {"max_nodes": 9}),
-    "POST /v1/users": Rule(CLUSTER_ADMIN, {"name": "new"}),
-    "PATCH /v1/users/{user}": Rule(CLUSTER_ADMIN, {"cluster_admin": True}),
-    "PUT /v1/users/{user}/link": Rule(CLUSTER_ADMIN, {"subject": "one"}, needs_provider=True),
-    "DELETE /v1/users/{user}/link": Rule(CLUSTER_ADMIN, needs_provider=True),
-    "DELETE /v1/users/{user}": Rule(CLUSTER_ADMIN),
-    "POST /v1/logins": Rule(NOBODY, needs_provider=True),
-    "POST /v1/logins/poll": Rule(NOBODY, {"handle": "none"}, needs_provider=True),
-    "POST /ui/sign-in": Rule(OUTSIDER),
-    "POST /ui/sign-out": Rule(NOBODY),
-}
 
 CALLERS = {
-    "revoked": (NOBODY, {TENANT: "admin"}),
-    "expired": (NOBODY, {TENANT: "admin"}),
-    "user of no tenant": (OUTSIDER, {}),
-    "admin elsewhere": (OUTSIDER, {"default": "admin"}),
-    "viewer": (VIEWER, {TENANT: "viewer"}),
-    "viewer, and admin elsewhere": (VIEWER, {TENANT: "viewer", "default": "admin"}),
-    "member": (MEMBER, {TENANT: "member"}),
-    "admin": (ADMIN_HERE, {TENANT: "admin"}),
-    "service elsewhere": (OUTSIDER, {"default": "admin"}),
-    "service viewer": (VIEWER, {TENANT: "viewer"}),
-    "service member": (MEMBER, {TENANT: "member"}),
-    "service admin": (ADMIN_HERE, {TENANT: "admin"}),
-    "cluster admin": (CLUSTER_ADMIN, {}),
+    "revoked": Who(Rank.NOBODY, {TENANT: "admin"}, owns=True),
+    "expired": Who(Rank.NOBODY, {TENANT: "admin"}, owns=True),
+    "user of no tenant": Who(Rank.OUTSIDER, {}),
+    "admin elsewhere": Who(Rank.OUTSIDER, {"default": "admin"}, owns=True),
+    "viewer": Who(Rank.VIEWER, {TENANT: "viewer"}),
+    "viewer, and admin elsewhere": Who(Rank.VIEWER, {TENANT: "viewer", "default": "admin"}, owns=True),
+    "member": Who(Rank.MEMBER, {TENANT: "member"}),
+    "owner by groups": Who(Rank.OWNER, {}, owns=True, group_role="member"),
+    "admin": Who(Rank.ADMIN, {TENANT: "admin"}),
+    "lapsed admin by groups": Who(Rank.VIEWER, {TENANT: "viewer"}, group_role="admin"),
+    "service elsewhere": Who(Rank.OUTSIDER, {"default": "admin"}),
+    "service viewer": Who(Rank.VIEWER, {TENANT: "viewer"}, owns=True),
+    "service member": Who(Rank.MEMBER, {TENANT: "member"}),
+    "service owner": Who(Rank.OWNER, {TENANT: "member"}, owns=True),
+    "service admin": Who(Rank.ADMIN, {TENANT: "admin"}),
+    "cluster admin": Who(Rank.CLUSTER_ADMIN, {}),
 }
 
 
@@ -237,10 +71,10 @@ def test_every_route_has_a_rule(app):
 
 @pytest.fixture
 def things(service):
-    """Something of every kind in the tenant, by the name that it has in a route."""
+    """Something of every kind in the tenant, by the name that it has in a route, for each `Rule.of`."""
     add_tenants(service, TENANT)
     add_user(service, "hidden-user", **{TENANT: "viewer"})
-    over = {part: cancelled_job_and_search(service, SPEC) for part in ("/ui", "/v1")}
+    over, spare = (cancelled_job_and_search(service, SPEC) for _ in range(2))
     failed_id = failed_job(service, **SPEC)
     job_id, coordinator = start_job(service, **SPEC)
     coordinator.say("hidden-line")
@@ -257,33 +91,53 @@ def things(service):
     settle(service)
     with service.database.write() as session:
         session.add(tables.Usage(job_id=job_id, hour_at=0, tenant=TENANT, worker_s=1, gpu_s=0, cost=0))
+        session.add(tables.Account(user="hidden-user", issuer="", subject="hidden-subject"))
         avoided = {"avoided_until": time.time() + 600, "avoided_for": "It lost a block: hidden-error"}
         session.execute(update(tables.Node).filter_by(id="node-0").values(avoided))
     ids = {"job_id": job_id, "search_id": search_id}
-    for key in ("token_id", "other_token_id"):
-        ids[key] = issue(service, name="hidden-token", tenant=TENANT, role="member").id
-    ids |= over | {"failed_id": failed_id}
+    for each in (ids, spare):
+        each["token_id"] = issue(service, name="hidden-token", tenant=TENANT, role="member").id
     ids |= {"model": "hidden-model:1", "other": "default", "secret": "KEY"}
     ids |= {"webhook": add_webhook(service, tenant=TENANT, **WEBHOOK).name}
     ids["stacks_id"] = inspections.request_stacks(service, ADMIN, job_id, NewStacks()).id
     ids["exec_id"] = inspections.start_exec(service, ADMIN, job_id, NewExec(command=["ls"])).id
-    return ids | {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
+    ids |= {"user": "hidden-user", "file": "model.safetensors", "path": "main.js", "action": "pause"}
+    return {
+        "usual": ids,
+        "over": ids | over,
+        "spare": ids | spare | {"model": "hidden-spare:1"},
+        "failed": ids | {"job_id": failed_id},
+        "model_file": ids | {"path": ids["file"]},
+    }
 
 
 def signed_in(app, service, who):
     """A client that has both the token and a sign-in with it."""
-    roles = CALLERS[who][1]
+    _, roles, owns, group_role = CALLERS[who]
     if who.startswith("service"):
         ((tenant, role),) = roles.items()
         token = issue(service, tenant=tenant, role=role)
     else:
-        token = issue(service) if who == "cluster admin" else add_user(service, "caller", **roles)
-    cookie = sign_ins.sign_in(service, auth.authenticate(service, token.secret))
+        token = (
+            issue(service)
+            if who == "cluster admin"
+            else add_user(service, re.sub(r"\W+", "-", f"the {who}"), **roles)
+        )
+    caller = auth.authenticate(service, token.secret)
+    cookie = sign_ins.sign_in(service, caller)
     if who == "revoked":
         tokens.revoke(service, ADMIN, token.id)
-    if who == "expired":
-        with service.database.write() as session:
+    with service.database.write() as session:
+        if who == "expired":
             session.get(tables.Token, token.id).expires_at = time.time()
+        if owns:
+            for table in (tables.Job, tables.Search):
+                session.execute(update(table).filter_by(tenant=TENANT).values(owner=caller.name))
+        if group_role:
+            until = time.time() + (0 if who.startswith("lapsed") else 86400)
+            session.add(tables.Account(user=caller.name, issuer="", subject="one", valid_until=until))
+            session.flush()
+            session.add(tables.GroupRole(user=caller.name, tenant=TENANT, role=group_role))
     app.state.service = service
     headers = {"Authorization": f"Bearer {token.secret}", "Origin": "http://testserver"}
     return TestClient(app, headers=headers, cookies={"shoal": cookie}, follow_redirects=False)
@@ -292,16 +146,7 @@ def signed_in(app, service, who):
 def send(client, route, things, folder):
     method, path = route.split()
     rule, name = RULES[route], TENANT if "/tenants/" in path else CHECKPOINT
-    if re.fullmatch(r"DELETE /v1/\w+/{(job|search)_id}|.*/delete", route):
-        things = things | things[path[:3]]
-    if "/files/" in path:
-        things = things | {"path": things["file"]}
-    if route == "POST /ui/tokens/{token_id}/revoke":
-        things = things | {"token_id": things["other_token_id"]}
-    if route == "POST /ui/models/{model}/remove":  # The API's route removes the other model.
-        things = things | {"model": "hidden-spare:1"}
-    if path.endswith("/continue"):
-        things = things | {"job_id": things["failed_id"]}
+    things = things[rule.of]
     address = f"{path}?{rule.query}".format(**things, name=name)
     if route == "POST /v1/uploads":
         folder.mkdir()
@@ -316,16 +161,16 @@ def send(client, route, things, folder):
 
 
 def expected(route, who):
-    rank, rule = CALLERS[who][0], RULES[route]
+    rank, rule = CALLERS[who].rank, RULES[route]
     if rank >= rule.least and rule.needs_provider:
         return 401 if route.endswith("/callback") else 404
     if rank >= rule.least:
         return (
             403 if route in ("POST /v1/tokens", "POST /ui/tokens") and who.startswith("service") else "done"
         )
-    if rank == NOBODY:
+    if rank == Rank.NOBODY:
         return 401
-    if rank == OUTSIDER and (rule.least < CLUSTER_ADMIN or "{name}" in route):
+    if rank == Rank.OUTSIDER and (rule.least < Rank.CLUSTER_ADMIN or "{name}" in route):
         return 404
     return rule.refusal
 
@@ -350,16 +195,15 @@ def rows(service):
     indirect=["database_url"],
 )
 def test_every_route_lets_in_just_those_it_should(app, service, things, tmp_path, who):
-    rank = CALLERS[who][0]
+    is_outside = CALLERS[who].rank <= Rank.OUTSIDER
+    hidden = "|".join(["hidden-", *{ids[key] for ids in things.values() for key in ("job_id", "search_id")}])
     with signed_in(app, service, who) as client:
         before = rows(service)
         for route in RULES:
             reply = send(client, route, things, tmp_path / "code")
             assert outcome(route, reply) == expected(route, who), f"{route}: {reply.text[-300:]}"
-            if rank <= OUTSIDER and reply.is_success and RULES[route].least == OUTSIDER:
-                assert not re.search(
-                    "|".join(["hidden-", *(things[key] for key in ("job_id", "search_id"))]), reply.text
-                ), route
+            if is_outside and reply.is_success and RULES[route].least == Rank.OUTSIDER:
+                assert not re.search(hidden, reply.text), route
             if not route.startswith("GET") and route != "POST /ui/sign-out":
                 after = rows(service)
                 if expected(route, who) == "done" and not route.endswith("dry-run"):
@@ -371,15 +215,24 @@ def test_every_route_lets_in_just_those_it_should(app, service, things, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-@pytest.mark.parametrize(("who", "may_act"), [("viewer", False), ("member", True)])
-def test_the_pages_offer_only_what_the_caller_may_do(app, service, things, who, may_act):
-    offers = {
-        "/jobs": ["/ui/submit"],
-        "/jobs/{job_id}": ["/pause", "/scale", "/cancel", "/ui/submit", f'{CHECKPOINT}" data-in-place'],
-        "/searches/{search_id}": ["/pause", "/cancel"],
-    }
-    with signed_in(app, service, who) as client:
-        for path, marks in offers.items():
-            page = client.get(f"/ui{path}".format(**things)).text
-            assert "hidden-name" in page
-            assert {mark in page for mark in marks} == {may_act}, path
+def test_the_pages_offer_only_what_the_caller_may_do(app, service, things):
+    offers = [
+        ("/jobs", "usual", Rank.MEMBER, ["/ui/submit"]),
+        ("/jobs/{job_id}", "usual", Rank.MEMBER, ["/pause", "/scale", "/cancel", "/rename", "/ui/submit"]),
+        ("/jobs/{job_id}", "usual", Rank.MEMBER, [f'{CHECKPOINT}" data-in-place']),
+        ("/jobs/{job_id}", "failed", Rank.MEMBER, ["/continue"]),
+        ("/jobs/{job_id}", "over", Rank.OWNER, ["/delete"]),
+        ("/jobs/{job_id}/workers", "usual", Rank.MEMBER, ["/workers/stacks"]),
+        ("/searches/{search_id}", "usual", Rank.MEMBER, ["/pause", "/cancel", "/rename"]),
+        ("/searches/{search_id}", "over", Rank.OWNER, ["/delete"]),
+        (f"/models/{{model}}?{IN_TENANT}", "usual", Rank.MEMBER, ["/share", "/remove"]),
+        (f"/tenants/{TENANT}/secrets", "usual", Rank.MEMBER, ["set-secret"]),
+        (f"/tenants/{TENANT}/members", "usual", Rank.ADMIN, ["set-member", "/remove", ">Webhooks", "/audit"]),
+        ("/tokens", "usual", Rank.ADMIN, ["A service of", "hidden-token"]),
+    ]
+    for who in ("viewer", "service member", "service owner", "admin"):
+        with signed_in(app, service, who) as client:
+            for path, of, least, marks in offers:
+                page = client.get(f"/ui{path}".format(**things[of])).raise_for_status().text
+                offered = marks if CALLERS[who].rank >= least else []
+                assert [mark for mark in marks if mark in page] == offered, (who, path)
