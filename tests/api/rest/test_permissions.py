@@ -117,12 +117,10 @@ def signed_in(app, service, who):
     if who.startswith("service"):
         ((tenant, role),) = roles.items()
         token = issue(service, tenant=tenant, role=role)
+    elif who == "cluster admin":
+        token = issue(service)
     else:
-        token = (
-            issue(service)
-            if who == "cluster admin"
-            else add_user(service, re.sub(r"\W+", "-", f"the {who}"), **roles)
-        )
+        token = add_user(service, re.sub(r"\W+", "-", f"the {who}"), **roles)
     caller = auth.authenticate(service, token.secret)
     cookie = sign_ins.sign_in(service, caller)
     if who == "revoked":

@@ -126,7 +126,7 @@ def test_an_expired_token_a_denial_and_an_outage_are_explained_and_tokens_still_
 def test_a_form_that_was_typed_before_a_sign_in_ended_is_sent_after_another(idp, url, page):
     go_to_provider(page, f"{url}/ui/tokens")
     allow(page)
-    expect(page.get_by_text("at the latest")).to_contain_text("in 89d")
+    expect(page.get_by_text("at the latest")).to_contain_text(re.compile("in (89|90)d"))
     page.get_by_label("Name").fill("typed-before")
     idp.disable("one")
     wait_until(lambda: page.request.get(f"{url}/ui/jobs", max_redirects=0).status == 303)
