@@ -8,13 +8,18 @@ import pytest
 from shoal.client import Client
 from tests.support.chart import POSTGRESQL, render
 from tests.support.journey import PATIENCE_S, Counting
+from tests.support.oidc import CLIENT_ID, CLIENT_SECRET, GROUPS
 from tests.support.pods import Namespace
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.ray
 
+ISSUER, PUBLIC_URL = "https://id.example.org", "https://shoal.example.org"
+TERMS = {"weight": 2, "storage_quota_gb": 5_000_000, "delete_after_days": 0.5}
 VALUES = POSTGRESQL | {
-    "tenants": [{"name": "vision", "weight": 2, "members": {"lead@example.org": "admin"}}],
+    "tenants": [{"name": "vision", **TERMS, "members": {"lead@example.org": "admin"}}],
+    "publicUrl": PUBLIC_URL,
+    "oidc": {"issuer": ISSUER, "clientId": CLIENT_ID, "clientSecret": {"name": "oidc"}, "groups": GROUPS},
     "ray": {"workers": {"gpu": {"gpus": 64}}},
 }
 
@@ -28,16 +33,20 @@ def start_server(namespace):
     return pod, Client(pod.url(), namespace.secrets["shoal"]["admin_token"])
 
 
-def test_a_release_trains_through_an_upgrade(postgres_server, tmp_path):
-    secrets = {"database": {"url": postgres_server.new_database()}}
+def test_a_release_trains_through_an_upgrade(postgres_server, idp, tmp_path):
+    secrets = {"database": {"url": postgres_server.new_database()}, "oidc": {"client_secret": CLIENT_SECRET}}
+    idp.reset(PUBLIC_URL)
+    idp.set_person("one", "vision")
     with Namespace(render(values=VALUES), tmp_path, secrets) as namespace:
+        namespace.addresses[ISSUER] = idp.issuer
         namespace.start_ray_group("head")
         namespace.start_ray_group("cpu")
         old, client = start_server(namespace)
         job = Counting(client, tmp_path)
 
         assert namespace.start("tenants").process.wait() == 0
-        assert {tenant.name: tenant.weight for tenant in client.tenants()} == {"default": 1, "vision": 2}
+        person = Client.from_sso(old.url(), lambda login: idp.allow(login.url, "one"))
+        assert [tenant.model_dump(include=set(TERMS)) for tenant in person.tenants()] == [TERMS]
         scraper = {"Authorization": f"Bearer {namespace.secrets['shoal']['metrics_token']}"}
         assert httpx.get(f"{old.url()}/metrics", headers=scraper, trust_env=False).is_success
 
@@ -61,7 +70,7 @@ def test_a_release_trains_through_an_upgrade(postgres_server, tmp_path):
         wait_until(lambda: job.client.cluster().capacity.gpus)
         status, output = new.execute("shoal", "doctor", "--json")
         findings = {each["check"]: each for each in json.loads(output)}
-        assert findings.keys() == {"database", "storage", "ray", "nodes", "autoscaler", "gpus"}
+        assert findings.keys() == {"database", "storage", "ray", "nodes", "autoscaler", "gpus", "sign-on"}
         faults = [name for name, each in findings.items() if not each["ok"]]
         assert (status, faults) == (1, ["autoscaler", "gpus"]), output
         assert "has never run here" in findings["autoscaler"]["detail"]
