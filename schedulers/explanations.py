@@ -48,9 +48,11 @@ class Explainer:
         self._by_user: Counter[tuple[str, str]] = Counter()
         self._by_priority: dict[str, Counter[int]] = {name: Counter() for name in self._tenants}
         self._guaranteed: Counter[str] = Counter()
+        self._held = Resources()
         for job in snapshot.jobs:
             if size := sizes[job.id]:
                 self._holdings.add(job, size, devices.get(job.id))
+                self._held = self._held.plus(job.worker, size)
                 self._by_user[job.tenant, job.user] += size
                 self._by_priority[job.tenant][_given_priority(job)] += size
                 self._guaranteed[job.tenant] += min(size, self._grants[job.id].guaranteed)
@@ -139,8 +141,12 @@ class Explainer:
                 Cause.CAPACITY,
                 f"neither a free GPU nor one that tenant {tenant.id} shares has room for it",
             )
-        held = counted(siblings + others, "worker")
-        return Cause.CAPACITY, f"other jobs hold {held}, on nodes with room for {total}"
+        # Other jobs' workers may be of any size, so their number cannot be set against this job's room.
+        taken_up = Resources(*(round(amount, 6) for amount in self._held.plus(job.worker, -size)))
+        return Cause.CAPACITY, (
+            f"the nodes that suit it have room for {total} of its workers, "
+            f"but other jobs hold {describe(taken_up)}"
+        )
 
 
 def _user(job: Job) -> str:

@@ -110,5 +110,5 @@ def test_a_waiting_job_is_told_when_it_should_start_and_finish():
     assert plan.jobs["running"].finishes_at_s == pytest.approx(107)
     assert plan.jobs["next"].starts_at_s == pytest.approx(107)
     assert plan.jobs["next"].finishes_at_s == pytest.approx(107 + 20 + 50)
-    assert plan.jobs["next"].reason.startswith("Waiting for 1 worker: other jobs hold 4 workers")
+    assert plan.jobs["next"].reason.endswith("but other jobs hold 4 CPUs.")
     assert plan.jobs["last"].starts_at_s == pytest.approx(177)
