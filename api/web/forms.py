@@ -81,7 +81,7 @@ def faults_by_field(
         path, _, cause = fault.partition(": ")
         within = [field for field in fields if f"{path}.".startswith(f"{field}.")]
         beside = [field for field in fields if field.startswith(f"{path}.")]
-        field = next(iter(within + beside), REST if cause and " " not in path else "")
+        field = next(iter(within + beside), REST if REST in fields and cause and " " not in path else "")
         placed.setdefault(field, []).append(as_sentence(cause) if field == path else fault)
     return placed
 

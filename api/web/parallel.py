@@ -13,7 +13,7 @@ from shoal.search_space import Variable
 
 _MOST_TICKS = 8
 _LONGEST_LABEL = 16
-"""So many characters fit between two axes. `results.css` keeps the axes far enough apart."""
+"""So many characters fit between two axes. `pages.css` keeps the axes far enough apart."""
 _MOST_TITLE_LINES = 4
 _ABSENT = -0.12
 """The height of a trial on the axis of a variable that it does not have."""

@@ -1,6 +1,7 @@
 """Jobs as a person looks through them: searched, sorted, counted, and in numbered pages."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -101,6 +102,17 @@ def trial_of(context: Context, caller: Caller, job_id: str) -> TrialOf | None:
         find_job(session, caller, job_id)
         found = session.execute(query).first()
     return TrialOf(*found) if found else None
+
+
+def deleted_among(context: Context, caller: Caller, ids: Iterable[str | None]) -> set[str]:
+    """Of the jobs and searches that something names, those that the caller would no longer find."""
+    missing = set(filter(None, ids))
+    with context.database.read() as session:
+        for table in (tables.Job, tables.Search):
+            if missing:
+                found = select(table.id).where(table.id.in_(missing), caller.sees(table.tenant))
+                missing -= set(session.scalars(found.where(table.deleted_at.is_(None))))
+    return missing
 
 
 def _found_by(text: str) -> ColumnElement[bool]:

@@ -58,6 +58,7 @@ def show(
         "job.html",
         job=job,
         trial=browse.trial_of(service, viewer, job_id),
+        deleted=browse.deleted_among(service, viewer, [job.continues, *job.spec.parents]),
         events=timeline.events,
         saves_left_out=timeline.saves_left_out,
         all_saves=bool(saves),

@@ -15,6 +15,7 @@ from shoal.api.web.pages.job import Zoom
 from shoal.api.web.paging import PAGE_SIZE, TheTrail
 from shoal.api.web.rendering import redirect, render
 from shoal.service.history import downsampling
+from shoal.service.jobs import browse
 from shoal.service.searches import searches
 
 router = APIRouter(prefix="/searches")
@@ -34,7 +35,8 @@ def show_all(request: Request, service: TheService, viewer: Viewer, trail: TheTr
 @router.get("/{search_id}")
 def show(request: Request, service: TheService, viewer: Viewer, search_id: str) -> Response:
     search = searches.get(service, viewer, search_id)
-    return render(request, "search.html", search=search, board=Leaderboard(search))
+    deleted = browse.deleted_among(service, viewer, search.spec.parents)
+    return render(request, "search.html", search=search, board=Leaderboard(search), deleted=deleted)
 
 
 @router.get("/{search_id}/charts/curves")

@@ -1,5 +1,7 @@
 """What tenants and their jobs keep in storage, and the pages that confirm a deletion."""
 
+from urllib.parse import urlencode
+
 from fastapi import APIRouter, Request, Response
 
 from shoal.api.rest.inputs import TheService
@@ -31,24 +33,43 @@ def show(
 
 
 @router.get("/jobs/{job_id}/delete")
-def confirm_job(request: Request, service: TheService, viewer: Viewer, job_id: str) -> Response:
+def confirm_job(
+    request: Request, service: TheService, viewer: Viewer, job_id: str, storage_of: str = ""
+) -> Response:
     preview = marking.preview(service, viewer, tables.Job, job_id)
-    return render(request, "delete.html", kind="job", path=f"/jobs/{job_id}", id=job_id, preview=preview)
+    return render(
+        request,
+        "delete.html",
+        kind="job",
+        path=f"/jobs/{job_id}",
+        id=job_id,
+        preview=preview,
+        storage_of=storage_of,
+    )
 
 
 @router.post("/jobs/{job_id}/delete")
-def delete_job(service: TheService, viewer: Viewer, job_id: str) -> Response:
+def delete_job(service: TheService, viewer: Viewer, job_id: str, storage_of: str = "") -> Response:
     marking.delete(service, viewer, tables.Job, job_id)
-    return redirect("/jobs")
+    return _back("/jobs", storage_of)
 
 
 @router.get("/searches/{search_id}/delete")
-def confirm_search(request: Request, service: TheService, viewer: Viewer, search_id: str) -> Response:
+def confirm_search(
+    request: Request, service: TheService, viewer: Viewer, search_id: str, storage_of: str = ""
+) -> Response:
     preview, path = marking.preview(service, viewer, tables.Search, search_id), f"/searches/{search_id}"
-    return render(request, "delete.html", kind="search", path=path, id=search_id, preview=preview)
+    return render(
+        request, "delete.html", kind="search", path=path, id=search_id, preview=preview, storage_of=storage_of
+    )
 
 
 @router.post("/searches/{search_id}/delete")
-def delete_search(service: TheService, viewer: Viewer, search_id: str) -> Response:
+def delete_search(service: TheService, viewer: Viewer, search_id: str, storage_of: str = "") -> Response:
     marking.delete(service, viewer, tables.Search, search_id)
-    return redirect("/searches")
+    return _back("/searches", storage_of)
+
+
+def _back(to_list: str, storage_of: str) -> Response:
+    """Whoever came from a tenant's storage returns there, since they may have more to clear."""
+    return redirect(f"/storage?{urlencode({'tenant': storage_of})}" if storage_of else to_list)

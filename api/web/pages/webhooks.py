@@ -10,6 +10,7 @@ from shoal.api.web.paging import TheTrail, Trail
 from shoal.api.web.rendering import redirect, render
 from shoal.errors import Conflict, Invalid
 from shoal.service import cluster
+from shoal.service.jobs import browse
 from shoal.service.notifications import webhooks
 from shoal.webhook_wire import KINDS, AddedWebhook, NewWebhook
 
@@ -69,11 +70,12 @@ def _page(
         tenant=tenant,
         webhooks=webhooks.list_webhooks(service, viewer, tenant).items,
         deliveries=deliveries.items,
+        deleted=browse.deleted_among(service, viewer, [one.job or one.search for one in deliveries.items]),
         trail=trail,
         next=deliveries.next,
         hosts=cluster.view(service, viewer).webhook_hosts,
         kinds=KINDS,
         added=added,
         typed=typed,
-        refusal=refusal,
+        faults=forms.faults_by_field(refusal, ("name", "url", "format", "long_wait_s")) if refusal else {},
     )

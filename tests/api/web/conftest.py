@@ -1,6 +1,8 @@
 import pytest
 from fastapi.testclient import TestClient
 
+from tests.support.browser import chromium, watched_page
+
 
 @pytest.fixture
 def database_url(tmp_path):
@@ -22,3 +24,28 @@ def pages(visitor, service):
     """An admin who has signed in."""
     visitor.post("/sign-in", data={"token": service.admin_token}, follow_redirects=False)
     return visitor
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the whole session: while it lives, Playwright runs an event loop in the main thread."""
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def complaints_and_page(browser):
+    with watched_page(browser) as (page, complaints):
+        yield complaints, page
+    assert complaints == []
+
+
+@pytest.fixture
+def page(complaints_and_page):
+    return complaints_and_page[1]
+
+
+@pytest.fixture
+def complaints(complaints_and_page):
+    """A test that expects some takes them out."""
+    return complaints_and_page[0]

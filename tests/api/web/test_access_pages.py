@@ -7,7 +7,7 @@ from shoal.errors import Unauthorized
 from shoal.service.db import tables
 from shoal.service.identity import auth, members
 from shoal.service.jobs import jobs
-from tests.support.browser import chromium, sign_in, watched_page
+from tests.support.browser import sign_in, watched_page
 from tests.support.cluster import ADMIN, submit
 from tests.support.people import add_user
 from tests.support.served import served
@@ -15,12 +15,6 @@ from tests.support.served import served
 pytestmark = pytest.mark.slow
 
 LONG_NAME = "someone.with.a.long.name+training@a-department.a-university.example"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -40,7 +34,7 @@ def visit(browser, service):
 
 def confirm(page, verb, what):
     page.get_by_role("button", name=f"{verb} {what}").click()
-    page.get_by_role("button", name=verb, exact=True).click()
+    page.get_by_role("button", name=f"{verb} the ").click()
 
 
 def test_a_token_is_shown_once_works_and_can_be_revoked(visit, service):

@@ -12,7 +12,7 @@ from shoal.service.app import Service
 from shoal.service.jobs import jobs
 from shoal.service.runtime.interface import Node
 from shoal.service.settings import Settings
-from tests.support.browser import chromium, plotted, sign_in, watched_page
+from tests.support.browser import plotted, sign_in
 from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, submit
 from tests.support.journey import SCRIPTS
 from tests.support.process_runtime import ProcessRuntime
@@ -22,30 +22,6 @@ from tests.support.served import served, start_job, store_checkpoint, store_outp
 pytestmark = pytest.mark.slow
 
 MARKUP = '<a href="/x">%{x}</a><img src=x onerror=alert(1)>&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def complaints_and_page(browser):
-    with watched_page(browser) as (page, complaints):
-        yield complaints, page
-    assert complaints == []
-
-
-@pytest.fixture
-def page(complaints_and_page):
-    return complaints_and_page[1]
-
-
-@pytest.fixture
-def complaints(complaints_and_page):
-    """A test that expects some takes them out."""
-    return complaints_and_page[0]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ The tests share one server and one browser. Each leaves the cluster as the other
 import re
 import time
 from contextlib import contextmanager
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import pytest
 from playwright.sync_api import expect
@@ -18,7 +18,7 @@ from shoal.service.jobs import jobs
 from shoal.service.tenants import tenants
 from shoal.storage.stores import output_prefix
 from shoal.wire import TenantPatch
-from tests.support.browser import chromium, plotted, watched_page
+from tests.support.browser import plotted, watched_page
 from tests.support.busy_cluster import LONG_HOST, MEMBER, METRIC, NAME, TENANT, busy_cluster
 from tests.support.cluster import ADMIN, settle, submit
 from tests.support.served import served, start_job, store_output
@@ -35,9 +35,9 @@ def busy(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def visit(busy):
+def visit(busy, browser):
     """Opens a page with an empty cache, signed in by a token, and checks that it complains of nothing."""
-    with served(busy.service) as url, chromium() as browser:
+    with served(busy.service) as url:
 
         @contextmanager
         def visit(token):
@@ -382,6 +382,16 @@ def test_a_first_curve_does_not_wait_for_plotly(visit, busy):
         held.pop().continue_()
         plotted(page, "loss")
         expect(sketch).to_have_count(0)
+
+
+def test_a_long_user_name_adds_no_line_to_the_header(visit, busy):
+    with visit(busy.member_token) as (page, _):
+        for width, lines in [(360, 2), (700, 2), (1000, 1)]:
+            page.set_viewport_size({"width": width, "height": 700})
+            boxes = [one.bounding_box() for one in page.locator(".top a, .top button").all()]
+            middles = sorted(box["y"] + box["height"] / 2 for box in boxes)
+            assert 1 + sum(below - above > 5 for above, below in pairwise(middles)) == lines, width
+            assert all(box["width"] > 20 and box["x"] + box["width"] <= width for box in boxes), width
 
 
 @pytest.mark.parametrize("width", [360, 700, 1280])

@@ -19,7 +19,7 @@ from shoal.service.deletion import marking
 from shoal.service.jobs import jobs
 from shoal.service.searches import searches
 from shoal.upload import archive
-from tests.support.browser import chromium, plotted, watched_page
+from tests.support.browser import plotted, watched_page
 from tests.support.cluster import ADMIN, FakeCluster, scripted_service, settle, submit
 from tests.support.people import add_tenants, add_user
 from tests.support.results import (
@@ -54,8 +54,8 @@ def origin(service):
 
 
 @pytest.fixture(scope="module")
-def shared_page(origin):
-    with chromium() as browser, watched_page(browser) as (page, complaints):
+def shared_page(origin, browser):
+    with watched_page(browser) as (page, complaints):
         yield page, complaints
 
 

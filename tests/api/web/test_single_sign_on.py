@@ -10,18 +10,12 @@ import pytest
 from playwright.sync_api import expect
 
 from shoal.api.server import answering, listen
-from tests.support.browser import chromium, sign_in, watched_page
+from tests.support.browser import sign_in, watched_page
 from tests.support.cluster import scripted_service, submit
 from tests.support.people import add_tenants
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from standardwebhooks import Webhook
 
 from shoal.service.jobs import jobs
-from tests.support.browser import chromium, sign_in, watched_page
+from tests.support.browser import sign_in
 from tests.support.cluster import ADMIN, submit
 from tests.support.processes import wait_until
 from tests.support.served import served
@@ -16,13 +16,8 @@ pytestmark = pytest.mark.slow
 NAME = "<img src=x onerror=alert(1)>" + "w" * 150
 
 
-def test_an_admin_adds_tests_and_removes_a_webhook_on_a_phone(service):
-    with (
-        served(service) as url,
-        Receiver() as receiver,
-        chromium() as browser,
-        watched_page(browser) as (page, complaints),
-    ):
+def test_an_admin_adds_tests_and_removes_a_webhook_on_a_phone(service, page, complaints):
+    with served(service) as url, Receiver() as receiver:
         page.set_viewport_size({"width": 390, "height": 800})
         sign_in(page, f"{url}/ui/tenants/default/webhooks", service.admin_token)
         expect(page.get_by_text("there are none yet")).to_be_visible()
@@ -55,6 +50,6 @@ def test_an_admin_adds_tests_and_removes_a_webhook_on_a_phone(service):
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
         page.get_by_role("button", name="Remove").first.click()
-        page.get_by_role("button", name="Remove", exact=True).click()
+        page.get_by_role("button", name="Remove the webhook").click()
         expect(page.get_by_text("No webhooks yet")).to_be_visible()
-    assert complaints == []
+        page.close()
