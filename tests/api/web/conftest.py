@@ -10,6 +10,17 @@ def database_url(tmp_path):
     return f"sqlite:///{tmp_path / 'shoal.db'}"
 
 
+@pytest.fixture(autouse=True)
+def _serve_the_shared_app(app, monkeypatch):
+    """A server that a test starts need not prepare the routes again."""
+
+    def with_service(service):
+        app.state.service = service
+        return app
+
+    monkeypatch.setattr("shoal.api.server.create_app", with_service)
+
+
 @pytest.fixture
 def visitor(app, service):
     """Sends what a browser would from one of the pages. It has not signed in."""

@@ -26,13 +26,11 @@ def page(browser):
 
 
 @pytest.fixture
-def service(idp, app, tmp_path, monkeypatch):
+def service(idp, tmp_path):
     """A service that rechecks groups by itself, each second."""
-    monkeypatch.setattr("shoal.api.server.create_app", lambda _: app)
     with listen("127.0.0.1", 0) as listener:
         settings = idp.reset(f"http://127.0.0.1:{listener.getsockname()[1]}")
         with scripted_service(tmp_path, **settings, oidc_recheck_s=1) as service:
-            app.state.service = service
             add_tenants(service, "vision")
             idp.set_person("one", "vision", "staff")
             service.start()
