@@ -45,8 +45,9 @@ def _checked_entry(entry: str) -> str:
     parts = _ENTRY.fullmatch(entry)
     url = _parse(f"http://{entry}") if parts else None
     if parts is None or url is None:
+        quoted = "A URL" if "/" in entry else repr(entry[:300])  # Its path may be a secret.
         raise Invalid(
-            f"{entry[:300]!r} is not a host. Give a name or an address, with a port if it is not the usual "
+            f"{quoted} is not a host. Give a name or an address, with a port if it is not the usual "
             "one, such as hooks.slack.com or 10.0.0.5:8080."
         )
     host = host_of(url.copy_with(port=None))

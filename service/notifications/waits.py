@@ -56,13 +56,14 @@ def _of_searches(session: Session, tenant: str) -> Iterator[Wait]:
     job, entry = tables.Job, tables.AuditEntry
     searches = select(tables.Search).filter_by(tenant=tenant, wanted="run")
     for search in session.scalars(searches.where(tables.Search.state.in_(UNFINISHED))).all():
-        trials = select(job.state, job.finished_at, _waiting_since()).join_from(job, tables.Trial)
-        begun = trials.where(tables.Trial.search_id == search.id, job.started_at.is_not(None))
-        ran = session.execute(begun).all()
-        if not (search.awaits_parents or any(state == JobState.RUNNING for state, _, _ in ran)):
-            asked_at = session.scalar(select(func.max(entry.at)).where(entry.target == search.id))
-            stopped_at = [finished_at or queued_at for _, finished_at, queued_at in ran]
-            yield max(filter(None, [search.submitted_at, search.ready_at, asked_at, *stopped_at])), search
+        trials = select(job.id).join(tables.Trial).where(tables.Trial.search_id == search.id)
+        if search.awaits_parents or session.scalar(trials.where(job.state == JobState.RUNNING).limit(1)):
+            continue
+        # The database looks at the events of the unfinished trials alone.
+        last_stop = trials.with_only_columns(func.max(func.coalesce(job.finished_at, _waiting_since())))
+        stopped_at = session.scalar(last_stop.where(job.started_at.is_not(None)))
+        asked_at = session.scalar(select(func.max(entry.at)).where(entry.target == search.id))
+        yield max(filter(None, [search.submitted_at, search.ready_at, asked_at, stopped_at])), search
 
 
 def _waiting_since() -> ScalarSelect[Any]:

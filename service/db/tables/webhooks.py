@@ -3,14 +3,27 @@
 import secrets
 from typing import Literal
 
-from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy import Dialect, ForeignKey, Index, Text, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
-from shoal.service.db.columns import Json, SafeText, Serial
+from shoal.service.db.columns import SafeText, Serial
 from shoal.service.db.tables.base import NEW_IDS, Base
 from shoal.service.db.tables.cluster import Tenant
 
 DeliveryStatus = Literal["pending", "delivered", "failed"]
+
+
+class _Words(TypeDecorator[list[str]]):
+    """Words between spaces. Unlike JSON, any text can be read, so no row can keep a job from ending."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: list[str] | None, dialect: Dialect) -> str:
+        return " ".join(value or [])
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> list[str]:
+        return (value or "").split()
 
 
 class Webhook(Base):
@@ -24,7 +37,7 @@ class Webhook(Base):
     sealed_url: Mapped[str]
     sealed_secret: Mapped[str]
     format: Mapped[str]
-    kinds: Mapped[list[str]] = mapped_column(Json(list[str]))
+    kinds: Mapped[list[str]] = mapped_column(_Words)
     long_wait_s: Mapped[int]
     waits_told_until: Mapped[float] = mapped_column(default=0)
     """It has been told of the waits that became long up to this time."""

@@ -39,6 +39,11 @@ def test_an_entry_that_is_no_host_is_refused(entry):
         checked_entries([entry])
 
 
+def test_a_url_that_is_given_for_a_host_is_not_quoted():
+    with pytest.raises(Invalid, match=r"^A URL is not a host"):
+        checked_entries(["https://a.test/s3cr3t"])
+
+
 @pytest.mark.parametrize(
     ("given", "sent_to"),
     [
