@@ -21,11 +21,13 @@ from shoal.service.coordinator.control import (
     TrainingStatus,
     WorkerUse,
 )
+from shoal.service.coordinator.frozen_workers import FrozenWorkers
 from shoal.service.coordinator.idle_gpus import IdleGpus
 from shoal.service.coordinator.inspections import Inspections
 from shoal.service.coordinator.outbox import Clock, Outbox
 from shoal.service.coordinator.overdue import OverdueBlocks
 from shoal.service.coordinator.plain_script.monitor import STOP_GRACE_S, ScriptMonitor
+from shoal.service.coordinator.quiet_start import QuietStart
 from shoal.service.coordinator.rounds.staleness import Alarm
 from shoal.service.coordinator.status import block_status, training_status
 from shoal.service.coordinator.time_limit import TimeLimit
@@ -66,6 +68,8 @@ class Attempt:
         self._limit = TimeLimit(settings.spec, settings.ran_s)
         self._inspections = Inspections(self._blocks, self._outbox)
         self._idle_gpus = IdleGpus(settings.idle_gpus_s)
+        self._quiet_start = QuietStart(settings.spec)
+        self._frozen = FrozenWorkers(settings.spec.hang_after_s)
         script = ScriptMonitor(settings.spec, self._outbox, settings.last_steps)
         self._script = None if settings.newest_checkpoint else script
         """None once the job is known to have a session."""
@@ -124,6 +128,9 @@ class Attempt:
                 self._notice(block, f"worker {rank} was sent SIGTERM", _GRACE_S)
             case m.NodeUnfit(reason):
                 self._failures.lose(block, reason)
+            case m.Alive():
+                self._frozen.note_alive(block, rank)
+                return
             case m.Moving():
                 self._overdue.note_moving(name)
                 return
@@ -180,6 +187,7 @@ class Attempt:
             case s.Printed(lines):
                 self._outbox.log(name, rank, lines)
                 self._failures.command_printed(block, rank, lines)
+                self._quiet_start.note_printed()
                 if self._script:
                     self._script.note_activity()
                 return
@@ -187,6 +195,7 @@ class Attempt:
                 return
             case s.Used():
                 self._outbox.add_use(WorkerUse(self._clock(), name, rank, message))
+                self._quiet_start.note_use(message)
                 if warning := self._idle_gpus.note(block, rank, message):
                     self._event("idle_gpus", warning)
                 return
@@ -295,11 +304,12 @@ class Attempt:
         now = self._clock()
         deaf_s = max(0.0, now - self._ticked_at - 2 * TICK_S)
         self._failures.check_progress(now - self._ticked_at - deaf_s)
+        self._warn_of_hangs(now - self._ticked_at - deaf_s)
         self._limit.count(now - self._ticked_at, self._live)
         self._ticked_at = now
         if self._script:
             self._script.tick(deaf_s)
-            if error := self._script.check_for_hang(self._live):
+            if error := self._script.check_for_hang():
                 self._fail(error)
                 for block in self._live:
                     self._retire(block, "its script seems to hang", STOP_GRACE_S)
@@ -311,6 +321,13 @@ class Attempt:
                 self._outcome = "succeeded"
                 self._retire(block, f"a check takes {CHECK_S:g} s", KILL_GRACE_S)
         self._advance()
+
+    def _warn_of_hangs(self, elapsed_s: float) -> None:
+        reporting = self._script is not None and self._script.is_reporting
+        if warning := self._quiet_start.after(elapsed_s, self._live, reporting=reporting):
+            self._event("hang", warning)
+        for warning in self._frozen.after(elapsed_s):
+            self._event("hang", warning)
 
     def _has_passed_check(self, block: BlockHandle) -> bool:
         spec = self._settings.spec

@@ -363,6 +363,11 @@ class Moving:
 
 
 @dataclass(frozen=True)
+class Alive:
+    """The watchdog's thread gets to run. It is said about ten times in each `hang_after_s`."""
+
+
+@dataclass(frozen=True)
 class Stuck:
     stack: str
 
@@ -692,7 +697,7 @@ _Answer = Restored | StateTaken | LaidOut | Scouted | Trained | Exchanged | Scor
 _Request = Hello | Listening | Ready | Listed | Evaluate | Report | SkipEpoch | Stop | PeerAddress
 _Trouble = NodeUnfit | Skipped | TransportFailed | CopyFailed | Warned | Preempted | Stuck | StorageTrouble
 _InStint = Stepped | Waiting | StintEnded
-FromWorker = _Answer | Present | _Request | _Trouble | _InStint
+FromWorker = _Answer | Present | Alive | _Request | _Trouble | _InStint
 
 _RoundOrder = Scout | Train | Exchange | Commit | Stint | Resupply
 CopyOrder = GiveSlice | TakeSlice | GiveState | TakeState | LoadParts

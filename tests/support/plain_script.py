@@ -9,14 +9,15 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1\n'
 
 
 class Script:
-    def __init__(self, ranks=1, newest_checkpoint=None, **spec):
-        self.now, self.orders, self._running = 0.0, [], set(range(ranks))
+    def __init__(self, ranks=1, newest_checkpoint=None, absent=0, **spec):
+        """The last `absent` ranks have not called in."""
+        self.now, self.orders, self._running = 0.0, [], set(range(ranks - absent))
         spec = JobSpec(command="x", workers=ranks, **{"elastic": False} | spec)
         settings = AttemptSettings(
             job_id="j", attempt=1, secret="", spec=spec, storage="", newest_checkpoint=newest_checkpoint
         )
         self.attempt = Attempt(settings, lambda: self.now, print, print)
-        for rank in range(ranks):
+        for rank in self._running:
             hello = s.Supervising("", "b", rank, ranks, 10 + rank)
             self.attempt.supervisor_called(hello, self.orders.append, list)
 

@@ -11,7 +11,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from shoal.protocol.messages import Moving, Preempted, Stuck
+from shoal.protocol.messages import Alive, Moving, Preempted, Stuck
 from shoal.protocol.worker_settings import EXIT_CUT_OFF
 from shoal.trainers.coordinator_client import CoordinatorClient
 from shoal.trainers.copying import fetching
@@ -43,6 +43,7 @@ class Watchdog:
         self._terminated = self.loop_over = False
         # A signal handler may interrupt a send, so it only puts on this queue, which is reentrant.
         self._signals: queue.SimpleQueue[Preempted] = queue.SimpleQueue()
+        coordinator.send(Alive())
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def catch_sigterm(self) -> None:
@@ -78,8 +79,11 @@ class Watchdog:
     def _watch(self) -> None:
         seen: object = None
         since, flagged = time.monotonic(), False
-        told_at = since
+        told_at = alive_at = since
         while True:
+            if time.monotonic() - alive_at >= self._hang_after_s / 10:
+                alive_at = time.monotonic()
+                self._coordinator.send(Alive())
             try:
                 self._coordinator.send(self._signals.get(timeout=min(self._hang_after_s / 20, 1)))
             except queue.Empty:

@@ -23,7 +23,7 @@ _DEFAULT_HANG_S = JobSpec.model_fields["hang_after_s"].default
 
 
 class ScriptMonitor:
-    """It ends no script that has not reported, since only that shows that the script trains."""
+    """It does nothing until the script has reported, since only that shows that the script trains."""
 
     def __init__(self, spec: JobSpec, outbox: Outbox, last_steps: Mapping[str, int]) -> None:
         self._spec = spec
@@ -33,7 +33,12 @@ class ScriptMonitor:
         self._stop_reason = ""
         self._active_at = self._clock()
         self._longest_silence_s = 0.0
-        self._flagged = self._has_spoken = False
+        self._flagged = False
+
+    @property
+    def is_reporting(self) -> bool:
+        """Whether a block that is still running has reported."""
+        return self._run is not None and not all(block.out for block in self._run.blocks)
 
     def status(self) -> TrainingStatus | None:
         return self._run.status() if self._run else None
@@ -63,7 +68,7 @@ class ScriptMonitor:
         """The script has reported or printed."""
         now = self._clock()
         self._longest_silence_s = max(self._longest_silence_s, now - self._active_at)
-        self._active_at, self._flagged, self._has_spoken = now, False, True
+        self._active_at, self._flagged = now, False
 
     def record_everything(self) -> None:
         """Records the values that still wait for some rank."""
@@ -111,12 +116,9 @@ class ScriptMonitor:
         self._event("stopping", f"The script is stopped by SIGTERM, with {grace_s:.0f} s to save: {reason}")
         block.interrupt(reason, grace_s)
 
-    def check_for_hang(self, blocks: list[BlockHandle]) -> str | None:
+    def check_for_hang(self) -> str | None:
         """Flags a long silence. Returns the job's error if its spec has set a limit, and so ends it."""
-        if self._run is None or all(block.out for block in self._run.blocks):
-            self._check_before_first_report(blocks)
-            return None
-        if self._flagged:
+        if self._run is None or self._flagged or not self.is_reporting:
             return None
         chosen = self._spec.hang_after_s != _DEFAULT_HANG_S
         # Nobody has said that the default suits this script, whose epochs may be long and quiet.
@@ -129,19 +131,6 @@ class ScriptMonitor:
             "hang", f"The script has {silence}. It is {'sent SIGTERM' if chosen else 'left running'}."
         )
         return f"{HUNG}: it has {silence}, which is its `hang_after_s`." if chosen else None
-
-    def _check_before_first_report(self, blocks: list[BlockHandle]) -> None:
-        """Many scripts never report. Their silence is only flagged, since it may be a download."""
-        supervisors = [one for block in blocks if not block.out for one in block.supervisors.values()]
-        if not supervisors or any(one.started_at is None for one in supervisors):
-            self._active_at, self._flagged, self._has_spoken = self._clock(), False, False
-            return
-        # A limit that is meant for a script's steps may be too short for its imports.
-        least_s = 2 * self._longest_silence_s if self._has_spoken else _DEFAULT_HANG_S
-        limit_s = max(self._spec.hang_after_s, least_s)
-        if not self._flagged and self._clock() - self._active_at >= limit_s:
-            self._flagged = True
-            self._event("hang", f"The script has printed nothing for {limit_s:.0f} s. It is left running.")
 
     def _warn_of_failed_save(self, block: BlockHandle) -> None:
         for rank, supervisor in block.supervisors.items():

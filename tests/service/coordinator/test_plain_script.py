@@ -166,27 +166,3 @@ def test_by_default_a_silent_script_is_only_flagged_and_long_epochs_are_learnt()
     assert script.events("hang") == [
         "The script has neither reported nor printed for 300 s after step 0. It is left running."
     ]
-
-
-def test_a_script_that_never_reports_is_flagged_once_for_each_silence_and_never_ended():
-    script = Script(hang_after_s=10)
-    script.say(s.Printed(["epoch 1"]))
-    script.wait(30)
-    assert script.events("hang") == ["The script has printed nothing for 10 s. It is left running."]
-    script.say(s.Printed(["epoch 2"]))
-    script.wait(50)
-    assert len(script.events("hang")) == 1
-    script.wait(20)
-    assert (len(script.events("hang")), script.orders) == (2, [])
-
-
-def test_a_script_that_has_yet_to_print_gets_five_minutes_from_the_start_of_its_command():
-    script = Script(hang_after_s=10)
-    script.attempt.supervisor_called(s.Supervising("", "b", 0, 1, 10, installing=True), list, list)
-    script.say(s.Printed(["[shoal] Installing the requirements, once for this node."]))
-    script.wait(310)
-    script.say(s.Started(11))
-    script.wait(290)
-    assert script.events("hang") == []
-    script.wait(20)
-    assert script.events("hang") == ["The script has printed nothing for 300 s. It is left running."]

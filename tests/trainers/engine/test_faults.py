@@ -149,6 +149,26 @@ def test_a_long_evaluation_is_left_alone_and_a_hang_is_flagged_with_its_stack(tm
     assert hang.samples == 120
 
 
+def test_an_only_block_that_freezes_holding_pythons_lock_is_flagged_and_left_running(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ctypes
+
+        for epoch in loop.epochs():
+            for batch in loop.batches():
+                loop.step(model(batch).mean())
+            if epoch == 1:
+                ctypes.PyDLL(None).sleep(600)
+        """,
+    )
+    with ProcessJob(tmp_path, script, hang_after_s=1) as job:
+        job.join(1)
+        job.until_samples(120)
+        wait_until(lambda: job.status() and any("no Python" in one.message for one in job.of_kind("hang")))
+        assert [block.state for block in job.status().blocks] == ["training"]
+
+
 def test_a_script_that_raises_fails_the_job_with_its_own_traceback(tmp_path):
     script = write_script(
         tmp_path,
