@@ -71,11 +71,18 @@ def _search_of(session: Session, job_id: str) -> str | None:
 
 def _recurs(session: Session, job: tables.Job, event: tables.Event) -> bool:
     """Each worker of a Loop reports a hang by itself, and so may the block that replaces theirs."""
-    earlier = select(tables.Event).filter_by(job_id=job.id, kind=event.kind)
-    if (last := session.scalar(earlier.order_by(tables.Event.id.desc()).limit(1))) is None:
+    table = tables.Event
+    earlier = select(table).filter_by(job_id=job.id)
+    if (
+        last := session.scalar(earlier.filter_by(kind=event.kind).order_by(table.id.desc()).limit(1))
+    ) is None:
         return False
+    if event.at - last.at < _JOB_EPISODE_S:
+        return True
     has_loop = job.training is not None and job.unit == "samples"
-    return event.at - last.at < _JOB_EPISODE_S or (has_loop and event.samples == last.samples)
+    # Each attempt's events are at 0 samples until it has restored, however far the job has come meanwhile.
+    progress = earlier.where(table.id > last.id, table.samples > last.samples)
+    return has_loop and event.samples == last.samples and session.scalar(progress.limit(1)) is None
 
 
 def _recurs_in_search(session: Session, search_id: str, event: tables.Event) -> bool:

@@ -76,7 +76,7 @@ class Reconciler:
         with self._write_rows() as rows:
             rows.cluster.reachable = view is not None
             owners.fill_in(rows.session, rows.jobs.values())
-            polls = observing.record_reports(rows, polls)
+            polls = observing.record_reports(rows, polls, self._context.vault)
             if view:
                 autoscaling.record_supply(rows, view)
                 observing.record_cluster(rows, view, polls, self._settings.idle_block_s)

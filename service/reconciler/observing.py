@@ -5,7 +5,8 @@ from dataclasses import replace
 from shoal.service.active.rows import ActiveRows
 from shoal.service.coordinator.control import BlockStatus, Status
 from shoal.service.db import scheduler_inputs, tables
-from shoal.service.reconciler import backoff, hardware_faults, records, to_stored
+from shoal.service.db.vault import Vault
+from shoal.service.reconciler import backoff, hardware_faults, masking, records, to_stored
 from shoal.service.reconciler.polling import PollResult, PollResults
 from shoal.service.runtime.interface import BlockView, ClusterView
 from shoal.service.telemetry import prometheus
@@ -19,14 +20,16 @@ _KILL_DEADLINE_S = 10
 _STOP_DEADLINE_S = 20
 
 
-def record_reports(rows: ActiveRows, polls: PollResults) -> PollResults:
+def record_reports(rows: ActiveRows, polls: PollResults, vault: Vault) -> PollResults:
     """Records what the coordinators said. This goes first, since they know best why a block has ended.
 
     Returns the polls without any status that could not be recorded. Its outcome must not end the attempt,
     because the coordinator still holds the records that came with it, and will send them again.
     """
     recorded = rows.for_each(
-        rows.jobs_with_attempts(), "record what it reported", lambda job: _record_report(rows, job, polls)
+        rows.jobs_with_attempts(),
+        "record what it reported",
+        lambda job: _record_report(rows, job, polls, vault),
     )
     usable = PollResults()
     for job_id, attempt in rows.attempts.items():
@@ -46,13 +49,14 @@ def record_cluster(rows: ActiveRows, view: ClusterView, polls: PollResults, idle
         _update_block(rows, block, view.blocks.get(block.name), idle_block_s)
 
 
-def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults) -> Status | None:
+def _record_report(rows: ActiveRows, job: tables.Job, polls: PollResults, vault: Vault) -> Status | None:
     """Returns the status that was recorded, if the coordinator gave one that follows what is stored."""
     attempt = rows.attempts[job.id]
     poll = polls.of(attempt)
     if poll.mismatch:
         rows.forbid_growth(job)  # A new block could not talk to this coordinator either.
     if status := poll.status if poll.after == attempt.acknowledged else None:
+        status = masking.masked(rows.session, vault, job.spec, status)
         records.store(rows, job, attempt, status.records)
         job.ran_s = status.ran_s
         if status.training:

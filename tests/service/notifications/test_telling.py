@@ -3,21 +3,29 @@
 import time
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import event, select, text
 
-from shoal.service.coordinator.control import Event
+from shoal.search_wire import SearchPatch
+from shoal.service.coordinator.control import Event, HardwareFault
+from shoal.service.coordinator.supervision import GpuUse, Used
 from shoal.service.db import job_state, tables
 from shoal.service.jobs import jobs
+from shoal.service.notifications import pruning, webhooks
 from shoal.service.notifications.waits import tell_of_long_waits
 from shoal.service.searches import searches
+from shoal.service.tenants import tenant_secrets
+from shoal.storage.checkpoints import STATE, CheckpointStore
 from shoal.wire import JobState
-from tests.support.cluster import ADMIN, settle, skip_ahead, submit
+from tests.support.cluster import ADMIN, events, settle, skip_ahead, submit
+from tests.support.continuing import end, go_on, inherit, save
 from tests.support.people import add_tenants
+from tests.support.plain_script import Script
 from tests.support.searches import coordinator, finish, look, start_search
 from tests.support.served import start_job
-from tests.support.webhooks import NOWHERE, add_webhook, deliveries
+from tests.support.webhooks import NOWHERE, add_webhook, deliveries, send
 
 HOUR_S = 3600
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +67,96 @@ def test_each_end_goes_to_the_tenants_webhooks_that_have_chosen_it(service):
     assert deliveries(service, tenant="other") == []
 
 
+@on_sqlite
+def test_a_time_limit_is_told_of_once_and_so_is_each_job_that_fails_with_it(service):
+    parent, scripted = start_job(service, time_limit_s=100)
+    child = submit(service, after=[parent])
+    grandchild = submit(service, after=[parent, child])
+    scripted.ran_s = 100
+    settle(service)
+    jobs.cancel(service, ADMIN, parent)
+    settle(service)
+    assert told(service) == [("failed", parent), ("failed", child), ("failed", grandchild)]
+
+
+@on_sqlite
+def test_a_job_that_cannot_be_continued_or_is_cancelled_first_is_told_of_once(service):
+    parent, _ = start_job(service)
+    checkpoint = save(service, parent, 100)
+    end(service, parent)
+    service.storage.delete_file(CheckpointStore(service.storage, parent).key(checkpoint, STATE))
+    jobs.cancel(service, ADMIN, cancelled := go_on(service, parent))
+    failed = inherit(service, go_on(service, parent)).id
+    assert told(service)[1:] == [("cancelled", cancelled), ("failed", failed)]
+
+
+@on_sqlite
+def test_a_search_that_is_extended_is_told_of_at_each_end(service):
+    search_id = start_search(service, trials=1)
+    finish(service, search_id, 1, accuracy=0.5)
+    searches.extend(service, ADMIN, search_id, SearchPatch(trials=2))
+    finish(service, search_id, 2, accuracy=0.7)
+    searches.extend(service, ADMIN, search_id, SearchPatch(trials=3))
+    settle(service)
+    for _ in range(2):
+        searches.cancel(service, ADMIN, search_id)
+        settle(service)
+    assert told(service) == [("succeeded", search_id), ("succeeded", search_id), ("cancelled", search_id)]
+
+
+@on_sqlite
+def test_a_damaged_webhook_stops_no_job_and_no_other_webhook_and_can_be_removed(service, receiver):
+    add_webhook(service, receiver.url, "sound")
+    with service.database.write() as session:
+        session.execute(text("UPDATE webhooks SET kinds = '[ failed', sealed_url = '' WHERE name = 'hook'"))
+    job_id, scripted = start_job(service, retries=0)
+    scripted.finish("KeyError")
+    assert settle(service, job_id).state == "failed"
+    tell_of_long_waits(service, time.time())
+    pruning.prune(service, time.time())
+    send(service)
+    assert [one.json["job"] for one in receiver.received] == [job_id]
+    webhooks.remove(service, ADMIN, "default", "hook")
+
+
+@on_sqlite
+@pytest.mark.parametrize("source", ["stack", "error", "fault"])
+def test_a_jobs_secrets_are_masked_in_what_its_workers_tell_the_coordinator(service, receiver, source):
+    webhooks.remove(service, ADMIN, "default", "hook")
+    add_webhook(service, receiver.url)
+    tenant_secrets.put(service, ADMIN, "default", "KEY", "hunter2-of-the-deep")
+    said = "login('hunter2-of-the-deep')"
+    job_id, scripted = start_job(service, secrets=["KEY"], retries=0)
+    if source == "stack":
+        scripted.spool.add(Event(time.time(), "hang", said, 0))
+    elif source == "error":
+        scripted.finish(said)
+    while source == "fault" and not settle(service, job_id).state.final:
+        for name in scripted.blocks:
+            scripted.end(name, "lost", said)
+            scripted.change(name, fault=HardwareFault(0, said, said))
+        skip_ahead(service, 60)
+    settle(service)
+    send(service)
+    [sent] = receiver.received
+    assert "login('[secret]')" in sent.json["reason"]
+    assert "hunter2" not in f"{sent.body} {events(service, job_id)} {settle(service, job_id)}"
+
+
+@on_sqlite
+def test_the_event_that_a_coordinator_makes_of_an_idle_gpu_is_sent(service, receiver):
+    webhooks.remove(service, ADMIN, "default", "hook")
+    add_webhook(service, receiver.url, kinds=["idle_gpus"])
+    script = Script()
+    script.say(Used(HOUR_S, 1, 1, [GpuUse(0, 0)]))
+    [idle] = script.status().records.events
+    job_id, scripted = start_job(service)
+    scripted.spool.add(idle)
+    settle(service)
+    send(service)
+    assert [(one.json["job"], one.json["reason"]) for one in receiver.received] == [(job_id, idle.message)]
+
+
 def test_an_end_that_is_rolled_back_is_not_told_of(service):
     submit(service)
     with service.database.write() as session:
@@ -68,6 +166,7 @@ def test_an_end_that_is_rolled_back_is_not_told_of(service):
     assert told(service) == []
 
 
+@on_sqlite
 def test_a_tenant_without_webhooks_pays_one_query_for_a_jobs_whole_life(service):
     add_tenants(service, "other")
     statements = []
@@ -88,6 +187,7 @@ def test_a_search_is_told_of_and_its_trials_ends_are_not(service):
     assert told(service) == [("succeeded", search_id)]
 
 
+@on_sqlite
 def test_a_search_that_ends_with_its_parent_is_told_of(service):
     parent, scripted = start_job(service, retries=0)
     search_id = start_search(service, {"after": [parent]})
@@ -107,6 +207,17 @@ def test_a_loops_hang_is_one_episode_until_training_has_moved_on(service):
     assert told(service) == [("hang", job_id), ("hang", job_id), ("idle_gpus", job_id)]
 
 
+def test_a_hang_before_the_loop_is_a_new_episode_once_the_job_has_trained(service):
+    job_id, scripted = start_job(service)
+    happen(service, scripted, "hang")
+    scripted.progress(100)
+    happen(service, scripted, "checkpoint", 100)
+    for after_s in (1000, 2000):
+        happen(service, scripted, "hang", 0, after_s)
+    assert told(service) == [("hang", job_id)] * 2
+
+
+@on_sqlite
 def test_each_silence_of_a_plain_script_is_an_episode(service):
     job_id, scripted = start_job(service, elastic=False)
     for after_s in (0, 1, 700):
@@ -158,6 +269,7 @@ def test_a_job_that_loses_its_workers_begins_a_new_wait(service):
     assert told(service) == [("long_wait", job_id)] * 2
 
 
+@on_sqlite
 def test_a_wait_begins_once_the_parents_have_succeeded(service):
     parent, scripted = start_job(service)
     child = submit(service, after=[parent], workers=4)
