@@ -5,6 +5,9 @@ It has four GPUs, whose UUIDs are `GPU-0` and so on. What each does is read from
 
 import subprocess
 
+CRASH = -2
+"""A percentage at which the library ends its caller."""
+
 _SOURCE = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +31,7 @@ static Gpu state(long handle) {
         gpu.processes[gpu.count].pid = one->pid;
     }
     fclose(file);
+    if (gpu.busy == -2) _Exit(1);
     return gpu;
 }
 int nvmlInitWithFlags(unsigned flags) { return OK; }

@@ -55,8 +55,7 @@ def open_gpus(devices: Sequence[str], *, shared: bool) -> list[Gpu]:
     A node without NVIDIA's driver has none.
     """
     with suppress(pynvml.NVMLError):
-        if devices:
-            pynvml.nvmlInit()
+        pynvml.nvmlInit()
         return [Gpu(_handle(device), shared=shared) for device in devices]
     return []
 

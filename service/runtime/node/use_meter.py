@@ -3,19 +3,19 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 
 import psutil
 
 from shoal.service.coordinator.supervision import Used
 from shoal.service.runtime.node.environment import WorkerPlacement
-from shoal.service.runtime.node.gpu_use import open_gpus
+from shoal.service.runtime.node.gpu_meter import GpuMeter
 from shoal.service.runtime.node.process_tree import ProcessTree
 from shoal.spec import JobSpec
 
-_SAMPLE_S = 1.0
-_SAMPLES_A_REPORT = 10
-"""The first reports come sooner, after 1, 2, 4 and 8 samples, so that a short job has a curve too."""
+_FIRST_REPORT_S = 1.0
+_REPORT_S = 10.0
+"""The time between reports doubles up to this, so that a short job has a curve too."""
 _MEMORY_TIME_SHARE = 0.01
 """The kernel walks a process's page tables to measure it, so a very large one is measured less often."""
 
@@ -36,26 +36,22 @@ class UseMeter:
         threading.Thread(target=self._run, name="use", daemon=True).start()
 
     def close(self) -> None:
-        # The thread is not waited for, since a call to a broken driver may never return.
+        # The thread is not waited for, since a broken driver or a huge process can hold it up.
         self._closed.set()
 
     def _run(self) -> None:
-        since_s, cpu_before_s, samples = time.monotonic(), 0.0, 1
-        gpus = open_gpus(self._devices, shared=self._shares_gpu)
-        while True:
-            for _ in range(samples):
-                if self._closed.wait(_SAMPLE_S):
-                    return
-                for gpu in gpus:
-                    gpu.sample()
-            processes = self._command.processes()
-            now_s, cpu_s = time.monotonic(), sum(map(_cpu_s, processes))
-            # The total falls when an orphan ends, because none of these processes inherits its time.
-            cpus = max(cpu_s - cpu_before_s, 0) / (now_s - since_s)
-            on_gpus = [gpu.read({process.pid for process in processes}) for gpu in gpus]
-            if memory_bytes := self._memory_of(processes):  # There is none once the command has ended.
-                self._send(Used(now_s - since_s, cpus, memory_bytes, on_gpus))
-            since_s, cpu_before_s, samples = now_s, cpu_s, min(2 * samples, _SAMPLES_A_REPORT)
+        meter = closing(GpuMeter(self._devices, shared=self._shares_gpu)) if self._devices else nullcontext()
+        since_s, cpu_before_s, wait_s = time.monotonic(), 0.0, _FIRST_REPORT_S
+        with meter as gpus:
+            while not self._closed.wait(wait_s):
+                processes = self._command.processes()
+                now_s, cpu_s = time.monotonic(), sum(map(_cpu_s, processes))
+                # The total falls when an orphan ends, because none of these processes inherits its time.
+                cpus = max(cpu_s - cpu_before_s, 0) / (now_s - since_s)
+                on_gpus = gpus.read({process.pid for process in processes}) if gpus else []
+                if memory_bytes := self._memory_of(processes):  # There is none once the command has ended.
+                    self._send(Used(now_s - since_s, cpus, memory_bytes, on_gpus))
+                since_s, cpu_before_s, wait_s = now_s, cpu_s, min(2 * wait_s, _REPORT_S)
 
     def _memory_of(self, processes: list[psutil.Process]) -> int:
         if time.monotonic() >= self._memory_due_s:
