@@ -97,7 +97,7 @@ for command in (
         "ignore_unknown_options": command is jobs.priority,
     }
     app.command(context_settings=parsing)(command)
-app.command("exec")(inside.execute)
+app.command("exec", cls=inside.ExecCommand)(inside.execute)
 searches.app.command("delete")(storage.delete_searches)
 app.command("continue")(continuing.continue_job)
 app.add_typer(searches.app, name="searches")

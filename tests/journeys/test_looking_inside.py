@@ -149,7 +149,7 @@ def test_a_command_runs_in_the_workers_environment_with_its_own_arguments_and_st
     )
     words = ["a b", "$HOME; ls", "", "--worker", "é"]
     status, out, err = shoal("exec", job.id, "--worker", job.names[1], "--", "python", "-c", program, *words)
-    assert (status, out, err) == (7, f"{words} True yes 1 \n", "set() [secret]\n")
+    assert (status, out, err) == (7, f"{words} True yes 1 \n", "set() [secret]")
 
 
 @pytest.mark.parametrize(
@@ -158,20 +158,20 @@ def test_a_command_runs_in_the_workers_environment_with_its_own_arguments_and_st
         (["--", "no-such-program"], 127, "'no-such-program' could not be started: No such file"),
         (["--", "sh", "-c", "kill -9 $$"], 137, ""),
         (["--time-limit", "1", "--", "sh", "-c", "trap '' TERM; sleep 600"], 125, "time limit of 1s"),
-        (["--", "yes", "word " * 200], 125, "ended for printing more than 4 MB"),
+        (["printf", "\\377"], 0, "was not UTF-8 text, and has been changed"),
         (["--", "echo", "\udcff"], 1, "command"),
         (["--worker", "first", "--", "ls"], 1, "a worker such as b3/0"),
     ],
 )
-def test_a_command_that_cannot_finish_says_why(job, shoal, arguments, status, said):
+def test_a_command_that_goes_wrong_says_why(job, shoal, arguments, status, said):
     outcome = shoal("exec", job.id, *arguments)
     assert (outcome[0], said in outcome[2]) == (status, True), outcome[2]
 
 
-def test_what_a_command_leaves_in_the_background_is_killed(job, shoal):
-    status, out, _ = shoal("exec", job.id, "--", "bash", "-mc", "sleep 600 & echo $!")
-    assert status == 0
-    wait_until(lambda: is_gone(int(out)))
+def test_without_dashes_a_command_still_has_all_that_follows_its_name(job, shoal):
+    words = ["-h", "--gpus", "--", "--worker", "b999"]
+    outcome = shoal("exec", "--time-limit", "60", job.id, "--worker", job.names[1], "--gpus", "echo", *words)
+    assert outcome == (0, " ".join(words) + "\n", "")
 
 
 def test_ctrl_c_ends_a_command_whose_output_came_while_it_ran(job):

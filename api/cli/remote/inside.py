@@ -1,9 +1,10 @@
 """The commands that look inside a running job."""
 
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from shoal.api.cli.inputs import AsJson, JobId
 from shoal.api.cli.output import INTERRUPTED, format_table, note, print_json, print_result, say, write
@@ -44,10 +45,29 @@ def stacks(job_id: JobId, worker: Worker = None, as_json: AsJson = False) -> Non
     raise typer.Exit(0 if found.stacks else 1)
 
 
+class ExecCommand(TyperCommand):
+    """All from the program's name on is the command's own, as the `-h` in `shoal exec JOB df -h` is."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [one for one in self.params if one.param_type_name == "option"]
+        with_values = {name for one in options if not getattr(one, "is_flag", False) for name in one.opts}
+        words, has_job = enumerate(args), False
+        for index, word in words:
+            if word == "--":
+                break
+            if word in with_values:
+                next(words, None)
+            elif not word.startswith("-"):
+                if has_job:
+                    return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
+                has_job = True
+        return super().parse_args(ctx, args)
+
+
 def execute(
     job_id: JobId,
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="Put -- before it. No shell reads it.")
+        list[str], typer.Argument(metavar="COMMAND", help="It comes last. No shell reads it.")
     ],
     worker: Annotated[
         str | None, typer.Option(metavar="BLOCK[/RANK]", help="Where to run it. By default, on the first.")
@@ -63,13 +83,17 @@ def execute(
     client = Client()
     if not gpus and client.job(job_id).spec.workers.gpus:
         note("shoal: CUDA is shown no GPU, so that training keeps its memory. --gpus changes that.")
+    is_text = True
     try:
         with closing(client.exec(job_id, command, worker, time_limit_s=time_limit_s, gpus=gpus)) as parts:
             for part in parts:
                 for piece in part.output:
                     write(piece.text, to_stderr=piece.stream == "stderr")
+                    is_text &= "\N{REPLACEMENT CHARACTER}" not in piece.text
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
+    if not is_text:
+        note("shoal: The output was not UTF-8 text, and has been changed. Pass a file through base64.")
     if part.problem:
         note(f"shoal: {part.worker}: {part.problem}")
     raise typer.Exit(NOT_ITS_OWN_STATUS if part.exit_status is None else part.exit_status)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from shoal.service.coordinator.supervision import Answered, EndInspection, Inspect
-from shoal.service.runtime.node.log_lines import LineSplitter
+from shoal.service.runtime.node.log_lines import Mask
 from shoal.service.runtime.node.process_tree import ProcessTree
 from shoal.service.runtime.node.side_command import SideCommand
 from shoal.service.runtime.node.stacks import read_stacks
@@ -48,11 +48,22 @@ class Inspector:
                     self._commands[order.id][0].end("The command was cancelled.")
             elif self._inside is None:
                 self._send(Answered(order.id, last=True, problem=self._refusal))
-            elif order.command:
-                command = SideCommand(order, self._inside[0], self._send)
-                self._commands[order.id] = command, self._start(order, command.run)
             else:
-                self._start(order, partial(_stacks, order, *self._inside))
+                try:
+                    self._begin(order, *self._inside)
+                except RuntimeError as error:  # The job may have used up the node's threads.
+                    self._fail(order, error)
+
+    def _begin(self, order: Inspect, workspace: Workspace, command: ProcessTree) -> None:
+        if order.command:
+            side_command = SideCommand(order, workspace, self._send)
+            self._commands[order.id] = side_command, self._start(order, side_command.run)
+        else:
+            self._start(order, partial(_stacks, order, workspace, command))
+
+    def _fail(self, order: Inspect, error: Exception) -> None:
+        _log.error("an inspection failed", exc_info=error)
+        self._send(Answered(order.id, last=True, problem=f"The supervisor failed: {error!r}"))
 
     def _start(self, order: Inspect, work: Callable[[], Answered]) -> threading.Thread:
         def answer() -> None:
@@ -60,8 +71,7 @@ class Inspector:
             try:
                 self._send(work())
             except Exception as error:  # Someone is waiting for the answer.
-                _log.exception("an inspection failed")
-                self._send(Answered(order.id, last=True, problem=f"The supervisor failed: {error!r}"))
+                self._fail(order, error)
             with self._lock:
                 self._commands.pop(order.id, None)
 
@@ -71,6 +81,6 @@ class Inspector:
 
 
 def _stacks(order: Inspect, workspace: Workspace, command: ProcessTree) -> Answered:
-    mask = LineSplitter(workspace.assignment.secrets.values()).masked
+    mask = Mask(workspace.assignment.secrets.values())
     stacks, problem = read_stacks(command.processes(), workspace.cwd.resolve(), order.time_limit_s, mask)
     return Answered(order.id, stacks=stacks, last=True, problem=problem)

@@ -14,9 +14,25 @@ MAX_ERROR_CHARS = 16_000
 MASK = "[secret]"
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_RETURNS_AT_END = re.compile(r"(?<!\r)\r++$", re.MULTILINE)
+_DRAWN_OVER = re.compile(r"^.*\r", re.MULTILINE)
 _TRACEBACK = "Traceback (most recent call last):"
 _IGNORED = "Exception ignored"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+
+
+class Mask:
+    """Replaces secrets in a text."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        forms = {form for secret in secrets for form in _printed_forms(secret)}
+        self._forms = sorted(forms, key=len, reverse=True)
+        self.longest = max(map(len, forms), default=1)
+
+    def __call__(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, MASK)
+        return text
 
 
 class LineSplitter:
@@ -27,8 +43,7 @@ class LineSplitter:
     """
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        forms = {form for secret in secrets for form in _printed_forms(secret)}
-        self._secrets = sorted(forms, key=len, reverse=True)
+        self._mask = Mask(secrets)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
         self._bar_shown_s: float | None = None
@@ -47,7 +62,7 @@ class LineSplitter:
                 lines.append(_last_drawn(rest))
             rest = _last_drawn(rest) + "\r" * rest.endswith("\r")
         # No cut may fall within a secret, of which only the first part may have come.
-        while len(rest := self.masked(rest)) > MAX_LINE_CHARS + max(map(len, self._secrets), default=1):
+        while len(rest := self._mask(rest)) > MAX_LINE_CHARS + self._mask.longest:
             lines.append(rest[:MAX_LINE_CHARS])
             rest = rest[MAX_LINE_CHARS:]
         self._unfinished = rest
@@ -58,15 +73,22 @@ class LineSplitter:
         self._unfinished = ""
         return self._storable(rest) if rest else []
 
-    def masked(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return text
-
     def _storable(self, line: str) -> list[str]:
-        # PostgreSQL refuses text with a NUL in it.
-        text = self.masked(_TERMINAL_CODE.sub("", line)).replace("\0", "\N{REPLACEMENT CHARACTER}")
+        text = _cleaned(line, self._mask)
         return [text[start : start + MAX_LINE_CHARS] for start in range(0, len(text) or 1, MAX_LINE_CHARS)]
+
+
+def as_shown(lines: bytes, mask: Mask) -> str:
+    """Whole lines as a terminal would leave them, however long. It takes no Python step for each line."""
+    text = lines.decode(errors="replace")
+    if "\r" in text:
+        text = _DRAWN_OVER.sub("", _RETURNS_AT_END.sub("", text))
+    return _cleaned(text, mask)
+
+
+def _cleaned(text: str, mask: Mask) -> str:
+    # PostgreSQL refuses text with a NUL in it.
+    return mask(_TERMINAL_CODE.sub("", text)).replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
 def _printed_forms(secret: str) -> set[str]:

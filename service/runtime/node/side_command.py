@@ -6,9 +6,12 @@ import signal
 import subprocess
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+
+import psutil
 
 from shoal import reporting
 from shoal.inside_wire import MAX_EXEC_OUTPUT_BYTES
@@ -16,7 +19,7 @@ from shoal.protocol import worker_settings
 from shoal.service.coordinator.supervision import Answered, Inspect
 from shoal.service.runtime import processes
 from shoal.service.runtime.guard import Guard
-from shoal.service.runtime.node.log_lines import LineSplitter
+from shoal.service.runtime.node.log_lines import Mask, as_shown
 from shoal.service.runtime.node.process_tree import ProcessTree
 from shoal.service.runtime.node.workspace import Workspace
 from shoal.text import format_bytes, format_duration
@@ -37,7 +40,12 @@ class SideCommand:
         self._order = order
         self._workspace = workspace
         self._send = send
+        self._mask = Mask(workspace.assignment.secrets.values())
+        self._mark = uuid.uuid4().hex
+        """In the environment of all that it starts, by which even a daemon is found."""
         self._printed_bytes = 0
+        self._unsent = bytearray(), bytearray()
+        """What has been read of stdout and of stderr. Only whole lines are sent, so no secret is split."""
         self._problem: str | None = None
         self._ending = threading.Event()
 
@@ -50,12 +58,13 @@ class SideCommand:
         """Returns the last answer, once nothing is left of the command."""
         order, workspace = self._order, self._workspace
         assert order.command
+        older = set(psutil.process_iter())
         with closing(Guard()) as guard:
             try:
                 process = processes.start(
                     order.command,
                     cwd=workspace.cwd,
-                    env=_environment(workspace, order),
+                    env=_environment(workspace, order) | {worker_settings.EXEC_VARIABLE: self._mark},
                     output=subprocess.PIPE,
                     errors=subprocess.PIPE,
                 )
@@ -66,24 +75,24 @@ class SideCommand:
             guard.watch(process.pid)
             _give_way_to_training(process.pid)
             with process:
-                code = self._follow(process)
+                code = self._follow(process, older)
             guard.watch()
         status = 128 - code if code < 0 else code  # As a shell gives it.
         return Answered(
             order.id, last=True, exit_status=None if self._problem else status, problem=self._problem
         )
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> int:
-        tree, secrets = ProcessTree(process.pid), self._workspace.assignment.secrets.values()
+    def _follow(self, process: subprocess.Popen[bytes], older: set[psutil.Process]) -> int:
+        tree = ProcessTree(process.pid)
         deadline_s = time.monotonic() + self._order.time_limit_s
         with selectors.DefaultSelector() as pipes:
-            splitters = [LineSplitter(secrets), LineSplitter(secrets)]
-            for stream, pipe in enumerate(filter(None, (process.stdout, process.stderr))):
-                pipes.register(pipe, selectors.EVENT_READ, stream)
+            for pipe, unsent in zip((process.stdout, process.stderr), self._unsent, strict=True):
+                assert pipe
+                pipes.register(pipe, selectors.EVENT_READ, unsent)
             try:
                 while process.poll() is None and not self._ending.wait(_LOOK_S):
                     tree.watch()
-                    self._relay(pipes, splitters)
+                    self._relay(pipes)
                     if time.monotonic() > deadline_s:
                         limit = format_duration(self._order.time_limit_s)
                         self.end(f"The command was ended at its time limit of {limit}.")
@@ -93,14 +102,14 @@ class SideCommand:
                         process.wait(_GRACE_S)
             finally:
                 tree.kill()
-            self._relay(pipes, splitters)
+                _kill_marked(self._mark, older)
+            self._relay(pipes)
         if self._printed_bytes <= MAX_EXEC_OUTPUT_BYTES:  # A line that was cut may end in half a secret.
-            self._pass_on(*(splitter.finish() for splitter in splitters))
+            self._pass_on(*map(bytes, self._unsent))
         return process.wait()
 
-    def _relay(self, pipes: selectors.BaseSelector, splitters: list[LineSplitter]) -> None:
+    def _relay(self, pipes: selectors.BaseSelector) -> None:
         """Passes on what the pipes hold, and what follows without a pause."""
-        lines: tuple[list[str], list[str]] = [], []
         until_s = time.monotonic() + _LOOK_S
         while self._printed_bytes <= MAX_EXEC_OUTPUT_BYTES and (ready := pipes.select(_LOOK_S / 10)):
             for key, _ in ready:
@@ -109,24 +118,47 @@ class SideCommand:
                     pipes.unregister(key.fileobj)
                 room = max(MAX_EXEC_OUTPUT_BYTES - self._printed_bytes, 0)
                 self._printed_bytes += len(data)
-                lines[key.data].extend(splitters[key.data].feed(data[:room], time.monotonic()))
+                key.data.extend(data[:room])
             if time.monotonic() > until_s:
                 break
-        self._pass_on(*lines)
+        self._pass_on(*map(_take_whole_lines, self._unsent))
         if self._printed_bytes > MAX_EXEC_OUTPUT_BYTES:
             self.end(f"The command was ended for printing more than {format_bytes(MAX_EXEC_OUTPUT_BYTES)}.")
 
-    def _pass_on(self, stdout: list[str], stderr: list[str]) -> None:
-        out, err = ("".join(f"{line}\n" for line in lines) for lines in (stdout, stderr))
+    def _pass_on(self, stdout: bytes, stderr: bytes) -> None:
+        out, err = as_shown(stdout, self._mask), as_shown(stderr, self._mask)
         for start in range(0, max(len(out), len(err)), _MESSAGE_CHARACTERS):
             part = slice(start, start + _MESSAGE_CHARACTERS)
             self._send(Answered(self._order.id, out[part], err[part]))
 
 
+def _take_whole_lines(unsent: bytearray) -> bytes:
+    lines = bytes(unsent[: unsent.rfind(b"\n") + 1])
+    del unsent[: len(lines)]
+    return lines
+
+
+def _kill_marked(mark: str, older: set[psutil.Process]) -> None:
+    """The older processes are passed over, since reading one that hangs in a driver may hang too."""
+    seen = set(older)
+    # A daemon may have forked meanwhile, so it looks again after each find.
+    while found := {one for one in psutil.process_iter() if one not in seen and _mark_of(one) == mark}:
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+        seen |= found
+
+
+def _mark_of(process: psutil.Process) -> str | None:
+    with suppress(OSError, psutil.Error):
+        return process.environ().get(worker_settings.EXEC_VARIABLE)
+    return None
+
+
 def _environment(workspace: Workspace, order: Inspect) -> dict[str, str]:
     env = {name: value for name, value in workspace.env.items() if name not in _WAYS_INTO_THE_JOB}
     # A second process on a GPU can take the memory that training is about to need.
-    return env | {worker_settings.EXEC_VARIABLE: "1"} | ({} if order.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    return env if order.gpus else env | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def _give_way_to_training(pid: int) -> None:

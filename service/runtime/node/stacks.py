@@ -45,7 +45,8 @@ def read_stacks(
     """
 
     def shown(name: str) -> str:
-        return mask(name)[:_LONGEST_NAME]
+        # The kernel cuts a process's name at 15 bytes, which may be within a character.
+        return mask(name)[:_LONGEST_NAME].encode(errors="replace").decode()
 
     deadline_s, problems = time.monotonic() + patience_s, []
     found: dict[tuple[str, ...], list[Thread]] = defaultdict(list)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from shoal.protocol.channel import encode
 from shoal.service.runtime.node.command import Command
 from shoal.service.runtime.node.environment import base_environment
 from shoal.service.runtime.node.stacks import DENIED, read_stacks
@@ -76,6 +77,14 @@ def test_a_stopped_orphan_deep_in_recursion_is_read_and_stays_stopped(tmp_path):
         assert script.status() == psutil.STATUS_STOPPED
     assert (len(stack.frames), stack.frames[100], problem) == (201, "[303 more frames]", None)
     assert (stack.frames[0], stack.frames[-1]) == ("<module> (train.py:5)", "wait (train.py:3)")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_a_process_whose_name_is_cut_within_a_character_can_be_reported(tmp_path):
+    script = "import ctypes; ctypes.CDLL(None).prctl(15, '\\xe9'.encode() * 8); wait()"
+    with running(tmp_path, "python train.py", script) as command:
+        (stack,), _ = stacks_of(command, tmp_path)
+    assert "ééééééé?".encode() in encode(stack)
 
 
 def test_a_command_without_python_says_so(tmp_path):
