@@ -60,12 +60,13 @@ class Json(TypeDecorator[Any]):
     impl = Text
     cache_ok = True
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, cached: bool = True) -> None:
         super().__init__()
         self.kind = kind
+        self.cached = cached
         self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
         # The reconciler reads the same specs at every turn.
-        self._parse = lru_cache(4096)(lambda text: self._from_json(json.loads(text)))
+        self._parse = lru_cache(4096 if cached else 0)(lambda text: self._from_json(json.loads(text)))
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
         return None if value is None else json.dumps(self._to_json(value))
@@ -89,8 +90,8 @@ class VersionedJson(Json):
 
     cache_ok = True
 
-    def __init__(self, kind: Any, version: int, marked: bool = True) -> None:
-        super().__init__(kind)
+    def __init__(self, kind: Any, version: int, marked: bool = True, cached: bool = True) -> None:
+        super().__init__(kind, cached)
         self.version = version
         self.marked = marked
 

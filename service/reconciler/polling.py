@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from shoal.protocol.version import ProtocolMismatch
 from shoal.service.coordinator.control import DesiredState, Poll, Rung, Status, poll
 from shoal.service.db import tables
-from shoal.service.reconciler import inspections
+from shoal.service.reconciler import inside
 
 Requests = dict[str, tuple[str, Poll]]
 """The address of each coordinator and the poll to send there, by the coordinator's name."""
@@ -65,7 +65,7 @@ def read_requests(session: Session, rungs: Mapping[str, Rung], now: float) -> Re
     phases: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for assignment in session.scalars(_ASSIGNMENTS):
         phases[assignment.job_id, assignment.phase][assignment.name] = assignment.reason
-    requests, asked = {}, inspections.read_open(session, now)
+    requests, asked = {}, inside.read_open(session, now)
     for attempt, spec, batch, stop in session.execute(_ATTEMPTS):
         if attempt.address:
             retire, dead, wanted = (phases[attempt.job_id, phase] for phase in ("retiring", "dead", "wanted"))

@@ -14,7 +14,7 @@ from shoal.service.coordinator import control
 from shoal.service.db import tables
 from shoal.service.db.database import insert_many
 from shoal.service.db.job_state import store_event
-from shoal.service.reconciler import inspections
+from shoal.service.reconciler import inside
 from shoal.text import format_bytes
 
 _TIMING_MEMORY = 10
@@ -38,9 +38,7 @@ def store(rows: ActiveRows, job: tables.Job, attempt: tables.Attempt, records: c
         insert_many(session, tables.LogLine, [origin | one for one in fields])
     for timing in records.timings:
         _store_timing(session, job, timing)
-    if records.use:
-        insert_many(session, tables.WorkerUse, [_use_row(job, one) for one in records.use])
-    inspections.store_answers(rows, job, records.answers)
+    inside.store(rows, job, records)
 
     # A rollback undoes only what came before it, so the records are taken in order of time.
     points = [
@@ -64,25 +62,6 @@ def store(rows: ActiveRows, job: tables.Job, attempt: tables.Attempt, records: c
         unheld = update(tables.Checkpoint).filter_by(job_id=job.id, name=damaged.name, pinned=False, holds=0)
         session.execute(unheld.values(discarded=True))
         job.clean_up_at = rows.now
-
-
-def _use_row(job: tables.Job, record: control.WorkerUse) -> dict[str, object]:
-    used = record.used
-    busy = [gpu.busy for gpu in used.gpus if gpu.busy is not None]
-    held = [gpu.memory_bytes for gpu in used.gpus if gpu.memory_bytes is not None]
-    return {
-        "job_id": job.id,
-        "at": record.at,
-        "block": record.block,
-        "rank": record.rank,
-        "step_s": 0,
-        "seconds": used.seconds,
-        "cpus": used.cpus,
-        "memory_bytes": used.memory_bytes,
-        "gpu_busy": sum(busy) / len(busy) if busy else None,
-        "gpu_memory_bytes": sum(held) if held else None,
-        "gpu_with_others": any(gpu.with_others for gpu in used.gpus),
-    }
 
 
 def _event_row(job: tables.Job, event: control.Event) -> tables.Event:

@@ -55,4 +55,5 @@ class InspectionAnswer(JobRecord):
     block: Mapped[str]
     rank: Mapped[int]
     last: Mapped[bool]
-    answer: Mapped[stored.Answer] = mapped_column(VersionedJson(stored.Answer, version=1))
+    answer: Mapped[stored.Answer] = mapped_column(VersionedJson(stored.Answer, version=1, cached=False))
+    """It is read once, and thousands of them would fill the server's memory."""

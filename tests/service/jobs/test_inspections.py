@@ -5,8 +5,8 @@ from sqlalchemy import func, select, update
 
 from shoal.errors import Conflict, Forbidden, NotFound
 from shoal.inside_wire import NewExec, NewStacks
-from shoal.service.coordinator.control import WorkerAnswer
-from shoal.service.coordinator.supervision import Answered, Stack, Thread
+from shoal.service.coordinator.control import WorkerAnswer, WorkerUse
+from shoal.service.coordinator.supervision import Answered, Stack, Thread, Used
 from shoal.service.db import tables
 from shoal.service.identity import audit, auth
 from shoal.service.jobs import inspections, jobs
@@ -66,6 +66,18 @@ def test_all_output_comes_before_the_end_and_old_requests_are_pruned(service):
     inspections.prune(service, time.time() + inspections.KEPT_S + 1)
     assert (count(service, tables.InspectionAnswer), to_be_sent(service)) == (0, [(running, False)])
     assert count(service, tables.Inspection) == 1
+
+
+def test_use_and_answers_that_cannot_be_stored_do_not_hold_the_job_up(service):
+    job_id, coordinator = start_job(service)
+    exec_id = start(service, job_id)
+    coordinator.spool.add(WorkerUse(time.time(), "b1", 0, Used(10, 1, 2**70, [])))
+    coordinator.spool.add(WorkerAnswer(time.time(), "b1", 0, Answered(exec_id, stacks=[Stack([], [None])])))
+    answer(service, coordinator, Answered(exec_id, last=True, exit_status=0))
+    ended = inspections.read_exec(service, ADMIN, job_id, exec_id)
+    assert (ended.done, ended.exit_status, "could not be stored" in ended.problem) == (True, None, True)
+    coordinator.finish()
+    assert settle(service, job_id).state == "succeeded"
 
 
 def test_a_request_must_start_soon_and_then_has_its_time_limit(service):
