@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Row, delete, func, select, update
+from sqlalchemy import Row, Select, delete, func, select, update
 from sqlalchemy.orm import Session
 
 from shoal import inside_wire, wire
@@ -42,10 +42,7 @@ def points(
     with context.database.read() as session:
         find_job(session, caller, job_id)
         if latest:
-            measured = query.filter_by(step_s=0)
-            newest_at = session.scalar(measured.with_only_columns(func.max(_USE.at))) or 0
-            lately = measured.with_only_columns(func.max(_USE.id)).where(_USE.at > newest_at - _LATELY_S)
-            query = query.where(_USE.id.in_(lately.group_by(_USE.block, _USE.rank).correlate(None)))
+            query = _latest(session, query)
         page = paginate(session, query, _USE.id, cursor, limit)
         hosts = _hosts(session, job_id)
     items = [
@@ -71,6 +68,17 @@ def thin(context: Context, now: float) -> None:
                 with context.lease.write() as session:
                     _merge(session, rows, step_s)
             finer_s = step_s
+
+
+def _latest(session: Session, query: Select[tables.WorkerUse]) -> Select[tables.WorkerUse]:
+    """A worker that left long ago has only merged points. Naming the steps lets the index find the times."""
+    steps = [0, *(step_s for _, step_s in _STEPS)]
+    newest = (
+        session.scalar(query.filter_by(step_s=one).with_only_columns(func.max(_USE.at))) for one in steps
+    )
+    lately = query.where(_USE.step_s.in_(steps), _USE.at > next(filter(None, newest), 0) - _LATELY_S)
+    last_ids = lately.with_only_columns(func.max(_USE.id)).group_by(_USE.block, _USE.rank)
+    return select(_USE).where(_USE.id.in_(last_ids.correlate(None)))
 
 
 def _hosts(session: Session, job_id: str) -> dict[tuple[str, int], str | None]:

@@ -28,6 +28,17 @@ def test_use_is_kept_apart_from_metrics_and_expires_with_them(service):
     assert points(service, job_id) == []
 
 
+def test_a_block_that_left_long_ago_still_has_its_last_points(service):
+    job_id, coordinator = start_job(service)
+    now = time.time()
+    for ago_s, block, rank in [(9000, "b1", 0), (4001, "b1", 0), (4000, "b1", 1), (5, "b2", 0)]:
+        coordinator.spool.add(WorkerUse(now - ago_s, block, rank, Used(10, ago_s, 1000, [])))
+    settle(service)
+    worker_use.thin(service, now)
+    assert [point.cpus for point in points(service, job_id, worker="b1", latest=True)] == [4001, 4000]
+    assert [point.cpus for point in points(service, job_id, latest=True)] == [5]
+
+
 @pytest.mark.slow
 def test_weeks_of_points_are_thinned_to_hundreds_that_keep_the_mean_and_the_peak(service):
     job_id, coordinator = start_job(service)
