@@ -17,7 +17,8 @@ class IdleGpus:
         self._after_s = after_s
         self._idle_s: dict[tuple[BlockHandle, int], list[float]] = {}
         """For each worker, how long each of its GPUs has been idle."""
-        self._in_episode = False
+        self._overdue: set[tuple[BlockHandle, int]] = set()
+        """The workers of the present episode, so that a report need not look at all the others."""
 
     def note(self, block: BlockHandle, rank: int, used: Used) -> str | None:
         """Returns the message of an event, if an episode begins."""
@@ -28,9 +29,14 @@ class IdleGpus:
             idle_s + used.seconds if gpu.busy is not None and gpu.busy < IDLE_BELOW else 0
             for idle_s, gpu in zip(before, used.gpus, strict=False)
         ]
-        self._idle_s = {worker: times for worker, times in self._idle_s.items() if not worker[0].ended}
-        is_idle = any(max(times) >= self._after_s for times in self._idle_s.values())
-        begins, self._in_episode = is_idle and not self._in_episode, is_idle
+        if max(self._idle_s[block, rank]) < self._after_s:
+            self._overdue.discard((block, rank))
+            return None
+        begins = all(other.ended for other, _ in self._overdue)
+        if begins:
+            self._overdue.clear()
+            self._idle_s = {worker: times for worker, times in self._idle_s.items() if not worker[0].ended}
+        self._overdue.add((block, rank))
         return self._describe() if begins else None
 
     def _describe(self) -> str:
