@@ -22,14 +22,11 @@ from shoal.storage.stores import Storage
 from shoal.trainers import Loop
 from shoal.trainers.sharding.tensors import local
 from tests.support import sharded_script as lm
-from tests.support.cluster import settle
 from tests.support.forked_job import ForkedJob, keep, run_alone
 from tests.support.gate import Gate
-from tests.support.people import add_user
 from tests.support.polling import JOB_ID
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.scenes import epochs_of
-from tests.support.served import served, start_job
 
 pytestmark = pytest.mark.slow
 STEP = 11
@@ -331,6 +328,11 @@ def test_a_check_saves_and_restores(tmp_path):
 
 
 def test_clients_get_a_whole_model_or_an_error(service, leader_reported, tmp_path):
+    # `make gpu` imports this file where the server's packages are not installed.
+    from tests.support.cluster import settle
+    from tests.support.people import add_user
+    from tests.support.served import served, start_job
+
     job = leader_reported
     (job_id, coordinator), manifest = start_job(service), job.checkpoints[-1]
     stored = Path(service.storage.place, f"jobs/{job_id}/checkpoints/{manifest.name}")
