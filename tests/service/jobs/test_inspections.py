@@ -1,4 +1,5 @@
 import time
+import weakref
 
 import pytest
 from sqlalchemy import func, select, update
@@ -7,7 +8,7 @@ from shoal.errors import Conflict, Forbidden, NotFound
 from shoal.inside_wire import NewExec, NewStacks
 from shoal.service.coordinator.control import WorkerAnswer, WorkerUse
 from shoal.service.coordinator.supervision import Answered, Stack, Thread, Used
-from shoal.service.db import tables
+from shoal.service.db import stored, tables
 from shoal.service.identity import audit, auth
 from shoal.service.jobs import inspections, jobs
 from shoal.service.reconciler.polling import read_requests
@@ -121,3 +122,10 @@ def test_a_request_needs_a_worker_and_room(service, monkeypatch):
     monkeypatch.setattr(inspections, "MOST_KEPT", 3)
     start(service, job_id)
     assert (count(service, tables.Inspection), count(service, tables.InspectionAnswer)) == (4, 3)
+
+
+def test_the_server_keeps_no_answer_in_memory():
+    column = tables.InspectionAnswer.answer.type
+    text = column.process_bind_param(stored.Answer(stdout="much"), None)
+    answer = weakref.ref(column.process_result_value(text, None))
+    assert answer() is None
