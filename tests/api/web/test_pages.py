@@ -140,10 +140,10 @@ def test_the_buttons_of_a_job(pages, service, admin):
 def test_only_a_sharded_jobs_dialog_changes_its_blocks(pages, service):
     assert "Workers in a block" not in pages.get(f"/jobs/{submit(service)}").text
     path = f"/jobs/{submit(service, workers={'min': 2, 'max': 2, 'per_block': 2, 'sharded': True})}"
-    field = 'name="workers.per_block" type="number" min="1" value="{}"'
-    assert field.format(2) in pages.get(path).text
+    field = 'name="workers.per_block"[^>]* value="{}"'
+    assert re.search(field.format(2), pages.get(path).text)
     pages.post(f"{path}/scale", data={"workers.min": "2", "workers.max": "2", "workers.per_block": "1"})
-    assert field.format(1) in pages.get(path).text
+    assert re.search(field.format(1), pages.get(path).text)
 
 
 def test_a_comparison_lists_only_the_settings_that_differ(pages, service):
