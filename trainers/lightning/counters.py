@@ -1,5 +1,6 @@
 """The plain numbers that hooks keep, such as `self.epochs_seen += 1`, which no checkpoint holds."""
 
+from collections import Counter
 from typing import Any
 
 from shoal.trainers.lightning.package import pl
@@ -13,17 +14,25 @@ class Counters:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        self._owners = [trainer.lightning_module, *filter(_saves_nothing, callbacks)]
-        self._first = [_numbers(owner) for owner in self._owners]
+        # By name, since a job that continues this one may have other callbacks.
+        self._owners: dict[str, object] = {"module": trainer.lightning_module}
+        numbers: Counter[str] = Counter()
+        for callback in filter(_saves_nothing, callbacks):
+            numbers[kind := type(callback).__name__] += 1
+            self._owners[f"{kind} {numbers[kind]}"] = callback
+        self._first = {key: _numbers(owner) for key, owner in self._owners.items()}
 
-    def state_dict(self) -> list[dict[str, float]]:
-        return [
-            {name: value for name, value in _numbers(owner).items() if first.get(name) != value}
-            for owner, first in zip(self._owners, self._first, strict=True)
-        ]
+    def state_dict(self) -> dict[str, dict[str, float]]:
+        return {
+            key: {
+                name: value for name, value in _numbers(owner).items() if self._first[key].get(name) != value
+            }
+            for key, owner in self._owners.items()
+        }
 
-    def load_state_dict(self, state: list[dict[str, float]]) -> None:
-        for owner, first, changed in zip(self._owners, self._first, state, strict=True):
+    def load_state_dict(self, state: dict[str, dict[str, float]]) -> None:
+        for key, owner in self._owners.items():
+            first, changed = self._first[key], state.get(key, {})
             vars(owner).update({name: first[name] for name in first.keys() & _numbers(owner)} | changed)
 
 

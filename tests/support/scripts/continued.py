@@ -106,7 +106,8 @@ def lightning():
 
     limits = {f"max_{name}": value for name, value in budget.items()}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(strategy=ElasticStrategy(), **quiet, **limits)
+    callbacks = [lightning.Callback()] if params.get("one_more_callback") else []
+    trainer = lightning.Trainer(strategy=ElasticStrategy(), callbacks=callbacks, **quiet, **limits)
     trainer.fit(Module(), torch.utils.data.DataLoader(data, 8, shuffle=True))
 
 
