@@ -5,20 +5,26 @@ continues another tell what its author has changed from what training has.
 """
 
 import json
+import zlib
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.trainers.step.model_state import ModelWeights
 
 Settings = dict[str, Any]
 
 _FORMAT = 1
 _MOST_NUMBERS = 100
 """Of each registered object, which may be as large as a replay buffer."""
+_LARGEST_BUFFER = 4096
+_BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Declared:
@@ -53,6 +59,19 @@ def of_optimizer(optimizer: Optimizer, schedules: Iterable[LRScheduler]) -> Sett
 
 def of_group(group: Mapping[str, Any]) -> Settings:
     return {name: plain(value) for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def of_buffers(weights: ModelWeights) -> Settings:
+    """Checksums of the small buffers. Some are settings, such as the weights of a loss's classes."""
+    return {
+        name: zlib.crc32(repr(one.tolist()).encode())
+        for name, one in weights.buffers().items()
+        if type(one) is Tensor
+        and one.layout == torch.strided
+        and not (one.is_meta or one.is_quantized)
+        and one.numel() <= _LARGEST_BUFFER
+        and not name.endswith(_BATCH_STATISTICS)
+    }
 
 
 def numbers_in(contents: Any) -> Settings:

@@ -42,7 +42,8 @@ class WorkerState:
         self.stepper = stepper
         self.device = device
         self.weights = ModelWeights(model)
-        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": ModelAttributes(model)}
+        self.attributes = ModelAttributes(model)
+        self._parts: dict[str, Stateful] = {"model": self.weights, "model_settings": self.attributes}
         self.declared = Declared()
         self._parts |= {"stepper": stepper, "declared": self.declared, **parts}
         self.registered: dict[str, Stateful | dict[Any, Any]] = {}

@@ -37,6 +37,9 @@ class ModelWeights:
     def parameter_names(self) -> set[str]:
         return {plain_name(name) for name, _ in self._model.named_parameters()}
 
+    def buffers(self) -> dict[str, Tensor]:
+        return {plain_name(name): one for name, one in self._model.named_buffers()}
+
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         """Keeps the modules' extra state. Raises `RuntimeError` if names or shapes are not the model's."""
         extra = {name: value for name, value in self.state_dict().items() if not isinstance(value, Tensor)}
@@ -76,9 +79,21 @@ class ModelAttributes:
             for key, value in state["modules"][name].items():
                 setattr(modules[name], key, value)
 
+    def numbers(self) -> dict[str, dict[str, float]]:
+        """Each module's mode and numbers. Whole ones count here, since a script may write `p=0`."""
+        return {
+            name: {"training": module.training}
+            | {key: value for key, value in vars(module).items() if _is_number(value)}
+            for name, module in self._modules().items()
+        }
+
     def _parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(name): parameter for name, parameter in self._model.named_parameters()}
 
     def _modules(self) -> dict[str, nn.Module]:
         # A compiled module has its wrapper's plain name, and comes after it.
         return {plain_name(f"{name}.").strip("."): module for name, module in self._model.named_modules()}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -64,12 +65,16 @@ class Script:
     steps_per_epoch: int | None = None
     stream: bool = False
     own_count: bool = False
+    class_weight: float = 1.0
+    training: bool = True
 
     def __call__(self, *_):
         """Returns the weights, and the settings in force at each step."""
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 2, self.bias), nn.Dropout(self.dropout), nn.Linear(2, 1))
         model[0].weight.requires_grad_(not self.frozen)
+        model.register_buffer("class_weight", torch.tensor(self.class_weight))
+        model[1].train(self.training)
         trained = [{"params": model[at].parameters()} for at in (0, 2)] if self.groups else model.parameters()
         optimizer = self.optimizer(trained, lr=self.lr, weight_decay=self.decay)
         schedule = self.schedule and self.schedule(optimizer, self.steps)
@@ -158,6 +163,34 @@ def test_new_settings_take_effect_and_are_not_applied_twice_down_a_chain(run):
     assert job.warnings == third.warnings == third.of_kind("continued") == []
 
 
+def test_a_schedule_whose_function_reads_registered_state_keeps_its_rate(run):
+    def script(epochs, *_):
+        model, state = nn.Linear(1, 1), {"factor": 1.0}
+        optimizer = SGD(model.parameters(), lr=0.01)
+        schedule = lr_scheduler.LambdaLR(optimizer, lambda _: state["factor"])
+        loop, rates = Loop(model, optimizer, torch.ones(2, 1), batch_size=2, epochs=epochs), []
+        loop.register("state", state)
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                rates.append(optimizer.param_groups[0]["lr"])
+                loop.step(model(batch).mean())
+            state["factor"] /= 2
+            schedule.step()
+        return None, rates
+
+    assert run(partial(script, 4), after=run(partial(script, 2))).seen == [0.0025, 0.00125]
+
+
+def test_a_whole_number_takes_the_place_of_a_fraction_and_the_reverse(run):
+    second = run(Script(steps=12, dropout=0), after=run(Script(dropout=0.5)))
+    third = run(Script(steps=16, dropout=0.25), after=second)
+    for job, was, now in [(second, 0.5, 0), (third, 0, 0.25)]:
+        assert [step[-1] for step in job.seen] == [now] * 4
+        assert [event.message for event in job.of_kind("continued")] == [
+            f"The model's 1.p goes from {was} to {now}"
+        ]
+
+
 @pytest.mark.parametrize(("stream", "steps"), [(False, 6), (True, 6), (True, 4)])
 def test_a_budget_that_ended_an_epoch_goes_on_in_it(run, stream, steps):
     whole = Script(steps=11, optimizer=Adam, dropout=0.3, stream=stream)
@@ -188,8 +221,10 @@ def test_what_does_not_fit_is_refused_with_the_difference(run):
 
 def test_what_cannot_take_effect_is_said(run):
     first = run(Script(registered=(("best", 1.0), ("gone", 0))))
-    job = run(Script(steps=12, seed=1, registered=(("best", 2.0),)), after=first, resume_from="not kept")
-    expected = ["no longer registers 'gone'", "overwrites the new value of", "another seed", "left its loop"]
+    second = Script(steps=12, seed=1, registered=(("best", 2.0),), class_weight=2.0, training=False)
+    job = run(second, after=first, resume_from="not kept")
+    expected = ["new values of the model's class_weight", "new train() or eval() of 1"]
+    expected += ["no longer registers 'gone'", "overwrites the new value of", "another seed", "left its loop"]
     assert all(part in warning for part, warning in zip(expected, job.warnings, strict=True))
 
 

@@ -16,7 +16,7 @@ from shoal.protocol.ledger.extending import extended
 from shoal.protocol.progress import BatchOrder, Budget, Progress, ShardOrder, SiteOrder
 from shoal.storage.checkpoints import Inherited, Manifest
 from shoal.trainers.state import declared
-from shoal.trainers.state.continuing import misfits
+from shoal.trainers.state.continuing import misfits, modules
 from shoal.trainers.state.continuing.findings import Findings, some_of
 from shoal.trainers.state.continuing.optimizers import SavedOptimizer
 from shoal.trainers.state.declared import Settings, read_declared
@@ -44,21 +44,22 @@ class HoldsStop(Protocol):
 
 def declare(state: WorkerState, budget: Budget) -> None:
     """Records the script's settings. Call it before the state is restored or trained."""
-    model = state.part("model_settings").state_dict()
-    floats = {name: declared.numbers_in(own) for name, own in model["modules"].items() if len(own) > 1}
     # Only torch's schedules can be worked out again. Any other is restored as a registered object is.
     given = [one for one in state.stepper.schedules.stepped if not isinstance(one, LRScheduler)]
     contents = {type(one).__name__: one.state_dict() for one in given} | state.own_contents()
     state.declared.record(
         {
             "source": _SOURCES.get(type(budget.order), "a data set by index"),
-            "frozen": [name for name, trained in model["trained"].items() if not trained],
+            "frozen": [
+                name for name, trained in state.attributes.state_dict()["trained"].items() if not trained
+            ],
             "members": state.stepper.optimizers.members(),
             "optimizers": {
                 label: declared.of_optimizer(one, _schedules_of(state, one))
                 for label, one in _optimizers(state).items()
             },
-            "modules": floats,
+            "modules": declared.plain(state.attributes.numbers()),
+            "buffers": declared.of_buffers(state.weights),
             "registered": {name: declared.numbers_in(one) for name, one in contents.items()},
         }
     )
@@ -95,10 +96,13 @@ class Fitting:
         else:
             if before:
                 self._scale_first_rates(own["optimizers"], before["optimizers"])
+                findings.warnings += modules.overwritten_buffers(
+                    own["buffers"], before["buffers"], tree["model"]
+                )
             self._adopt_optimizers(own, before)
             tree["declared"] = self.state.declared.state_dict()
         if before:
-            self._adopt_modules(own["modules"], before["modules"])
+            modules.adopt(own["modules"], before["modules"], tree["model_settings"]["modules"], findings)
             findings.warnings += self._overwritten(own["registered"], before["registered"])
         if "seeds" in tree and decode(tree["seeds"]) != self.state.part("seeds").state_dict():
             findings.warnings.append("The script has another seed, which has no effect: the first one holds")
@@ -125,10 +129,13 @@ class Fitting:
                 yield f"The optimiser is {kind}, and was one without its {some_of(new)}"
 
     def _refusals_to_load(self) -> Iterator[str]:
-        """These parts compare as they load."""
-        for name in [name for name in ("model_settings", "data") if name in self.tree]:
+        """These parts compare as they load. The modules keep the script's numbers, which may be new."""
+        parts = {name: self.tree[name] for name in ("model_settings", "data") if name in self.tree}
+        if "model_settings" in parts:
+            parts["model_settings"] = parts["model_settings"] | {"modules": {}}
+        for name, part in parts.items():
             try:
-                self.state.load({name: self.tree[name], "registered": {}}, whole=False)
+                self.state.load({name: part, "registered": {}}, whole=False)
             except RuntimeError as error:
                 yield str(error).partition(". ")[0]
 
@@ -178,16 +185,6 @@ class Fitting:
         for rates in chain(*self.tree.get("rates", {}).values()):
             for index, (rate, now, was) in enumerate(zip(rates, new, old, strict=False)):
                 rates[index] = now * (rate / was) if was and now and now != was else rate
-
-    def _adopt_modules(self, own: Settings, before: Settings) -> None:
-        """Numbers such as dropout's `p`."""
-        saved = self.tree.get("model_settings", {}).get("modules", {})
-        for module in sorted(own.keys() & before.keys() & saved.keys()):
-            for name, now in own[module].items():
-                if name != "training" and now != (was := before[module].get(name, now)):
-                    saved[module][name] = float(now)
-                    path = f"{module}.{name}".lstrip(".")
-                    self.findings.changes.append(f"The model's {path} goes from {was} to {now}")
 
     def _overwritten(self, own: Settings, before: Settings) -> Iterator[str]:
         if dropped := sorted(before.keys() - own.keys() - self.state.registered.keys()):

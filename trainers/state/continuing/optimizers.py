@@ -44,7 +44,7 @@ class SavedOptimizer:
         steps = self._steps_to_replay(before)
         replays = steps is not None and (rescheduled or has_function)
         if replays:
-            self._replay(steps or 0, findings)
+            self._replay(steps or 0, findings, rescheduled=rescheduled)
         elif earlier and rescheduled:
             self._rescale(own, earlier, findings)
         if earlier:
@@ -64,6 +64,9 @@ class SavedOptimizer:
         inner = {id(part) for one, _ in self.schedules for part in getattr(one, "_schedulers", ())}
         return [(one, saved) for one, saved in self.schedules if id(one) not in inner]
 
+    def _rates(self) -> list[Any]:
+        return [plain(group.get("lr")) for group in self.optimizer.param_groups]
+
     def _steps_to_replay(self, groups: list[Settings]) -> int | None:
         """None unless the saved rates are those that the schedules reach by counting steps together."""
         outermost = self._outermost
@@ -75,16 +78,22 @@ class SavedOptimizer:
         same_groups = len(groups) == len(self.optimizer.param_groups)
         return min(counts) if len(counts) == 1 and min(counts) >= 0 and set_them and same_groups else None
 
-    def _replay(self, steps: int, findings: Findings) -> None:
+    def _replay(self, steps: int, findings: Findings, *, rescheduled: bool) -> None:
         schedules = [one for one, _ in self._outermost]
         first = [of_group(group) for group in self.optimizer.param_groups]
+        first_rates, follows_steps = self._rates(), False
         try:
             with warnings.catch_warnings(action="ignore"):  # torch expects the optimiser to step first.
                 for _ in range(steps):
                     for schedule in schedules:
                         schedule.step()
+                    follows_steps = follows_steps or self._rates() != first_rates
         except ValueError as error:
             findings.misfits.append(f"The {self.label}'s schedule cannot reach its step {steps:,}: {error}")
+            return
+        if not (
+            follows_steps or rescheduled
+        ):  # Its function reads the script's state, which is not loaded yet.
             return
         for schedule, saved in self.schedules:
             saved.update(encode(schedule.state_dict(), "schedule"))
