@@ -1,6 +1,7 @@
 """Accepts a job that continues one that is over. `inheriting.py` then copies that job's state to it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from pydantic import JsonValue
 
@@ -14,13 +15,26 @@ from shoal.service.artifacts import retention
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.identity.auth import Caller, find_job, sha256
-from shoal.service.jobs import jobs, starting_weights, submission
+from shoal.service.jobs import inheriting, jobs, starting_weights, submission
 from shoal.spec import JobSpec
 from shoal.specfile import revised
 from shoal.storage.stores import output_prefix
 from shoal.wire import JobState
 
 _DECIDE_THE_BUDGET = {"command", "recipe", "code", "params", "env", "secrets", "inputs", "requirements"}
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A job that is over, and the checkpoint from which another would go on."""
+
+    job: tables.Job
+    checkpoint: tables.Checkpoint | None
+
+    @property
+    def ended_before_saving(self) -> bool:
+        """The new job then starts from the beginning, as this one's next attempt would have."""
+        return self.checkpoint is None and self.job.has_loop
 
 
 def continue_job(
@@ -31,35 +45,39 @@ def continue_job(
     key: str | None = None,
 ) -> wire.Job:
     """Queues a job like this one, with other values for some fields, that goes on from its state."""
-    with context.database.read() as session:
-        parent = find_job(session, caller, job_id)
-        caller.require(Role.MEMBER, parent.tenant)
-        has_checkpoint = retention.latest(retention.list_kept(session, job_id)) is not None
-    _check_is_over(parent)
-    spec = _spec_after(parent.spec, settings)
-    _check_starting_weights(context, spec)
-    if has_checkpoint:
-        _check_has_more_to_train(parent, spec)
-    else:
-        _check_resumes_from_outputs(context, parent, spec)
-    request = submission.JobRequest(caller, spec, sha256(key) if key else None, continues=parent.id)
+    parent = find_parent(context, caller, job_id)
+    spec = _spec_after(parent.job.spec, settings)
+    if parent.checkpoint:
+        _check_starting_weights(context, spec)
+        _check_has_more_to_train(parent.job, spec)
+    elif not parent.ended_before_saving:
+        _check_resumes_from_outputs(context, parent.job, spec)
+    elif spec.start_from != parent.job.spec.start_from:
+        raise Invalid(f"start_from: job {job_id} has no checkpoint, so the new job needs those weights.")
+    request = submission.JobRequest(caller, spec, sha256(key) if key else None, continues=parent.job.id)
     (outcome,) = submission.accept(context, [request])
     if isinstance(outcome, Exception):
         raise outcome
     context.changed.set()
-    return jobs.describe(outcome)
+    job = jobs.describe(outcome)
+    if parent.ended_before_saving:
+        return job.model_copy(update={"warnings": [inheriting.starting_again(parent.job), *job.warnings]})
+    return job
 
 
-def latest_checkpoint(context: Context, caller: Caller, job_id: str) -> tables.Checkpoint | None:
-    """The checkpoint from which a job would be continued. It refuses a job that cannot be, in any way."""
+def find_parent(context: Context, caller: Caller, job_id: str) -> Parent:
+    """Refuses a job that cannot be continued with any settings."""
     with context.database.read() as session:
         job = find_job(session, caller, job_id)
         caller.require(Role.MEMBER, job.tenant)
         _check_is_over(job)
-        latest = retention.latest(retention.list_kept(session, job_id))
-    if latest is None:
-        _check_has_no_loop(job)
-    return latest
+        parent = Parent(job, retention.latest(retention.list_kept(session, job_id)))
+    if parent.ended_before_saving and job.state == JobState.SUCCEEDED:
+        raise Conflict(
+            f"Job {job.id} finished, but could not save a checkpoint to go on from. Start it anew, as "
+            f"`shoal clone {job.id}` does."
+        )
+    return parent
 
 
 def _check_is_over(job: tables.Job) -> None:
@@ -117,16 +135,7 @@ def _check_has_more_to_train(parent: tables.Job, spec: JobSpec) -> None:
         )
 
 
-def _check_has_no_loop(job: tables.Job) -> None:
-    if job.training and job.training.unit == "samples":
-        raise Conflict(
-            f"Job {job.id} has no checkpoint to go on from. Start it anew, as "
-            f"`shoal clone {job.id}` does. To have a job save sooner, set checkpoints.every_s."
-        )
-
-
 def _check_resumes_from_outputs(context: Context, parent: tables.Job, spec: JobSpec) -> None:
-    _check_has_no_loop(parent)
     try:
         has_outputs = bool(context.storage.listing(output_prefix(parent.id)))
     except OSError as error:

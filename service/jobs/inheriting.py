@@ -17,7 +17,7 @@ from shoal.errors import Unavailable
 from shoal.protocol.progress import Verdicts
 from shoal.service.artifacts import retention
 from shoal.service.context import Context
-from shoal.service.db import job_state, tables
+from shoal.service.db import job_state, stored, tables
 from shoal.service.db.leader import NotLeader
 from shoal.spec import StopRule
 from shoal.storage.checkpoints import (
@@ -49,6 +49,14 @@ class _CannotInherit(Exception):
 
 class _JobIsOver(Exception):
     """The job was cancelled, and perhaps deleted, while it was being given its copies."""
+
+
+def starting_again(parent: tables.Job) -> str:
+    """The warning for a job whose parent had a loop, and no checkpoint."""
+    return (
+        f"Job {parent.id} ended at {parent.samples:,} samples, before its first checkpoint, so training "
+        "starts from the beginning. To have a job save sooner, set checkpoints.every_s."
+    )
 
 
 class Inheritances:
@@ -129,14 +137,15 @@ class _Inheritance:
             except (DamagedCheckpoint, NewerFormat) as error:
                 self._copy.discard_checkpoint(new_name)
                 self._warnings.append(f"Checkpoint {name} of job {parent.id} was passed over: {error}.")
-        latest = next((one for one in reversed(manifests) if resumable(one.sha256)), None)
-        if latest is None and (wanted or (parent.unit == "samples" and parent.training)):
+        latest = _to_restore(manifests)
+        if latest is None and wanted:
             causes = " ".join(self._warnings)
             raise _CannotInherit(f"Job {parent.id} has no checkpoint that can be read. {causes}".strip())
         yield from self._checked(self._copy.outputs())
-        while self._copy_points(parent, latest):
+        starts_again = latest is None and parent.has_loop
+        while not starts_again and self._copy_points(parent, latest):
             yield
-        self._release(parent, manifests, latest)
+        self._release(parent, manifests, latest, starts_again=starts_again)
 
     def _checked(self, steps: Iterator[None]) -> Iterator[None]:
         """Ends the copying soon after the job has been cancelled."""
@@ -167,22 +176,24 @@ class _Inheritance:
             job.inheritance = replace(job.inheritance, last_point=last)
         return True
 
-    def _release(self, parent: tables.Job, manifests: list[Manifest], latest: Manifest | None) -> None:
+    def _release(
+        self, parent: tables.Job, manifests: list[Manifest], latest: Manifest | None, *, starts_again: bool
+    ) -> None:
         with self._changing() as (session, job):
             assert job.inheritance is not None
             now, job.retry_at, job.inheritance = time.time(), 0, replace(job.inheritance, complete=True)
             for manifest in manifests:
                 retention.register(session, job.id, manifest)
             job.measure_at = now
-            job.metrics, job.metrics_reach = parent.metrics, parent.metrics_reach
-            if training := parent.training:  # The new budget is unknown until the script has declared it.
-                if latest:
-                    training = replace(training, samples=latest.progress.samples, epoch=latest.progress.epoch)
-                fresh = replace(training, time_s={}, sent_bytes=0, total_samples=0, epochs=0)
-                job.training = fresh.for_next_attempt()
-            copied = f"checkpoint at {latest.progress.samples:,} samples, " if latest else ""
-            message = f"It has job {parent.id}'s {copied}outputs and curves."
-            job_state.add_event(session, job, "continued", message, now)
+            job.training = _first_training(parent, latest)
+            if starts_again:
+                copied = "outputs"
+                self._warnings.append(starting_again(parent))
+            else:
+                checkpoint = f"checkpoint at {job.samples:,} samples, " if latest else ""
+                copied = f"{checkpoint}outputs and curves"
+                job.metrics, job.metrics_reach = parent.metrics, parent.metrics_reach
+            job_state.add_event(session, job, "continued", f"It has job {parent.id}'s {copied}.", now)
             for warning in self._warnings:
                 job_state.add_event(session, job, "warning", warning, now)
         self._context.changed.set()
@@ -208,6 +219,23 @@ def _wanted(kept: Sequence[tables.Checkpoint], job: tables.Job) -> dict[str, str
     best = retention.best(kept, job.spec.checkpoints.best)
     names = sorted({one.name for one in (best, *latest) if one}) if latest else []
     return {name: checkpoint_name(0, number) for number, name in enumerate(names, 1)}
+
+
+def _to_restore(copies: list[Manifest]) -> Manifest | None:
+    """The latest, unless it was saved after the script had left its loop, and the one before it is there."""
+    names = {one.name for one in copies}
+    return next((one for one in copies[::-1] if resumable(one.sha256) and one.resume_from not in names), None)
+
+
+def _first_training(parent: tables.Job, latest: Manifest | None) -> stored.TrainingStatus | None:
+    """Where the new job stands. Its budget is unknown until its script has declared it."""
+    if (training := parent.training) is None:
+        return None
+    if latest:
+        training = replace(training, samples=latest.progress.samples, epoch=latest.progress.epoch)
+    elif parent.has_loop:
+        training = replace(training, samples=0, epoch=0, raw_samples=None)
+    return replace(training, time_s={}, sent_bytes=0, total_samples=0, epochs=0).for_next_attempt()
 
 
 def _as_inherited(manifest: Manifest, names: dict[str, str], parent: tables.Job, job: tables.Job) -> Manifest:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shoal.storage.checkpoints import CheckpointStore, Manifest, MissingFile
 from shoal.storage.frozen import FrozenStore
 from shoal.storage.output_folder.stored_files import StoredFiles
-from shoal.storage.stores import Storage
+from shoal.storage.stores import Storage, job_prefix
 
 
 class JobCopy:
@@ -46,5 +46,5 @@ class JobCopy:
 
     def discard(self) -> None:
         """Deletes all that the target has in storage."""
-        self._storage.delete(f"jobs/{self._target_id}")
+        self._storage.delete(job_prefix(self._target_id))
         self._frozen.release(self._target_id, self._frozen.checkpoints(self._target_id))

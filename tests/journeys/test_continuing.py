@@ -98,6 +98,17 @@ def test_a_job_that_raises_in_its_sixth_epoch_ends_in_mended_code_as_one_that_ne
     ]
 
 
+def test_a_job_that_raises_before_its_first_checkpoint_ends_as_one_that_never_failed(
+    client, weights, unbroken
+):
+    params, seldom = {"epochs": 8, "base": 2**16, "fails_in": 5}, {"every_s": 3600}
+    failed = client.wait(start(client, "loop", params, checkpoints=seldom, retries=0))
+    mended = go_on(client, failed, {"params.fails_in": None})
+    assert weights(mended) == weights(unbroken)
+    assert curve(client, mended) == curve(client, unbroken)
+    assert "starts from the beginning" in said(client, mended, "warning")[0]
+
+
 def test_a_finished_job_goes_on_to_a_larger_budget_and_refuses_what_does_not_fit(client, weights, unbroken):
     stop = {"metric": "flat", "patience": 2}
     stopped = client.wait(start(client, "loop", {"epochs": 5, "base": 2**16}, stop=stop, retries=3))
@@ -142,13 +153,13 @@ def test_the_trainer_goes_on_after_a_failure_and_then_on_the_schedule_of_a_large
     assert rates[20:] == pytest.approx([0.05 * (1 - step / 40) for step in range(21, 41)])
 
 
-def test_lightning_goes_on_after_a_callback_has_stopped_it_and_from_within_an_epoch(client, weights):
+def test_lightning_goes_on_after_a_callback_has_stopped_it_and_with_others_within_an_epoch(client, weights):
     whole = start(client, "lightning", {"steps": 24})
     stopped = client.wait(start(client, "lightning", {"steps": 13, "stops_after": 0}))
     assert stopped.samples == 40
     within = go_on(client, stopped, {"params.stops_after": None})
     assert within.samples == 13 * 8
-    longer = go_on(client, within, {"params.steps": 24})
+    longer = go_on(client, within, {"params.steps": 24, "params.one_more_callback": True})
     assert weights(longer) == weights(client.wait(whole))
 
 

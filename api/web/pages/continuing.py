@@ -68,7 +68,7 @@ def _form(
         request,
         "continue.html",
         status=error.status if error else 200,
-        checkpoint=continuing.latest_checkpoint(context, viewer, job_id),
+        parent=continuing.find_parent(context, viewer, job_id),
         job=jobs.get(context, viewer, job_id),
         typed=typed,
         faults=forms.faults_by_field(error, (*_TEXTS, *_SCALARS, forms.REST)) if error else {},

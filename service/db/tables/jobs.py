@@ -163,10 +163,13 @@ class Job(Submitted):
         return None if self.spent_budget else self.stop
 
     @property
+    def has_loop(self) -> bool:
+        return self.training is not None and self.training.unit == "samples"
+
+    @property
     def starts_over(self) -> bool:
         """Whether it loses its work when it is stopped: it is not resumable, and has shown no Loop."""
-        has_loop = self.training is not None and self.training.unit == "samples"
-        return not (has_loop or self.spec.saves_on_sigterm)
+        return not (self.has_loop or self.spec.saves_on_sigterm)
 
     @property
     def out_of_time(self) -> bool:

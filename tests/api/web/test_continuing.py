@@ -3,7 +3,8 @@ import re
 
 from shoal.service.jobs import jobs
 from tests.support.cluster import ADMIN
-from tests.support.continuing import failed_job
+from tests.support.continuing import end, failed_job
+from tests.support.served import start_job
 
 
 def filled_in(page):
@@ -33,3 +34,10 @@ def test_the_form_changes_only_what_is_typed_and_keeps_it_after_a_fault(service,
     emptied = pages.post(address, data=form | dict.fromkeys(("name", "params", "time_limit_s", "rest"), ""))
     spec = jobs.get(service, ADMIN, emptied.url.path.rpartition("/")[2]).spec
     assert (spec.name, spec.params, spec.time_limit_s) == (None, {}, None)
+
+
+def test_the_form_says_when_training_would_start_from_the_beginning(service, pages):
+    parent, coordinator = start_job(service)
+    coordinator.progress(50)
+    end(service, parent)
+    assert "trains from the beginning" in pages.get(f"/jobs/{parent}/continue").text

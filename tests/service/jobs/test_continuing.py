@@ -11,7 +11,7 @@ from shoal.protocol.progress import Verdicts
 from shoal.service.artifacts import measuring, registry, storage_use
 from shoal.service.db import tables
 from shoal.service.history import history
-from shoal.service.jobs import inheriting, jobs
+from shoal.service.jobs import continuing, inheriting, jobs
 from shoal.storage.checkpoints import STATE, CheckpointStore
 from tests.support.cluster import ADMIN, events, scale, settle
 from tests.support.continuing import end, failed_job, go_on, inherit, save
@@ -140,8 +140,29 @@ def test_a_checkpoint_from_after_the_loop_still_names_the_one_before(service):
     parent, _ = start_job(service)
     save(service, parent, 200, resume_from=save(service, parent, 100))
     end(service, parent, None)
-    after, before = copies(service, inherit(service, go_on(service, parent)).id)
-    assert after.resume_from == before.name
+    child = inherit(service, go_on(service, parent))
+    after, before = copies(service, child.id)
+    assert (after.resume_from, child.samples) == (before.name, 100)
+
+
+@only_sqlite
+def test_a_job_that_ended_before_its_first_checkpoint_starts_again_and_says_so(service):
+    first, _ = start_job(service)
+    save(service, first, 100)
+    end(service, first, None)
+    parent, coordinator = start_job(service, start_from={"job": first})
+    coordinator.progress(50)
+    coordinator.report(50, loss=1)
+    end(service, parent)
+    with pytest.raises(Invalid, match="needs those weights"):
+        go_on(service, parent, {"start_from": None})
+
+    accepted = continuing.continue_job(service, ADMIN, parent, {})
+    child = inherit(service, accepted.id)
+    assert (child.state, child.samples, child.metrics, points(service, child.id)) == ("running", 0, {}, [])
+    assert service.runtime.coordinator(child.id).settings.newest_checkpoint is None
+    assert [event.message for event in events(service, child.id, "warning")] == accepted.warnings
+    assert "ended at 50 samples, before its first checkpoint" in accepted.warnings[0]
 
 
 @only_sqlite
@@ -150,8 +171,8 @@ def test_what_cannot_be_continued_is_refused_with_the_cause(service):
     with pytest.raises(Conflict, match="in state running"):
         go_on(service, running)
     coordinator.progress(50)
-    end(service, running)
-    with pytest.raises(Conflict, match=r"no checkpoint to go on from.*checkpoints\.every_s"):
+    end(service, running, None)
+    with pytest.raises(Conflict, match="finished, but could not save a checkpoint"):
         go_on(service, running)
 
     plain, _ = start_job(service, elastic=False)
