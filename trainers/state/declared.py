@@ -24,6 +24,7 @@ _FORMAT = 1
 _MOST_NUMBERS = 100
 """Of each registered object, which may be as large as a replay buffer."""
 _LARGEST_BUFFER = 4096
+_USUAL_TYPES = (torch.bool, torch.int, torch.long, torch.half, torch.bfloat16, torch.float, torch.double)
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -68,7 +69,8 @@ def of_buffers(weights: ModelWeights) -> Settings:
         for name, one in weights.buffers().items()
         if type(one) is Tensor
         and one.layout == torch.strided
-        and not (one.is_meta or one.is_quantized)
+        and one.dtype in _USUAL_TYPES
+        and not one.is_meta
         and one.numel() <= _LARGEST_BUFFER
         and not name.endswith(_BATCH_STATISTICS)
     }

@@ -74,6 +74,7 @@ class Script:
         model = nn.Sequential(nn.Linear(2, 2, self.bias), nn.Dropout(self.dropout), nn.Linear(2, 1))
         model[0].weight.requires_grad_(not self.frozen)
         model.register_buffer("class_weight", torch.tensor(self.class_weight))
+        model.register_buffer("packed", torch.empty(2, dtype=torch.uint4), persistent=False)
         model[1].train(self.training)
         trained = [{"params": model[at].parameters()} for at in (0, 2)] if self.groups else model.parameters()
         optimizer = self.optimizer(trained, lr=self.lr, weight_decay=self.decay)
