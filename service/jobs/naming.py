@@ -17,6 +17,8 @@ def apply(session: Session, caller: Caller, row: tables.Job | tables.Search, cha
     fields: dict[str, object] = {}
     if change.name is not None and change.name != row.name:
         made.append(f"Renamed from {row.name!r} to {change.name!r}.")
+        if isinstance(row, tables.Job):
+            row.submitted_name = row.submitted_name or row.name
         row.name = fields["name"] = change.name
 
     before = row.spec.labels

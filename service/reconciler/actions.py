@@ -71,7 +71,7 @@ def _calls_for_job(
                 context.storage.url,
                 tenant_secrets.values(rows.session, context.vault, job.spec),
                 starting_weights.source(rows.session, job.spec),
-                job_name=job.name,
+                job_name=job.submitted_name or job.name,
                 search_id=search_id,
                 unpassed_params=placeholders.unpassed(job.spec) if search_id else [],
                 first_workers=job.first_workers,

@@ -68,6 +68,8 @@ class Job(Submitted):
 
     # What the user wants.
     spec: Mapped[JobSpec] = mapped_column(VersionedJson(JobSpec, version=1, marked=False))
+    submitted_name: Mapped[str | None]
+    """The name that its script is given, if it has been renamed. A script may name its files after that."""
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""

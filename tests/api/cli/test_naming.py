@@ -55,6 +55,14 @@ def test_a_running_job_keeps_its_workers_through_a_new_name(shoal, service):
     assert (after.name, after.state, after.attempts, after.workers) == ("new", "running", 1, before.workers)
 
 
+def test_a_script_is_given_the_same_name_after_every_rename(shoal, service):
+    job_id = submit(service, name="old")
+    for name in ("new", "newer"):
+        shoal("rename", job_id, name)
+    assert settle(service, job_id).name == "newer"
+    assert [work.job_name for work in service.runtime.work.values()] == ["old"]
+
+
 def test_a_change_that_is_refused_in_part_is_not_made_at_all(shoal, service):
     job_id = submit(service, name="old", labels={str(number): "" for number in range(50)})
     with pytest.raises(Invalid, match="would have 51, and the most is 50"):

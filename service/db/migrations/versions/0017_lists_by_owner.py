@@ -1,5 +1,6 @@
-"""Finds one user's jobs without reading everyone's."""
+"""Lists of jobs by owner, and the name that a renamed job was submitted with."""
 
+import sqlalchemy as sa
 from alembic import op
 
 revision = "0017"
@@ -8,3 +9,4 @@ down_revision = "0016"
 
 def upgrade() -> None:
     op.create_index("ix_jobs_owner_number", "jobs", ["owner", "number"])
+    op.add_column("jobs", sa.Column("submitted_name", sa.Text()))
