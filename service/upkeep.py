@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from shoal.service.artifacts import measuring, retention, uploads
+from shoal.service.artifacts import measuring, quotas, retention, uploads
 from shoal.service.context import Context
 from shoal.service.deletion import age_rule, purging
 from shoal.service.history import expiry, worker_use
@@ -46,6 +46,7 @@ def tasks(
     return [
         _leaders_task(context, "inheritance", inheritances.advance, every_s=0.5),
         _leaders_task(context, "clean-up", clean_up, every_s=1),
+        _leaders_task(context, "storage count", lambda: quotas.count_large_tenants(context), every_s=30),
         _leaders_task(context, "expiry", expire, every_s=60),
         _leaders_task(context, "pruning", prune, every_s=60),
         _leaders_task(context, "owners", lambda: owners.fill_in_the_rest(context), every_s=60),

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Invalid, NotFound, Unavailable
 from shoal.model_wire import Model, NewModel
-from shoal.service.artifacts import files, retention, storage_use
+from shoal.service.artifacts import files, quotas, retention
 from shoal.service.artifacts.output_copies import ABANDONED_S, ALL, OutputCopies
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -145,7 +145,7 @@ def _register_outputs(context: Context, caller: Caller, job: tables.Job, new: Ne
         job = find_job(session, caller, job.id, to_change=True)
         if row := _registered(session, job, new, output=output):
             return _describe(session, caller, [row])[0]
-        storage_use.require_room(session, session.get_one(tables.Tenant, job.tenant), expected_bytes)
+        quotas.require_room(session, job.tenant, expected_bytes)
         job.clean_up_at = job.clean_up_at or time.time() + ABANDONED_S  # In case this server stops midway.
     copy_id, size_bytes = copies.make(names)
     try:

@@ -1,21 +1,17 @@
-"""How much tenants and jobs keep in storage, and tenants' quotas. All is read from rows, and no file."""
+"""How much tenants and jobs keep in storage. All is read from rows, and no file."""
 
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Select, case, cast, func, select
 from sqlalchemy.orm import Session
 
-from shoal.errors import Conflict
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.paging import paginate
 from shoal.service.db.replies import from_row
 from shoal.service.identity.auth import Caller, find_tenant
 from shoal.storage_wire import JobStorage, StorageReport, TenantStorage
-from shoal.text import format_bytes
 from shoal.wire import Page
-
-_GB = 10**9
 
 _job, _checkpoint, _model, _upload = tables.Job, tables.Checkpoint, tables.Model, tables.Upload
 _IS_MODEL = (
@@ -42,7 +38,7 @@ def list_tenants(
     name = tables.Tenant.name
     with context.database.read() as session:
         page = paginate(session, select(tables.Tenant).where(caller.sees(name)), name, cursor, limit)
-        return Page[TenantStorage](items=[_total(session, one) for one in page.items], next=page.next)
+        return Page[TenantStorage](items=[total(session, one) for one in page.items], next=page.next)
 
 
 def of_tenant(
@@ -52,34 +48,20 @@ def of_tenant(
     jobs = _by_job(_job.tenant == name).subquery()
     largest_first = select(jobs).where(jobs.c.total_bytes > 0).order_by(jobs.c.total_bytes.desc(), jobs.c.job)
     with context.database.read() as session:
-        total = _total(session, find_tenant(session, caller, name))
+        kept = total(session, find_tenant(session, caller, name))
         page = paginate(session, largest_first, None, cursor, limit)
     items = [from_row(JobStorage, row) for row in page.items]
-    return StorageReport(**dict(total), items=items, next=page.next)
+    return StorageReport(**dict(kept), items=items, next=page.next)
 
 
 def of_jobs(session: Session, condition: ColumnElement[bool]) -> list[JobStorage]:
     return [from_row(JobStorage, row) for row in session.execute(_by_job(condition))]
 
 
-def require_room(session: Session, tenant: tables.Tenant, more_bytes: int = 0) -> None:
-    """Refuses what would take a tenant past its quota. It takes no lock, so requests together may pass it."""
-    if tenant.storage_quota_gb is None:
-        return
-    used, quota = _total(session, tenant).total_bytes, tenant.storage_quota_gb * _GB
-    if used + more_bytes > quota:
-        needed = f", and this needs {format_bytes(more_bytes)} more" if more_bytes else ""
-        raise Conflict(
-            f"Tenant {tenant.name} has a storage quota of {format_bytes(quota)}. It keeps "
-            f"{format_bytes(used)}{needed}. See `shoal storage {tenant.name}`, and delete jobs or remove "
-            "models, or ask a cluster admin for more."
-        )
-
-
 def _by_job(condition: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     copies = _COPIES.where(_model.job_id == _job.id).scalar_subquery()
     checkpoints = _CHECKPOINTS.correlate(_job)
-    total = checkpoints.scalar_subquery() + _job.output_bytes + _LOG_BYTES + copies
+    in_all = checkpoints.scalar_subquery() + _job.output_bytes + _LOG_BYTES + copies
     return select(
         _job.id.label("job"),
         _job.name,
@@ -91,11 +73,11 @@ def _by_job(condition: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
         _job.output_bytes,
         _LOG_BYTES.label("log_bytes"),
         (checkpoints.where(_IS_MODEL).scalar_subquery() + copies).label("model_bytes"),
-        total.label("total_bytes"),
+        in_all.label("total_bytes"),
     ).where(condition, _job.deleted_at.is_(None))
 
 
-def _total(session: Session, tenant: tables.Tenant) -> TenantStorage:
+def total(session: Session, tenant: tables.Tenant) -> TenantStorage:
     """What is left of a deleted job counts too, for as long as something holds it."""
     own = _job.tenant == tenant.name
     sums = (
@@ -116,6 +98,6 @@ def _total(session: Session, tenant: tables.Tenant) -> TenantStorage:
         model_bytes=registered + copies,
         upload_bytes=uploads,
         total_bytes=sum(found) + tenant.frozen_bytes,
-        quota_bytes=None if tenant.storage_quota_gb is None else round(tenant.storage_quota_gb * _GB),
+        quota_bytes=tenant.quota_bytes,
         delete_after_days=tenant.delete_after_days,
     )

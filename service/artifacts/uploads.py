@@ -6,7 +6,6 @@ at least one of them sees the other.
 """
 
 import hashlib
-import re
 import time
 from typing import BinaryIO
 
@@ -16,7 +15,7 @@ from sqlalchemy.orm import Session
 from shoal import wire
 from shoal.access_wire import Role
 from shoal.errors import NotFound, Unavailable
-from shoal.service.artifacts import storage_use
+from shoal.service.artifacts import quotas
 from shoal.service.artifacts.files import outage_reported
 from shoal.service.context import Context
 from shoal.service.db import tables
@@ -27,7 +26,6 @@ from shoal.storage.stores import upload_key
 
 _CHUNK_BYTES = 1 << 20
 _AT_A_TIME = 20
-_DIGEST = re.compile("[0-9a-f]{64}")
 _BEING_SWEPT = "An unused copy of this upload is being deleted. Send it again."
 
 _upload = tables.Upload
@@ -76,10 +74,10 @@ def require(session: Session, tenant: str, digest: str) -> None:
 
 
 def release(session: Session, row: tables.Job | tables.Search) -> None:
-    """Starts the grace period of the uploads that a job or search names, as its row goes."""
-    named = _upload.digest.in_(_DIGEST.findall(row.spec.model_dump_json()))
-    stored = update(_upload).filter_by(tenant=row.tenant, state="stored").where(named)
-    session.execute(stored.values(unused_since=time.time()))
+    """Starts the grace period of a job's or search's upload, as its row goes."""
+    if row.spec.code:
+        stored = update(_upload).filter_by(digest=row.spec.code, tenant=row.tenant, state="stored")
+        session.execute(stored.values(unused_since=time.time()))
 
 
 def sweep(context: Context, grace_s: float) -> bool:
@@ -105,7 +103,7 @@ def _announce(context: Context, tenant: str, upload: wire.Upload) -> None:
             raise Unavailable(_BEING_SWEPT)
         row.unused_since = now
         if row.state == "arriving":
-            storage_use.require_room(session, session.get_one(tables.Tenant, tenant), upload.size_bytes)
+            quotas.require_room(session, tenant, upload.size_bytes)
 
 
 def _begin_sweeping(context: Context, seen: tables.Upload) -> bool:
@@ -136,10 +134,14 @@ def _finish_sweeping(context: Context, upload: tables.Upload) -> None:
 
 
 def _is_used(session: Session, upload: tables.Upload) -> bool:
-    """This reads the whole of each spec, since a search may also name uploads in its space."""
+    """Only a spec's `code` counts. The search of its text also finds a digest in a label or a setting."""
     for table in (tables.Job, tables.Search):
-        names_it = type_coerce(table.spec, Text).contains(upload.digest)
-        users = select(table.id).filter_by(tenant=upload.tenant).where(names_it)
-        if session.scalar(users.order_by(table.number.desc()).limit(1)):
-            return True
+        mentions_it = type_coerce(table.spec, Text).contains(upload.digest)
+        query = select(table.number, table.spec).filter_by(tenant=upload.tenant).where(mentions_it)
+        newest = query.order_by(table.number.desc()).limit(1)
+        found = session.execute(newest).first()
+        while found:
+            if found.spec.code == upload.digest:
+                return True
+            found = session.execute(newest.where(table.number < found.number)).first()
     return False

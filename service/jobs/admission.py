@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 
 from shoal import placeholders, schedulers
 from shoal.access_wire import Role
-from shoal.errors import Invalid, TooMany
-from shoal.service.artifacts import storage_use, uploads
+from shoal.errors import Conflict, Invalid, TooMany
+from shoal.service.artifacts import quotas, uploads
 from shoal.service.db import scheduler_inputs, tables
 from shoal.service.identity.auth import Caller, find_tenant, sha256
 from shoal.service.tenants import tenant_secrets
@@ -33,6 +33,7 @@ _WAITING: dict[type[tables.Submitted], Select[int]] = {
 _LAST_RUN = (
     select(tables.Job.id)
     .where(tables.Job.fingerprint == bindparam("fingerprint"), tables.Job.started_at.is_not(None))
+    .where(tables.Job.deleted_at.is_(None))
     .order_by(tables.Job.started_at.desc())
     .limit(1)
 )
@@ -62,6 +63,7 @@ class Checker:
         self._nodes = session.scalars(_NODES).all()
         self._tenants: dict[str, tables.Tenant] = {}
         self._waiting: dict[tuple[type[tables.Submitted], str], int] = {}
+        self._storage_refusals: dict[str, str | None] = {}
 
     def admit(self, caller: Caller, spec: JobSpec) -> JobSpec:
         """Returns the spec with its defaults resolved, and refuses one that can never run."""
@@ -82,8 +84,11 @@ class Checker:
 
     def reserve_queue_place(self, queue: type[tables.Submitted], tenant: str, most: int) -> None:
         """Refuses new work if the queue or the storage is full. Transactions together may pass a limit."""
+        if tenant not in self._storage_refusals:
+            self._storage_refusals[tenant] = quotas.refusal(self._session, tenant)
+        if refusal := self._storage_refusals[tenant]:
+            raise Conflict(refusal)
         if (queue, tenant) not in self._waiting:
-            storage_use.require_room(self._session, self._session.get_one(tables.Tenant, tenant))
             self._waiting[queue, tenant] = self._session.scalars(_WAITING[queue], {"tenant": tenant}).one()
         if self._waiting[queue, tenant] >= most:
             raise TooMany(

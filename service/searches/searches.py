@@ -14,7 +14,7 @@ from shoal import search_wire as wire
 from shoal.access_wire import Role
 from shoal.errors import Conflict, Invalid
 from shoal.search_spec import Search, SearchSpec
-from shoal.service.artifacts import retention, storage_use
+from shoal.service.artifacts import quotas, retention
 from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import retry_if_raced
@@ -140,7 +140,7 @@ def _set_budgets(session: Session, caller: Caller, search: tables.Search, change
     if goal != search.spec.search:
         if search.state.final or goal.trial_count > search.spec.search.trial_count:
             _check_priority_of_more_trials(session, caller, search, change.priority)
-            storage_use.require_room(session, session.get_one(tables.Tenant, search.tenant))
+            quotas.require_room(session, search.tenant)
         search.spec = search.spec.model_copy(update={"search": goal})
         search.ending = status.spent_budget(search, time.time())
         if search.state.final:

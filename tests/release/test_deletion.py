@@ -1,6 +1,7 @@
 """What an earlier release stored is measured, and can be deleted."""
 
 import pytest
+from sqlalchemy import text
 
 from shoal.client import Client
 from tests.release.test_stored_data import scripted
@@ -12,6 +13,10 @@ from tests.support.leftovers import clean_up, contents
 def test_its_storage_is_shown_and_freed_and_its_usage_and_model_stay(installation, tmp_path):
     with scripted(installation) as (service, url):
         client = Client(url, service.admin_token)
+        if service.database.engine.dialect.name == "postgresql":
+            with service.database.read() as session:
+                known = "SELECT null_frac FROM pg_stats WHERE schemaname = current_schema()"
+                assert session.scalar(text(f"{known} AND tablename = 'jobs' AND attname = 'deleted_at'")) == 1
         clean_up(service)
         jobs = list(client.jobs())
         outputs = {job.id: sum(file.size_bytes for file in client.outputs(job.id)) for job in jobs}

@@ -62,6 +62,8 @@ class Tenant(Base):
     storage_quota_gb: Mapped[float | None]
     delete_after_days: Mapped[float | None]
     frozen_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
+    counted_bytes: Mapped[int | None]
+    """All that it kept at the last count, if it has a quota and too many jobs to count for each request."""
     recent_share: Mapped[float] = mapped_column(default=0)
     user_shares: Mapped[dict[str, float]] = mapped_column(
         Json(dict[str, float]), default=dict, server_default="{}"
@@ -70,3 +72,7 @@ class Tenant(Base):
     recent_share_at: Mapped[float] = mapped_column(default=0)
     worker_s: Mapped[float] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=0)
+
+    @property
+    def quota_bytes(self) -> int | None:
+        return None if self.storage_quota_gb is None else round(self.storage_quota_gb * 10**9)

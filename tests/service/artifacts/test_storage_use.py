@@ -6,7 +6,8 @@ from shoal.errors import Conflict
 from shoal.model_wire import NewModel
 from shoal.search_wire import SearchPatch
 from shoal.service import dry_run
-from shoal.service.artifacts import measuring, registry, storage_use
+from shoal.service.artifacts import measuring, quotas, registry, storage_use
+from shoal.service.jobs import submission
 from shoal.service.searches import searches
 from shoal.service.tenants import tenants
 from shoal.spec import JobSpec
@@ -114,4 +115,27 @@ def test_past_the_quota_new_work_is_refused_and_running_work_goes_on(service):
     submit(service)
     set_quota(service, 0)
     set_quota(service, None)
+    submit(service)
+
+
+def test_requests_go_by_the_last_count_of_a_tenant_with_many_jobs(service, monkeypatch):
+    monkeypatch.setattr(quotas, "_MANY_JOBS", 1)
+    large = finished_job(service, bytes(1000))
+    set_quota(service, 500)
+    quotas.count_large_tenants(service)
+    with mock.patch.object(storage_use, "total", wraps=storage_use.total) as total:
+        requests = [submission.JobRequest(ADMIN, JobSpec(command="train"), None)] * 3
+        assert [type(one) for one in submission.accept(service, requests)] == [Conflict] * 3
+        assert total.call_count == 1, "a small tenant is counted, once for a whole batch"
+
+    set_quota(service, 2000)
+    submit(service)
+    quotas.count_large_tenants(service)
+    with mock.patch.object(storage_use, "total", side_effect=AssertionError):
+        submit(service)
+        set_quota(service, 500)
+        with pytest.raises(Conflict, match=r"It keeps 1.\d+ kB"):
+            submit(service)
+    delete(service, large)
+    quotas.count_large_tenants(service)
     submit(service)

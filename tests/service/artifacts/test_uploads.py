@@ -67,6 +67,17 @@ def test_an_upload_goes_once_nothing_has_used_it_for_the_grace_period(service):
     assert contents(service)["files"] == [upload_key(of_search)]
 
 
+def test_a_digest_in_a_name_or_label_neither_keeps_an_upload_nor_lets_it_go(service):
+    mentioned, used, of_first_release = (upload(service, bytes([number])) for number in range(3))
+    with service.database.write() as session:
+        session.execute(update(tables.Upload).filter_by(digest=of_first_release).values(unused_since=None))
+    submit(service, code=used)
+    submit(service, name=mentioned, labels={"code": mentioned, "other": used})
+    delete(service, jobs.cancel(service, ADMIN, submit(service, labels={"code": of_first_release})).id)
+    clean_up(service)
+    assert [is_stored(service, one) for one in (mentioned, used, of_first_release)] == [False, True, True]
+
+
 def test_the_file_stays_while_another_tenant_has_the_same_upload(service):
     add_tenants(service, "speech")
     digest = upload(service, b"code")

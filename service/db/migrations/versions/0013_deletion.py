@@ -19,10 +19,14 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("output_bytes", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("jobs", sa.Column("measure_at", sa.Double(), server_default="0"))
     _index_unless_null("jobs", "measure_at")
+    if op.get_bind().dialect.name == "postgresql":
+        # Without statistics, it takes `IS NULL` to be rare, and sorts all of a tenant's jobs for each list.
+        op.execute("ANALYZE jobs (deleted_at), searches (deleted_at)")
 
     op.add_column("tenants", sa.Column("storage_quota_gb", sa.Double()))
     op.add_column("tenants", sa.Column("delete_after_days", sa.Double()))
     op.add_column("tenants", sa.Column("frozen_bytes", sa.BigInteger(), nullable=False, server_default="0"))
+    op.add_column("tenants", sa.Column("counted_bytes", sa.BigInteger()))
 
     op.add_column("uploads", sa.Column("state", sa.Text(), nullable=False, server_default="stored"))
     op.add_column("uploads", sa.Column("unused_since", sa.Double()))
