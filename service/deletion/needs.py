@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from sqlalchemy import select
+from sqlalchemy import Text, select, type_coerce
 from sqlalchemy.orm import Session
 
 from shoal.service.db import tables
@@ -12,8 +12,11 @@ from shoal.service.jobs import starting_weights
 Needs = dict[str, list[str]]
 """By a job's id, those that need it, such as `search s0123456789`."""
 
+_AN_ID = '%"j__________"%'
+"""For LIKE: a job's id, in the JSON of a spec."""
 
-def needed_by(row: tables.Job | tables.Search) -> list[str]:
+
+def _needed_by(row: tables.Job | tables.Search) -> list[str]:
     """The ids of the jobs that must stay until this job or search is over."""
     needed = row.spec.parents
     # Once the checkpoint is chosen it is held, and outlives its job.
@@ -26,13 +29,14 @@ def needed_by(row: tables.Job | tables.Search) -> list[str]:
 
 def in_tenant(session: Session, tenant: str) -> Needs:
     """Only a job's own tenant can need it."""
-    searches, jobs = (
-        session.scalars(select(table).filter_by(tenant=tenant).where(table.state.in_(UNFINISHED))).all()
-        for table in (tables.Search, tables.Job)
-    )
+    search, job = tables.Search, tables.Job
+    searches = select(search).filter_by(tenant=tenant).where(search.state.in_(UNFINISHED))
+    jobs = select(job).filter_by(tenant=tenant).where(job.state.in_(UNFINISHED))
+    # A queue may hold many thousands of jobs, and most of them name no other.
+    jobs = jobs.where(type_coerce(job.spec, Text).like(_AN_ID) | job.continues.is_not(None))
+    rows: list[tables.Job | tables.Search] = [*session.scalars(searches), *session.scalars(jobs)]
     needs = defaultdict(list)
-    for row in (*searches, *jobs):
-        assert isinstance(row, tables.Job | tables.Search)
-        for job_id in set(needed_by(row)):
+    for row in rows:
+        for job_id in set(_needed_by(row)):
             needs[job_id].append(f"{row.kind()} {row.id}")
     return dict(needs)

@@ -17,7 +17,8 @@ from shoal.service.context import Context
 from shoal.service.db import tables
 from shoal.service.db.database import delete_some
 from shoal.service.deletion import needs
-from shoal.service.jobs import starting_weights
+from shoal.service.jobs import owners, starting_weights
+from shoal.service.notifications import pruning
 from shoal.service.tenants import usage
 from shoal.storage.checkpoints import CheckpointStore
 from shoal.storage.frozen import FrozenStore
@@ -63,6 +64,7 @@ def _purge_job(context: Context, job: tables.Job) -> float | None:
             _release_start(session, job)
     with context.lease.write() as session:
         locked = session.scalars(select(_job).filter_by(id=job.id).with_for_update()).one()
+        owners.fill_in(session, [locked])  # For its usage. A trial needs its row in `trials` for this.
         if not _delete_references(session, locked):
             return time.time()
         kept = retention.list_kept(session, job.id, lock=True)
@@ -116,6 +118,8 @@ def _delete_references(session: Session, row: tables.Submitted) -> bool:
             session.execute(update(column.table).where(column == row.id).values({column: None}))
         elif column.table is not _checkpoint.__table__:  # Those go after their files, unless they are held.
             rows_left -= delete_some(session, column, row.id, rows_left)
+    if rows_left:
+        pruning.delete_sent(session, row)
     return rows_left > 0
 
 

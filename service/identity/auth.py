@@ -207,7 +207,8 @@ def find_submitted(
     query = select(table).where(table.id == row_id, caller.sees(table.tenant), table.deleted_at.is_(None))
     row = session.scalar(query.with_for_update() if to_change else query)
     if row is None:
-        raise NotFound(f"There is no {table.kind()} {row_id!r}.{_hint_at_kind(table, row_id)}")
+        hint = _hint_at_kind(table, row_id) or _hint_at_deletion(session, caller, row_id)
+        raise NotFound(f"There is no {table.kind()} {row_id!r}.{hint}")
     if to_change:
         caller.require(Role.MEMBER, row.tenant)
     return row
@@ -220,6 +221,14 @@ def _hint_at_kind(table: type[Submitted], row_id: str) -> str:
     if table is tables.Search and re.fullmatch("j[0-9a-f]{10}", row_id):
         return f" That is the id of a job: see `shoal show {row_id}`."
     return ""
+
+
+def _hint_at_deletion(session: Session, caller: Caller, row_id: str) -> str:
+    """Other jobs, usage and notifications go on naming a deleted job."""
+    entry = tables.AuditEntry
+    deletion = entry.target == row_id, entry.action.in_(["job.delete", "search.delete"])
+    at = session.scalar(select(entry.at).where(*deletion, caller.sees(entry.tenant)))
+    return "" if at is None else f" It was deleted on {time.strftime('%Y-%m-%d', time.gmtime(at))}."
 
 
 def find_job(session: Session, caller: Caller, job_id: str, *, to_change: bool = False) -> tables.Job:

@@ -18,7 +18,7 @@ _job = tables.Job
 _SUCCEEDED = (
     select(_job.spec, _job.ran_s)
     .where(_job.fingerprint == bindparam("fingerprint"), _job.state == JobState.SUCCEEDED)
-    .where(_job.ran_s > 0, _job.stop.is_(None), _job.continues.is_(None))
+    .where(_job.ran_s > 0, _job.stop.is_(None), _job.continues.is_(None), _job.deleted_at.is_(None))
     .order_by(_job.started_at.desc())
     .limit(_RUNS_READ)
 )

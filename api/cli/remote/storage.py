@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from shoal.api.cli.inputs import AsJson, Limit
+from shoal.api.cli.inputs import AsJson, Limit, is_search
 from shoal.api.cli.output import format_table, note, print_json, print_result, say
 from shoal.client import Client
-from shoal.errors import Conflict, Forbidden, NotFound
+from shoal.errors import Conflict, Forbidden, Invalid, NotFound
 from shoal.storage_wire import JobStorage, Stored, TenantStorage
 from shoal.text import format_bytes
 
@@ -22,9 +22,7 @@ def delete(
 ) -> None:
     """Delete jobs that are over, with their logs, metrics and files. It does not ask first."""
     client = Client()
-    _delete_each(
-        ids, lambda one: (client.delete_search if one.startswith("s") else client.delete)(one), as_json
-    )
+    _delete_each(ids, lambda one: (client.delete_search if is_search(one) else client.delete)(one), as_json)
 
 
 def delete_searches(
@@ -57,7 +55,7 @@ def _delete_each(ids: list[str], delete_one: Callable[[str], None], as_json: boo
     for one in dict.fromkeys(ids):
         try:
             delete_one(one)
-        except (Conflict, Forbidden, NotFound) as refusal:
+        except (Conflict, Forbidden, Invalid, NotFound) as refusal:
             note(f"shoal: {refusal}")
             continue
         deleted.append(one)

@@ -8,7 +8,7 @@ from tests.support.served import start_job
 def test_delete_goes_on_past_a_refusal_and_says_so(service, shoal):
     job, search = cancelled_job_and_search(service, {"command": "train"}).values()
     running, _ = start_job(service)
-    outcome = shoal("delete", running, job, search, job)
+    outcome = shoal("delete", running, "", job, search, job)
     assert (outcome.status, outcome.out) == (1, f"{job} is deleted\n{search} is deleted\n")
     assert outcome.err.startswith(f"shoal: Job {running} is running")
     assert f"There is no job '{job}'" in shoal("show", job).err

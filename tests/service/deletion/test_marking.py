@@ -20,6 +20,8 @@ from tests.support.processes import wait_until
 from tests.support.searches import finish, look, start_search
 from tests.support.served import start_job
 
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+
 OLGA, MAX, BOSS = (
     Caller(name, {"default": role})
     for name, role in {"olga": Role.MEMBER, "max": Role.MEMBER, "boss": Role.ADMIN}.items()
@@ -37,13 +39,16 @@ def test_a_job_leaves_every_list_at_once_and_frees_its_key(service):
     listing = browse.browse(service, ADMIN)
     assert ([one.id for one in listing.jobs], listing.total) == ([other], 1)
     for fields in ({"after": [job]}, {"start_from": {"job": job}}):
-        with pytest.raises(NotFound, match="no job"):
+        with pytest.raises(NotFound, match=r"no job.*It was deleted on \d{4}-"):
             submit(service, **fields)
+    with pytest.raises(NotFound, match=f"^There is no job '{job}'.$"):
+        jobs.get(service, Caller("outsider", {"speech": Role.ADMIN}), job)
     (entry,) = audit.list_entries(service, ADMIN, action="job.delete").items
     assert (entry.actor, entry.tenant, entry.target) == ("olga", "default", job)
     assert cancelled_job(service, OLGA, "key") != job
 
 
+@on_sqlite
 def test_only_its_owner_or_an_admin_deletes_a_job(service):
     first, second, earlier, unknown = (cancelled_job(service, OLGA) for _ in range(4))
     with service.database.write() as session:
@@ -95,6 +100,7 @@ def test_a_job_stays_until_those_that_need_it_are_over(service):
         searches.extend(service, ADMIN, search, SearchPatch(trials=2))
 
 
+@on_sqlite
 def test_a_job_stays_for_one_that_has_yet_to_choose_its_checkpoint(service):
     (source, coordinator), (parent, _) = start_job(service), start_job(service)
     waiting = submit(service, after=[parent], start_from={"job": source})

@@ -1,12 +1,15 @@
 """What follows a deletion: all goes that nothing holds, wherever the server stops."""
 
 import itertools
-from contextlib import ExitStack, contextmanager
+import shutil
+import sqlite3
+import time
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from sqlalchemy import event, update
+from sqlalchemy import event, select, update
 
 from shoal.errors import NotFound
 from shoal.model_wire import NewModel
@@ -14,14 +17,27 @@ from shoal.service.artifacts import files, model_files, output_copies, registry,
 from shoal.service.db import tables
 from shoal.service.deletion import purging
 from shoal.service.jobs import jobs
+from shoal.service.notifications import pruning
 from shoal.service.tenants import usage
 from shoal.storage.stores import Storage
 from tests.support.cluster import ADMIN, FakeCluster, settle, skip_ahead, submit
-from tests.support.leftovers import CHECKPOINT, clean_up, contents, delete, fill, finished_job, upload
+from tests.support.leftovers import (
+    CHECKPOINT,
+    cancelled_job_and_search,
+    clean_up,
+    contents,
+    delete,
+    fill,
+    finished_job,
+    upload,
+)
 from tests.support.processes import wait_until
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.searches import finish, look, start_search
 from tests.support.served import start_job, store_checkpoint, store_output
+from tests.support.webhooks import Receiver, add_webhook, deliveries, send
+
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 class Crash(BaseException):
@@ -49,6 +65,7 @@ def checkpoint_of(job):
 
 
 @pytest.mark.slow
+@on_sqlite
 def test_after_100_jobs_are_deleted_only_usage_the_audit_trail_and_a_model_are_left(service):
     service.runtime.nodes = FakeCluster(nodes=2, slots=50).nodes
     settle(service)
@@ -89,7 +106,14 @@ def test_after_100_jobs_are_deleted_only_usage_the_audit_trail_and_a_model_are_l
     assert register(service, finished_job(service)).version == 2
 
 
-def test_a_checkpoint_stays_until_its_last_holder_goes(service):
+@pytest.mark.parametrize(
+    ("database_url", "place"),
+    [("sqlite", "folder"), pytest.param("postgresql", "s3", marks=pytest.mark.slow)],
+    indirect=["database_url"],
+)
+def test_a_checkpoint_stays_until_its_last_holder_goes(service, place, request):
+    if place == "s3":
+        service.storage = Storage(request.getfixturevalue("s3").url())
     before, source = contents(service), finished_job(service)
     register(service, source)
     heir = finished_job(service, start_from={"job": source})
@@ -117,6 +141,7 @@ def test_a_checkpoint_stays_until_its_last_holder_goes(service):
     assert changes(before, contents(service)).keys() == {"models", "model_metrics"}
 
 
+@on_sqlite
 def test_a_job_that_stays_cleans_up_the_checkpoint_that_a_deleted_job_held(service):
     source, _ = start_job(service, checkpoints={"keep": 1})
     fill(service, source)
@@ -175,15 +200,14 @@ def crashing_at(service, step):
         yield
 
 
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as original, closing(sqlite3.connect(target)) as copy:
+        original.backup(copy)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("database_url", "place"),
-    [("sqlite", "folder"), ("postgresql", "folder"), ("sqlite", "s3")],
-    indirect=["database_url"],
-)
-def test_a_crash_at_any_step_loses_nothing_and_leaves_nothing(service, place, request, monkeypatch):
-    if place == "s3":
-        service.storage = Storage(request.getfixturevalue("s3").url())
+@on_sqlite
+def test_a_crash_at_any_step_loses_nothing_and_leaves_nothing(service, tmp_path, monkeypatch):
     monkeypatch.setattr(purging, "_ROWS", 8)
     source = finished_job(service)
     register(service, source)
@@ -192,9 +216,13 @@ def test_a_crash_at_any_step_loses_nothing_and_leaves_nothing(service, place, re
     before = contents(service)
 
     # Its hold on the model's checkpoint must be released once, and so must not take the model's with it.
+    delete(service, finished_job(service, start_from={"model": "net"}, code=upload(service, b"code")))
+    database, storage = service.database.engine.url.database, service.storage.place
+    copy_database(database, tmp_path / "marked.db")
+    shutil.copytree(storage, tmp_path / "marked")
     for step in itertools.count():
-        job = finished_job(service, start_from={"model": "net"}, code=upload(service, b"code"))
-        delete(service, job)
+        copy_database(tmp_path / "marked.db", database)
+        shutil.copytree(tmp_path / "marked", storage, dirs_exist_ok=True)
         try:
             with crashing_at(service, step):
                 clean_up(service)
@@ -224,6 +252,7 @@ def test_no_transaction_deletes_more_than_a_batch(service, monkeypatch):
     assert max(deleted) == 4 < sum(deleted) / 3
 
 
+@on_sqlite
 def test_a_job_whose_files_cannot_be_deleted_holds_up_no_other(service, monkeypatch):
     stuck, other, remove = finished_job(service), finished_job(service), service.storage.delete
 
@@ -237,11 +266,12 @@ def test_a_job_whose_files_cannot_be_deleted_holds_up_no_other(service, monkeypa
     with mock.patch.object(service.storage, "delete", refuse):
         clean_up(service)
     assert contents(service)["jobs"] == 1
-    with mock.patch("time.time", return_value=purging.time.time() + retention.RETRY_S):
+    with mock.patch("time.time", return_value=time.time() + retention.RETRY_S):
         purging.purge(service)
     assert (contents(service)["jobs"], contents(service)["files"]) == (0, [])
 
 
+@on_sqlite
 def test_the_files_of_a_cancelled_job_wait_until_its_blocks_have_gone(service):
     job, _ = start_job(service)
     with mock.patch.object(service.runtime, "stop_block"):
@@ -255,6 +285,7 @@ def test_the_files_of_a_cancelled_job_wait_until_its_blocks_have_gone(service):
     assert contents(service)["files"] == []
 
 
+@on_sqlite
 def test_outputs_stay_for_a_job_whose_submit_slipped_past_the_deletion(service):
     parent = finished_job(service)
     submit(service, inputs={"data": {"job": parent}})
@@ -262,6 +293,54 @@ def test_outputs_stay_for_a_job_whose_submit_slipped_past_the_deletion(service):
         session.execute(update(tables.Job).filter_by(id=parent).values(deleted_at=1, clean_up_at=1))
     clean_up(service)
     assert f"jobs/{parent}/output/samples/one.txt" in contents(service)["files"]
+
+
+def test_notifications_go_with_their_job_or_search_once_they_have_been_sent(service):
+    with Receiver() as receiver:
+        add_webhook(service, receiver.url)
+        kept, sent = (cancelled_job_and_search(service, {"command": "train"}).values() for _ in range(2))
+        send(service)
+        pending = cancelled_job_and_search(service, {"command": "train"}).values()
+        for row_id in (*sent, *pending):
+            delete(service, row_id)
+        clean_up(service)
+        assert [one.job or one.search for one in deliveries(service)] == [*kept, *pending]
+        pruning.prune(service, time.time())
+        send(service)
+        assert len(receiver.received) == 6
+    pruning.prune(service, time.time())
+    assert [one.job or one.search for one in deliveries(service)] == [*kept]
+
+
+@on_sqlite
+def test_usage_gets_the_owner_that_the_first_release_left_out(service):
+    search = start_search(service, trials=1)
+    skip_ahead(service, 5)
+    finish(service, search, 1, accuracy=0.5)
+    with service.database.write() as session:
+        for table in (tables.Job, tables.Search, tables.Usage):
+            session.execute(update(table).values(owner=None))
+    delete(service, search)
+    clean_up(service)
+    assert [one.owner for one in usage.of_tenant(service, ADMIN, "default").items] == ["admin"]
+
+
+@on_sqlite
+def test_a_new_job_learns_from_the_last_run_that_is_not_deleted(service):
+    for ran_s in (10, 1000):
+        job, coordinator = start_job(service)
+        coordinator.timing(ran_s / 100)
+        fill(service, job)
+        coordinator.ran_s = ran_s
+        coordinator.finish()
+        settle(service)
+    register(service, job)  # The model keeps the deleted job's row.
+    delete(service, job)
+    clean_up(service)
+    new = submit(service)
+    with service.database.read() as session:
+        assert session.scalar(select(tables.Job.earlier_run_s).filter_by(id=new)) == 10
+        assert session.scalar(select(tables.StepTiming.step_s).filter_by(job_id=new)) == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("table", [tables.Job, tables.Search])
