@@ -120,6 +120,10 @@ class _Inheritance:
                 self._copy.discard()
         except _JobIsOver:
             self._copy.discard()
+        except OSError:
+            # The job may have been deleted meanwhile, with its parent. No retry would then clear the copies.
+            self._copy.discard()
+            raise
 
     def _copy_from(self, parent: tables.Job | None) -> Iterator[None]:
         if parent is None:

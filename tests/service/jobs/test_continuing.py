@@ -13,9 +13,10 @@ from shoal.service.db import tables
 from shoal.service.history import history
 from shoal.service.jobs import continuing, inheriting, jobs
 from shoal.storage.checkpoints import STATE, CheckpointStore
+from shoal.storage.output_folder.stored_files import StoredFiles
 from tests.support.cluster import ADMIN, events, scale, settle
 from tests.support.continuing import end, failed_job, go_on, inherit, save
-from tests.support.leftovers import delete
+from tests.support.leftovers import clean_up, delete
 from tests.support.searches import start_search
 from tests.support.served import start_job, store_output
 
@@ -241,3 +242,26 @@ def test_a_parent_can_be_deleted_only_once_its_child_has_its_copies(service):
     (stored,) = storage_use.of_tenant(service, ADMIN, "default").items
     assert (stored.job, stored.output_bytes) == (child, len(b"so far"))
     assert [copy.progress.samples for copy in copies(service, child)] == [100]
+
+
+@only_sqlite
+def test_a_job_that_is_deleted_midway_with_its_parent_leaves_no_files(service):
+    parent, _ = start_job(service)
+    save(service, parent, 100)
+    for name in ("first", "second"):
+        store_output(service, parent, name, b"so far")
+    end(service, parent)
+    child = go_on(service, parent)
+
+    put = StoredFiles.put
+
+    def put_once_both_are_gone(files, name, content):
+        jobs.cancel(service, ADMIN, child)
+        for job_id in (child, parent):
+            delete(service, job_id)
+        clean_up(service)
+        put(files, name, content)
+
+    with mock.patch.object(StoredFiles, "put", put_once_both_are_gone):
+        service.inheritances.advance()
+    assert service.storage.sizes("jobs") == {}
