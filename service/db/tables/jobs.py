@@ -68,6 +68,8 @@ class Job(Submitted):
 
     # What the user wants.
     spec: Mapped[JobSpec] = mapped_column(VersionedJson(JobSpec, version=1, marked=False))
+    submitted_name: Mapped[str | None]
+    """The name that its script is given, if it has been renamed. A script may name its files after that."""
     wanted_at: Mapped[float]
     stop: Mapped[str | None]
     """Why its search wants its training ended now."""
@@ -163,10 +165,13 @@ class Job(Submitted):
         return None if self.spent_budget else self.stop
 
     @property
+    def has_loop(self) -> bool:
+        return self.training is not None and self.training.unit == "samples"
+
+    @property
     def starts_over(self) -> bool:
         """Whether it loses its work when it is stopped: it is not resumable, and has shown no Loop."""
-        has_loop = self.training is not None and self.training.unit == "samples"
-        return not (has_loop or self.spec.saves_on_sigterm)
+        return not (self.has_loop or self.spec.saves_on_sigterm)
 
     @property
     def out_of_time(self) -> bool:

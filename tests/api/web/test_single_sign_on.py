@@ -10,18 +10,12 @@ import pytest
 from playwright.sync_api import expect
 
 from shoal.api.server import answering, listen
-from tests.support.browser import chromium, sign_in, watched_page
+from tests.support.browser import sign_in, watched_page
 from tests.support.cluster import scripted_service, submit
 from tests.support.people import add_tenants
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -32,13 +26,11 @@ def page(browser):
 
 
 @pytest.fixture
-def service(idp, app, tmp_path, monkeypatch):
+def service(idp, tmp_path):
     """A service that rechecks groups by itself, each second."""
-    monkeypatch.setattr("shoal.api.server.create_app", lambda _: app)
     with listen("127.0.0.1", 0) as listener:
         settings = idp.reset(f"http://127.0.0.1:{listener.getsockname()[1]}")
         with scripted_service(tmp_path, **settings, oidc_recheck_s=1) as service:
-            app.state.service = service
             add_tenants(service, "vision")
             idp.set_person("one", "vision", "staff")
             service.start()

@@ -11,11 +11,12 @@ from shoal.protocol.progress import Verdicts
 from shoal.service.artifacts import measuring, registry, storage_use
 from shoal.service.db import tables
 from shoal.service.history import history
-from shoal.service.jobs import inheriting, jobs
+from shoal.service.jobs import continuing, inheriting, jobs
 from shoal.storage.checkpoints import STATE, CheckpointStore
+from shoal.storage.output_folder.stored_files import StoredFiles
 from tests.support.cluster import ADMIN, events, scale, settle
 from tests.support.continuing import end, failed_job, go_on, inherit, save
-from tests.support.leftovers import delete
+from tests.support.leftovers import clean_up, delete
 from tests.support.searches import start_search
 from tests.support.served import start_job, store_output
 
@@ -140,8 +141,29 @@ def test_a_checkpoint_from_after_the_loop_still_names_the_one_before(service):
     parent, _ = start_job(service)
     save(service, parent, 200, resume_from=save(service, parent, 100))
     end(service, parent, None)
-    after, before = copies(service, inherit(service, go_on(service, parent)).id)
-    assert after.resume_from == before.name
+    child = inherit(service, go_on(service, parent))
+    after, before = copies(service, child.id)
+    assert (after.resume_from, child.samples) == (before.name, 100)
+
+
+@only_sqlite
+def test_a_job_that_ended_before_its_first_checkpoint_starts_again_and_says_so(service):
+    first, _ = start_job(service)
+    save(service, first, 100)
+    end(service, first, None)
+    parent, coordinator = start_job(service, start_from={"job": first})
+    coordinator.progress(50)
+    coordinator.report(50, loss=1)
+    end(service, parent)
+    with pytest.raises(Invalid, match="needs those weights"):
+        go_on(service, parent, {"start_from": None})
+
+    accepted = continuing.continue_job(service, ADMIN, parent, {})
+    child = inherit(service, accepted.id)
+    assert (child.state, child.samples, child.metrics, points(service, child.id)) == ("running", 0, {}, [])
+    assert service.runtime.coordinator(child.id).settings.newest_checkpoint is None
+    assert [event.message for event in events(service, child.id, "warning")] == accepted.warnings
+    assert "ended at 50 samples, before its first checkpoint" in accepted.warnings[0]
 
 
 @only_sqlite
@@ -150,8 +172,8 @@ def test_what_cannot_be_continued_is_refused_with_the_cause(service):
     with pytest.raises(Conflict, match="in state running"):
         go_on(service, running)
     coordinator.progress(50)
-    end(service, running)
-    with pytest.raises(Conflict, match=r"no checkpoint to go on from.*checkpoints\.every_s"):
+    end(service, running, None)
+    with pytest.raises(Conflict, match="finished, but could not save a checkpoint"):
         go_on(service, running)
 
     plain, _ = start_job(service, elastic=False)
@@ -220,3 +242,26 @@ def test_a_parent_can_be_deleted_only_once_its_child_has_its_copies(service):
     (stored,) = storage_use.of_tenant(service, ADMIN, "default").items
     assert (stored.job, stored.output_bytes) == (child, len(b"so far"))
     assert [copy.progress.samples for copy in copies(service, child)] == [100]
+
+
+@only_sqlite
+def test_a_job_that_is_deleted_midway_with_its_parent_leaves_no_files(service):
+    parent, _ = start_job(service)
+    save(service, parent, 100)
+    for name in ("first", "second"):
+        store_output(service, parent, name, b"so far")
+    end(service, parent)
+    child = go_on(service, parent)
+
+    put = StoredFiles.put
+
+    def put_once_both_are_gone(files, name, content):
+        jobs.cancel(service, ADMIN, child)
+        for job_id in (child, parent):
+            delete(service, job_id)
+        clean_up(service)
+        put(files, name, content)
+
+    with mock.patch.object(StoredFiles, "put", put_once_both_are_gone):
+        service.inheritances.advance()
+    assert service.storage.sizes("jobs") == {}

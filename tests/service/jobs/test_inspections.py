@@ -1,13 +1,14 @@
 import time
+import weakref
 
 import pytest
 from sqlalchemy import func, select, update
 
 from shoal.errors import Conflict, Forbidden, NotFound
 from shoal.inside_wire import NewExec, NewStacks
-from shoal.service.coordinator.control import WorkerAnswer
-from shoal.service.coordinator.supervision import Answered, Stack, Thread
-from shoal.service.db import tables
+from shoal.service.coordinator.control import WorkerAnswer, WorkerUse
+from shoal.service.coordinator.supervision import Answered, Stack, Thread, Used
+from shoal.service.db import stored, tables
 from shoal.service.identity import audit, auth
 from shoal.service.jobs import inspections, jobs
 from shoal.service.reconciler.polling import read_requests
@@ -68,6 +69,18 @@ def test_all_output_comes_before_the_end_and_old_requests_are_pruned(service):
     assert count(service, tables.Inspection) == 1
 
 
+def test_use_and_answers_that_cannot_be_stored_do_not_hold_the_job_up(service):
+    job_id, coordinator = start_job(service)
+    exec_id = start(service, job_id)
+    coordinator.spool.add(WorkerUse(time.time(), "b1", 0, Used(10, 1, 2**70, [])))
+    coordinator.spool.add(WorkerAnswer(time.time(), "b1", 0, Answered(exec_id, stacks=[Stack([], [None])])))
+    answer(service, coordinator, Answered(exec_id, last=True, exit_status=0))
+    ended = inspections.read_exec(service, ADMIN, job_id, exec_id)
+    assert (ended.done, ended.exit_status, "could not be stored" in ended.problem) == (True, None, True)
+    coordinator.finish()
+    assert settle(service, job_id).state == "succeeded"
+
+
 def test_a_request_must_start_soon_and_then_has_its_time_limit(service):
     job_id, coordinator = start_job(service)
     exec_id = start(service, job_id, time_limit_s=600)
@@ -109,3 +122,10 @@ def test_a_request_needs_a_worker_and_room(service, monkeypatch):
     monkeypatch.setattr(inspections, "MOST_KEPT", 3)
     start(service, job_id)
     assert (count(service, tables.Inspection), count(service, tables.InspectionAnswer)) == (4, 3)
+
+
+def test_the_server_keeps_no_answer_in_memory():
+    column = tables.InspectionAnswer.answer.type
+    text = column.process_bind_param(stored.Answer(stdout="much"), None)
+    answer = weakref.ref(column.process_result_value(text, None))
+    assert answer() is None
