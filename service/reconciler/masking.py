@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from shoal.service.coordinator.control import BlockStatus, Status
 from shoal.service.db.vault import Vault
-from shoal.service.runtime.node.log_lines import LineSplitter
+from shoal.service.runtime.node.log_lines import Mask
 from shoal.service.tenants import tenant_secrets
 from shoal.spec import JobSpec
 
@@ -20,10 +20,10 @@ def masked(session: Session, vault: Vault, spec: JobSpec, status: Status) -> Sta
     """The secrets are read only if there is a text to mask, which in most turns there is not."""
     if not spec.secrets:
         return status
-    splitter = cache(lambda: LineSplitter(tenant_secrets.values(session, vault, spec).values()))
+    mask_of_secrets = cache(lambda: Mask(tenant_secrets.values(session, vault, spec).values()))
 
     def mask(text: str) -> str:
-        return splitter().masked(text)
+        return mask_of_secrets()(text)
 
     events = [replace(event, message=mask(event.message)) for event in status.records.events]
     return replace(
