@@ -58,7 +58,7 @@ def test_readiness_warns_of_nodes_of_another_release_and_fails_when_no_other_is_
 def test_every_error_is_a_problem_document(api, monkeypatch):
     assert "no such route" in detail(api.get("/docs"), 404)
     assert "no job 'nope'" in detail(api.get("/v1/jobs/nope"), 404)
-    assert detail(api.delete("/v1/jobs/nope"), 405) == "this route takes GET, PATCH"
+    assert detail(api.put("/v1/jobs/nope"), 405) == "this route takes DELETE, GET, PATCH"
     assert "text/xml" in detail(api.post("/v1/jobs", headers={"Content-Type": "text/xml"}), 415)
     assert "--data-binary" in detail(api.post("/v1/uploads", files={"file": b"x"}), 415)
     assert detail(api.get("/v1/jobs?limit=0"), 422).startswith("limit: ")

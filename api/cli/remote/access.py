@@ -50,7 +50,7 @@ def login(
 
 
 def logout() -> None:
-    """Forget what `shoal login` has kept, and revoke its token if single sign-on made it."""
+    """Forget the saved login, and revoke its token if single sign-on made it."""
     kept = credentials.last_login()
     credentials.forget_login()
     if kept is None:

@@ -1,4 +1,4 @@
-"""Signs people in: a browser by the code flow, and `shoal login` by the device flow.
+"""Signs people in: a browser by the code flow, and the command line by the device flow.
 
 Anyone can begin a flow, so nothing is stored until the provider vouches for someone. The caller keeps the
 flow's secrets, sealed under the key that all replicas share, and any replica can finish it.
