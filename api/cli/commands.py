@@ -15,7 +15,7 @@ from shoal.api.cli.local import demo, doctor, serve, simulate
 from shoal.api.cli.output import NoteHandler, note
 from shoal.api.cli.remote import (
     access,
-    admin,
+    cluster,
     continuing,
     inside,
     jobs,
@@ -25,6 +25,8 @@ from shoal.api.cli.remote import (
     secrets,
     storage,
     submitting,
+    tenants,
+    usage,
     webhooks,
 )
 from shoal.errors import ShoalError
@@ -85,7 +87,7 @@ for command in (
     jobs.pin,
     storage.delete,
     storage.storage,
-    admin.usage,
+    usage.usage,
     access.whoami,
     access.audit,
     simulate.simulate,
@@ -104,8 +106,8 @@ app.add_typer(searches.app, name="searches")
 app.add_typer(models.app, name="models")
 app.add_typer(secrets.app, name="secrets")
 app.add_typer(webhooks.app, name="webhooks")
-app.add_typer(admin.tenants, name="tenants")
-app.add_typer(admin.cluster, name="cluster")
+app.add_typer(tenants.app, name="tenants")
+app.add_typer(cluster.app, name="cluster")
 app.add_typer(access.users, name="users")
 app.add_typer(access.members, name="members")
 app.add_typer(access.tokens, name="tokens")
