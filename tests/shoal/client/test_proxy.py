@@ -1,6 +1,6 @@
 """Where the client's requests go: through a proxy only when asked, and over TLS only to a trusted server."""
 
-import select
+import selectors
 import socket
 import socketserver
 import ssl
@@ -35,9 +35,13 @@ def listening(handle):
 
 
 def relay(near, port, first=b""):
+    # Unlike `select`, `poll` takes descriptors above 1023, which a long run of tests reaches.
     with socket.create_connection(("127.0.0.1", port)) as far, suppress(OSError):
         far.sendall(first)
-        while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+        selector = selectors.PollSelector()
+        for end in (near, far):
+            selector.register(end, selectors.EVENT_READ)
+        while data := (source := selector.select()[0][0].fileobj).recv(65536):
             (far if source is near else near).sendall(data)
 
 
