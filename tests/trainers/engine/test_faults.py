@@ -42,8 +42,9 @@ def test_each_sample_is_committed_once_through_resizes_and_a_kill(tmp_path, sync
         result = assert_each_sample_once(job)
 
     assert "worker 1 was killed by SIGKILL" in lost.message
-    assert lost.cost_samples <= 2 * 4 * 16  # Its share of two rounds at most.
-    assert lost.cost_samples or shards  # A block that is scouting has no samples to lose.
+    # Its share of two rounds at most. It may be none, since the kill can land at a round boundary, such as
+    # an epoch's end. The tests of stints and fragments choose the moment, and check the exact cost.
+    assert lost.cost_samples <= 2 * 4 * 16
     assert (survivor.pids, survivor.state) == (third.pids, "training")
     assert not job.of_kind("restored")
     assert job.of_kind("retired")[0].cost_s > 0
