@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from shoal.wire import Job, JobState, LogLine
@@ -51,6 +51,12 @@ def format_among(values: Iterable[float]) -> Callable[[float], str]:
         if len({format_number(value, digits) for value in different}) == len(different):
             break
     return lambda value: format_number(value, digits)
+
+
+def metric_formats(each: Sequence[Mapping[str, float]]) -> dict[str, Callable[[float], str]]:
+    """A `format_among` for each metric that any of these has."""
+    names = {name for metrics in each for name in metrics}
+    return {name: format_among(metrics[name] for metrics in each if name in metrics) for name in names}
 
 
 def time_left_s(job: Job) -> float | None:

@@ -74,7 +74,7 @@ def _coerce_listed_values(spec: SearchSpec, document: Document) -> None:
                 with suppress(Invalid):
                     validate(RECIPES[spec.recipe], alone, ("params",))
             with suppress(KeyError):  # A null section is dropped, and then stays null in the list.
-                _find(document.data, listed_at)[index] = _find(alone.data, path)
+                value_at(document.data, listed_at)[index] = value_at(alone.data, path)
 
 
 def _moved(spellings: Mapping[Location, str], source: Location, target: Location) -> dict[Location, str]:
@@ -131,7 +131,7 @@ def validate(model: type[Model], document: Document, at: Location = ()) -> Model
     """
     while True:
         try:
-            return model.model_validate_json(json.dumps(_find(document.data, at)), strict=True)
+            return model.model_validate_json(json.dumps(value_at(document.data, at)), strict=True)
         except ValidationError as error:
             faults = error.errors()
         coerced = [fault for fault in faults if _coerce(fault, document, at)]
@@ -140,7 +140,7 @@ def validate(model: type[Model], document: Document, at: Location = ()) -> Model
             raise Invalid(". ".join(messages).replace("?.", "?"))
 
 
-def _find(data: Any, location: Location) -> Any:
+def value_at(data: Any, location: Location) -> Any:
     for part in location:
         data = data[part]
     return data
@@ -149,7 +149,7 @@ def _find(data: Any, location: Location) -> Any:
 def _coerce(fault: ErrorDetails, document: Document, at: Location) -> bool:
     location = (*at, *fault["loc"])
     try:
-        parent, key = _find(document.data, location[:-1]), location[-1]
+        parent, key = value_at(document.data, location[:-1]), location[-1]
         value = parent[key]
     except (LookupError, TypeError):
         return False

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shoal.api.formats import format_among
+from shoal.api.formats import metric_formats
 from shoal.model_wire import Model
 from shoal.spec import Mode
 
@@ -18,10 +18,7 @@ class MetricTable:
 
     def __init__(self, models: Sequence[Model], sorted_by: str = "") -> None:
         self._sorted_by = sorted_by
-        self._formats = {
-            name: format_among(model.metrics[name] for model in models if name in model.metrics)
-            for name in {name for model in models for name in model.metrics}
-        }
+        self._formats = metric_formats([model.metrics for model in models])
 
     def value(self, model: Model, name: str) -> str:
         return self._formats[name](model.metrics[name])

@@ -79,10 +79,9 @@ def _recurs(session: Session, job: tables.Job, event: tables.Event) -> bool:
         return False
     if event.at - last.at < _JOB_EPISODE_S:
         return True
-    has_loop = job.training is not None and job.unit == "samples"
     # Each attempt's events are at 0 samples until it has restored, however far the job has come meanwhile.
     progress = earlier.where(table.id > last.id, table.samples > last.samples)
-    return has_loop and event.samples == last.samples and session.scalar(progress.limit(1)) is None
+    return job.has_loop and event.samples == last.samples and session.scalar(progress.limit(1)) is None
 
 
 def _recurs_in_search(session: Session, search_id: str, event: tables.Event) -> bool:

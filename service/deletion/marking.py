@@ -68,9 +68,9 @@ def preview(context: Context, caller: Caller, table: type[tables.Submitted], row
         )
 
 
-def lock_jobs(session: Session, row: tables.Submitted) -> Sequence[str]:
-    """Waits for whoever is submitting work that needs the row's jobs, or pinning. Returns their ids."""
-    return session.scalars(select(_job.id).where(_jobs_of(row)).order_by(_job.number).with_for_update()).all()
+def lock_jobs(session: Session, row: tables.Submitted) -> None:
+    """Waits for whoever is submitting work that needs the row's jobs, or pinning."""
+    session.scalars(select(_job.id).where(_jobs_of(row)).order_by(_job.number).with_for_update()).all()
 
 
 def mark(session: Session, caller: Caller, row: tables.Submitted, detail: str) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from pydantic import JsonValue
@@ -13,7 +13,7 @@ from shoal.client import Client
 from shoal.document import Document
 from shoal.overrides import original_of, path_of
 from shoal.spec import JobSpec
-from shoal.specfile import parsed_settings, revised
+from shoal.specfile import parsed_settings, revised, value_at
 
 
 def continue_job(
@@ -41,13 +41,7 @@ def _as_json(spec: JobSpec, given: dict[str, Document]) -> dict[str, JsonValue]:
     for name, value in given.items():
         for inner in value.spellings:
             with suppress(LookupError, TypeError):  # The spec may hold the value in another form.
-                if isinstance(text := _at(fields, (*path_of(name, fields), *inner)), str):
+                if isinstance(text := value_at(fields, (*path_of(name, fields), *inner)), str):
                     *outer, last = name, *inner
-                    _at(values, tuple(outer))[last] = text
+                    value_at(values, tuple(outer))[last] = text
     return values
-
-
-def _at(data: Any, location: tuple[str | int, ...]) -> Any:
-    for part in location:
-        data = data[part]
-    return data

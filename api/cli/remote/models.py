@@ -8,7 +8,7 @@ import typer
 from shoal.api.cli.inputs import AsJson, Limit, OnlyTenant, validated
 from shoal.api.cli.lists import first_of
 from shoal.api.cli.output import format_fields, format_table, print_result, say
-from shoal.api.formats import format_among
+from shoal.api.formats import format_among, metric_formats
 from shoal.client import Client
 from shoal.model_wire import Model, NewModel
 from shoal.text import format_bytes
@@ -127,10 +127,7 @@ def _print(model: Model, as_json: bool) -> None:
 
 def _format_metrics(models: list[Model]) -> list[str]:
     """Each model's metrics on a line, with the digits that tell them from the other models'."""
-    names = {name for model in models for name in model.metrics}
-    formats = {
-        name: format_among(one.metrics[name] for one in models if name in one.metrics) for name in names
-    }
+    formats = metric_formats([one.metrics for one in models])
     return [
         ", ".join(f"{name} {formats[name](value)}" for name, value in one.metrics.items()) for one in models
     ]

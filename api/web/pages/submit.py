@@ -90,9 +90,8 @@ def _read(form: Mapping[str, str]) -> JobSpec:
 def _filled_in(spec: JobSpec) -> dict[str, str]:
     rest = spec.model_dump(exclude_defaults=True)
     rest["tenant"] = spec.tenant
-    if (
-        spec.workers.max == spec.workers.min
-    ):  # It then follows a `min` that is changed, or that a search varies.
+    # Without a `max`, it follows a `min` that is changed, or that a search varies.
+    if spec.workers.max == spec.workers.min:
         rest.get("workers", {}).pop("max", None)
     if "sync" in rest:  # A section that is given has other defaults than one that is left out.
         rest["sync"] = spec.sync.model_dump()

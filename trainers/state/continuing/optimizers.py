@@ -91,10 +91,8 @@ class SavedOptimizer:
         except ValueError as error:
             findings.misfits.append(f"The {self.label}'s schedule cannot reach its step {steps:,}: {error}")
             return
-        if not (
-            follows_steps or rescheduled
-        ):  # Its function reads the script's state, which is not loaded yet.
-            return
+        if not (follows_steps or rescheduled):
+            return  # Its function reads the script's state, which is not loaded yet.
         for schedule, saved in self.schedules:
             saved.update(encode(schedule.state_dict(), "schedule"))
         groups = zip(self.optimizer.param_groups, first, self.saved["param_groups"], strict=True)
